@@ -1,0 +1,78 @@
+"""The graph that nxrt owns: a plain copy of what ORT shows during a callback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nxrt.dtypes import Array, DType
+
+DeclaredDim = int | str | None
+"""A fixed size, a symbolic name, or unknown."""
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """What the model declares about a value."""
+
+    dtype: DType | None
+    """None for anything but a tensor of a whole-byte numeric type."""
+    shape: tuple[DeclaredDim, ...] | None
+    """None when even the rank is unknown."""
+    description: str = ""
+    """What the value is when `dtype` is None, such as "a string tensor" or "a sequence"."""
+
+
+@dataclass(eq=False)
+class Initializer:
+    """A constant tensor whose bytes are read only on demand."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+    """Gives an array of `dtype.storage`. It may borrow ORT's memory: copy what you keep."""
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    op_type: str
+    domain: str
+    """Empty for `ai.onnx`."""
+    version: int
+    """The opset in which this version of the op appeared."""
+    inputs: tuple[str | None, ...]
+    """None marks an omitted optional input, here and in `outputs`."""
+    outputs: tuple[str | None, ...]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """Each is an int, float or str, a tuple of one of those, an Initializer or a Graph."""
+    implicit_inputs: tuple[str, ...] = ()
+    """Outer values that the node's subgraphs read."""
+
+    @property
+    def label(self) -> str:
+        """How messages name the node."""
+        if self.name:
+            return f"{self.op_type} node {self.name!r}"
+        return f"{self.op_type} node with output {next(filter(None, self.outputs), '')!r}"
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in (*self.inputs, *self.implicit_inputs) if name is not None]
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node]
+    """In topological order."""
+    inputs: tuple[str, ...]
+    """Values fed at run time, overridable initializers included."""
+    outputs: tuple[str, ...]
+    types: dict[str, ValueType]
+    """An entry for every value that the nodes, inputs and outputs name."""
+    constants: dict[str, Initializer]
+    """Initializers that cannot be overridden, those of outer scopes included."""
+    name: str = ""
+    is_subgraph: bool = False
+    """True for the body of a control-flow node."""
