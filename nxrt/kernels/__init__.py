@@ -1,0 +1,1 @@
+"""Everything that Numba compiles. Nothing here is imported unless a kernel must be built."""

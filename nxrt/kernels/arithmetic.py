@@ -1,0 +1,187 @@
+"""Elementwise operations that take an instruction or two, on scalars and vectors alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nxrt.dtypes import DType
+from nxrt.kernels import values
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.values import Value, align, intrinsic
+
+
+@lanewise
+def add(a: Value, b: Value) -> Value:
+    return a + b
+
+
+@lanewise
+def subtract(a: Value, b: Value) -> Value:
+    return a - b
+
+
+@lanewise
+def multiply(a: Value, b: Value) -> Value:
+    return a * b
+
+
+@lanewise
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c`, in one instruction where the CPU has it."""
+    return intrinsic("fmuladd", a, b, c) if a.dtype.is_float else a * b + c
+
+
+def _safe_divisor(b: Value) -> Value:
+    """Integer division traps on 0, and on -1 for the lowest number: divide by 1 there."""
+    return values.where((b == 0) | (b == -1) if b.dtype.kind == "int" else b == 0, 1, b)
+
+
+@lanewise
+def divide(a: Value, b: Value) -> Value:
+    """Integers truncate and wrap. Callers report a zero divisor."""
+    if a.dtype.is_float:
+        return a / b
+    quotient = a // _safe_divisor(b)
+    return values.where(b == -1, -a, quotient) if a.dtype.kind == "int" else quotient
+
+
+@lanewise
+def fmod(a: Value, b: Value) -> Value:
+    """The remainder with the sign of `a`."""
+    return a % (b if a.dtype.is_float else _safe_divisor(b))
+
+
+@lanewise
+def negative(x: Value) -> Value:
+    return -x
+
+
+@lanewise
+def absolute(x: Value) -> Value:
+    return abs(x)
+
+
+@lanewise
+def maximum(a: Value, b: Value) -> Value:
+    """NaN if either is. Cheapest when `b` is a constant."""
+    larger = values.where(b > a, b, a)
+    return values.where(b != b, b, larger) if a.dtype.is_float else larger
+
+
+@lanewise
+def minimum(a: Value, b: Value) -> Value:
+    smaller = values.where(b < a, b, a)
+    return values.where(b != b, b, smaller) if a.dtype.is_float else smaller
+
+
+@lanewise
+def larger(a: Value, b: Value) -> Value:
+    """One instruction, where `maximum` takes three: a NaN in `b` is passed over."""
+    return values.where(b > a, b, a)
+
+
+@lanewise
+def equal(a: Value, b: Value) -> Value:
+    return a == b
+
+
+@lanewise
+def not_equal(a: Value, b: Value) -> Value:
+    return a != b
+
+
+@lanewise
+def less(a: Value, b: Value) -> Value:
+    return a < b
+
+
+@lanewise
+def less_equal(a: Value, b: Value) -> Value:
+    return a <= b
+
+
+@lanewise
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return values.where(condition, a, b)
+
+
+@lanewise
+def bitwise_and(a: Value, b: Value) -> Value:
+    return a & b
+
+
+@lanewise
+def bitwise_or(a: Value, b: Value) -> Value:
+    return a | b
+
+
+@lanewise
+def bitwise_xor(a: Value, b: Value) -> Value:
+    return a ^ b
+
+
+@lanewise
+def invert(x: Value) -> Value:
+    return ~x
+
+
+@lanewise
+def left_shift(a: Value, b: Value) -> Value:
+    """A shift by the width or more, or by a negative count, pushes every bit out."""
+    return values.where((b >= 0) & (b < 8 * a.dtype.itemsize), a << b, 0)
+
+
+@lanewise
+def right_shift(a: Value, b: Value) -> Value:
+    width = 8 * a.dtype.itemsize
+    sign = a >> (width - 1) if a.dtype.kind == "int" else 0
+    return values.where((b >= 0) & (b < width), a >> b, sign)
+
+
+@lanewise
+def sqrt(x: Value) -> Value:
+    return intrinsic("sqrt", x)
+
+
+@lanewise
+def floor(x: Value) -> Value:
+    return intrinsic("floor", x)
+
+
+@lanewise
+def ceil(x: Value) -> Value:
+    return intrinsic("ceil", x)
+
+
+@lanewise
+def rint(x: Value) -> Value:
+    """Halves go to the even neighbour."""
+    return intrinsic("rint", x)
+
+
+@lanewise
+def copysign(a: Value, b: Value) -> Value:
+    return intrinsic("copysign", a, b)
+
+
+@lanewise
+def convert(x: Value, dtype: DType) -> Value:
+    return x.to(dtype)
+
+
+def _across(combine: Callable[[Value, Value], Value]) -> Callable[[Value], Value]:
+    def fold_lanes(x: Value) -> Value:
+        while x.count is not None and x.count > 1:
+            half = x.count // 2
+            x = combine(*align(x.shuffle(range(half)), x.shuffle(range(half, x.count))))
+        return x if x.count is None else x.lane(0)
+
+    return lanewise(fold_lanes)
+
+
+# Each combines a vector's lanes into one scalar, always in the same order.
+across_add = _across(add)
+across_multiply = _across(multiply)
+across_maximum = _across(maximum)
+across_minimum = _across(minimum)
+across_larger = _across(larger)
