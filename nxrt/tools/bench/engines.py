@@ -1,0 +1,159 @@
+"""The engines under test. To add one, subclass `Engine` and list it in `ENGINES`.
+
+An engine is pickled to its worker, and imports its libraries only there.
+"""
+
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+Feeds = Mapping[str, NDArray[Any]]
+Outputs = Sequence[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Session:
+    """A loaded model. `claimed` is the share of nodes, for an engine that may leave some to ORT."""
+
+    run: Callable[[Feeds], Outputs]
+    claimed: float | None = None
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    name: ClassVar[str]
+    package: ClassVar[str]
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        options = ",".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.name}:{options}" if options else self.name
+
+    @property
+    def installed(self) -> bool:
+        return find_spec(self.package) is not None
+
+    def import_libraries(self) -> None:
+        """Loads what any model would need, so that its time and memory stay apart."""
+        importlib.import_module(self.package)
+
+    @abstractmethod
+    def load(self, path: str, threads: int) -> Session: ...
+
+    def compiled(self) -> bool:
+        """Whether this process compiled code that the next one will find in a cache."""
+        return False
+
+
+class Ort(Engine):
+    """ORT's CPU provider with its default optimisations. Options are session config entries."""
+
+    name = "ort"
+    package = "onnxruntime"
+
+    def load(self, path: str, threads: int) -> Session:
+        import onnxruntime as ort
+
+        options = _session_options(threads, self.options)
+        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return Session(lambda feeds: session.run(None, feeds))
+
+
+class Nxrt(Engine):
+    """This provider. Options are provider options, `device` and `strict`."""
+
+    name = "nxrt"
+    package = "onnxruntime"
+
+    def import_libraries(self) -> None:
+        import llvmlite.binding as llvm
+
+        super().import_libraries()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+
+    def load(self, path: str, threads: int) -> Session:
+        nxrt = importlib.import_module("nxrt")
+        keywords: dict[str, Any] = dict(self.options)
+        strict = str(keywords.pop("strict", "0")).lower() in ("1", "true")
+        options = _session_options(threads, {"session.record_ep_graph_assignment_info": "1"})
+        session = nxrt.session(path, options, strict=strict, **keywords)
+        # After a failed run, Python would move the session to ORT's provider and time that.
+        session.disable_fallback()
+        claimed = claimed_share(session, nxrt.get_ep_name())
+        return Session(lambda feeds: session.run(None, feeds), claimed)
+
+    def compiled(self) -> bool:
+        return "numba" in sys.modules
+
+
+class OpenVino(Engine):
+    """OpenVINO on the CPU, in float32. Options are its properties."""
+
+    name = "openvino"
+    package = "openvino"
+
+    def import_libraries(self) -> None:
+        # Importing openvino sends a usage event, unless its telemetry package fails to import.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        super().import_libraries()
+
+    def load(self, path: str, threads: int) -> Session:
+        import openvino
+
+        properties = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            "PERFORMANCE_HINT": "LATENCY",
+            **self.options,
+        }
+        request = openvino.Core().compile_model(path, "CPU", properties).create_infer_request()
+        return Session(
+            lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+        )
+
+
+ENGINES: dict[str, Callable[[Mapping[str, str]], Engine]] = {
+    Ort.name: Ort,
+    Nxrt.name: Nxrt,
+    OpenVino.name: OpenVino,
+}
+
+
+def parse_engine(text: str) -> Engine:
+    """Reads `NAME` or `NAME:KEY=VALUE,KEY=VALUE`."""
+    name, _, listed = text.partition(":")
+    if name not in ENGINES:
+        raise ValueError(f"unknown engine {name!r}; choose from {', '.join(ENGINES)}")
+    options = {}
+    for option in filter(None, listed.split(",")):
+        key, equals, value = option.partition("=")
+        if not (key and equals):
+            raise ValueError(f"engine option {option!r} must read KEY=VALUE")
+        options[key] = value
+    return ENGINES[name](options)
+
+
+def claimed_share(session: Any, provider: str) -> float:
+    """The share of nodes that ORT gave to `provider`, in a session that records its assignment."""
+    parts = session.get_provider_graph_assignment_info()
+    total = sum(len(part.get_nodes()) for part in parts)
+    claimed = sum(len(part.get_nodes()) for part in parts if part.ep_name == provider)
+    return claimed / total if total else 0.0
+
+
+def _session_options(threads: int, entries: Mapping[str, str]) -> Any:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options

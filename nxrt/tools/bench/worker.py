@@ -1,0 +1,114 @@
+"""The parent's handle on a worker process, which is stopped whenever it is not being asked."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from nxrt.tools.bench.subject import Subject
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+Model = str | os.PathLike[str] | bytes
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class WorkerError(Exception):
+    """A worker raised, died or hung."""
+
+
+class Worker:
+    """Create, use and close it on one thread: Linux kills the worker when that thread ends."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._connection: Connection[Any, Any]
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "nxrt.tools.bench.serve", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=_environment(),
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def call(
+        self,
+        method: Callable[Concatenate[Subject, _Arguments], _Result],
+        /,
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Result:
+        """Resumes the worker, calls `method` on its subject, and stops it again."""
+        self._process.send_signal(signal.SIGCONT)
+        result: _Result
+        try:
+            self._connection.send((method, arguments, keywords))
+            if not self._connection.poll(self._timeout_seconds):
+                self._process.kill()
+                raise WorkerError(f"no answer within {self._timeout_seconds:g} s")
+            failure, result = self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerError(self._cause_of_death()) from None
+        self._stop()
+        if failure is not None:
+            raise WorkerError(failure)
+        return result
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+        self._log.close()
+
+    def _stop(self) -> None:
+        # Polls, since job control may resume the whole process group before a wait sees the stop.
+        while self._process.poll() is None:
+            os.kill(self.pid, signal.SIGSTOP)
+            if os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return
+            time.sleep(0.0005)
+
+    def _cause_of_death(self) -> str:
+        code = self._process.wait()
+        cause = f"killed by signal {-code} ({signal.strsignal(-code)})"
+        self._log.seek(0)
+        last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([cause if code < 0 else f"exited with status {code}", *last_line])
+
+
+def _environment() -> dict[str, str]:
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy's pool has no work here.
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
+
+
+@contextmanager
+def model_file(model: Model) -> Iterator[str]:
+    """A path to `model`. Given bytes, a session would keep them and seem to need more memory."""
+    if not isinstance(model, bytes):
+        yield os.fspath(model)
+        return
+    with tempfile.TemporaryDirectory(prefix="nxrt-bench-") as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(model)
+        yield str(path)
