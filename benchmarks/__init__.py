@@ -1,0 +1,1 @@
+"""The workloads and the command that measures them: `python -m benchmarks --help`."""

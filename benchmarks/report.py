@@ -1,0 +1,116 @@
+"""A whole run, written for the terminal, as Markdown or as JSON."""
+
+import json
+import os
+import platform
+import re
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import tables
+from benchmarks.results import Row, geometric_mean, model_rows
+from nxrt.tools.bench import Engine, FirstRuns, Method, Nxrt
+
+_VERDICT_STYLES = {"met": "green", "missed|partial": "yellow", "wrong|failed": "red"}
+
+
+@dataclass
+class Report:
+    engines: list[Engine]
+    method: Method
+    show_memory: bool = False
+    peak_gflops: float | None = None
+    rows: list[Row] = field(default_factory=list)
+    startup: list[FirstRuns] = field(default_factory=list)
+
+    @property
+    def sound(self) -> bool:
+        """Whether ORT and nxrt ran everything, and agreed. Speed and rivals do not count."""
+        ours = [place for place, engine in enumerate(self.engines) if isinstance(engine, Nxrt)]
+        runs = [row.measurements for row in self.rows]
+        runs += [[each.measurement for each in self.startup]] if self.startup else []
+        return not any(run[place].failure for run in runs for place in (0, *ours)) and not any(
+            row.verdict(row.measurements[place]) == "wrong" for row in self.rows for place in ours
+        )
+
+    def print(self) -> None:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        # A log file has no width to wrap at.
+        console = Console(width=None if Console().is_terminal else 500, highlight=False)
+        console.print(Text(self._conditions()))
+        for table in self._tables():
+            drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+            for place, column in enumerate(table.columns):
+                drawn.add_column(
+                    Text(column), justify="right" if place else "left", overflow="fold"
+                )
+            for row in table.rows:
+                cells = [Text(cell) for cell in row]
+                for cell in cells[1:]:
+                    for words, style in _VERDICT_STYLES.items():
+                        cell.highlight_regex(words, style)
+                drawn.add_row(*cells)
+            console.print(
+                Text(f"\n{table.title}", "bold"), drawn, *map(Text, table.notes), sep="\n"
+            )
+
+    def markdown(self) -> str:
+        blocks = [self._conditions()]
+        for table in self._tables():
+            rule = ["---"] + ["--:"] * (len(table.columns) - 1)
+            lines = [f"| {' | '.join(cells)} |" for cells in (table.columns, rule, *table.rows)]
+            blocks += [f"**{table.title}**", "\n".join(lines), *table.notes]
+        return "\n\n".join(blocks) + "\n"
+
+    def json(self) -> str:
+        averaged = model_rows(self.rows)
+        document = {
+            "machine": _machine(),
+            "method": asdict(self.method),
+            "engines": [engine.label for engine in self.engines],
+            "fma_peak_gflops": self.peak_gflops,
+            "geometric_means": [geometric_mean(averaged, i) for i in range(len(self.engines))],
+            "workloads": {
+                row.workload.name: {
+                    "target": row.workload.target,
+                    "flops": row.flops,
+                    "measurements": [asdict(each) for each in row.measurements],
+                }
+                for row in self.rows
+            },
+            "startup": [asdict(each) for each in self.startup],
+        }
+        # JSON has no infinity, which is the error of an output with the wrong shape.
+        return json.dumps(json.loads(json.dumps(document), parse_constant=str), indent=1) + "\n"
+
+    def _tables(self) -> list[tables.Table]:
+        found = []
+        if self.rows:
+            found.append(tables.speed_table(self.rows, self.engines, self.peak_gflops))
+        if self.rows and self.show_memory:
+            found.append(tables.memory_table(self.rows))
+        if self.startup:
+            found.append(tables.startup_table(self.startup))
+        return found
+
+    def _conditions(self) -> str:
+        machine = ", ".join(f"{key} {value}" for key, value in _machine().items())
+        method = self.method
+        rounds = f"{method.rounds} rounds of {method.burst_seconds} s"
+        return f"{machine}; {method.threads} threads, {rounds}."
+
+
+def _machine() -> dict[str, str | int]:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = {
+        package: distribution.version
+        for package in ("onnxruntime", "openvino")
+        for distribution in metadata.distributions(name=package)
+    }
+    cores = len(os.sched_getaffinity(0))
+    return {"CPU": cpu[1] if cpu else platform.machine(), "cores": cores, **versions}

@@ -1,0 +1,63 @@
+"""Models that nxrt may share with ORT. Claiming a part must not slow them down."""
+
+from functools import partial
+
+import numpy as np
+
+from benchmarks.sources import from_hub
+from benchmarks.workload import Array, Random, Workload, draw, graph
+from benchmarks.workloads.models import minilm, minilm_feeds
+
+NEVER_SLOWER = 0.97
+
+
+def kokoro_feeds() -> dict[str, Array]:
+    return draw(
+        {
+            "input_ids": Random((1, 16), np.int64, 170),
+            "style": Random((1, 256), scale=0.1),
+            "speed": np.ones(1, np.float32),
+        }
+    )
+
+
+def nonzero() -> Workload:
+    # The selection reads an input: no rounding can change which rows it picks.
+    text = """(float[N, 256] x, float[N] score) => (float[K, 256] y) {
+        projected = MatMul(x, first)
+        hidden = Tanh(projected)
+        keep = Greater(score, zero)
+        positions = NonZero(keep)
+        rows = Squeeze(positions, axes)
+        kept = Gather(hidden, rows)
+        logits = MatMul(kept, second)
+        y = Softmax(logits)
+    }"""
+    weights = Random((256, 256), scale=1 / 16)
+    constants = {
+        "first": weights,
+        "second": weights,
+        "zero": np.array(0, np.float32),
+        "axes": np.array([0]),
+    }
+    inputs = {"x": Random((2048, 256)), "score": Random((2048,))}
+    return graph("nonzero", text, inputs, constants, partial_target=NEVER_SLOWER)
+
+
+WORKLOADS = [
+    Workload(
+        "minilm-int8",
+        partial(minilm, "model_quantized.onnx"),
+        partial(minilm_feeds, 1, 128),
+        target=1.15,
+        partial_target=NEVER_SLOWER,
+        tolerance=5e-2,  # ORT differs from itself by 1e-2 when its optimisations are off.
+    ),
+    Workload(
+        "kokoro",
+        partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        kokoro_feeds,
+        partial_target=NEVER_SLOWER,
+    ),
+    nonzero(),
+]
