@@ -46,9 +46,14 @@ class Node:
     """None marks an omitted optional input, here and in `outputs`."""
     outputs: tuple[str | None, ...]
     attributes: dict[str, Any] = field(default_factory=dict)
-    """Each is an int, float or str, a tuple of one of those, an Initializer or a Graph."""
+    """Each is an int, float or str, a tuple of one of those, an Initializer or a Graph.
+
+    None stands for any other kind, such as a sparse or a string tensor.
+    """
     implicit_inputs: tuple[str, ...] = ()
     """Outer values that the node's subgraphs read."""
+    assigned_to: str = ""
+    """The provider that has taken the node already, if any. Such a node cannot be claimed."""
 
     @property
     def label(self) -> str:

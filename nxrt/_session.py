@@ -1,0 +1,198 @@
+"""Registers nxrt with ONNX Runtime, and creates sessions that run on it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from nxrt._version import VERSION
+from nxrt.abi import api
+from nxrt.abi.backend import Backend, Provider
+from nxrt.abi.factory import Library
+from nxrt.abi.generated import API_VERSION
+from nxrt.options import DISABLE_FALLBACK_KEY, Options
+
+if TYPE_CHECKING:
+    import onnx
+    import onnxruntime as ort
+
+_EP_NAME = "NxrtExecutionProvider"
+_EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME}
+_DECLINES_SHOWN = 20
+# A model with no nodes: IR version 8, a graph named "g" and opset 17.
+_EMPTY_MODEL = b"\x08\x08\x3a\x03\x12\x01g\x42\x02\x10\x11"
+
+_lock = threading.RLock()
+_library: Library | None = None
+_is_registered = False
+_new_providers: ContextVar[list[Any]] = ContextVar("new_providers")
+"""Collects the providers that ORT creates during a call of `session`."""
+
+
+def get_ep_name() -> str:
+    """The name by which ORT knows the provider."""
+    return _EP_NAME
+
+
+def get_ep_names() -> list[str]:
+    """The names of all the providers in the library."""
+    return list(_EP_NAMES_BY_DEVICE.values())
+
+
+def get_library_path() -> str:
+    """The path to give to `ort.register_execution_provider_library`, in this process."""
+    global _library
+    with _lock:
+        if _library is None:
+            _library = Library([Backend(_EP_NAME, "nxrt", VERSION, _create_provider)])
+        return _library.path
+
+
+def register() -> None:
+    """Makes nxrt available to ORT. Does nothing if it is available already."""
+    global _is_registered
+    import onnxruntime as ort
+
+    if _ort_version() < (1, API_VERSION):
+        raise api.too_old(ort.__version__)
+    with _lock:
+        if not _devices(_EP_NAME):
+            ort.register_execution_provider_library(_EP_NAME, get_library_path())
+            _is_registered = True
+
+
+def unregister() -> None:
+    """Undoes `register`. Sessions that exist keep working."""
+    global _is_registered
+    import onnxruntime as ort
+
+    with _lock:
+        if _is_registered and _devices(_EP_NAME):
+            ort.unregister_execution_provider_library(_EP_NAME)
+        _is_registered = False
+
+
+def session(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    sess_options: ort.SessionOptions | None = None,
+    *,
+    device: str = "cpu",
+    strict: bool = False,
+    **provider_options: object,
+) -> ort.InferenceSession:
+    """Creates a plain `ort.InferenceSession` that runs on nxrt.
+
+    ORT's CPU provider runs the nodes that nxrt declines. With `strict`, such a node is an error
+    that gives the reason. `sess_options` is copied, without any providers that were added to it.
+    """
+    if device not in _EP_NAMES_BY_DEVICE:
+        valid = ", ".join(_EP_NAMES_BY_DEVICE)
+        raise ValueError(f"unknown device {device!r}; valid devices: {valid}")
+    given = {name: str(value) for name, value in provider_options.items()}
+    Options.parse(given)
+    source = _path_or_bytes(model)
+    register()
+    providers: list[Any] = []
+    token = _new_providers.set(providers)
+    try:
+        return _create_session(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
+    except Exception as error:
+        if providers and "fallback to CPU EP has been explicitly disabled" in str(error):
+            raise type(error)(f"{error}\n{_list_declines(providers[-1].declined)}") from None
+        raise
+    finally:
+        _new_providers.reset(token)
+        providers.clear()
+
+
+def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> Provider:
+    options = Options.from_session_config(config, _EP_NAME)
+    from nxrt.provider import Provider
+
+    provider = Provider(options, config, log)
+    _new_providers.get([]).append(provider)
+    return provider
+
+
+def _create_session(
+    source: str | bytes,
+    sess_options: ort.SessionOptions | None,
+    ep_name: str,
+    strict: bool,
+    provider_options: dict[str, str],
+) -> ort.InferenceSession:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions() if sess_options is None else _copy_options(sess_options)
+    if strict and _config_entry(options, DISABLE_FALLBACK_KEY) != "1":
+        options.add_session_config_entry(DISABLE_FALLBACK_KEY, "1")
+    options.add_provider_for_devices(_devices(ep_name)[:1], provider_options)
+    try:
+        return ort.InferenceSession(source, options, enable_fallback=0)
+    except Exception as error:
+        if sess_options is None or strict or "is not a registered function/op" not in str(error):
+            raise
+    # The ops of `register_custom_ops_library` are the one thing that the copy lacks.
+    if _ort_version() >= (1, 25):
+        providers = [(ep_name, provider_options)]
+        return ort.InferenceSession(source, sess_options, providers, enable_fallback=0)
+    if not sess_options.has_providers():
+        sess_options.add_provider_for_devices(_devices(ep_name)[:1], provider_options)
+    return ort.InferenceSession(source, sess_options, enable_fallback=0)
+
+
+def _copy_options(options: ort.SessionOptions) -> ort.SessionOptions:
+    """Python cannot clone SessionOptions, but a session hands out a copy of its own."""
+    from onnxruntime.capi import _pybind_state
+
+    with _lock:
+        # A session that profiles opens its file at once.
+        profiles, options.enable_profiling = options.enable_profiling, False
+        try:
+            copy = _pybind_state.InferenceSession(
+                options, _EMPTY_MODEL, False, False
+            ).session_options
+        finally:
+            options.enable_profiling = profiles
+    copy.enable_profiling = profiles
+    return copy
+
+
+def _config_entry(options: ort.SessionOptions, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return None
+
+
+def _devices(ep_name: str) -> list[Any]:
+    import onnxruntime as ort
+
+    return [device for device in ort.get_ep_devices() if device.ep_name == ep_name]
+
+
+def _ort_version() -> tuple[int, ...]:
+    import onnxruntime as ort
+
+    return tuple(map(int, ort.__version__.split(".")[:2]))
+
+
+def _path_or_bytes(model: object) -> str | bytes:
+    if isinstance(model, str | os.PathLike):
+        return os.fsdecode(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    # An isinstance check would import onnx.
+    if serialize := getattr(model, "SerializeToString", None):
+        return bytes(serialize())
+    raise TypeError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
+
+
+def _list_declines(declined: list[Any]) -> str:
+    lines = [f"  {each.node.label}: {each.reason}" for each in declined[:_DECLINES_SHOWN]]
+    if len(declined) > _DECLINES_SHOWN:
+        lines.append(f"  and {len(declined) - _DECLINES_SHOWN} more")
+    return "\n".join(["nxrt declined:", *lines])

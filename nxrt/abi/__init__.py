@@ -1,0 +1,1 @@
+"""The boundary with ORT's C interface: the loader stub, the vtables and the graph reader."""

@@ -1,0 +1,123 @@
+"""One session's `OrtEp`, and the `OrtNodeComputeInfo` of each of its fused nodes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+
+from nxrt.abi import guard
+from nxrt.abi.api import encode_message, ort, read_words, write_word
+from nxrt.abi.backend import Backend, Compiled, Provider
+from nxrt.abi.generated import STRUCTS, OrtLoggingLevel
+from nxrt.abi.reader import GraphReader
+from nxrt.abi.structs import Struct
+from nxrt.errors import NxrtError
+
+
+class Ep:
+    """Passes ORT's questions to the session's provider.
+
+    Only a failure of `Compile` stops session creation: after one of `CreateEp` or `GetCapability`,
+    the model runs on the CPU provider. So an earlier failure is kept, one node is claimed, and
+    `Compile` reports it.
+    """
+
+    def __init__(
+        self, backend: Backend, config: Mapping[str, str], logger: int, no_op: int
+    ) -> None:
+        self._backend, self._config, self._logger, self._no_op = backend, config, logger, no_op
+        self._provider: Provider | None = None
+        self._failure: str | None = None
+        self._fused: dict[int, tuple[Struct, Compiled]] = {}
+        self._heap_is_trimmed = False
+        self._create_state_callback = guard.guarded(
+            STRUCTS["OrtNodeComputeInfo"]["CreateState"], self._create_state, must_finish=True
+        )
+        # The fused nodes go with everything else, in `close`.
+        self.vtable = Struct("OrtEp", ReleaseNodeComputeInfos=no_op)
+        self.vtable.answer("GetName", backend.name)
+        self.vtable.implement("GetCapability", self._get_capability)
+        self.vtable.implement("Compile", self._compile)
+
+    def close(self) -> None:
+        """Drops the weights now: the callbacks tie this object into a cycle."""
+        self._logger = 0
+        self._fused.clear()
+        self._provider = None
+
+    def _log(
+        self, message: str, level: OrtLoggingLevel = OrtLoggingLevel.ORT_LOGGING_LEVEL_INFO
+    ) -> None:
+        if self._logger:
+            ort.Logger_LogMessage(self._logger, level, encode_message(message), b"nxrt", 0, b"")
+
+    def _get_provider(self) -> Provider:
+        """Made on first use, since that imports the compiler, and `CreateEp` must be short."""
+        if self._provider is None:
+            self._provider = self._backend.create_provider(self._config, self._log)
+        return self._provider
+
+    def _get_capability(self, this: int, graph: int, support_info: int) -> None:
+        with GraphReader() as reader:
+            nodes = reader.node_handles(graph)
+            groups: list[list[int]] = []
+            if self._failure is None:
+                try:
+                    groups = self._claim(reader, graph, nodes)
+                except Exception as error:
+                    self._failure = guard.describe(error)
+            if self._failure is not None:
+                groups = [[node] for node in nodes if not reader.assigned_provider(node)][:1]
+                if not groups:
+                    raise NxrtError(self._failure)
+        options = Struct("OrtNodeFusionOptions", drop_constant_initializers=True)
+        for group in groups:
+            members = (ctypes.c_size_t * len(group))(*group)
+            ort.EpGraphSupportInfo_AddNodesToFuse(
+                support_info, members, len(group), options.address
+            )
+
+    def _claim(self, reader: GraphReader, handle: int, nodes: Sequence[int]) -> list[list[int]]:
+        provider = self._get_provider()
+        graph = reader.read_offered(handle)
+        groups = provider.claim(graph)
+        # ORT answers each of these mistakes by dropping claims, with at most a line in its log.
+        free = {position for position, node in enumerate(graph.nodes) if not node.assigned_to}
+        for group in groups:
+            if not group or not free.issuperset(group):
+                raise ValueError(f"the claim {list(group)} is empty or holds a node that is taken")
+            free.difference_update(group)
+        return [[nodes[position] for position in group] for group in groups]
+
+    def _compile(
+        self, this: int, graphs: int, fused_nodes: int, count: int, infos: int, context_nodes: int
+    ) -> None:
+        if self._failure is not None:
+            raise NxrtError(self._failure)
+        with GraphReader() as reader:
+            handles = read_words(graphs, count), read_words(fused_nodes, count)
+            results = self._get_provider().compile(list(map(reader.read_fused, *handles)))
+        if len(results) != count or not all(each.compute and each.state for each in results):
+            raise ValueError(f"expected a function and a state for each of {count} fused nodes")
+        for index, compiled in enumerate(results):
+            info = Struct(
+                "OrtNodeComputeInfo",
+                CreateState=self._create_state_callback.address,
+                Compute=compiled.compute,
+                ReleaseState=self._no_op,
+            )
+            self._fused[info.address] = info, compiled
+            write_word(infos, info.address, index)
+
+    def _create_state(self, info: int, context: int, result: int) -> None:
+        write_word(result, self._fused[info][1].state)
+        if not self._heap_is_trimmed:
+            # By now ORT has freed the weights that we took over.
+            self._heap_is_trimmed = True
+            _return_free_pages()
+
+
+def _return_free_pages() -> None:
+    """glibc keeps freed pages resident until it is asked. Other C libraries lack the function."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

@@ -1,0 +1,110 @@
+"""The plugin library as ORT sees it: its entry point and an `OrtEpFactory` for each backend."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+from collections.abc import Sequence
+
+from nxrt.abi import api, guard
+from nxrt.abi.api import ort, read_words, write_word
+from nxrt.abi.backend import Backend
+from nxrt.abi.ep import Ep
+from nxrt.abi.generated import OrtHardwareDeviceType
+from nxrt.abi.structs import Struct
+from nxrt.abi.stub import load_stub
+from nxrt.errors import NxrtError
+
+
+class Library:
+    """Connects the stub to `backends`. Make one for a process: it is never freed."""
+
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        stub = load_stub()
+        self.path = stub.path
+        self._factories = [Factory(backend, stub.no_op) for backend in backends]
+        self._entry = guard.status_callback(self._create_factories, 6)
+        # Sessions outlive both unregistration and the clearing of modules at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        stub.slot.value = self._entry.address
+
+    def _create_factories(
+        self, name: int, api_base: int, logger: int, factories: int, capacity: int, count: int
+    ) -> None:
+        api.bind(api_base)
+        if capacity < len(self._factories):
+            raise NxrtError(f"ORT has room for only {capacity} of nxrt's providers")
+        for index, factory in enumerate(self._factories):
+            write_word(factories, factory.vtable.address, index)
+        write_word(count, len(self._factories))
+
+
+class Factory:
+    """Offers the CPU as a device, and owns the `Ep` of each live session."""
+
+    def __init__(self, backend: Backend, no_op: int) -> None:
+        self._backend, self._no_op = backend, no_op
+        self._eps: dict[int, Ep] = {}
+        self.vtable = vtable = Struct(
+            "OrtEpFactory", GetVendorId=no_op, IsStreamAware=no_op, ReleaseAllocator=no_op
+        )
+        vtable.answer("GetName", backend.name)
+        vtable.answer("GetVendor", backend.vendor)
+        vtable.answer("GetVersion", backend.version)
+        vtable.implement("GetSupportedDevices", self._get_supported_devices)
+        vtable.implement("CreateEp", self._create_ep, must_finish=True)
+        vtable.implement("ReleaseEp", self._release_ep, must_finish=True)
+        for member in ("CreateAllocator", "CreateDataTransfer", "CreateSyncStreamForDevice"):
+            vtable.implement(member, _create_nothing, must_finish=True)
+        # Sessions that die while Python finalises must not call into it. Theirs is the only
+        # release callback that is not native already.
+        atexit.register(functools.partial(vtable.set, "ReleaseEp", no_op))
+
+    def _get_supported_devices(
+        self, this: int, devices: int, device_count: int, ep_devices: int, capacity: int, count: int
+    ) -> None:
+        processors = [
+            device
+            for device in read_words(devices, device_count)
+            if ort.HardwareDevice_Type(device) == OrtHardwareDeviceType.OrtHardwareDeviceType_CPU
+        ]
+        offered = processors[: min(capacity, 1)]
+        for device in offered:
+            ort.CreateEpDevice(this, device, None, None, ep_devices)
+        write_word(count, len(offered))
+
+    def _create_ep(
+        self,
+        this: int,
+        devices: int,
+        metadata: int,
+        device_count: int,
+        session_options: int,
+        logger: int,
+        result: int,
+    ) -> None:
+        ep = Ep(self._backend, _read_config(session_options), logger, self._no_op)
+        write_word(result, ep.vtable.address)
+        self._eps[ep.vtable.address] = ep
+
+    def _release_ep(self, this: int, address: int) -> None:
+        if address in self._eps:
+            self._eps[address].close()
+            del self._eps[address]
+
+
+def _create_nothing(*arguments: int) -> None:
+    """Host memory needs no allocator, transfer or stream of ours. The result comes last."""
+    write_word(arguments[-1], 0)
+
+
+def _read_config(session_options: int) -> dict[str, str]:
+    pairs, count = ctypes.c_void_p(), ctypes.c_size_t()
+    keys, values = ctypes.POINTER(ctypes.c_char_p)(), ctypes.POINTER(ctypes.c_char_p)()
+    ort.GetSessionOptionsConfigEntries(session_options, ctypes.byref(pairs))
+    try:
+        ort.GetKeyValuePairs(pairs, *map(ctypes.byref, (keys, values, count)))
+        return {api.decode(keys[index]): api.decode(values[index]) for index in range(count.value)}
+    finally:
+        ort.ReleaseKeyValuePairs(pairs)

@@ -1,0 +1,100 @@
+"""The guard around every call from ORT into Python.
+
+An exception that leaves a ctypes callback hands ORT a garbage status, which ends the process.
+"""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import functools
+import itertools
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nxrt.abi.api import C_TYPES, create_status, encode_message, split_signature
+from nxrt.abi.generated import OrtErrorCode
+from nxrt.abi.interrupts import lazy_calls, postponed, without_entry_check
+from nxrt.errors import NxrtError
+
+# Callbacks see every pointer as an int, NULL included.
+_CALLBACK_TYPES = C_TYPES | dict.fromkeys(("ptr", "str", "status"), ctypes.c_size_t)
+_INTERRUPTED = b"nxrt was interrupted"
+
+
+class Callback:
+    """A native function that calls Python. Its address is valid while this object lives."""
+
+    def __init__(self, signature: str, target: Callable[..., Any]) -> None:
+        result, parameters = split_signature(signature)
+        result_type = ctypes.c_void_p if result == "status" else _CALLBACK_TYPES[result]
+        prototype = ctypes.CFUNCTYPE(result_type, *map(_CALLBACK_TYPES.__getitem__, parameters))
+        self._native = prototype(target)
+        # ctypes.cast would tie the callback into a cycle, and so keep what `target` holds.
+        self.address: int = ctypes.c_size_t.from_address(ctypes.addressof(self._native)).value
+
+
+def status_callback(function: Callable[..., object], argument_count: int) -> Callback:
+    """A native `OrtStatus* (...)` over pointer-sized ints. It gives NULL if `function` returns."""
+    return guarded(f"status({', '.join(['ptr'] * argument_count)})", function)
+
+
+def constant(signature: str, value: int) -> Callback:
+    """A getter of one argument. It runs no bytecode, so it cannot raise."""
+    return Callback(signature, functools.partial(next, itertools.repeat(value)))
+
+
+def guarded(
+    signature: str, function: Callable[..., object], *, must_finish: bool = False
+) -> Callback:
+    """Wraps a function whose native form returns an `OrtStatus` or nothing.
+
+    An exception becomes a status. So does Ctrl-C, which is raised again once ORT has returned.
+    With `must_finish`, Ctrl-C starts the function again instead: it must be short and repeatable.
+    """
+    returns_status = {"status": True, "void": False}[split_signature(signature)[0]]
+
+    def failure(message: bytes) -> Iterator[int | None]:
+        if not returns_status:
+            return itertools.repeat(None)
+        # ORT_EP_FAIL would make ORT's Python layer move the session to the CPU provider for good.
+        return lazy_calls(create_status, OrtErrorCode.ORT_FAIL.value, message)
+
+    def recover(error: BaseException, arguments: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
+        """One step gives the callback's result and postpones the interrupt, if it was one."""
+        if isinstance(error, Exception):
+            if not returns_status:
+                traceback.print_exception(error)
+            return zip(failure(encode_message(describe(error))), [None], strict=False)
+        if must_finish:
+            function(*arguments)
+            return zip([None], postponed(error), strict=False)
+        return zip(failure(_INTERRUPTED), postponed(error), strict=False)
+
+    # Ready beforehand, for a second Ctrl-C that arrives during `recover`.
+    last_resort = zip(failure(_INTERRUPTED), lazy_calls(_thread.interrupt_main), strict=False)
+
+    @without_entry_check
+    def entry(*arguments: int) -> Any:
+        try:
+            try:
+                function(*arguments)
+                return None
+            except BaseException as error:
+                ending = recover(error, arguments)
+            # A call to `next` would end in a check for signals, and raise what it had postponed.
+            for result, _ in ending:
+                return result
+        except BaseException:
+            for result, _ in last_resort:
+                return result
+
+    return Callback(signature, entry)
+
+
+def describe(error: Exception) -> str:
+    """An NxrtError's message alone. Anything else is a bug, and comes with its traceback."""
+    if isinstance(error, NxrtError):
+        return str(error)
+    return "internal error in nxrt:\n" + "".join(traceback.format_exception(error)).rstrip()

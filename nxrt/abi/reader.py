@@ -1,0 +1,156 @@
+"""Copies an `OrtGraph` into an nxrt Graph."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, cast
+
+from nxrt.abi.api import decode, ort
+from nxrt.abi.attributes import read_attribute
+from nxrt.abi.getters import Getters
+from nxrt.abi.values import borrow_tensor, read_type, tensor_layout
+from nxrt.dtypes import Array
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph, Initializer, Node, ValueType
+
+
+class GraphReader:
+    """Reads graphs during one callback. Their constants can be read until its `with` block ends."""
+
+    def __init__(self) -> None:
+        self._get = Getters()
+        self._is_open = True
+
+    def __enter__(self) -> GraphReader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_open = False
+
+    def node_handles(self, graph: int) -> list[int]:
+        """In ORT's topological order, which is that of `Graph.nodes`."""
+        return self._get.handles(ort.Graph_GetNumNodes, ort.Graph_GetNodes, graph)
+
+    def assigned_provider(self, node: int) -> str:
+        return self._get.text(ort.Node_GetEpName, node)
+
+    def read_offered(self, handle: int) -> Graph:
+        """A graph to claim from. What a body reads from outer scopes follows its own inputs."""
+        return self._read_graph(handle, outer_values_are_inputs=True)
+
+    def read_fused(self, handle: int, fused_node: int) -> Graph:
+        """A graph to compile, with the inputs and outputs of the node that replaces it."""
+        get, graph = self._get, self._read_graph(handle)
+        inputs = get.handles(ort.Node_GetNumInputs, ort.Node_GetInputs, fused_node)
+        outputs = get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, fused_node)
+        graph.inputs = tuple(get.text(ort.GetValueInfoName, value) for value in inputs)
+        graph.outputs = tuple(get.text(ort.GetValueInfoName, value) for value in outputs)
+        return graph
+
+    def _read_graph(self, handle: int, *, outer_values_are_inputs: bool = False) -> Graph:
+        get, names = self._get, _Names(self._get)
+        own_inputs = set(names.of(get.handles(ort.Graph_GetNumInputs, ort.Graph_GetInputs, handle)))
+        nodes = [self._read_node(node, names) for node in self.node_handles(handle)]
+        outputs = names.of(get.handles(ort.Graph_GetNumOutputs, ort.Graph_GetOutputs, handle))
+        computed = {name for node in nodes for name in node.outputs}
+        types, constants, fed = {}, {}, []
+        for value, name in names.items():
+            if name is None:
+                continue
+            types[name] = read_type(get, value)
+            if name in computed:
+                continue
+            if not get.flag(ort.ValueInfo_IsConstantInitializer, value):
+                fed.append(name)
+            elif constant := self._read_constant(name, value, types[name]):
+                constants[name] = constant
+                types[name] = ValueType(constant.dtype, constant.shape)
+        return Graph(
+            nodes=nodes,
+            # The graph's own inputs were named first, so they lead `fed` in their order.
+            inputs=tuple(name for name in fed if outer_values_are_inputs or name in own_inputs),
+            outputs=tuple(filter(None, outputs)),
+            types=types,
+            constants=constants,
+            name=get.text(ort.Graph_GetName, handle),
+            is_subgraph=bool(get.word(ort.Graph_GetParentNode, handle)),
+        )
+
+    def _read_node(self, node: int, names: _Names) -> Node:
+        get = self._get
+        attributes: dict[str, Any] = {
+            get.text(ort.OpAttr_GetName, attribute): read_attribute(get, attribute)
+            for attribute in get.handles(ort.Node_GetNumAttributes, ort.Node_GetAttributes, node)
+        }
+        implicit_inputs: list[int] = []
+        if None in attributes.values():
+            attributes.update(self._read_subgraphs(node))
+            implicit_inputs = get.handles(
+                ort.Node_GetNumImplicitInputs, ort.Node_GetImplicitInputs, node
+            )
+        domain = get.text(ort.Node_GetDomain, node)
+        return Node(
+            name=get.text(ort.Node_GetName, node),
+            op_type=get.text(ort.Node_GetOperatorType, node),
+            domain="" if domain == "ai.onnx" else domain,
+            version=get.integer(ort.Node_GetSinceVersion, node),
+            inputs=names.of(get.handles(ort.Node_GetNumInputs, ort.Node_GetInputs, node)),
+            outputs=names.of(get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, node)),
+            attributes=attributes,
+            implicit_inputs=tuple(filter(None, names.of(implicit_inputs))),
+            assigned_to=self.assigned_provider(node),
+        )
+
+    def _read_subgraphs(self, node: int) -> dict[str, Graph]:
+        count = self._get.word(ort.Node_GetNumSubgraphs, node)
+        if count == 0:
+            return {}
+        graphs, names = (ctypes.c_size_t * count)(), (ctypes.c_char_p * count)()
+        ort.Node_GetSubgraphs(node, graphs, count, names)
+        return {decode(names[index]): self._read_graph(graphs[index]) for index in range(count)}
+
+    def _read_constant(self, name: str, value: int, declared: ValueType) -> Initializer | None:
+        def tensor() -> int:
+            if not self._is_open:
+                raise RuntimeError(f"the constant {name!r} was read after ORT took its graph back")
+            # Not through the shared out parameter: the compiler may read on several threads.
+            handle = ctypes.c_size_t()
+            ort.ValueInfo_GetInitializerValue(value, ctypes.byref(handle))
+            return handle.value
+
+        # Asking for the tensor maps an external file, so trust a declaration that is complete.
+        if declared.dtype and _is_fixed(declared):
+            dtype, shape = declared.dtype, cast(tuple[int, ...], declared.shape)
+        else:
+            actual_dtype, shape = tensor_layout(tensor())
+            if actual_dtype is None:
+                return None
+            dtype = actual_dtype
+
+        def read() -> Array:
+            handle = tensor()
+            if tensor_layout(handle) != (dtype, shape):
+                raise NxrtError(f"the initializer {name!r} contradicts its declared type or shape")
+            return borrow_tensor(handle, dtype, shape)
+
+        return Initializer(dtype, shape, read)
+
+
+def _is_fixed(declared: ValueType) -> bool:
+    return declared.shape is not None and all(isinstance(size, int) for size in declared.shape)
+
+
+class _Names(dict[int, str | None]):
+    """The names of one graph's values by handle, each fetched once. NULL is an omitted value."""
+
+    def __init__(self, get: Getters) -> None:
+        self._get = get
+
+    def __missing__(self, value: int) -> str | None:
+        name = self[value] = (
+            (self._get.text(ort.GetValueInfoName, value) or None) if value else None
+        )
+        return name
+
+    def of(self, values: list[int]) -> tuple[str | None, ...]:
+        return tuple(map(self.__getitem__, values))

@@ -1,0 +1,82 @@
+"""Reads the declared types of values, and the contents of tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+
+import numpy as np
+
+from nxrt.abi.api import OrtError, decode, ort
+from nxrt.abi.generated import ONNXTensorElementDataType, ONNXType
+from nxrt.abi.getters import Getters
+from nxrt.dtypes import Array, DType, from_code
+from nxrt.graph import DeclaredDim, ValueType
+
+_UNTYPED = ValueType(None, None, "a value of unknown type")
+_NOT_TENSORS: dict[int, ValueType] = {
+    ONNXType.ONNX_TYPE_SEQUENCE: ValueType(None, None, "a sequence"),
+    ONNXType.ONNX_TYPE_MAP: ValueType(None, None, "a map"),
+    ONNXType.ONNX_TYPE_OPAQUE: ValueType(None, None, "an opaque value"),
+    ONNXType.ONNX_TYPE_SPARSETENSOR: ValueType(None, None, "a sparse tensor"),
+    ONNXType.ONNX_TYPE_OPTIONAL: ValueType(None, None, "an optional value"),
+}
+_ELEMENT_NAMES = {
+    element.value: element.name.rpartition("_")[2].lower() for element in ONNXTensorElementDataType
+}
+
+
+def read_type(get: Getters, value_info: int) -> ValueType:
+    try:
+        type_info = get.word(ort.GetValueInfoTypeInfo, value_info)
+    except OrtError:
+        return _UNTYPED
+    kind = get.integer(ort.GetOnnxTypeFromTypeInfo, type_info) if type_info else None
+    if kind != ONNXType.ONNX_TYPE_TENSOR:
+        return _NOT_TENSORS.get(kind or 0, _UNTYPED)
+    tensor_info = get.word(ort.CastTypeInfoToTensorInfo, type_info)
+    code = get.integer(ort.GetTensorElementType, tensor_info)
+    dtype, shape = from_code(code), _read_shape(get, tensor_info)
+    if dtype is not None:
+        return ValueType(dtype, shape)
+    element = _ELEMENT_NAMES.get(code, f"type {code}")
+    article = "an" if element.startswith(("int", "undefined")) else "a"
+    return ValueType(None, shape, f"{article} {element} tensor")
+
+
+def _read_shape(get: Getters, tensor_info: int) -> tuple[DeclaredDim, ...] | None:
+    rank = get.word(ort.GetDimensionsCount, tensor_info)
+    if rank == 0:
+        return () if ort.TensorTypeAndShape_HasShape(tensor_info) else None
+    buffer = (ctypes.c_int64 * rank)()
+    ort.GetDimensions(tensor_info, buffer, rank)
+    sizes: list[int] = buffer[:]
+    if min(sizes) >= 0:
+        return tuple(sizes)
+    names = (ctypes.c_char_p * rank)()
+    ort.GetSymbolicDimensions(tensor_info, names, rank)
+    return tuple(
+        size if size >= 0 else decode(name) or None
+        for size, name in zip(sizes, names[:], strict=True)
+    )
+
+
+def tensor_layout(tensor: int) -> tuple[DType | None, tuple[int, ...]]:
+    """The element type and the shape of an `OrtValue`."""
+    code, sizes, rank = ctypes.c_int(), ctypes.POINTER(ctypes.c_int64)(), ctypes.c_size_t()
+    ort.GetTensorElementTypeAndShapeDataReference(tensor, *map(ctypes.byref, (code, sizes, rank)))
+    return from_code(code.value), tuple(sizes[: rank.value])
+
+
+def borrow_tensor(tensor: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+    """A read-only view of an `OrtValue`, valid as long as that value."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        array: Array = np.empty(shape, dtype.storage)
+    else:
+        data = ctypes.c_size_t()
+        ort.GetTensorData(tensor, ctypes.byref(data))
+        memory = memoryview((ctypes.c_char * size).from_address(data.value))
+        array = np.ndarray(shape, dtype.storage, memory)
+    array.flags.writeable = False
+    return array

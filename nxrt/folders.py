@@ -1,0 +1,32 @@
+"""Where nxrt keeps files between runs."""
+
+from __future__ import annotations
+
+import os
+import stat
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """The user's cache folder, created with mode 0700. `NXRT_CACHE_DIR` overrides its place.
+
+    Raises OSError if it cannot be created, or if other users could plant code in it.
+    """
+    folder = Path(os.path.realpath(os.environ.get("NXRT_CACHE_DIR") or _default_folder()))
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if _others_can_write(folder.stat()):
+        raise PermissionError(f"other users can write to the cache folder {folder}")
+    return folder
+
+
+def _default_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("nxrt")
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    # With a umask of 002, folders are writable by a group that holds their owner alone.
+    shared_group = status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid()
+    foreign_owner = status.st_uid not in (os.geteuid(), 0)
+    return bool(status.st_mode & stat.S_IWOTH or shared_group or foreign_owner)

@@ -1,0 +1,257 @@
+"""Write nxrt/abi/generated.py from ONNX Runtime's C headers, or verify it with --check.
+
+The wheels ship no headers. conda-forge's onnxruntime-cpp 1.24.2 has them:
+
+    python scripts/generate_abi.py PREFIX/include/onnxruntime/core/session
+
+To use another function, struct or enum, add its name to a list below and run this again.
+"""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+OUTPUT = Path(__file__).resolve().parents[1] / "nxrt" / "abi" / "generated.py"
+HEADERS = ("onnxruntime_c_api.h", "onnxruntime_ep_c_api.h")
+
+FUNCTIONS = {
+    "OrtApiBase": ["GetApi", "GetVersionString"],
+    "OrtApi": [
+        "CastTypeInfoToTensorInfo",
+        "CreateStatus",
+        "GetDimensions",
+        "GetDimensionsCount",
+        "GetEpApi",
+        "GetErrorMessage",
+        "GetKeyValuePairs",
+        "GetOnnxTypeFromTypeInfo",
+        "GetSessionOptionsConfigEntries",
+        "GetSymbolicDimensions",
+        "GetTensorData",
+        "GetTensorElementType",
+        "GetTensorElementTypeAndShapeDataReference",
+        "GetTensorMutableData",
+        "GetValueInfoName",
+        "GetValueInfoTypeInfo",
+        "Graph_GetInputs",
+        "Graph_GetName",
+        "Graph_GetNodes",
+        "Graph_GetNumInputs",
+        "Graph_GetNumNodes",
+        "Graph_GetNumOutputs",
+        "Graph_GetOutputs",
+        "Graph_GetParentNode",
+        "HardwareDevice_Type",
+        "KernelContext_GetInput",
+        "KernelContext_GetOutput",
+        "KernelContext_ParallelFor",
+        "Logger_LogMessage",
+        "Node_GetAttributes",
+        "Node_GetDomain",
+        "Node_GetEpName",
+        "Node_GetImplicitInputs",
+        "Node_GetInputs",
+        "Node_GetName",
+        "Node_GetNumAttributes",
+        "Node_GetNumImplicitInputs",
+        "Node_GetNumInputs",
+        "Node_GetNumOutputs",
+        "Node_GetNumSubgraphs",
+        "Node_GetOperatorType",
+        "Node_GetOutputs",
+        "Node_GetSinceVersion",
+        "Node_GetSubgraphs",
+        "OpAttr_GetName",
+        "OpAttr_GetTensorAttributeAsOrtValue",
+        "OpAttr_GetType",
+        "ReadOpAttr",
+        "ReleaseKeyValuePairs",
+        "ReleaseStatus",
+        "ReleaseValue",
+        "TensorTypeAndShape_HasShape",
+        "ValueInfo_GetInitializerValue",
+        "ValueInfo_IsConstantInitializer",
+    ],
+    "OrtEpApi": ["CreateEpDevice", "EpGraphSupportInfo_AddNodesToFuse"],
+}
+STRUCTS = ["OrtEp", "OrtEpFactory", "OrtNodeComputeInfo", "OrtNodeFusionOptions"]
+ENUMS = [
+    "ONNXTensorElementDataType",
+    "ONNXType",
+    "OrtErrorCode",
+    "OrtHardwareDeviceType",
+    "OrtLoggingLevel",
+    "OrtOpAttrType",
+]
+
+_SCALARS = {
+    "void": "void",
+    "bool": "bool",
+    "int": "int",
+    "int32_t": "int",
+    "uint32_t": "uint32",
+    "int64_t": "int64",
+    "uint64_t": "uint64",
+    "size_t": "size",
+    "OrtStatusPtr": "status",
+}
+_POINTERS = {"OrtStatus": "status", "char": "str"}
+
+
+class HeaderError(Exception):
+    """The headers lack a name, or declare it in a way that this parser does not know."""
+
+
+class Headers:
+    """The declarations in the text of ORT's headers."""
+
+    def __init__(self, text: str) -> None:
+        text = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
+        annotation = r"\b_[A-Z]\w*_\b(\((?:[^()]|\([^()]*\))*\))?"
+        noise = r"\b(const|NO_EXCEPTION|ORT_ALL_ARGS_NONNULL|ORT_API_CALL)\b"
+        self._text = re.sub(f"{annotation}|{noise}", " ", text)
+        self._enums = dict(re.findall(r"\benum\s+(\w+)\s*\{(.*?)\}", self._text, re.DOTALL))
+        self._callback_types = set(re.findall(r"typedef[^;(]*\(\s*\*\s*(\w+)\s*\)", self._text))
+
+    @property
+    def version(self) -> int:
+        match = re.search(r"#define\s+ORT_API_VERSION\s+(\d+)", self._text)
+        if not match:
+            raise HeaderError("the headers do not define ORT_API_VERSION")
+        return int(match[1])
+
+    def enum(self, name: str) -> dict[str, int]:
+        if name not in self._enums:
+            raise HeaderError(f"the headers have no enum {name}")
+        members: dict[str, int] = {}
+        value = -1
+        for entry in _split(self._enums[name]):
+            member, _, given = (part.strip() for part in entry.partition("="))
+            if given in members:
+                value = members[given]
+            elif given:
+                value = int(given, 0)
+            else:
+                value += 1
+            members[member] = value
+        return members
+
+    def declarations(self, struct: str) -> dict[str, tuple[str, str | None]]:
+        """Each member in order: its C type, and its parameters if it is a function pointer."""
+        match = re.search(rf"\bstruct\s+{struct}\s*\{{(.*?)\}}", self._text, re.DOTALL)
+        if not match:
+            raise HeaderError(f"the headers have no struct {struct}")
+        if "#" in match[1]:
+            raise HeaderError(f"the layout of {struct} depends on the preprocessor")
+        return dict(_declaration(" ".join(text.split())) for text in match[1].split(";")[:-1])
+
+    def signature(self, result: str, parameters: str | None) -> str:
+        """A field as "uint32", a function pointer as "status(ptr, size)"."""
+        if parameters is None:
+            return self._kind(result)
+        kinds = [self._kind(parameter) for parameter in _split(parameters)]
+        return f"{self._kind(result)}({', '.join(kind for kind in kinds if kind != 'void')})"
+
+    def _kind(self, declaration: str) -> str:
+        base = re.findall(r"\w+", re.sub(r"\b(struct|enum)\b", "", declaration))[0]
+        depth = declaration.count("*") + declaration.count("[")
+        if depth == 1 and "(" not in declaration:
+            return _POINTERS.get(base, "ptr")
+        if depth or base in self._callback_types:
+            return "ptr"
+        if base in self._enums:
+            return "int"
+        if base not in _SCALARS:
+            raise HeaderError(f"unknown type in {declaration.strip()!r}")
+        return _SCALARS[base]
+
+
+def _declaration(text: str) -> tuple[str, tuple[str, str | None]]:
+    if match := re.fullmatch(r"ORT_API2_STATUS\( ?(\w+) ?,(.*)\)", text):
+        return match[1], ("OrtStatus*", match[2])
+    if match := re.fullmatch(r"ORT_API_T\(([^,]+), ?(\w+) ?,(.*)\)", text):
+        return match[2], (match[1], match[3])
+    if match := re.fullmatch(r"ORT_CLASS_RELEASE\((\w+)\)", text):
+        return f"Release{match[1]}", ("void", "void*")
+    if match := re.fullmatch(r"([^(]+)\( ?\* ?(\w+) ?\) ?\((.*)\)", text):
+        return match[2], (match[1], match[3])
+    if match := re.fullmatch(r"([\w *]+[ *])(\w+)", text):
+        return match[2], (match[1], None)
+    raise HeaderError(f"cannot parse the member {text!r}")
+
+
+def _split(text: str) -> list[str]:
+    """Splits at the commas outside parentheses."""
+    return [part.strip() for part in re.findall(r"(?:[^,(]|\([^)]*\))+", text) if part.strip()]
+
+
+def render(
+    headers: Headers,
+    functions: Mapping[str, Sequence[str]],
+    structs: Iterable[str],
+    enums: Iterable[str],
+) -> str:
+    lines = [
+        '"""ORT\'s slot numbers, signatures, layouts and enums. '
+        'Written by scripts/generate_abi.py."""',
+        "",
+        "from enum import IntEnum",
+        "",
+        f"API_VERSION = {headers.version}",
+        "",
+        "FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {",
+    ]
+    for table, names in functions.items():
+        members = headers.declarations(table)
+        if missing := [name for name in names if name not in members]:
+            raise HeaderError(f"{table} has no {', '.join(missing)}")
+        lines.append(f'    "{table}": {{')
+        for slot, (name, declaration) in enumerate(members.items()):
+            if name in names:
+                lines.append(f'        "{name}": ({slot}, "{headers.signature(*declaration)}"),')
+        lines.append("    },")
+    lines += ["}", "", "STRUCTS: dict[str, dict[str, str]] = {"]
+    for struct in structs:
+        lines.append(f'    "{struct}": {{')
+        for name, declaration in headers.declarations(struct).items():
+            lines.append(f'        "{name}": "{headers.signature(*declaration)}",')
+        lines.append("    },")
+    lines.append("}")
+    for enum in enums:
+        lines += ["", "", f"class {enum}(IntEnum):"]
+        lines += [f"    {name} = {value}" for name, value in headers.enum(enum).items()]
+    return "\n".join(lines) + "\n"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("headers", type=Path, help=f"the folder that holds {HEADERS[0]}")
+    parser.add_argument("--check", action="store_true", help="compare instead of writing")
+    parser.add_argument("--output", type=Path, default=OUTPUT)
+    options = parser.parse_args(arguments)
+    try:
+        text = "\n".join((options.headers / name).read_text("utf-8") for name in HEADERS)
+        module = render(Headers(text), FUNCTIONS, STRUCTS, ENUMS)
+        if not options.check:
+            options.output.write_text(module)
+            return 0
+        committed = options.output.read_text()
+    except (OSError, HeaderError) as error:
+        parser.error(str(error))
+    sys.stdout.writelines(
+        difflib.unified_diff(
+            committed.splitlines(True), module.splitlines(True), str(options.output), "headers"
+        )
+    )
+    return int(committed != module)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
