@@ -19,6 +19,7 @@ from numba.core.registry import cpu_target
 
 from nxrt.dtypes import DType
 from nxrt.kernels.lanewise import PointerType
+from nxrt.kernels.values import tracing_for
 from nxrt.target import Target
 
 Parameter = DType | None
@@ -119,9 +120,10 @@ def optimized_module(
     typing, context = cpu_target.typing_context, cpu_target.target_context
     library = _UnoptimizedLibrary(context.codegen(), symbol)
     kinds = tuple(map(_numba_type, parameters))
-    result = compiler.compile_extra(
-        typing, context, function, kinds, types.int64, flags, {}, library
-    )
+    with tracing_for(target):
+        result = compiler.compile_extra(
+            typing, context, function, kinds, types.int64, flags, {}, library
+        )
     library.add_ir_module(_entry_module(symbol, result.fndesc, direct, framed, library, target))
 
     module, machine = library.linked_module(), _machine(target)

@@ -5,8 +5,9 @@ A Python number takes the type of the value that it meets, so a literal never wi
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,23 @@ import numpy as np
 from llvmlite import ir
 
 from nxrt.dtypes import DType
+from nxrt.target import Target, host
+
+_target: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def current_target() -> Target:
+    """The CPU that the code being traced is for."""
+    return _target.get() or host()
+
+
+@contextmanager
+def tracing_for(target: Target) -> Iterator[None]:
+    token = _target.set(target)
+    try:
+        yield
+    finally:
+        _target.reset(token)
 
 
 def llvm_type(dtype: DType, count: int | None = None) -> Any:
@@ -50,7 +68,12 @@ class _Freeze(ir.Instruction):  # type: ignore[misc]
         builder._insert(self)
 
 
-def _arithmetic(floating: str | None, signed: str | None, unsigned: str | None = None) -> Any:
+_Operator = Callable[["Value", "Value | float"], "Value"]
+
+
+def _arithmetic(
+    floating: str | None, signed: str | None, unsigned: str | None = None
+) -> tuple[_Operator, _Operator]:
     def operate(left: Operand, right: Operand) -> Value:
         a, b = align(left, right)
         name = {"float": floating, "int": signed}.get(a.dtype.kind, unsigned or signed)
@@ -61,7 +84,7 @@ def _arithmetic(floating: str | None, signed: str | None, unsigned: str | None =
     return operate, lambda right, left: operate(left, right)
 
 
-def _comparison(symbol: str) -> Any:
+def _comparison(symbol: str) -> _Operator:
     def compare(left: Value, right: Operand) -> Value:
         a, b = align(left, right)
         if a.dtype.is_float:
@@ -91,7 +114,12 @@ class Value:
     __lshift__, __rlshift__ = _arithmetic(None, "shl")
     __rshift__, __rrshift__ = _arithmetic(None, "ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__, __ne__ = map(_comparison, ("==", "!="))
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return _comparison("==")(self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return _comparison("!=")(self, other)
 
     def __bool__(self) -> bool:
         raise TypeError("a machine value has no truth while tracing: use where() or branch()")
@@ -100,7 +128,7 @@ class Value:
         return self.holding(self.builder.fneg(self.llvm)) if self.dtype.is_float else 0 - self
 
     def __invert__(self) -> Value:
-        return self ^ -1  # type: ignore[no-any-return]
+        return self ^ -1
 
     def __abs__(self) -> Value:
         return intrinsic("fabs", self) if self.dtype.is_float else where(self < 0, -self, self)
@@ -154,7 +182,7 @@ class Value:
         if dtype is source:
             return self
         if dtype is DType.bool_:
-            return self != 0  # type: ignore[no-any-return]
+            return self != 0
         widens = dtype.itemsize > source.itemsize or source is DType.bool_
         if source.is_float and dtype.is_float:
             emit = builder.fpext if widens else builder.fptrunc
@@ -264,6 +292,19 @@ def loop(start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
     yield index.value
     index.value += step
     builder.branch(test)
+    builder.position_at_end(done)
+
+
+@contextmanager
+def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
+    """Emit `while condition()` around the block. The condition is traced twice."""
+    first = condition()
+    builder = first.builder
+    body, done = (builder.append_basic_block(name) for name in ("body", "done"))
+    builder.cbranch(first.llvm, body, done)
+    builder.position_at_end(body)
+    yield
+    builder.cbranch(condition().llvm, body, done)
     builder.position_at_end(done)
 
 

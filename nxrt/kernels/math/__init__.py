@@ -1,0 +1,9 @@
+"""Transcendental functions and narrow floats, on scalars and vectors alike, without libm.
+
+docs/math.md lists their error bounds.
+"""
+
+from nxrt.kernels.math.exponential import *  # noqa: F403
+from nxrt.kernels.math.gaussian import *  # noqa: F403
+from nxrt.kernels.math.logarithm import *  # noqa: F403
+from nxrt.kernels.math.powers import *  # noqa: F403

@@ -1,0 +1,63 @@
+"""The error function, and GELU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nxrt.dtypes import DType
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.math.coefficients import ERF, ERFC, ERFC_ROOT, NORMAL_TAIL_ROOT
+from nxrt.kernels.math.exponential import exp_extended
+from nxrt.kernels.math.floats import (
+    at_least,
+    at_most,
+    exact_product,
+    except_where,
+    muladd,
+    polynomial,
+    times_sign,
+)
+from nxrt.kernels.values import Value, intrinsic
+
+__all__ = ["erf", "gelu"]
+
+
+def _square_above_one(w: Value) -> Value:
+    """`(1 + w)^2 - 1`, without the loss of a small `w`."""
+    return muladd(w, w, w + w)
+
+
+def _inverse_root(a: Value, coefficients: Sequence[float]) -> Value:
+    """`1 / sqrt(erfc) - 1`. The eighth root of `1 / erfc` is close to a short polynomial."""
+    return _square_above_one(_square_above_one(a * polynomial(a, coefficients)))
+
+
+def _erfc64(a: Value, square_factor: float, weight: Value) -> Value:
+    """`weight * erfc(a * sqrt(square_factor))`, where the factor is a power of two."""
+    square, square_tail = exact_product(a, a)
+    b = a * math.sqrt(square_factor)
+    slow_part = polynomial((b - 3) / (b + 3), ERFC[DType.float64]) * weight / muladd(b, 2, 1)
+    return slow_part * exp_extended(square * -square_factor, square_tail * -square_factor)
+
+
+@lanewise
+def erf(x: Value) -> Value:
+    a = at_most(abs(x), 6)
+    if x.dtype is DType.float32:
+        odds = _square_above_one(_inverse_root(a, ERFC_ROOT[x.dtype]))
+        return times_sign(odds / (odds + 1), x)
+    small = muladd(a, polynomial(a * a, ERF[x.dtype]), a)
+    return times_sign(except_where(a > 1, lambda: 1 - _erfc64(a, 1, a.constant(1)), small), x)
+
+
+@lanewise
+def gelu(x: Value) -> Value:
+    """`x (1 + erf(x / sqrt(2))) / 2`, as `max(x, 0)` less a tail that depends on `|x|` alone."""
+    if x.dtype is DType.float64:
+        a = at_most(abs(x), 39.5)
+        return at_least(x, -0.0) - _erfc64(a, 0.5, a * 0.5)
+    # An integer minimum leaves the multipliers free. The maximum below carries a NaN through.
+    a = intrinsic("smin", abs(x).bits(DType.int32), x.constant(100).bits(DType.int32)).bits(x.dtype)
+    w = _inverse_root(a, NORMAL_TAIL_ROOT[x.dtype])
+    return at_least(x, -0.0) - a / muladd(w + w, w + 2, 2)
