@@ -38,6 +38,8 @@ class Fake(Engine):
     def load(self, path, threads):
         if "raise" in self.options:
             raise ValueError("no such kernel")
+        if "exit" in self.options:
+            sys.exit("last words")
         weights = np.ones(int(self.options.get("weights", 1)), np.uint8)
 
         def run(feeds):
@@ -91,10 +93,11 @@ def hang(subject):
 
 
 def test_failures_stay_in_their_own_rows():
-    engines = Fake({"raise": "1"}), Fake({"crash": "1"}), Fake({"gain": "1.5"})
-    reference, raised, crashed, inexact = compare(bench.Ort(), *engines)
+    engines = Fake({"raise": "1"}), Fake({"exit": "1"}), Fake({"crash": "1"}), Fake({"gain": "1.5"})
+    reference, raised, exited, crashed, inexact = compare(bench.Ort(), *engines)
     assert reference.failure is None
     assert raised.failure == "ValueError: no such kernel"
+    assert exited.failure == "exited with status 1: last words"
     assert "killed by signal 9" in crashed.failure
     assert raised.speedup is crashed.speedup is None
     assert inexact.error == pytest.approx(0.5)

@@ -15,7 +15,7 @@ def kokoro_feeds() -> dict[str, Array]:
     return draw(
         {
             "input_ids": Random((1, 16), np.int64, 170),
-            "style": Random((1, 256), scale=0.1),
+            "style": Random((1, 256), scale=0.01),
             "speed": np.ones(1, np.float32),
         }
     )
@@ -58,6 +58,9 @@ WORKLOADS = [
         partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
         kokoro_feeds,
         partial_target=NEVER_SLOWER,
+        # ORT's own waveform moves by 0.4 to 1.1 when its optimisations are off. So this catches
+        # only a wrong length, a NaN or a blow-up.
+        tolerance=2.0,
     ),
     nonzero(),
 ]

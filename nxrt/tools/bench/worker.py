@@ -87,10 +87,12 @@ class Worker:
 
     def _cause_of_death(self) -> str:
         code = self._process.wait()
-        cause = f"killed by signal {-code} ({signal.strsignal(-code)})"
+        cause = f"exited with status {code}"
+        if code < 0:
+            cause = f"killed by signal {-code} ({signal.strsignal(-code)})"
         self._log.seek(0)
         last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([cause if code < 0 else f"exited with status {code}", *last_line])
+        return ": ".join([cause, *last_line])
 
 
 def _environment() -> dict[str, str]:
