@@ -5,5 +5,8 @@ docs/math.md lists their error bounds.
 
 from nxrt.kernels.math.exponential import *  # noqa: F403
 from nxrt.kernels.math.gaussian import *  # noqa: F403
+from nxrt.kernels.math.hyperbolic import *  # noqa: F403
 from nxrt.kernels.math.logarithm import *  # noqa: F403
+from nxrt.kernels.math.narrow import *  # noqa: F403
 from nxrt.kernels.math.powers import *  # noqa: F403
+from nxrt.kernels.math.trigonometric import *  # noqa: F403
