@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import onnxruntime as ort
 
 _EP_NAME = "NxrtExecutionProvider"
+_CPU_EP_NAME = "CPUExecutionProvider"
 _EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME}
 _DECLINES_SHOWN = 20
 # A model with no nodes: IR version 8, a graph named "g" and opset 17.
@@ -60,8 +61,9 @@ def register() -> None:
         raise api.too_old(ort.__version__)
     with _lock:
         if not _devices(_EP_NAME):
-            ort.register_execution_provider_library(_EP_NAME, get_library_path())
+            # Set first: Ctrl-C can be raised after a registration that succeeded.
             _is_registered = True
+            ort.register_execution_provider_library(_EP_NAME, get_library_path())
 
 
 def unregister() -> None:
@@ -127,9 +129,14 @@ def _create_session(
     import onnxruntime as ort
 
     options = ort.SessionOptions() if sess_options is None else _copy_options(sess_options)
-    if strict and _config_entry(options, DISABLE_FALLBACK_KEY) != "1":
-        options.add_session_config_entry(DISABLE_FALLBACK_KEY, "1")
     options.add_provider_for_devices(_devices(ep_name)[:1], provider_options)
+    if _config_entry(options, DISABLE_FALLBACK_KEY) == "1":
+        strict = True
+    elif strict:
+        options.add_session_config_entry(DISABLE_FALLBACK_KEY, "1")
+    else:
+        # ORT warns about every mixed graph unless its CPU provider was asked for.
+        options.add_provider_for_devices(_devices(_CPU_EP_NAME)[:1], {})
     try:
         return ort.InferenceSession(source, options, enable_fallback=0)
     except Exception as error:
@@ -137,7 +144,7 @@ def _create_session(
             raise
     # The ops of `register_custom_ops_library` are the one thing that the copy lacks.
     if _ort_version() >= (1, 25):
-        providers = [(ep_name, provider_options)]
+        providers = [(ep_name, provider_options), _CPU_EP_NAME]
         return ort.InferenceSession(source, sess_options, providers, enable_fallback=0)
     if not sess_options.has_providers():
         sess_options.add_provider_for_devices(_devices(ep_name)[:1], provider_options)

@@ -39,8 +39,8 @@ class _Functions:
 ort = _Functions()
 _addresses: dict[str, int] = {}
 
-create_status = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)()
-"""CreateStatus as one lasting object, which guards may hold before `bind` gives it its address."""
+create_status = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)({}.__setitem__)
+"""CreateStatus as one lasting object that guards can hold. It returns NULL until `bind`."""
 
 
 def bind(api_base: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import functools
 from collections.abc import Sequence
 
 from nxrt.abi import api, guard
@@ -16,6 +15,8 @@ from nxrt.abi.structs import Struct
 from nxrt.abi.stub import load_stub
 from nxrt.errors import NxrtError
 
+_ENTRY_SIGNATURE = "status(str, ptr, ptr, ptr, size, ptr)"
+
 
 class Library:
     """Connects the stub to `backends`. Make one for a process: it is never freed."""
@@ -24,7 +25,7 @@ class Library:
         stub = load_stub()
         self.path = stub.path
         self._factories = [Factory(backend, stub.no_op) for backend in backends]
-        self._entry = guard.status_callback(self._create_factories, 6)
+        self._entry = guard.guarded(_ENTRY_SIGNATURE, self._create_factories, must_finish=True)
         # Sessions outlive both unregistration and the clearing of modules at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         stub.slot.value = self._entry.address
@@ -52,14 +53,14 @@ class Factory:
         vtable.answer("GetName", backend.name)
         vtable.answer("GetVendor", backend.vendor)
         vtable.answer("GetVersion", backend.version)
-        vtable.implement("GetSupportedDevices", self._get_supported_devices)
+        vtable.implement("GetSupportedDevices", self._get_supported_devices, must_finish=True)
         vtable.implement("CreateEp", self._create_ep, must_finish=True)
         vtable.implement("ReleaseEp", self._release_ep, must_finish=True)
         for member in ("CreateAllocator", "CreateDataTransfer", "CreateSyncStreamForDevice"):
             vtable.implement(member, _create_nothing, must_finish=True)
         # Sessions that die while Python finalises must not call into it. Theirs is the only
         # release callback that is not native already.
-        atexit.register(functools.partial(vtable.set, "ReleaseEp", no_op))
+        atexit.register(vtable.set, "ReleaseEp", no_op)
 
     def _get_supported_devices(
         self, this: int, devices: int, device_count: int, ep_devices: int, capacity: int, count: int

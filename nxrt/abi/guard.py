@@ -15,7 +15,12 @@ from typing import Any
 
 from nxrt.abi.api import C_TYPES, create_status, encode_message, split_signature
 from nxrt.abi.generated import OrtErrorCode
-from nxrt.abi.interrupts import lazy_calls, postponed, without_entry_check
+from nxrt.abi.interrupts import (
+    check_signals_when_ort_fails,
+    lazy_calls,
+    postponed,
+    without_entry_check,
+)
 from nxrt.errors import NxrtError
 
 # Callbacks see every pointer as an int, NULL included.
@@ -63,6 +68,7 @@ def guarded(
 
     def recover(error: BaseException, arguments: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
         """One step gives the callback's result and postpones the interrupt, if it was one."""
+        check_signals_when_ort_fails()
         if isinstance(error, Exception):
             if not returns_status:
                 traceback.print_exception(error)

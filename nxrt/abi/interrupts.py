@@ -41,7 +41,6 @@ def lazy_calls(function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
 
 def postponed(interrupt: BaseException) -> Iterator[Any]:
     """A step makes this thread raise `interrupt` at its next check for signals."""
-    _check_signals_when_ort_fails()
     kind = type(interrupt)
     if interrupt.args:
         # Only a class can be sent, and SystemExit must keep its code.
@@ -49,7 +48,7 @@ def postponed(interrupt: BaseException) -> Iterator[Any]:
     return lazy_calls(_raise_in_thread, _thread.get_ident(), kind)
 
 
-def _check_signals_when_ort_fails() -> None:
+def check_signals_when_ort_fails() -> None:
     """Lets the interrupt replace the failure with which we stopped ORT.
 
     A call that raises is not followed by a check for signals, so ORT's `Fail` would pass the

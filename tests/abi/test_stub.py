@@ -1,0 +1,131 @@
+import ctypes
+import platform
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nxrt.abi import elf, stub
+from nxrt.errors import NxrtError
+from nxrt.folders import cache_folder
+from tests.abi import process
+
+REGISTER = """
+    import nxrt, onnxruntime as ort
+    nxrt.register()
+    assert nxrt.get_ep_name() in [device.ep_name for device in ort.get_ep_devices()]
+    print(nxrt.get_library_path())
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    folder = tmp_path / "caché with spaces"
+    monkeypatch.setenv("NXRT_CACHE_DIR", str(folder))
+    return folder
+
+
+def test_the_cache_folder_is_private(cache):
+    assert cache_folder() == cache
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+
+
+def test_the_cache_folder_follows_the_platform(tmp_path, monkeypatch):
+    monkeypatch.delenv("NXRT_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_folder() == tmp_path / "nxrt"
+
+
+def test_a_folder_that_others_can_write_is_not_used(cache):
+    cache.mkdir()
+    cache.chmod(0o777)
+    with pytest.raises(PermissionError, match="other users"):
+        cache_folder()
+    assert stub.load_stub().path.startswith("/proc/self/fd/")
+    assert not list(cache.iterdir())
+
+
+def test_processes_that_start_together_share_one_file(cache):
+    processes = [process.start(REGISTER) for _ in range(4)]
+    assert set(map(process.finish, processes)) == set(map(str, cache.iterdir()))
+
+
+def test_a_damaged_file_is_replaced(cache):
+    path = Path(process.run("import nxrt; print(nxrt.get_library_path())"))
+    image = path.read_bytes()
+    path.write_bytes(image[:100])
+    assert stub.load_stub().path == str(path)
+    assert path.read_bytes() == image
+
+
+def test_ort_loads_the_stub_from_memory_without_a_cache_folder(cache):
+    cache.write_text("a file is in the way")
+    assert process.run(REGISTER, NXRT_CACHE_DIR=cache / "below").startswith("/proc/self/fd/")
+
+
+def test_a_folder_that_forbids_execution_is_passed_over(cache, monkeypatch):
+    def load(path, real=ctypes.CDLL):
+        if path.startswith(str(cache)):
+            raise OSError("failed to map segment from shared object")
+        return real(path)
+
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    assert stub.load_stub().path.startswith("/proc/self/fd/")
+
+
+def test_a_path_from_another_process_is_an_error_and_no_crash(cache):
+    message = process.run(f"""
+        import onnxruntime as ort
+        try:
+            ort.register_execution_provider_library("copied", {stub.load_stub().path!r})
+        except Exception as error:
+            print(error)
+    """)
+    assert "call nxrt.get_library_path() in the process" in message
+
+
+@pytest.mark.parametrize(("system", "machine"), [("darwin", "arm64"), ("linux", "riscv64")])
+def test_other_platforms_are_refused(monkeypatch, system, machine):
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    with pytest.raises(NxrtError, match=rf"Linux \(x86_64, aarch64\).* {system} \({machine}\)"):
+        stub.load_stub()
+
+
+HOST_PROGRAM = r"""
+#include <dlfcn.h>
+#include <stdio.h>
+typedef long Create(long, void *, long, long, long, long);
+static long create_status(int code, const char *text) { printf("%d %s\n", code, text); return 7; }
+static void *api[] = {create_status};
+static void *get_api(unsigned version) { return version == 1 ? api : 0; }
+static void *api_base[] = {get_api};
+static long target(long a, void *b, long c, long d, long e, long f) {
+  return b == api_base ? a + c + d + e + f : -1;
+}
+int main(int count, char **arguments) {
+  void *library = dlopen(arguments[1], RTLD_NOW);
+  if (!library) return puts(dlerror()), 1;
+  Create *create = dlsym(library, "CreateEpFactories");
+  long (*release)(long) = dlsym(library, "ReleaseEpFactory");
+  long empty = create(1, api_base, 0, 0, 0, 0);
+  *(Create **)dlsym(library, arguments[2]) = target;
+  printf("%ld %ld %ld\n", empty, create(1, api_base, 20, 300, 4000, 50000), release(9));
+}
+"""
+
+
+@pytest.mark.slow
+def test_the_aarch64_stub_loads_under_qemu(tmp_path):
+    """Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross."""
+    library, host = tmp_path / "stub.so", tmp_path / "host"
+    library.write_bytes(elf.build_stub(elf.ARCHITECTURES["aarch64"]))
+    compiler = ["aarch64-linux-gnu-gcc", "-x", "c", "-", "-o", host, "-ldl"]
+    subprocess.run(compiler, input=HOST_PROGRAM, text=True, check=True)
+    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+    output = subprocess.check_output([*emulator, host, library, elf.SLOT_SYMBOL], text=True)
+    status, results = output.splitlines()
+    assert status.startswith("1 call nxrt.get_library_path()")
+    assert results == "7 54321 0"
