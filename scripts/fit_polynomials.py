@@ -38,6 +38,11 @@ def rounded(number: Real, dtype: str) -> float:
     return struct.unpack("f", struct.pack("f", float(number)))[0]
 
 
+def chebyshev_points(low: Real, high: Real) -> list[Real]:
+    angles = (mp.pi * (i + 0.5) / GRID_POINTS for i in range(GRID_POINTS))
+    return [low + (high - low) * (1 - mp.cos(angle)) / 2 for angle in angles]
+
+
 def alternating_peaks(errors: Sequence[Real], count: int) -> list[int]:
     runs = itertools.groupby(range(len(errors)), key=lambda i: errors[i] > 0)
     peaks = [max(run, key=lambda i: abs(errors[i])) for _, run in runs]
@@ -70,14 +75,12 @@ def remez(
 
 def solve(fit: Fit, dtype: str) -> tuple[list[float], float]:
     """Round the lowest coefficients one by one, letting the higher ones make up for it."""
-    low, high = fit.interval
-    angles = (mp.pi * (i + 0.5) / GRID_POINTS for i in range(GRID_POINTS))
-    points = [low + (high - low) * (1 - mp.cos(angle)) / 2 for angle in angles]
+    points = chebyshev_points(*fit.interval)
     wanted, weights = [fit.function(v) for v in points], [fit.weight(v) for v in points]
     count, fixed = fit.terms[dtype], []
     rest, rest_weights = wanted, weights
     # Across zero the higher powers alone have no alternating best fit to find.
-    for _ in range(count - 1 if low >= 0 else 0):
+    for _ in range(count - 1 if points[0] > 0 else 0):
         fixed.append(rounded(remez(points, rest, rest_weights, count - len(fixed))[0], dtype))
         rest = [(y - fixed[-1]) / v for v, y in zip(points, rest, strict=True)]
         rest_weights = [weight * v for v, weight in zip(points, rest_weights, strict=True)]
@@ -87,6 +90,34 @@ def solve(fit: Fit, dtype: str) -> tuple[list[float], float]:
         for v, y, weight in zip(points, wanted, weights, strict=True)
     )
     return fixed, float(error)
+
+
+def print_erf_ratio(limit: float = 3.7, top: int = 6, bottom: int = 5) -> None:
+    """Remez for a ratio, linearised by taking the last round's denominator as the weight."""
+    points = [x * x for x in chebyshev_points(0, limit)]
+    wanted = [mp.erf(mp.sqrt(z)) / mp.sqrt(z) for z in points]
+    count, q = top + bottom, [1]
+    reference = [round(GRID_POINTS * (0.05 + 0.94 * i / count)) for i in range(count + 1)]
+    for _ in range(40):
+        rows = [
+            [
+                *(points[i] ** power for power in range(top)),
+                *(-wanted[i] * points[i] ** (power + 1) for power in range(bottom)),
+                (-1) ** row * wanted[i] * mp.polyval(q[::-1], points[i]),
+            ]
+            for row, i in enumerate(reference)
+        ]
+        solution = list(mp.lu_solve(rows, [wanted[i] for i in reference]))
+        p, q = solution[:top], [1, *solution[top:count]]
+        errors = [
+            mp.polyval(p[::-1], z) / mp.polyval(q[::-1], z) / y - 1
+            for z, y in zip(points, wanted, strict=True)
+        ]
+        reference = alternating_peaks(errors, count + 1)
+    print(f"\n# erf(x) = x P(x^2) / Q(x^2) in float32; error {float(max(map(abs, errors))):.1e}")
+    for name, coefficients in (("ERF_NUMERATOR", p), ("ERF_DENOMINATOR", q)):
+        print(f"{name} = (", *(f"    {rounded(c, 'float32')!r}," for c in coefficients), sep="\n")
+        print(")")
 
 
 def odd_series(
@@ -178,14 +209,6 @@ FITS = [
         {"float64": 7},
     ),
     Fit(
-        "ERFC_ROOT",
-        "erfc(a) = (1 + a P(a))^-8",
-        lambda a: (1 / mp.root(mp.erfc(a), 8) - 1) / a,
-        lambda a: 8 * a * mp.erfc(a) ** 1.125 / mp.erf(a),
-        (0, 3.8),
-        {"float32": 8},
-    ),
-    Fit(
         "NORMAL_TAIL_ROOT",
         "erfc(a / sqrt(2)) = (1 + a P(a))^-8",
         lambda a: (1 / mp.root(2 * mp.ncdf(-a), 8) - 1) / a,
@@ -246,8 +269,9 @@ def main() -> None:
         for dtype in fit.terms:
             coefficients, error = solve(fit, dtype)
             print(f"    DType.{dtype}: (  # error {error:.1e}")
-            print(*(f"        {c!r},".replace("e+", "e") for c in coefficients), "    ),", sep="\n")
+            print(*(f"        {c!r}," for c in coefficients), "    ),", sep="\n")
         print("}")
+    print_erf_ratio()
     short = "with exact products of all but the last part and a reduction's whole number"
     print_parts("LN2_PARTS", f"ln 2, {short}", mp.ln2, {"float32": [15, 24], "float64": [32, 53]})
     print_parts("HALF_PI_PARTS", "pi/2", mp.pi / 2, {"float32": [24] * 3, "float64": [53] * 3})

@@ -12,6 +12,7 @@ from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import load, store
 from nxrt.kernels.values import Span, loop
 from nxrt.runtime import loader
+from nxrt.target import runnable
 
 _serial = itertools.count()
 PADDING = 64
@@ -64,3 +65,8 @@ def ulp_errors(actual, exact):
     errors[np.isinf(actual) & (actual == nearest) | np.isnan(actual) & np.isnan(exact)] = 0
     errors[(actual == 0) & (np.signbit(actual) != np.signbit(exact))] = np.inf
     return errors
+
+
+def forms():
+    """Arguments for `apply`: vectors at each level that runs here, then scalars at the best."""
+    return [*({"target": level} for level in runnable()), {"target": runnable()[0], "scalar": True}]

@@ -113,8 +113,9 @@ def _coth_product(r: Value, unit: float) -> Value:
 @lanewise
 def tanh(x: Value) -> Value:
     tagged, r = _reduce(at_most(abs(x), _SATURATED), layout_of(x).bias - 1, 0.5, rough=True)
+    # (e - 1) / (e + 1) for e = 2^n (c + r) / (c - r), arranged so that a small x cancels nothing.
     c, growth = _coth_product(r, 1), _as_exponent(tagged) - 0.5
-    return times_sign(muladd(growth, c + r, r) / muladd(growth, c + r, c), x)
+    return muladd(growth, c + r, r) / times_sign(muladd(growth, c + r, c), x)
 
 
 def _logistic(tagged: Value, r: Value, unit: float, shift: int) -> Value:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from nxrt.dtypes import DType
 from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.math.coefficients import ERF, ERFC, ERFC_ROOT, NORMAL_TAIL_ROOT
+from nxrt.kernels.math.coefficients import (
+    ERF,
+    ERF_DENOMINATOR,
+    ERF_NUMERATOR,
+    ERFC,
+    NORMAL_TAIL_ROOT,
+)
 from nxrt.kernels.math.exponential import exp_extended
 from nxrt.kernels.math.floats import (
     at_least,
@@ -28,11 +33,6 @@ def _square_above_one(w: Value) -> Value:
     return muladd(w, w, w + w)
 
 
-def _inverse_root(a: Value, coefficients: Sequence[float]) -> Value:
-    """`1 / sqrt(erfc) - 1`. The eighth root of `1 / erfc` is close to a short polynomial."""
-    return _square_above_one(_square_above_one(a * polynomial(a, coefficients)))
-
-
 def _erfc64(a: Value, square_factor: float, weight: Value) -> Value:
     """`weight * erfc(a * sqrt(square_factor))`, where the factor is a power of two."""
     square, square_tail = exact_product(a, a)
@@ -43,10 +43,12 @@ def _erfc64(a: Value, square_factor: float, weight: Value) -> Value:
 
 @lanewise
 def erf(x: Value) -> Value:
-    a = at_most(abs(x), 6)
     if x.dtype is DType.float32:
-        odds = _square_above_one(_inverse_root(a, ERFC_ROOT[x.dtype]))
-        return times_sign(odds / (odds + 1), x)
+        # From 4 to 5 the ratio is a little over 1, so the result saturates exactly.
+        x = at_most(at_least(x, -5), 5)
+        ratio = x * polynomial(x * x, ERF_NUMERATOR) / polynomial(x * x, ERF_DENOMINATOR)
+        return at_most(at_least(ratio, -1), 1)
+    a = at_most(abs(x), 6)
     small = muladd(a, polynomial(a * a, ERF[x.dtype]), a)
     return times_sign(except_where(a > 1, lambda: 1 - _erfc64(a, 1, a.constant(1)), small), x)
 
@@ -59,5 +61,8 @@ def gelu(x: Value) -> Value:
         return at_least(x, -0.0) - _erfc64(a, 0.5, a * 0.5)
     # An integer minimum leaves the multipliers free. The maximum below carries a NaN through.
     a = intrinsic("smin", abs(x).bits(DType.int32), x.constant(100).bits(DType.int32)).bits(x.dtype)
-    w = _inverse_root(a, NORMAL_TAIL_ROOT[x.dtype])
+    # The eighth root of 1 / erfc is close to a short polynomial, 1 + w. Square it three times.
+    series, square = NORMAL_TAIL_ROOT[x.dtype], a * a
+    w = muladd(polynomial(square, series[1::2]), square, polynomial(square, series[::2]) * a)
+    w = _square_above_one(_square_above_one(w))
     return at_least(x, -0.0) - a / muladd(w + w, w + 2, 2)
