@@ -12,15 +12,18 @@ Getter = Callable[..., Any]
 
 
 class Getters:
-    """Reuses its out parameters, which halves the cost of a call. For one thread at a time."""
+    """Reuses one buffer for every result, to keep calls cheap. For one thread at a time."""
 
     def __init__(self) -> None:
-        cell = (ctypes.c_size_t * 1)()
-        self._out = ctypes.byref(cell)
-        self._word = ctypes.c_size_t.from_buffer(cell)
-        self._text = ctypes.c_char_p.from_buffer(cell)
-        self._integer = ctypes.c_int.from_buffer(cell)
-        self._flag = ctypes.c_bool.from_buffer(cell)
+        self._allocate(64)
+
+    def _allocate(self, count: int) -> None:
+        self._integers = buffer = (ctypes.c_int64 * count)()
+        self._out = ctypes.addressof(buffer)
+        self._texts: Any = (ctypes.c_char_p * count).from_buffer(buffer)
+        self._word = ctypes.c_size_t.from_buffer(buffer)
+        self._integer = ctypes.c_int.from_buffer(buffer)
+        self._flag = ctypes.c_bool.from_buffer(buffer)
 
     def word(self, getter: Getter, handle: int) -> int:
         """A handle or a size."""
@@ -29,7 +32,7 @@ class Getters:
 
     def text(self, getter: Getter, handle: int) -> str:
         getter(handle, self._out)
-        return decode(self._text.value)
+        return decode(self._texts[0])
 
     def integer(self, getter: Getter, handle: int) -> int:
         """An int or an enum."""
@@ -43,11 +46,15 @@ class Getters:
     def handles(self, count_getter: Getter, getter: Getter, handle: int) -> list[int]:
         count_getter(handle, self._out)
         count = self._word.value
-        if count == 0:
-            return []
-        if count == 1:
-            getter(handle, self._out, 1)
-            return [self._word.value]
-        array = (ctypes.c_size_t * count)()
-        getter(handle, array, count)
-        return array[:]
+        return self.integers(getter, handle, count) if count else []
+
+    def integers(self, getter: Getter, handle: int, count: int) -> list[int]:
+        """An array of 64-bit values."""
+        if count > len(self._integers):
+            self._allocate(count)
+        getter(handle, self._out, count)
+        return self._integers[:count]
+
+    def texts(self, getter: Getter, handle: int, count: int) -> list[str]:
+        self.integers(getter, handle, count)
+        return list(map(decode, self._texts[:count]))

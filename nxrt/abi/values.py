@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from nxrt.abi.api import OrtError, decode, ort
+from nxrt.abi.api import OrtError, ort
 from nxrt.abi.generated import ONNXTensorElementDataType, ONNXType
 from nxrt.abi.getters import Getters
 from nxrt.dtypes import Array, DType, from_code
@@ -48,17 +48,11 @@ def _read_shape(get: Getters, tensor_info: int) -> tuple[DeclaredDim, ...] | Non
     rank = get.word(ort.GetDimensionsCount, tensor_info)
     if rank == 0:
         return () if ort.TensorTypeAndShape_HasShape(tensor_info) else None
-    buffer = (ctypes.c_int64 * rank)()
-    ort.GetDimensions(tensor_info, buffer, rank)
-    sizes: list[int] = buffer[:]
+    sizes = get.integers(ort.GetDimensions, tensor_info, rank)
     if min(sizes) >= 0:
         return tuple(sizes)
-    names = (ctypes.c_char_p * rank)()
-    ort.GetSymbolicDimensions(tensor_info, names, rank)
-    return tuple(
-        size if size >= 0 else decode(name) or None
-        for size, name in zip(sizes, names[:], strict=True)
-    )
+    names = get.texts(ort.GetSymbolicDimensions, tensor_info, rank)
+    return tuple([size if size >= 0 else names[axis] or None for axis, size in enumerate(sizes)])
 
 
 def tensor_layout(tensor: int) -> tuple[DType | None, tuple[int, ...]]:

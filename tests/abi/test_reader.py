@@ -218,3 +218,14 @@ def test_a_constant_of_a_type_that_numpy_lacks_is_raw_bits():
     model.graph.initializer.append(helper.make_tensor("w", TensorProto.BFLOAT16, [1], [1.0]))
     graph, constants = offered(model)
     assert (graph.constants["w"].dtype, constants["w"].tolist()) == (DType.bfloat16, [0x3F80])
+
+
+def test_a_long_chain_and_a_wide_node():
+    count = 3000
+    chain = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(count))
+    names = tuple(f"v{i}" for i in range(count + 1))
+    graph, _ = offered(
+        fake.parse(f"g (float[N] v0) => (float[N] y) {{ {chain} y = Sum({', '.join(names)}) }}")
+    )
+    assert [node.inputs for node in graph.nodes] == [*zip(names[:-1]), names]
+    assert set(graph.types.values()) == {ValueType(DType.float32, ("N",))}
