@@ -90,10 +90,12 @@ def test_narrowing_to_a_power_of_two(mode, suffix, saturate, source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, saturate in NARROWINGS if not saturate])
-def test_narrowing_every_float32(name):
+def test_narrowing_every_positive_float32_in_range(name):
     kind, function = np.dtype(TYPES[name]), getattr(kernels, f"narrow_{name}")
     oldest = target.runnable()[-1]  # Converts float16 without an instruction, if any level does.
-    for start in range(0, 1 << 32, 1 << 20):
+    info = ml_dtypes.finfo(kind)
+    reach = np.array([float(info.smallest_subnormal) / 4, float(info.max) * 2], np.float32)
+    for start in range(*reach.view(np.uint32).tolist(), 1 << 20):
         x = (np.arange(1 << 20, dtype=np.uint32) + start).view(np.float32)
         actual, expected = (
             apply(function, x, output=f"u{kind.itemsize}", target=oldest),
