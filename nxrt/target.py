@@ -16,6 +16,13 @@ _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
+# A matmul keeps one block of sums, and a copy of one panel of a run-time operand, on the stack.
+MAX_BLOCK_ROWS = 144
+MAX_BLOCK_BYTES = 72 << 10
+COPIED_PANEL_BYTES = 32 << 10
+# Attention keeps a panel of queries and one of results there.
+MAX_HEAD_SIZE = 512
+
 
 @dataclass(frozen=True)
 class Target:

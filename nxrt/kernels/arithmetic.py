@@ -52,6 +52,13 @@ def fmod(a: Value, b: Value) -> Value:
 
 
 @lanewise
+def quotient_and_remainder(a: Value, b: Value) -> tuple[Value, Value]:
+    """For counts: `a` is not negative and `b` is positive."""
+    quotient = (a.to(DType.uint64) // b.to(DType.uint64)).to(DType.int64)
+    return quotient, a - quotient * b
+
+
+@lanewise
 def negative(x: Value) -> Value:
     return -x
 

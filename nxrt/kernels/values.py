@@ -252,6 +252,10 @@ class Pointer:
         step = offset.to(DType.int64).llvm if isinstance(offset, Value) else ir.IntType(64)(offset)
         return Pointer(self.builder, self.builder.gep(self.llvm, [step]), self.dtype)
 
+    def reinterpreted(self, dtype: DType) -> Pointer:
+        address = self.builder.bitcast(self.llvm, llvm_type(dtype).as_pointer())
+        return Pointer(self.builder, address, dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Span:

@@ -1,0 +1,117 @@
+"""The tables of int64 words that Python writes and the native executor reads."""
+
+from enum import IntEnum, auto
+
+INSTRUCTION_WORDS = 5
+"""An operation, a destination register, and three operands."""
+RUN_SLOTS = 1024
+"""How many runs of one session may be under way at once. Further ones wait their turn."""
+
+
+class Op(IntEnum):
+    """Operands `a`, `b` and `c` are registers, except where they are said to be numbers."""
+
+    ADD = 0
+    MULTIPLY = auto()
+    FLOOR_DIVIDE = auto()
+    MIN = auto()
+    MAX = auto()
+    LESS = auto()
+    EQUAL = auto()
+    SELECT = auto()
+    RANK = auto()
+    """Of input number `a`."""
+    SIZE = auto()
+    """Of axis number `b` of input number `a`."""
+    ELEMENT = auto()
+    """Element number `b` of input number `a`, as a signed integer of `c` bytes."""
+    INPUT = auto()
+    """The address of input number `a`."""
+    REGISTER = auto()
+    """The address of register `a`."""
+    GUARD = auto()
+    """Go on to the next variant unless `a` is set. No guard follows an OUTPUT or a LAUNCH."""
+    WORKSPACE = auto()
+    """The address of `a` bytes."""
+    OUTPUT = auto()
+    """The address of output number `a`, whose shape is the number `c` of registers from `b` on."""
+    LAUNCH = auto()
+    """Run wave number `b`, which is described in the registers from `a` on."""
+    END = auto()
+
+
+class State(IntEnum):
+    """One partition. From REPORT on, the words are addresses of functions."""
+
+    FIRST_VARIANT = 0
+    INPUT_COUNT = auto()
+    SLOTS = auto()
+    CORES = auto()
+    REPORT = auto()
+    RUN_TASK = auto()
+    KernelContext_GetInput = auto()
+    KernelContext_GetOutput = auto()
+    KernelContext_ParallelFor = auto()
+    GetTensorElementTypeAndShapeDataReference = auto()
+    GetTensorData = auto()
+    GetTensorMutableData = auto()
+    mmap = auto()
+    munmap = auto()
+    madvise = auto()
+    sched_yield = auto()
+    clock_gettime = auto()
+
+
+class Variant(IntEnum):
+    NEXT = 0
+    CODE = auto()
+    REGISTERS = auto()
+    """Their initial values."""
+    REGISTER_COUNT = auto()
+    TIMINGS = auto()
+    """If set, where to add up each wave's nanoseconds."""
+
+
+class Slot(IntEnum):
+    """One run's memory: three areas, each an address followed by its capacity in bytes."""
+
+    BUSY = 0
+    INPUTS = 1
+    REGISTERS = 3
+    WORKSPACE = 5
+    WORDS = 8
+
+
+class Fed(IntEnum):
+    """One input of a run."""
+
+    DATA = 0
+    RANK = auto()
+    SHAPE = auto()
+    WORDS = auto()
+
+
+class Job(IntEnum):
+    """One launch. A wave is their count, followed by the launches."""
+
+    FUNCTION = 0
+    FRAME = auto()
+    ITEMS = auto()
+    CYCLES = auto()
+    NUMBER = auto()
+    TASKS = auto()
+    ERROR = auto()
+    WORDS = auto()
+
+
+class Event(IntEnum):
+    """Why the executor calls Python, as `report(event, a, b, c)`."""
+
+    NO_VARIANT = 0
+    """`a` is the table of inputs. The executor tries once more if Python raises nothing."""
+    STILL_NO_VARIANT = auto()
+    OVERFLOW = auto()
+    OUT_OF_MEMORY = auto()
+    """For `a` bytes."""
+    KERNEL_FAILED = auto()
+    """In the variant at `a`, launch number `b` gave error code `c`."""

@@ -1,0 +1,203 @@
+"""Recognises attention from its parts: two products with a softmax between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nxrt import primitives as p
+from nxrt.compiler.rewrite import rewrite, with_inputs
+from nxrt.primitives import tensor as t
+from nxrt.primitives.tensor import Tensor
+from nxrt.primitives.views import buffered, is_rearrangement
+from nxrt.shape import dim
+from nxrt.shape.guards import assume
+from nxrt.target import MAX_HEAD_SIZE
+
+_MAX_LOGIT_STEPS = 12
+
+
+def _operands(x: Tensor, *ops: str) -> tuple[Tensor, ...]:
+    return x.inputs if isinstance(x, t.Map) and x.op in ops else ()
+
+
+def _unbroadcast(x: Tensor) -> Tensor:
+    """What `x` repeats, if it only repeats something along axes of size 1."""
+    if not isinstance(x, t.View) or x.rank < x.source.rank:
+        return x
+    rows = enumerate(zip(x.source.shape, x.offsets, x.steps, strict=True), x.rank - x.source.rank)
+    for axis, (size, offset, terms) in rows:
+        step = 1 if size == x.shape[axis] else 1 - dim.equal(size, 1)
+        is_whole = size == x.shape[axis] or step != 1
+        if offset != 0 or not is_whole or terms != (() if size == 1 else ((axis, step),)):
+            return x
+    return x.source
+
+
+def _is_row_fold(x: Tensor, of: Tensor, *ops: str) -> bool:
+    x = _unbroadcast(x)
+    return isinstance(x, t.Reduce) and x.op in ops and x.axes == (of.rank - 1,) and x.source is of
+
+
+def _softmax_input(x: Tensor) -> Tensor | None:
+    match _operands(x, "divide"), _operands(x, "multiply"):
+        case (powers, total), ():
+            pass
+        case (), (powers, scale) if len(inverse := _operands(_unbroadcast(scale), "divide")) == 2:
+            if p.known_scalar(inverse[0]) != 1:
+                return None
+            total = inverse[1]
+        case _:
+            return None
+    exponent = _operands(powers, "exp", "exp_nonpositive")
+    if not exponent or not _is_row_fold(total, powers, "add"):
+        return None
+    match _operands(exponent[0], "subtract"):
+        case logits, peak if _is_row_fold(peak, logits, "maximum", "larger"):
+            return logits
+    return None
+
+
+def _without_nan_guard(x: Tensor) -> Tensor:
+    match _operands(x, "where"):
+        case is_nan, zero, kept if p.known_scalar(zero) == 0:
+            if [source is kept for source in _operands(is_nan, "not_equal")] == [True, True]:
+                return kept
+    return x
+
+
+def _regroups_batch(x: Tensor) -> bool:
+    """Whether `x` is its source with only the batch axes counted differently."""
+    if isinstance(x, t.View):
+        return is_rearrangement(x) and _unbroadcast(x) is x.source
+    return isinstance(x, t.Reshape) and x.shape[-2:] == x.source.shape[-2:]
+
+
+def _through_regrouping(x: Tensor) -> Tensor:
+    while _regroups_batch(x):
+        x = x.source
+    return x
+
+
+def _trace_scores(x: Tensor, budget: int, found: dict[Tensor, bool]) -> bool:
+    """Whether `x` is an elementwise function of a product of two tensors of activations."""
+    if x not in found:
+        if isinstance(x, t.MatMul):
+            found[x] = x.depth_rank == 1 and not any(
+                isinstance(other, t.MatMul) and hit for other, hit in found.items()
+            )
+        elif budget and (
+            (isinstance(x, t.Map) and x.op != "check") or _regroups_batch(x) or _may_be_unchanged(x)
+        ):
+            found[x] = any([_trace_scores(source, budget - 1, found) for source in x.inputs])  # noqa: C419
+        else:
+            found[x] = False
+    return found[x]
+
+
+def _may_be_unchanged(x: Tensor) -> bool:
+    """A broadcast between symbolic sizes, which most runs find to be equal."""
+    source = _unbroadcast(x)
+    sizes = zip(x.shape, source.shape, strict=False)
+    return (
+        source is not x
+        and source.rank == x.rank
+        and all(a == b or not isinstance(b, int) for a, b in sizes)
+    )
+
+
+def _without_scale(x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """A scale costs less on the scores, which are in cache, than in a pass of its own."""
+    factors = _operands(x, "multiply")
+    for value, scale in zip(factors, reversed(factors), strict=True):
+        number = p.known_scalar(scale)
+        if number is not None and 1e-4 < abs(number) < 1e4:
+            return value, [p.view(scale, (), [{}] * scale.rank)]
+    return x, []
+
+
+def _by_batch(x: Tensor, product: t.MatMul) -> Tensor:
+    """An operand of `product` with all of its batch axes."""
+    x = p.reshape(x, (*x.shape[:-2], *(1,) * (product.rank - x.rank), *x.shape[-2:]))
+    return p.broadcast_to(x, (*product.shape[:-2], *x.shape[-2:]))
+
+
+class _Recogniser:
+    def __init__(self) -> None:
+        self._masks: dict[Tensor, Tensor] = {}
+
+    def _mask(self, x: Tensor) -> Tensor:
+        """Another input of the logits, stored with queries innermost: tiles run that way."""
+        base = _unbroadcast(x)
+        if base.size == 1 or isinstance(base, t.Fill):
+            return x
+        if base not in self._masks:
+            if base.rank >= 2 and 1 not in base.shape[-2:]:
+                stored = p.move_axis(buffered(p.move_axis(base, -1, -2), dense_axes=1), -1, -2)
+            else:
+                stored = buffered(base, whole_axes=base.rank)
+            self._masks[base] = stored
+        return p.broadcast_to(self._masks[base], x.shape)
+
+    def __call__(self, output: Tensor) -> Tensor | None:
+        if not isinstance(output, t.MatMul) or not output.dtype.is_float:
+            return None
+        weights = _through_regrouping(output.source)
+        unguarded = _without_nan_guard(weights)
+        logits = _softmax_input(_through_regrouping(unguarded))
+        found: dict[Tensor, bool] = {}
+        if logits is None or not _trace_scores(logits, _MAX_LOGIT_STEPS, found):
+            return None
+        scores = next(x for x, hit in found.items() if hit and isinstance(x, t.MatMul))
+        sizes = scores.source.shape[-1], output.shape[-1]
+        if (
+            scores.dtype is not output.dtype
+            or output.dtype.is_narrow_float
+            or not all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in sizes)
+        ):
+            return None
+        stretched = [x for x, hit in found.items() if hit and _may_be_unchanged(x)]
+        pairs = (pair for x in stretched for pair in zip(x.shape, x.source.shape, strict=True))
+        if not assume(dim.both(*(dim.equal(a, b) for a, b in pairs))):
+            return None
+        return self._build(output, scores, logits, found, unguarded is not weights)
+
+    def _build(
+        self,
+        output: t.MatMul,
+        scores: t.MatMul,
+        logits: Tensor,
+        found: dict[Tensor, bool],
+        zero_nan: bool,
+    ) -> Tensor:
+        batch = output.shape[:-2]
+        (query, query_scale), (key, key_scale) = map(_without_scale, scores.inputs)
+        raw: Tensor = t.Scores(scores.dtype, scores.shape, ())
+        for scale in (*query_scale, *key_scale):
+            raw *= scale
+        rebuilt: dict[Tensor, Tensor] = {scores: raw}
+        for x, hit in found.items():
+            if hit and x is not scores:
+                inputs = [rebuilt[s] if found.get(s) else self._mask(s) for s in x.inputs]
+                rebuilt[x] = (
+                    p.with_shape(inputs[0], x.shape)
+                    if _may_be_unchanged(x)
+                    else with_inputs(x, inputs)
+                )
+        queries, keys = output.source.shape[-2:]
+        query, key = (_by_batch(x, scores) for x in (query, key))
+        operands = (
+            buffered(_fit(query, batch, (queries, query.shape[-1])), 2, dense_axes=1),
+            buffered(_fit(key, batch, (query.shape[-1], keys)), 2),
+            buffered(_by_batch(output.inputs[1], output), 2),
+            p.reshape(rebuilt[logits], output.source.shape),
+        )
+        return t.Attention(output.dtype, output.shape, operands, zero_nan)
+
+
+def _fit(x: Tensor, batch: Sequence[dim.Dim], matrix: Sequence[dim.Dim]) -> Tensor:
+    return p.reshape(p.with_shape(x, (*x.shape[:-2], *matrix)), (*batch, *matrix))
+
+
+def recognise_attention(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Anything else that reads the scores or the probabilities keeps its own copy of them."""
+    return rewrite(outputs, _Recogniser())

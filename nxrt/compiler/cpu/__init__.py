@@ -1,0 +1,27 @@
+"""The CPU's half of the compiler: layouts, packing, blocking and kernel source."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from nxrt.compiler.attention import recognise_attention
+from nxrt.compiler.cpu.expand import expand_for_cpu
+from nxrt.compiler.cpu.launches import launch_for
+from nxrt.compiler.rewrite import rewrite
+from nxrt.compiler.schedule import Scheduler
+from nxrt.compiler.steps import Wave
+from nxrt.compiler.storage import Buffer, lay_out
+from nxrt.compiler.waves import form_waves
+from nxrt.compiler.weights import Weights
+from nxrt.primitives import Tensor
+from nxrt.target import Target
+
+
+def plan(outputs: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
+    outputs = rewrite(recognise_attention(outputs), functools.partial(expand_for_cpu, target))
+    places = [lay_out(Buffer(x.dtype, x.size, "output", i), x.shape) for i, x in enumerate(outputs)]
+    scheduler = Scheduler(weights)
+    scheduler.schedule(outputs, places)
+    launches = (launch_for(step, target) for step in scheduler.steps)
+    return form_waves([launch for launch in launches if launch.items != 0])

@@ -1,0 +1,78 @@
+"""Fused steps: what each kernel computes and where its operands are, for any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nxrt.compiler.indexing import Affine, Axis, Loop
+from nxrt.compiler.nest import Nest
+from nxrt.compiler.scalars import Load, Scalar
+from nxrt.compiler.storage import Buffer, Stored
+from nxrt.compiler.weights import Packing
+from nxrt.dtypes import Array
+from nxrt.primitives import tensor as t
+
+
+@dataclass(frozen=True)
+class Store:
+    """An expression over `axes`, and where its values go."""
+
+    value: Scalar
+    axes: tuple[Axis, ...]
+    buffer: Buffer
+    position: Affine
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A store of some function of a product, with its axes sorted into the product's three."""
+
+    store: Store
+    batch: tuple[Loop, ...]
+    rows: tuple[Loop, ...]
+    columns: Loop
+
+
+@dataclass(frozen=True)
+class MatMulStep:
+    product: t.MatMul
+    a: Load
+    b: Load | Callable[[Packing], Array]
+    """A constant is left for the device to pack."""
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+    b_axes: tuple[Axis, Axis]
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class AttentionStep:
+    product: t.Attention
+    query: Load
+    key: Load
+    value: Load
+    logits: Scalar
+    batch: tuple[Axis, ...]
+    queries: Axis
+    keys: Axis
+    depth: Axis
+    width: Axis
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class CallStep:
+    call: t.Call
+    results: tuple[Stored, ...]
+    inputs: tuple[Stored, ...]
+
+
+@dataclass(frozen=True)
+class LoopStep:
+    store: Store
+    nest: Nest
+
+
+Step = LoopStep | MatMulStep | AttentionStep | CallStep

@@ -1,0 +1,136 @@
+"""Decides which nodes to claim, and groups them into convex partitions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from nxrt.compiler.fragments import losing_fragments
+from nxrt.compiler.lowering import Lowering
+from nxrt.errors import Decline
+from nxrt.graph import Graph, Node, ValueType
+from nxrt.primitives.evaluate import DataDependent
+from nxrt.primitives.tensor import Constant, Input, Tensor, walk
+from nxrt.shape.guards import NeedsValue
+
+
+@dataclass(frozen=True)
+class Declined:
+    node: Node
+    reason: str
+
+
+@dataclass
+class Claims:
+    partitions: list[list[Node]]
+    declined: list[Declined]
+    types: dict[str, ValueType]
+    """What we know of each value: often more than the model declares."""
+
+
+@dataclass
+class _Findings:
+    reasons: dict[Node, str] = field(default_factory=dict)
+    cuts: set[tuple[str, Node]] = field(default_factory=set)
+    """Values that a node must receive from outside its own partition."""
+    waiting: set[Node] = field(default_factory=set)
+    """Nodes that lower only once a run supplies a value. All their edges are cut."""
+
+    def count(self) -> int:
+        return len(self.reasons) + len(self.cuts) + len(self.waiting)
+
+
+def _type_of(tensor: Tensor) -> ValueType:
+    shape = tuple(size if isinstance(size, int) else f"({size})" for size in tensor.shape)
+    return ValueType(tensor.dtype, shape)
+
+
+def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
+    """Lower a node, taking from outside each control input that is computed from data."""
+    replaced: dict[str, Tensor] = {}
+    while True:
+        try:
+            lowering.lower(node, replaced)
+        except DataDependent as error:
+            computed = {
+                lowering.values[name]: name
+                for name in node.reads
+                if name not in replaced
+                and not isinstance(lowering.values.get(name), Input | Constant | None)
+            }
+            path = walk([error.tensor], stop=computed.__contains__)
+            reached = {error.tensor, *(source for tensor in path for source in tensor.inputs)}
+            culprits = [name for tensor, name in computed.items() if tensor in reached]
+            if not culprits:
+                raise Decline("a control input is too large to read before the run") from None
+            replaced.update({name: lowering.new_input(name) for name in culprits})
+        else:
+            findings.cuts.update((name, node) for name in replaced)
+            return
+
+
+def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[str, Tensor]:
+    """Try each node in turn, adding what is learnt to `graph.types` and `findings`."""
+    lowering = Lowering(graph)
+    for node in nodes:
+        try:
+            _lower_or_cut(lowering, node, findings)
+        except NeedsValue:
+            findings.waiting.add(node)
+        except Decline as error:
+            findings.reasons[node] = str(error)
+        else:
+            for name in filter(None, node.outputs):
+                graph.types[name] = _type_of(lowering.values[name])
+    return lowering.values
+
+
+def _group(graph: Graph, findings: _Findings) -> list[list[Node]]:
+    """Put each node in the earliest phase that its inputs allow.
+
+    Our phases are even and ORT's odd. No path returns to an earlier phase, so every phase is
+    convex and no two depend on each other.
+    """
+    producers: dict[str, Node] = {}
+    phases: dict[Node, int] = {}
+    for node in graph.nodes:
+        phase = 0
+        for name in node.reads:
+            if (producer := producers.get(name)) is not None:
+                is_cut = (name, node) in findings.cuts or bool({producer, node} & findings.waiting)
+                phase = max(phase, phases[producer] + is_cut)
+        phases[node] = phase + (phase + (node in findings.reasons)) % 2
+        producers.update((name, node) for name in node.outputs if name is not None)
+    groups: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node not in findings.reasons:
+            groups[phases[node]].append(node)
+    return [groups[key] for key in sorted(groups)]
+
+
+def find_claims(graph: Graph, take_all: bool) -> Claims:
+    graph = dataclasses.replace(graph, types=dict(graph.types))
+    findings = _Findings(
+        {node: f"it belongs to {node.assigned_to}" for node in graph.nodes if node.assigned_to}
+    )
+    values = _survey(
+        graph, (node for node in graph.nodes if node not in findings.reasons), findings
+    )
+    if findings.reasons and not take_all:
+        findings.reasons.update(losing_fragments(graph, findings.reasons.keys(), values))
+    # A partition on its own knows less than the whole graph did: make sure that it still lowers.
+    while True:
+        partitions, before = _group(graph, findings), findings.count()
+        for nodes in partitions:
+            if len(nodes) < len(graph.nodes):
+                borders = {name: graph.types[name] for node in nodes for name in node.reads}
+                borders.update(
+                    {name: graph.types[name] for node in nodes for name in node.outputs if name}
+                )
+                _survey(dataclasses.replace(graph, types=borders), nodes, findings)
+        if findings.count() == before:
+            break
+    declined = [Declined(n, findings.reasons[n]) for n in graph.nodes if n in findings.reasons]
+    return Claims(partitions, declined, graph.types)

@@ -1,0 +1,93 @@
+"""Turns a product and the maps that follow it into one step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from nxrt.compiler.fused import AttentionStep, Epilogue, MatMulStep, Store
+from nxrt.compiler.indexing import Affine, Axis, Loop, flatten, leaves, merge_axes, sizes
+from nxrt.compiler.nest import make_nest, positions, reject_repeats
+from nxrt.compiler.scalars import Fold, Load, MustStore, Scalar, Tile, reachable
+from nxrt.compiler.weights import Packing
+from nxrt.dtypes import Array
+from nxrt.primitives import tensor as t
+from nxrt.primitives.tensor import Tensor
+from nxrt.shape import dim
+from nxrt.shape.dim import Shape
+
+Expand = Callable[[Sequence[tuple[Tensor, Sequence[Axis]]]], list[Scalar]]
+"""Gives each tensor's element at the given axes, which it may split."""
+
+
+def _covering_axes(position: Affine, shape: Shape) -> list[Axis] | None:
+    """The axes, outermost first, if counting through them visits 0, 1, 2 up to the whole size."""
+    remaining = dict(position.terms)
+    axes: list[Axis] = []
+    while remaining:
+        covered = dim.product(sizes(axes))
+        axis = next((axis for axis, step in remaining.items() if step == covered), None)
+        if axis is None:
+            return None
+        axes.insert(0, axis)
+        del remaining[axis]
+    is_whole = position.offset == 0 and dim.product(sizes(axes)) == dim.product(shape)
+    return axes if is_whole else None
+
+
+def fit_epilogue(store: Store) -> tuple[Tensor, Epilogue] | None:
+    """The product that `store` can follow, if it reads any. Raises `MustStore` for the others."""
+    nodes = reachable([store.value])
+    tiles = [node for node in nodes if isinstance(node, Tile)]
+    if not tiles:
+        return None
+    if len(tiles) > 1 or any(isinstance(node, Fold) for node in nodes):
+        raise MustStore(tiles[0].product)
+    product, index = tiles[0].product, tiles[0].index
+    batch_rank = product.batch_rank if isinstance(product, t.MatMul) else product.rank - 2
+    parts: list[list[Loop]] = []
+    for part in (slice(batch_rank), slice(batch_rank, -1), slice(-1, None)):
+        axes = _covering_axes(flatten(index[part], product.shape[part]), product.shape[part])
+        if axes is None:
+            raise MustStore(product)
+        parts.append(merge_axes(axes, [store.position, *positions(store.value)]))
+    covered = [axis for loops in parts for loop in loops for axis in loop.axes]
+    if len(parts[2]) > 1 or len(covered) != len(store.axes) or set(covered) != set(store.axes):
+        raise MustStore(product)
+    batch, rows, columns = parts[0], parts[1], parts[2][0] if parts[2] else Loop((Axis(1),))
+    reject_repeats(make_nest(store.value, store.position, batch, rows, [columns], columns, True))
+    return product, Epilogue(store, tuple(batch), tuple(rows), columns)
+
+
+def matmul_step(
+    product: t.MatMul,
+    epilogue: Epilogue,
+    expand: Expand,
+    constant: Callable[[Packing], Array] | None,
+) -> MatMulStep:
+    a, b = product.inputs
+    axes = [Axis(size) for size in a.shape]
+    batch, depth = axes[: product.batch_rank], axes[a.rank - product.depth_rank :]
+    rows = axes[len(batch) : a.rank - len(depth)]
+    b_axes = Axis(b.shape[-2]), Axis(b.shape[-1])
+    operands = [(a, axes)] if constant else [(a, axes), (b, [*batch, *b_axes])]
+    loads = cast(list[Load], expand(operands))
+    parts = (tuple(leaves(part)) for part in (batch, rows, depth))
+    return MatMulStep(product, loads[0], constant or loads[1], *parts, b_axes, epilogue)
+
+
+def attention_step(product: t.Attention, epilogue: Epilogue, expand: Expand) -> AttentionStep:
+    query, key, value, logits = product.inputs
+    *batch, queries, depth = (Axis(size) for size in query.shape)
+    keys, width = (Axis(size) for size in value.shape[-2:])
+    *loads, scaled = expand(
+        [
+            (query, [*batch, queries, depth]),
+            (key, [*batch, depth, keys]),
+            (value, [*batch, keys, width]),
+            (logits, [*batch, queries, keys]),
+        ]
+    )
+    q, k, v = cast(list[Load], loads)
+    axes = tuple(leaves(batch)), queries, keys, depth, width
+    return AttentionStep(product, q, k, v, scaled, *axes, epilogue)

@@ -1,0 +1,78 @@
+"""Chooses the tensors that go to memory. Whatever lies between them fuses into one kernel."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
+
+from nxrt.primitives import tensor as t
+from nxrt.primitives.tensor import Tensor
+from nxrt.primitives.views import is_rearrangement
+
+# These bound a kernel's compile time, and the compiler's recursion.
+_MAX_DEPTH = 64
+_MAX_MEMBERS = 160
+
+Consumers = dict[Tensor, list[Tensor]]
+
+
+def find_consumers(order: list[Tensor]) -> Consumers:
+    consumers: Consumers = defaultdict(list)
+    for tensor in order:
+        for source in dict.fromkeys(tensor.inputs):
+            consumers[source].append(tensor)
+    return consumers
+
+
+def _epilogue_ends(
+    order: list[Tensor], outputs: Collection[Tensor], consumers: Consumers
+) -> set[Tensor]:
+    """For each product, the last tensor that is still an elementwise function of it alone."""
+    ends: dict[Tensor, Tensor] = {}
+    for tensor in reversed(order):
+        readers = consumers[tensor]
+        continues = (
+            tensor not in outputs
+            and not isinstance(tensor, t.Buffered)
+            and all(isinstance(x, t.Map) or is_rearrangement(x) for x in readers)
+            and len({ends[reader] for reader in readers}) == 1
+        )
+        ends[tensor] = ends[readers[0]] if continues else tensor
+    found = {ends[tensor] for tensor in order if isinstance(tensor, t.MatMul | t.Attention)}
+    # A piece of a larger tensor is written straight into its place.
+    return {x for x in found if [type(reader) for reader in consumers[x]] != [t.Assemble]}
+
+
+def find_roots(
+    order: list[Tensor], outputs: Collection[Tensor], constants: Collection[Tensor]
+) -> set[Tensor]:
+    consumers = find_consumers(order)
+    roots = {*outputs, *_epilogue_ends(order, outputs, consumers)}
+    logits: set[Tensor] = set()
+    for tensor in order:
+        sources = () if isinstance(tensor, t.Attention) else tensor.inputs
+        if isinstance(tensor, t.Scores) or any(source in logits for source in sources):
+            logits.add(tensor)
+    kernels: dict[Tensor, set[Hashable]] = defaultdict(set)
+    depths: Counter[Tensor] = Counter()
+    members: Counter[Hashable] = Counter()
+    for tensor in reversed(order):
+        if tensor in constants:
+            continue
+        users = kernels.pop(tensor, set())
+        is_free = isinstance(tensor, t.View | t.Reshape | t.Fill | t.Iota | t.Input | t.Scores)
+        if (
+            isinstance(tensor, t.Assemble | t.Buffered | t.Call | t.Result)
+            or depths[tensor] > _MAX_DEPTH
+            or (not is_free and (len(users) > 1 or any(members[x] > _MAX_MEMBERS for x in users)))
+        ) and tensor not in logits:
+            roots.add(tensor)
+        if tensor in roots:
+            users, depths[tensor] = {tensor}, 0
+        elif not is_free:
+            members.update(users)
+        for position, source in enumerate(tensor.inputs):
+            separate = isinstance(tensor, t.Assemble | t.Call)
+            kernels[source] |= {(tensor, position)} if separate else users
+            depths[source] = max(depths[source], depths[tensor] + 1)
+    return roots

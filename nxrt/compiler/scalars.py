@@ -1,0 +1,208 @@
+"""One element of a tensor, as an expression over loop axes. Fusion is building it in one piece."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from nxrt.compiler.indexing import (
+    Affine,
+    Axis,
+    Index,
+    combine,
+    flatten,
+    leaves,
+    reshape_groups,
+    unflatten,
+)
+from nxrt.compiler.storage import Buffer, Stored
+from nxrt.dtypes import DType
+from nxrt.primitives import tensor as t
+from nxrt.primitives.tensor import Tensor
+from nxrt.shape.dim import Expr, Shape
+
+_MAX_COPIES = 9
+"""How many times one kernel may spell out the same map at different indices."""
+
+
+@dataclass(eq=False)
+class Scalar:
+    dtype: DType
+    operands: tuple[Scalar, ...]
+    tensor: Tensor = field(init=False)
+    """The first tensor that it stood for."""
+    axes: frozenset[Axis] = field(init=False)
+    """The loop axes that it depends on."""
+
+    def __post_init__(self) -> None:
+        own = self.position.axes if isinstance(self, Positioned) else frozenset()
+        self.axes = own.union(*(operand.axes for operand in self.operands))
+        if isinstance(self, Fold):
+            self.axes -= set(self.over)
+
+
+@dataclass(eq=False)
+class Literal(Scalar):
+    text: str
+
+
+@dataclass(eq=False)
+class Positioned(Scalar):
+    position: Affine
+
+
+@dataclass(eq=False)
+class Counted(Positioned):
+    """The position itself, as an int64."""
+
+
+@dataclass(eq=False)
+class Load(Positioned):
+    """The element at `position`, plus each operand times its entry in `strides`."""
+
+    buffer: Buffer
+    strides: Shape = ()
+
+
+@dataclass(eq=False)
+class Tile(Positioned):
+    """An element of a product that is still in the kernel's hands, by row-major position."""
+
+    product: Tensor
+    index: Index
+
+
+@dataclass(eq=False)
+class Apply(Scalar):
+    op: str
+    detail: str = ""
+
+
+@dataclass(eq=False)
+class Fold(Scalar):
+    op: str
+    over: tuple[Axis, ...]
+
+
+class MustStore(Exception):
+    """A tensor cannot be fused here, and has to be in memory first."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def reachable(roots: Iterable[Scalar]) -> list[Scalar]:
+    """Every node of these expressions, operands first."""
+    seen: dict[Scalar, None] = {}
+
+    def visit(node: Scalar) -> None:
+        if node not in seen:
+            for operand in node.operands:
+                visit(operand)
+            seen[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+Kind = TypeVar("Kind", bound=Scalar)
+
+
+class ScalarBuilder:
+    """Expands tensors down to what `find` says is in memory, sharing equal subexpressions."""
+
+    def __init__(self, find: Callable[[Tensor], Stored | None]) -> None:
+        self._find = find
+        self._fold_axes: dict[Tensor, dict[int, Axis]] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all but the axes, after one of them was split."""
+        self._values: dict[tuple[Tensor, Index], Scalar] = {}
+        self._nodes: dict[tuple[Any, ...], Any] = {}
+        self._copies: Counter[Tensor] = Counter()
+
+    def _node(self, tensor: Tensor, kind: type[Kind], *parts: Any) -> Kind:
+        if (kind, parts) not in self._nodes:
+            node = self._nodes[kind, parts] = kind(*parts)
+            node.tensor = tensor
+        return self._nodes[kind, parts]  # type: ignore[no-any-return]
+
+    def value(self, tensor: Tensor, index: Index) -> Scalar:
+        if (tensor, index) not in self._values:
+            self._values[tensor, index] = self._expand(tensor, index)
+        return self._values[tensor, index]
+
+    def _expand(self, tensor: Tensor, index: Index) -> Scalar:
+        dtype = tensor.dtype
+        if (stored := self._find(tensor)) is not None:
+            return self._node(tensor, Load, dtype, (), stored.address(index), stored.buffer, ())
+        match tensor:
+            case t.Fill(value=Expr() as size):
+                count = self._node(tensor, Counted, DType.int64, (), Affine((), size))
+                return self._node(tensor, Apply, dtype, (count,), "convert", "")
+            case t.Fill():
+                return self._node(tensor, Literal, dtype, (), repr(tensor.value))
+            case t.Iota():
+                return self._node(tensor, Counted, dtype, (), index[0])
+            case t.View():
+                moved = (
+                    combine(((index[axis], step) for axis, step in terms), offset)
+                    for offset, terms in zip(tensor.offsets, tensor.steps, strict=True)
+                )
+                return self.value(tensor.source, tuple(moved))
+            case t.Reshape():
+                return self.value(tensor.source, _before_reshape(tensor, index))
+            case t.Buffered():
+                return self.value(tensor.source, index)
+            case t.MatMul() | t.Attention() | t.Scores():
+                position = flatten(index, tensor.shape)
+                return self._node(tensor, Tile, dtype, (), position, tensor, index)
+        self._copies[tensor] += 1
+        if self._copies[tensor] > _MAX_COPIES:
+            raise MustStore(tensor)
+        match tensor:
+            case t.Map():
+                operands = tuple(self.value(source, index) for source in tensor.inputs)
+                return self._node(tensor, Apply, dtype, operands, tensor.op, tensor.detail)
+            case t.Reduce():
+                return self._fold(tensor, index)
+            case t.Take():
+                return self._take(tensor, index)
+        raise MustStore(tensor)
+
+    def _fold(self, tensor: t.Reduce, index: Index) -> Scalar:
+        fresh = {d: Axis(tensor.source.shape[d]) for d in tensor.axes}
+        axes = self._fold_axes.setdefault(tensor, fresh)
+        inner = tuple(axes[d].index() if d in axes else part for d, part in enumerate(index))
+        body, over = self.value(tensor.source, inner), tuple(leaves(axes.values()))
+        return self._node(tensor, Fold, tensor.dtype, (body,), tensor.op, over)
+
+    def _take(self, tensor: t.Take, index: Index) -> Scalar:
+        stored = self._find(tensor.source)
+        if stored is None:
+            raise MustStore(tensor.source)
+        affine, operands, strides = [], [], []
+        for source, stride in zip(tensor.inputs[1:], stored.strides, strict=True):
+            part = self.value(source, index)
+            if isinstance(part, Counted):
+                affine.append((part.position, stride))
+            else:
+                operands.append(part)
+                strides.append(stride)
+        position = combine(affine, stored.offset)
+        parts = tuple(operands), position, stored.buffer, tuple(strides)
+        return self._node(tensor, Load, tensor.dtype, *parts)
+
+
+def _before_reshape(tensor: t.Reshape, index: Index) -> Index:
+    result: list[Affine] = []
+    for old, new in reshape_groups(tensor.source.shape, tensor.shape):
+        part = unflatten(flatten(index[new], tensor.shape[new]), tensor.source.shape[old])
+        if part is None:
+            raise MustStore(tensor)
+        result += part
+    return tuple(result)

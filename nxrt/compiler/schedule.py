@@ -1,0 +1,215 @@
+"""Fuses primitives into steps, in order, and gives each stored tensor a layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from nxrt.compiler.fused import CallStep, LoopStep, Step, Store
+from nxrt.compiler.indexing import Axis, AxisSplit, leaves
+from nxrt.compiler.nest import dominant_access, plan_nest
+from nxrt.compiler.products import attention_step, fit_epilogue, matmul_step
+from nxrt.compiler.roots import find_roots
+from nxrt.compiler.scalars import Load, MustStore, Scalar, ScalarBuilder
+from nxrt.compiler.storage import Buffer, Stored, lay_out
+from nxrt.compiler.weights import Weights, constant_keys
+from nxrt.primitives import tensor as t
+from nxrt.primitives.tensor import Tensor, walk
+from nxrt.primitives.views import is_rearrangement, permutation
+from nxrt.shape.dim import product, typical
+
+
+def _followed_order(value: Scalar, axes: Sequence[Axis]) -> list[int]:
+    """Nest a result's axes as its main input does: a channels-last image stays that way."""
+    access = dominant_access(value)
+    steps = {
+        d: abs(typical(access.position.step(axis.leaves()[-1])))
+        for d, axis in enumerate(axes)
+        if access is not None and axis.leaves()
+    }
+    moved = iter(sorted((d for d in steps if steps[d]), key=lambda d: -steps[d]))
+    return [next(moved) if steps.get(d) else d for d in range(len(axes))]
+
+
+class Scheduler:
+    def __init__(self, weights: Weights) -> None:
+        self.steps: list[Step] = []
+        self._weights = weights
+        self._stored: dict[Tensor, Stored] = {}
+        self._homes: dict[Tensor, Stored] = {}
+        """Places fixed in advance, so that a result needs no copy to reach an output."""
+        self._constants: dict[Tensor, str] = {}
+        self._results: dict[Tensor, dict[int, Tensor]] = {}
+
+    def schedule(self, outputs: Sequence[Tensor], places: Sequence[Stored]) -> None:
+        """Add the steps that leave each output in its place."""
+        order = walk(outputs)
+        self._constants.update(constant_keys(order))
+        roots = find_roots(order, set(outputs), self._constants)
+        for tensor in order:
+            if isinstance(tensor, t.Result):
+                self._results.setdefault(tensor.source, {})[tensor.position] = tensor
+        for output, place in zip(outputs, places, strict=True):
+            self._set_home(output, place, roots)
+        for tensor in order:
+            if tensor in roots and tensor not in self._constants:
+                self._realize(tensor)
+        for output, place in zip(outputs, places, strict=True):
+            found = self._find(output)
+            if (
+                found is None
+                or found.buffer is not place.buffer
+                or not found.is_dense(output.shape, output.rank)
+            ):
+                self._compute(output, place)
+
+    def _set_home(self, tensor: Tensor, place: Stored, roots: set[Tensor]) -> None:
+        while tensor not in self._homes:
+            self._homes[tensor] = place
+            order = permutation(tensor)
+            keeps_order = isinstance(tensor, t.Reshape) or (
+                order is not None and list(order) == sorted(order)
+            )
+            if not keeps_order or tensor.source not in roots:
+                return
+            tensor = tensor.source
+            place = lay_out(place.buffer, tensor.shape)
+
+    def _find(self, tensor: Tensor) -> Stored | None:
+        """Where a tensor is, if no step is needed to read it."""
+        if tensor not in self._stored and (found := self._locate(tensor)) is not None:
+            self._stored[tensor] = found
+        return self._stored.get(tensor)
+
+    def _locate(self, tensor: Tensor) -> Stored | None:
+        if isinstance(tensor, t.Input):
+            return lay_out(
+                Buffer(tensor.dtype, tensor.size, "input", tensor.position), tensor.shape
+            )
+        if isinstance(tensor, t.View | t.Reshape):
+            source = self._find(tensor.source)
+            if source is None or isinstance(tensor, t.View):
+                return source and source.viewed(tensor)
+            return source.reshaped(tensor.source.shape, tensor.shape)
+        if tensor in self._constants and not isinstance(tensor, t.Fill | t.Iota):
+            return self._constant(tensor)
+        return None
+
+    def _constant(self, tensor: Tensor) -> Stored:
+        data = self._weights.packed(tensor, self._constants[tensor])
+        return lay_out(Buffer(tensor.dtype, tensor.size, "weight", data=data), tensor.shape)
+
+    def _expand(self, elements: Sequence[tuple[Tensor, Sequence[Axis]]]) -> list[Scalar]:
+        builder = ScalarBuilder(self._find)
+        while True:
+            try:
+                return [builder.value(x, tuple(a.index() for a in axes)) for x, axes in elements]
+            except AxisSplit:
+                builder.restart()
+            except MustStore as obstacle:
+                self._store(obstacle.tensor)
+                builder.restart()
+
+    def _store(self, tensor: Tensor) -> None:
+        """Put in memory a tensor that turned out not to fuse."""
+        if not isinstance(tensor, t.Reshape):
+            self._realize(tensor)
+        elif tensor in self._constants:
+            self._stored[tensor] = self._constant(tensor)
+        else:
+            dense = lay_out(Buffer(tensor.dtype, tensor.size), tensor.source.shape)
+            self._compute(tensor.source, dense)
+            self._stored.setdefault(tensor.source, dense)
+            self._stored[tensor] = lay_out(dense.buffer, tensor.shape)
+
+    def _realize(self, tensor: Tensor) -> None:
+        if self._find(tensor) is not None:
+            return
+        if isinstance(tensor, t.Call):
+            self._call(tensor)
+        elif isinstance(tensor, t.Buffered):
+            self._buffer(tensor)
+        elif isinstance(tensor, t.Assemble):
+            self._assemble(tensor)
+        else:
+            self._stored[tensor] = self._compute(tensor, self._homes.get(tensor))
+
+    def _compute(self, tensor: Tensor, place: Stored | None, dense_axes: int = 0) -> Stored:
+        """Add a step that writes `tensor` to `place`, or to a new buffer in the best layout."""
+        while True:
+            axes = [Axis(size) for size in tensor.shape]
+            [value] = self._expand([(tensor, axes)])
+            target = place
+            if target is None:
+                tail = range(tensor.rank - dense_axes, tensor.rank)
+                order = [d for d in _followed_order(value, axes) if d not in tail] + list(tail)
+                target = lay_out(Buffer(tensor.dtype, tensor.size), tensor.shape, order)
+            position = target.address(tuple(axis.index() for axis in axes))
+            try:
+                self.steps.append(
+                    self._step(Store(value, tuple(leaves(axes)), target.buffer, position))
+                )
+            except MustStore as obstacle:
+                self._store(obstacle.tensor)
+            else:
+                return target
+
+    def _step(self, store: Store) -> Step:
+        match fit_epilogue(store):
+            case t.MatMul() as matmul, epilogue:
+                b = matmul.inputs[1]
+                key = self._constants.get(b)
+                pack = None if key is None else functools.partial(self._weights.packed, b, key)
+                return matmul_step(matmul, epilogue, self._expand, pack)
+            case t.Attention() as attention, epilogue:
+                return attention_step(attention, epilogue, self._expand)
+        return LoopStep(store, plan_nest(store.value, store.position, store.axes))
+
+    def _buffer(self, tensor: t.Buffered) -> None:
+        base, grows = tensor.source, False
+        while isinstance(base, t.View | t.Reshape) and self._find(base) is None:
+            base, grows = base.source, grows or not is_rearrangement(base)
+        if grows and not isinstance(base, t.Fill | t.Iota):
+            self._realize(base)
+        found = self._find(tensor.source)
+        if found is None and self._find(base) is not None and tensor.whole_axes < tensor.rank:
+            # No strides fit the axes as they are, but some may once the outer ones are split.
+            axes = [Axis(size) for size in tensor.shape]
+            [value] = self._expand([(tensor, axes)])
+            tail = axes[tensor.rank - tensor.whole_axes :]
+            if isinstance(value, Load) and not any(axis.parts for axis in tail):
+                strides = tuple(value.position.step(axis) for axis in axes)
+                if Stored(value.buffer, strides).is_dense(tensor.shape, tensor.dense_axes):
+                    return
+        if found is None or not found.is_dense(tensor.shape, tensor.dense_axes):
+            found = self._compute(tensor, None, tensor.dense_axes)
+        self._stored[tensor] = found
+
+    def _assemble(self, tensor: t.Assemble) -> None:
+        place = self._homes.get(tensor)
+        if place is None:
+            largest = max(tensor.inputs, key=lambda piece: typical(piece.size))
+            axes = [Axis(size) for size in largest.shape]
+            order = (
+                None if tensor.dense else _followed_order(self._expand([(largest, axes)])[0], axes)
+            )
+            place = lay_out(Buffer(tensor.dtype, tensor.size), tensor.shape, order)
+        for piece, corner in zip(tensor.inputs, tensor.corners, strict=True):
+            self._compute(piece, place.moved_to(corner))
+        self._stored[tensor] = place
+
+    def _call(self, call: t.Call) -> None:
+        results = []
+        for position, (dtype, shape) in enumerate(call.results):
+            read = self._results[call].get(position)
+            place = lay_out(Buffer(dtype, product(shape)), shape)
+            if read is not None:
+                place = self._stored[read] = self._homes.get(read, place)
+            results.append(place)
+        for initial, place in zip(call.inputs[: call.updates], results, strict=False):
+            self._compute(initial, place)
+        inputs = []
+        for source in call.inputs[call.updates :]:
+            self._realize(source)
+            inputs.append(self._stored[source])
+        self.steps.append(CallStep(call, tuple(results), tuple(inputs)))

@@ -1,0 +1,100 @@
+"""What the compiler produces: launches of kernels, with arguments that are still symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nxrt.compiler.storage import Buffer
+from nxrt.dtypes import DType
+from nxrt.graph import Node
+from nxrt.shape.dim import Dim
+
+Parameter = DType | None
+"""A pointer to this type, or an int64."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Everything that shapes a kernel's code. Sizes and addresses are not part of it."""
+
+    name: str
+    """`module:factory` under `nxrt.kernels`, or the function that `source` defines."""
+    parameters: tuple[Parameter, ...]
+    direct: int
+    """How many of the parameters the caller passes itself. The rest come from a frame."""
+    options: tuple[tuple[str, Any], ...] = ()
+    source: str = ""
+    framed: bool = True
+
+
+@dataclass(frozen=True)
+class Address:
+    buffer: Buffer
+    offset: Dim = 0
+    reads: bool = True
+    writes: bool = False
+
+
+@dataclass(frozen=True)
+class Closure:
+    """A kernel with its frame, for another kernel to call."""
+
+    kernel: Kernel
+    arguments: tuple[Argument, ...]
+
+
+Argument = Dim | Address | Closure | tuple[Dim, ...]
+"""A tuple is passed as a pointer to its numbers."""
+
+
+def bind(
+    name: str,
+    arguments: Sequence[Argument],
+    *,
+    direct: tuple[Parameter, ...] = (None, None),
+    source: str = "",
+    **options: Any,
+) -> Closure:
+    """By default the caller passes a range of items, `start` and `stop`."""
+    framed = (
+        argument.buffer.dtype
+        if isinstance(argument, Address)
+        else DType.int64
+        if isinstance(argument, Closure | tuple)
+        else None
+        for argument in arguments
+    )
+    kernel = Kernel(name, (*direct, *framed), len(direct), tuple(sorted(options.items())), source)
+    return Closure(kernel, tuple(arguments))
+
+
+def closures_in(closure: Closure) -> Iterator[Closure]:
+    yield closure
+    for argument in closure.arguments:
+        if isinstance(argument, Closure):
+            yield from closures_in(argument)
+
+
+@dataclass(eq=False)
+class Launch:
+    closure: Closure
+    items: Dim
+    """How many independent pieces the work has. Threads share them out."""
+    cycles: Dim
+    """Roughly what one item costs."""
+    errors: tuple[str, ...] = ()
+    """The message for each error code, from 1."""
+    nodes: tuple[Node, ...] = ()
+    shared_input: Buffer | None = None
+    """Products with the same left operand run together."""
+
+    @property
+    def addresses(self) -> list[Address]:
+        arguments = (a for closure in closures_in(self.closure) for a in closure.arguments)
+        return [argument for argument in arguments if isinstance(argument, Address)]
+
+
+Wave = list[Launch]
+"""Launches that do not depend on each other, and so need no barrier between them."""

@@ -1,0 +1,165 @@
+"""Owns a partition's constants in the forms that kernels read, once for all variants."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import mmap
+from collections.abc import Callable, Hashable
+from dataclasses import fields
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from nxrt.dtypes import Array
+from nxrt.errors import Decline, NxrtError
+from nxrt.graph import Initializer
+from nxrt.primitives.evaluate import can_compute, evaluate
+from nxrt.primitives.tensor import Assemble, Buffered, Constant, Fill, Reshape, Tensor, View
+from nxrt.primitives.views import fixed_shape, is_rearrangement, permutation
+
+_LINE = 64
+_HUGE_PAGE = 2 << 20
+_CHUNK = 64 << 20
+_SMALL_BYTES = 128 << 10
+_FREE_GROWTH = 1 << 20
+"""Folding may always make a constant of this many elements; a larger one must not have grown."""
+
+
+class Arena:
+    """Packs large arrays side by side on huge pages, which spares the TLB when they stream."""
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALL_BYTES:
+            room = _aligned(np.zeros(size + _LINE, np.uint8), _LINE)
+        else:
+            if size > self._free.size:
+                self._free = _huge_pages(max(size, _CHUNK))
+            room, self._free = self._free, _aligned(self._free[size:], _LINE)
+        return room[:size].view(dtype).reshape(shape)
+
+
+def _aligned(room: Array, boundary: int) -> Array:
+    return room[-room.ctypes.data % boundary :]
+
+
+def _huge_pages(size: int) -> Array:
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may lack transparent huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(pages, np.uint8), _HUGE_PAGE)
+
+
+class Packing(Hashable, Protocol):
+    """A layout for a constant. Equal packings give equal results."""
+
+    def pack(self, values: Array, arena: Arena) -> Array: ...
+
+    def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array: ...
+
+
+class _RowMajor:
+    def pack(self, values: Array, arena: Arena) -> Array:
+        packed = arena.zeros(values.shape, values.dtype)
+        packed[...] = values
+        return packed
+
+    def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array:
+        return packed.reshape(shape)
+
+
+ROW_MAJOR = _RowMajor()
+
+
+def constant_keys(order: list[Tensor]) -> dict[Tensor, str]:
+    """The tensors that can be computed ahead of any run, each with a key for its contents."""
+    keys: dict[Tensor, str] = {}
+    held: dict[Tensor, int] = {}
+    for tensor in order:
+        if not (
+            all(x in keys for x in tensor.inputs) and can_compute(tensor) and _is_fixed(tensor)
+        ):
+            continue
+        size = cast(int, tensor.size)
+        source_size = sum(held[source] for source in tensor.inputs)
+        if isinstance(tensor, Constant):
+            keys[tensor], held[tensor] = tensor.key, size
+            continue
+        if isinstance(tensor, View | Reshape | Fill):
+            held[tensor] = source_size
+        elif max(cast(int, x.size) for x in (tensor, *tensor.inputs)) <= max(
+            source_size, _FREE_GROWTH
+        ):
+            held[tensor] = size
+        else:
+            continue
+        own = [
+            getattr(tensor, f.name) for f in fields(tensor) if f.name not in ("inputs", "origin")
+        ]
+        recipe = type(tensor).__name__, own, [keys[source] for source in tensor.inputs]
+        keys[tensor] = hashlib.sha256(repr(recipe).encode()).hexdigest()
+    return keys
+
+
+def _is_fixed(tensor: Tensor) -> bool:
+    numbers: list[object] = list(tensor.shape)
+    if isinstance(tensor, View):
+        numbers += [*tensor.offsets, *(step for terms in tensor.steps for _, step in terms)]
+    elif isinstance(tensor, Assemble):
+        numbers += [start for corner in tensor.corners for start in corner]
+    elif isinstance(tensor, Fill):
+        numbers.append(tensor.value)
+    return all(isinstance(number, int | float) for number in numbers)
+
+
+class Weights:
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._packed: dict[tuple[str, Packing], Array] = {}
+        self._readers: dict[Initializer, Callable[[], Array]] = {}
+
+    def packed(self, tensor: Tensor, key: str, packing: Packing = ROW_MAJOR) -> Array:
+        if (key, packing) not in self._packed:
+            try:
+                values = evaluate(tensor)
+            except Decline as error:
+                raise NxrtError(
+                    f"{tensor.origin.label if tensor.origin else ''}: {error}"
+                ) from None
+            packed = self._packed[key, packing] = packing.pack(values, self._arena)
+            self._remember_source(tensor, packed, packing)
+        return self._packed[key, packing]
+
+    def _remember_source(self, tensor: Tensor, packed: Array, packing: Packing) -> None:
+        """If `packed` holds a whole initializer, it can stand in for the original bytes."""
+        shape = fixed_shape(tensor) or ()
+        undo: list[tuple[tuple[int, ...] | None, tuple[int, ...]]] = []
+        while is_rearrangement(tensor):
+            order = None if isinstance(tensor, Reshape | Buffered) else permutation(tensor)
+            tensor = tensor.source
+            undo.append((order, fixed_shape(tensor) or ()))
+
+        def read() -> Array:
+            values = packing.unpack(packed, shape)
+            for order, source_shape in undo:
+                if order:
+                    values = values.squeeze().transpose(np.argsort(order))
+                values = values.reshape(source_shape)
+            return values
+
+        if isinstance(tensor, Constant) and (
+            packing is ROW_MAJOR or tensor.data not in self._readers
+        ):
+            self._readers[tensor.data] = read
+
+    def keep(self, initializer: Initializer) -> None:
+        """Make an initializer outlive ORT's copy, without holding its bytes twice."""
+        if initializer not in self._readers:
+            copy = ROW_MAJOR.pack(initializer.read(), self._arena)
+            self._readers[initializer] = lambda: copy
+        initializer.read = self._readers[initializer]

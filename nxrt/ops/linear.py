@@ -1,0 +1,36 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from nxrt import primitives as p
+from nxrt.errors import Decline, ShapeError
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+
+
+@op()
+def MatMul(a: Tensor, b: Tensor) -> Tensor:
+    return p.matmul(a, b)
+
+
+@op(since=7)
+def Gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if (a.rank, b.rank) != (2, 2):
+        raise ShapeError(f"A and B must be matrices, not of ranks {a.rank} and {b.rank}")
+    if not a.dtype.is_float and (alpha % 1 or beta % 1):
+        raise Decline("a fractional alpha or beta on integers is not supported")
+    y = p.matmul(p.transpose(a, (1, 0)) if transA else a, p.transpose(b, (1, 0)) if transB else b)
+    if alpha != 1:
+        y *= alpha
+    if c is not None and beta != 0:
+        y += p.broadcast_to(c if beta == 1 else c * beta, y.shape)
+    return y

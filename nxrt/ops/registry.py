@@ -1,0 +1,76 @@
+"""Finds the function that lowers a node.
+
+An op is one function with the op's name. Inputs are positional, None when omitted; attributes
+are keyword-only, with the specification's defaults. A keyword `node` receives the node itself.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from nxrt.errors import Decline
+from nxrt.graph import Node
+from nxrt.primitives import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A later version of an op may mean something else, so it is declined until someone has read it.
+NEWEST_VERSION = {"": 29, "ai.onnx.ml": 5, "com.microsoft": 1}
+
+
+@dataclass(frozen=True)
+class Op:
+    since: int
+    function: Callable[..., Any]
+    signature: inspect.Signature
+
+    def lower(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+        parameters = self.signature.parameters
+        attributes = dict(node.attributes)
+        for name in attributes:
+            if name not in parameters or parameters[name].kind != inspect.Parameter.KEYWORD_ONLY:
+                raise Decline(f"its attribute {name!r} is not supported")
+        if "node" in parameters:
+            attributes["node"] = node
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        try:
+            bound = self.signature.bind(*given, **attributes)
+        except TypeError as error:
+            raise Decline(f"its inputs or attributes are not supported: {error}") from None
+        for name, value in bound.arguments.items():
+            if value is None and parameters[name].default is not None:
+                raise Decline(f"its input {name!r} is missing")
+        outputs = self.function(*given, **attributes)
+        return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+
+OPS: dict[tuple[str, str], list[Op]] = {}
+
+
+def op(name: str = "", *, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+    """Register a function for the versions of an op from `since` until the next registered."""
+
+    def register(function: Function) -> Function:
+        versions = OPS.setdefault((domain, name or function.__name__), [])
+        versions.append(Op(since, function, inspect.signature(function)))
+        versions.sort(key=lambda entry: -entry.since)
+        return function
+
+    return register
+
+
+def find(node: Node) -> Op:
+    versions = OPS.get((node.domain, node.op_type))
+    full_name = f"{node.domain}.{node.op_type}".lstrip(".")
+    if not versions:
+        raise Decline(f"nxrt has no lowering for {full_name}")
+    if node.version <= NEWEST_VERSION.get(node.domain, node.version):
+        for entry in versions:
+            if entry.since <= node.version:
+                return entry
+    raise Decline(f"version {node.version} of {full_name} is not supported: change the opset")

@@ -1,0 +1,235 @@
+"""Computes primitives with NumPy, ahead of any run: folded constants and control tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from nxrt.dtypes import Array, DType
+from nxrt.errors import Decline, ShapeError
+from nxrt.primitives.operations import OPERATIONS, identity_of
+from nxrt.primitives.tensor import (
+    Assemble,
+    Buffered,
+    Constant,
+    Fill,
+    Input,
+    Iota,
+    Map,
+    Reduce,
+    Reshape,
+    Take,
+    Tensor,
+    View,
+    walk,
+)
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim, Expr
+from nxrt.shape.guards import assume, pin, require
+
+_MAX_CONTROL_ELEMENTS = 256
+
+
+class DataDependent(Decline):
+    """A control tensor is computed from data, so its value is not there when a run starts."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__("a control input is computed from data inside the same partition")
+        self.tensor = tensor
+
+
+def can_compute(tensor: Tensor) -> bool:
+    """Whether `compute` handles this primitive, given its inputs."""
+    if isinstance(tensor, Constant | Iota | View | Reshape | Buffered | Take | Assemble):
+        return True
+    if any(x.dtype.is_raw_bits for x in (tensor, *tensor.inputs)):
+        return False
+    if isinstance(tensor, Map):
+        return tensor.op in ("convert", "check") or OPERATIONS[tensor.op].numeric is not None
+    return isinstance(tensor, Fill | Reduce)
+
+
+def _pinned(array: Array, dtype: DType) -> Array:
+    if array.dtype != object:
+        return array
+    numbers = [pin(item) for item in array.flat]
+    return np.array(numbers, np.int64).reshape(array.shape).astype(dtype.storage)
+
+
+def _as_dims(array: Array) -> Array:
+    return array if array.dtype == object else array.astype(np.int64).astype(object)
+
+
+def _elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
+    columns = [_as_dims(array).flat for array in arrays]
+    result = np.empty(arrays[0].size, object)
+    result[:] = [function(*row) for row in zip(*columns, strict=True)]
+    return result.reshape(arrays[0].shape)
+
+
+def _symbolic_map(tensor: Map, arrays: list[Array]) -> Array | None:
+    """Integer arithmetic on sizes, or None if the operation needs plain numbers."""
+    dtypes = {x.dtype for x in (tensor, *tensor.inputs)}
+    if not dtypes <= {DType.int64, DType.int32, DType.bool_}:
+        return None
+    if tensor.op == "check":
+        for valid in _as_dims(arrays[1]).flat:
+            require(valid, tensor.detail)
+        return arrays[0]
+    function = OPERATIONS[tensor.op].symbolic
+    if tensor.op == "convert":
+        function = (lambda x: 1 - dim.equal(x, 0)) if tensor.dtype is DType.bool_ else (lambda x: x)
+    is_logic = tensor.op.startswith(("bitwise", "invert"))
+    if function is None or (is_logic and tensor.dtype is not DType.bool_):
+        return None
+    result = _elementwise(function, *arrays)
+    if tensor.dtype is DType.int32:
+        fits = (dim.both(dim.at_most(-(2**31), x), dim.less(x, 2**31)) for x in result.flat)
+        if not all(map(assume, fits)):
+            return None
+    return result
+
+
+def _map(tensor: Map, arrays: list[Array]) -> Array:
+    if any(array.dtype == object for array in arrays):
+        if (result := _symbolic_map(tensor, arrays)) is not None:
+            return result
+        arrays = [_pinned(a, x.dtype) for a, x in zip(arrays, tensor.inputs, strict=True)]
+    if tensor.op == "check" and not arrays[1].all():
+        raise ShapeError(tensor.detail)
+    function = OPERATIONS[tensor.op].numeric
+    if function is None:
+        return arrays[0].astype(tensor.dtype.storage, copy=False)
+    wide = [a.astype(np.float32) if a.dtype == np.float16 else a for a in arrays]
+    return np.asarray(function(*wide)).astype(tensor.dtype.storage, copy=False)
+
+
+def _view(tensor: View, source: Array, shape: tuple[int, ...]) -> Array:
+    if 0 in shape:
+        return np.empty(shape, source.dtype)
+    strides = [0] * len(shape)
+    for source_stride, terms in zip(source.strides, tensor.steps, strict=True):
+        for axis, step in terms:
+            strides[axis] += source_stride * pin(step) if shape[axis] > 1 else 0
+    corner: Any = tuple(slice(pin(offset), None) for offset in tensor.offsets)
+    return np.lib.stride_tricks.as_strided(source[(*corner, ...)], shape, strides, writeable=False)
+
+
+def _reduce(tensor: Reduce, source: Array, shape: tuple[int, ...]) -> Array:
+    operation, start = OPERATIONS[tensor.op], identity_of(tensor.op, tensor.dtype)
+    if source.dtype == object and tensor.dtype is DType.int64:
+        function: Any = np.frompyfunc(cast(Any, operation.symbolic), 2, 1)
+        for axis in tensor.axes:
+            source = function.reduce(source, axis, keepdims=True, initial=start)
+        return source
+    source = _pinned(source, tensor.dtype)
+    wide = source.astype(np.float64) if tensor.dtype.is_float else source
+    result = cast(Any, operation.numeric).reduce(wide, tensor.axes, initial=start)
+    return np.asarray(result).astype(tensor.dtype.storage).reshape(shape)
+
+
+def _input(tensor: Input, shape: tuple[int, ...]) -> Array:
+    elements = np.empty(int(np.prod(shape)), object)
+    elements[:] = [tensor.element(index) for index in range(elements.size)]
+    if tensor.dtype in (DType.int64, DType.int32):
+        return elements.reshape(shape)
+    bits = _pinned(elements, DType.int64).astype(f"i{tensor.dtype.itemsize}")
+    return bits.view(tensor.dtype.storage).reshape(shape)
+
+
+def compute(tensor: Tensor, arrays: list[Array]) -> Array:
+    """One primitive from its inputs' values. An array of objects holds `Dim`s."""
+    shape = tuple(map(pin, tensor.shape))
+    match tensor:
+        case Constant():
+            return tensor.data.read()
+        case Input():
+            return _input(tensor, shape)
+        case Fill(value=Expr() as size):
+            single = np.array(size, object)
+            is_size = tensor.dtype in (DType.int64, DType.int32, DType.bool_)
+            return np.broadcast_to(single if is_size else _pinned(single, tensor.dtype), shape)
+        case Fill():
+            return np.broadcast_to(np.array(tensor.value, tensor.dtype.storage), shape)
+        case Iota():
+            return np.arange(shape[0], dtype=np.int64)
+        case View():
+            return _view(tensor, arrays[0], shape)
+        case Reshape() | Buffered():
+            return arrays[0].reshape(shape)
+        case Map():
+            return _map(tensor, arrays)
+        case Reduce():
+            return _reduce(tensor, arrays[0], shape)
+        case Take():
+            # The added axis keeps a single element an array.
+            indices = tuple(_pinned(index, DType.int64)[None] for index in arrays[1:])
+            return arrays[0][indices].reshape(shape)
+    assert isinstance(tensor, Assemble)
+    symbolic = any(array.dtype == object for array in arrays)
+    whole = np.empty(shape, object if symbolic else tensor.dtype.storage)
+    for corner, piece in zip(tensor.corners, arrays, strict=True):
+        region = (slice(pin(c), pin(c) + n) for c, n in zip(corner, piece.shape, strict=True))
+        whole[tuple(region)] = _as_dims(piece) if symbolic else piece
+    return whole
+
+
+def evaluate(root: Tensor) -> Array:
+    """The value of a tensor that depends only on constants, sizes and small inputs."""
+    order = walk([root])
+    for tensor in order:
+        is_small = not isinstance(tensor.size, int) or tensor.size <= _MAX_CONTROL_ELEMENTS
+        if not (is_small if isinstance(tensor, Input) else can_compute(tensor)):
+            raise DataDependent(root)
+    if any(isinstance(t, Input) for t in order) and not _is_control_arithmetic(order):
+        raise DataDependent(root)
+    values: dict[Tensor, Array] = {}
+    last_use = {source: tensor for tensor in order for source in tensor.inputs}
+    with np.errstate(all="ignore"):
+        for tensor in order:
+            values[tensor] = compute(tensor, [values[source] for source in tensor.inputs])
+            for source in set(tensor.inputs):
+                if last_use[source] is tensor:
+                    del values[source]
+    return values[root]
+
+
+def _is_control_arithmetic(order: list[Tensor]) -> bool:
+    """Whether inputs are only moved about or are small integer tensors, rather than data."""
+    return all(isinstance(t, Input | View | Reshape) for t in order) or all(
+        isinstance(t.size, int) and t.dtype in (DType.int64, DType.int32)
+        for t in order
+        if isinstance(t, Input)
+    )
+
+
+def dims_of(tensor: Tensor) -> list[Dim]:
+    """The elements of an integer control tensor. Any values share one variant."""
+    return list(_as_dims(evaluate(tensor)).flat)
+
+
+def value_of(tensor: Tensor) -> Array:
+    """A control tensor as plain numbers. Each new value costs a variant: prefer `dims_of`."""
+    if tensor.dtype.is_raw_bits:
+        raise Decline(f"a control input of type {tensor.dtype} is not supported")
+    return _pinned(evaluate(tensor), tensor.dtype)
+
+
+def ints_of(tensor: Tensor) -> list[int]:
+    return [int(item) for item in value_of(tensor).flat]
+
+
+def known_scalar(tensor: Tensor) -> float | None:
+    """The one number that a constant tensor holds everywhere, if that is plain to see."""
+    while isinstance(tensor, View | Reshape):
+        tensor = tensor.source
+    if isinstance(tensor, Fill):
+        return None if isinstance(tensor.value, Expr) else tensor.value
+    if isinstance(tensor, Constant) and tensor.size == 1:
+        data = tensor.data.read()
+        if tensor.dtype is DType.bfloat16:
+            return float((data.astype(np.uint32) << 16).view(np.float32).item())
+        return None if tensor.dtype.is_raw_bits else cast(float, data.item())
+    return None

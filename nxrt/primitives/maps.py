@@ -1,0 +1,130 @@
+"""Builders for values, elementwise maps, indexed loads and reductions."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from nxrt import dtypes
+from nxrt.dtypes import DType
+from nxrt.errors import Decline
+from nxrt.graph import Initializer
+from nxrt.primitives import views
+from nxrt.primitives.operations import OPERATIONS
+from nxrt.primitives.tensor import Constant, Fill, Iota, Map, Operand, Reduce, Take, Tensor
+from nxrt.shape.dim import Dim, Expr
+from nxrt.shape.rules import broadcast_shapes, normalize_axes
+
+
+def full(shape: Sequence[Dim], value: Dim | float, dtype: DType) -> Tensor:
+    """A literal keeps float32's precision in a narrow float type, as registers do."""
+    if not isinstance(value, Expr):
+        with np.errstate(over="ignore"):
+            value = dtype.compute.storage.type(value).item()
+    return Fill(dtype, tuple(shape), (), value)
+
+
+def constant(values: npt.ArrayLike, dtype: DType | None = None) -> Tensor:
+    """A table that an op brings along. For bfloat16 and float8, pass the bits."""
+    array = np.array(values, None if dtype is None else dtype.storage)
+    dtype = dtype or dtypes.from_numpy(array.dtype)
+    key = f"table {dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
+    return Constant(dtype, array.shape, (), key, Initializer(dtype, array.shape, lambda: array))
+
+
+def sizes(dims: Sequence[Dim]) -> Tensor:
+    """Sizes as an int64 vector."""
+    if all(isinstance(size, int) for size in dims):
+        return constant(np.array(dims, np.int64))
+    return views.concatenate([full((1,), size, DType.int64) for size in dims], 0)
+
+
+def iota(length: Dim, axis: int = 0, rank: int = 1) -> Tensor:
+    """The int64 indices of an axis, shaped to broadcast along it."""
+    return views.along(Iota(DType.int64, (length,), ()), axis, rank)
+
+
+def _aligned(operands: Sequence[Operand]) -> list[Tensor]:
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    dtype = tensors[0].dtype
+    if any(tensor.dtype is not dtype for tensor in tensors):
+        raise Decline(f"its inputs mix the types {[tensor.dtype for tensor in tensors]}")
+    return [x if isinstance(x, Tensor) else full((), x, dtype) for x in operands]
+
+
+def _map(op: str, dtype: DType, inputs: Sequence[Tensor], detail: str = "") -> Tensor:
+    shape = broadcast_shapes(*(x.shape for x in inputs))
+    return Map(dtype, shape, tuple(views.broadcast_to(x, shape) for x in inputs), op, detail)
+
+
+def apply(op: str, *operands: Operand) -> Tensor:
+    """An operation from `OPERATIONS`. Numbers take the type of the tensors beside them."""
+    inputs = _aligned(operands)
+    dtype = inputs[0].dtype
+    if op in ("divide", "fmod") and not dtype.is_float:
+        inputs[1] = check(inputs[1], apply("not_equal", inputs[1], 0), "integer division by zero")
+    return _map(op, DType.bool_ if OPERATIONS[op].gives_bool else dtype, inputs)
+
+
+def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+    branches = _aligned((if_true, if_false))
+    return _map("where", branches[0].dtype, (condition, *branches))
+
+
+def equal(a: Operand, b: Operand) -> Tensor:
+    return apply("equal", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    return apply("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    return apply("minimum", a, b)
+
+
+def cast(x: Tensor, dtype: DType, rounding: str = "") -> Tensor:
+    """`rounding` picks a variant of narrowing, such as "saturating" for a float8 type."""
+    return x if x.dtype is dtype and not rounding else _map("convert", dtype, (x,), rounding)
+
+
+def check(x: Tensor, valid: Tensor, message: str) -> Tensor:
+    """`x`, but the run fails with `message` if `valid` is false for an element that it uses."""
+    return _map("check", x.dtype, (x, valid), message)
+
+
+def checked_index(index: Tensor, length: Dim) -> Tensor:
+    """An ONNX index, which may count from the end, as one that is safe for `take`."""
+    index = cast(index, DType.int64)
+    index = check(index, (index >= -length) & (index < length), "an index is out of range")
+    return where(index < 0, index + length, index)
+
+
+def take(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """`x[indices]`, with one int64 index for each axis. They broadcast and must be in range.
+
+    An index that is a plain `iota` costs nothing, and keeps the loads along it contiguous.
+    """
+    shape = broadcast_shapes(*(index.shape for index in indices))
+    spread = [views.broadcast_to(index, shape) for index in indices]
+    return Take(x.dtype, shape, (views.buffered(x, whole_axes=x.rank), *spread))
+
+
+def take_along(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """`take` with indices, of the rank of `x`, for some axes; the others run straight through."""
+    return take(
+        x, [indices[d] if d in indices else iota(n, d, x.rank) for d, n in enumerate(x.shape)]
+    )
+
+
+def reduce(op: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    """Fold with "add", "multiply", "maximum", "minimum" or "larger", which passes over NaN."""
+    axes = normalize_axes(axes, x.rank)
+    folded = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    if folded:
+        shape = tuple(1 if d in folded else size for d, size in enumerate(x.shape))
+        x = Reduce(x.dtype, shape, (x,), op, folded)
+    return x if keep else views.squeeze(x, axes)

@@ -1,0 +1,223 @@
+"""The primitives: lazy tensors that form a graph. Build them with this package's functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nxrt.dtypes import DType
+from nxrt.graph import Initializer, Node
+from nxrt.shape.dim import Dim, Shape, product
+from nxrt.shape.window import Window
+
+
+def _operator(op: str, swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    def method(self: Tensor, other: Operand) -> Tensor:
+        from nxrt.primitives.maps import apply
+
+        return apply(op, other, self) if swap else apply(op, self, other)
+
+    return method
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """Operators broadcast as NumPy's do. `==` is identity: compare values with `equal`."""
+
+    dtype: DType
+    shape: Shape
+    inputs: tuple[Tensor, ...]
+    origin: Node | None = field(default=None, kw_only=True)
+    """The ONNX node that it came from."""
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    __xor__ = _operator("bitwise_xor")
+    __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
+
+    def __neg__(self) -> Tensor:
+        return Map(self.dtype, self.shape, (self,), "negative")
+
+    def __invert__(self) -> Tensor:
+        return Map(self.dtype, self.shape, (self,), "invert")
+
+    def __abs__(self) -> Tensor:
+        return Map(self.dtype, self.shape, (self,), "absolute")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value: compare it with None, or use where()")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.dtype}{list(self.shape)}>"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def source(self) -> Tensor:
+        return self.inputs[0]
+
+
+Operand = Tensor | Dim | float
+
+
+@dataclass(eq=False, repr=False)
+class Input(Tensor):
+    position: int
+    element: Callable[[int], Dim]
+    """The bits of one element as a symbol, for an op that takes this as a control tensor."""
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Tensor):
+    key: str
+    """Equal keys mean equal contents, across the variants of a partition."""
+    data: Initializer
+
+
+@dataclass(eq=False, repr=False)
+class Fill(Tensor):
+    """One number everywhere: a literal in the kernel, or a size."""
+
+    value: Dim | float
+
+
+@dataclass(eq=False, repr=False)
+class Iota(Tensor):
+    """0, 1, 2 and so on, as int64."""
+
+
+@dataclass(eq=False, repr=False)
+class View(Tensor):
+    """Element `i` is the source's at `offsets[d] + sum(step * i[axis] for axis, step in steps[d])`.
+
+    That covers transposes, slices, broadcasts, diagonals and sliding windows.
+    """
+
+    offsets: Shape
+    steps: tuple[tuple[tuple[int, Dim], ...], ...]
+
+
+@dataclass(eq=False, repr=False)
+class Reshape(Tensor):
+    pass
+
+
+@dataclass(eq=False, repr=False)
+class Map(Tensor):
+    """An elementwise operation on inputs of its own shape."""
+
+    op: str
+    detail: str = ""
+    """The message of a `check`, or the rounding of a `convert`."""
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(Tensor):
+    """Folds `axes` down to size 1 with an elementwise operation."""
+
+    op: str
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Take(Tensor):
+    """An indexed load: the source, then one int64 index of this shape for each source axis."""
+
+
+@dataclass(eq=False, repr=False)
+class Assemble(Tensor):
+    """Inputs laid side by side, each from its corner, so as to cover the whole."""
+
+    corners: tuple[Shape, ...]
+    dense: bool = False
+    """Whether it must be stored in row-major order."""
+
+
+@dataclass(eq=False, repr=False)
+class Buffered(Tensor):
+    """The source, held in memory because a kernel reads it through a pointer."""
+
+    whole_axes: int
+    """How many of the last axes must each have a single stride."""
+    dense_axes: int
+    """How many of the last axes must be contiguous in row-major order."""
+
+
+@dataclass(eq=False, repr=False)
+class MatMul(Tensor):
+    """`[*batch, *rows, *depth]` times `[*batch, *depth, n]` gives `[*batch, *rows, n]`."""
+
+    batch_rank: int
+    depth_rank: int
+
+
+@dataclass(eq=False, repr=False)
+class Conv(Tensor):
+    """`[n, c, *space]` with weights `[m, c / groups, *window]`, padded with zeros."""
+
+    windows: tuple[Window, ...]
+    groups: int
+
+
+@dataclass(eq=False, repr=False)
+class Scores(Tensor):
+    """Stands for `query @ key` inside the logits of an `Attention`."""
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Tensor):
+    """`softmax(logits) @ value`. The inputs are query, key, value and logits.
+
+    The logits are an elementwise function of one `Scores` tensor, and are never stored.
+    """
+
+    zero_nan: bool
+    """Whether probabilities that would be NaN, as in a fully masked row, count as 0."""
+
+
+@dataclass(eq=False, repr=False)
+class Call(Tensor):
+    """A hand-written kernel, for what fits no other primitive. `Result` picks its outputs."""
+
+    kernel: str
+    """`module:factory` under the device's kernel package."""
+    options: Mapping[str, Any]
+    results: tuple[tuple[DType, Shape], ...]
+    numbers: tuple[Dim | tuple[Dim, ...], ...]
+    items: Dim
+    cycles: Dim
+    errors: tuple[str, ...]
+    updates: int
+    """How many leading inputs are copied into the leading results instead of being passed."""
+
+
+@dataclass(eq=False, repr=False)
+class Result(Tensor):
+    position: int
+
+
+def walk(roots: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:
+    """The tensors that `roots` need, inputs first, leaving out those that `stop` accepts."""
+    order: list[Tensor] = []
+    seen: set[Tensor] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        tensor, finished = stack.pop()
+        if finished:
+            order.append(tensor)
+        elif tensor not in seen and not stop(tensor):
+            seen.add(tensor)
+            stack.append((tensor, True))
+            stack.extend((source, False) for source in reversed(tensor.inputs))
+    return order

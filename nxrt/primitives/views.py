@@ -1,0 +1,204 @@
+"""Ways to rearrange a tensor. Views copy nothing: they end up as strides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from nxrt.errors import ShapeError
+from nxrt.primitives.tensor import Assemble, Buffered, Fill, Reshape, Tensor, View
+from nxrt.shape.dim import Dim, Shape, either, equal
+from nxrt.shape.guards import require
+from nxrt.shape.rules import normalize_axes, normalize_axis, same_size
+from nxrt.shape.window import Window
+
+
+def view(
+    x: Tensor,
+    shape: Sequence[Dim],
+    steps: Sequence[Mapping[int, Dim]],
+    offsets: Sequence[Dim] | None = None,
+) -> Tensor:
+    """Index axis `d` of `x` by `offsets[d] + sum(step * i[axis])` over `steps[d]`.
+
+    The caller keeps those indices in range.
+    """
+    shape, offsets = tuple(shape), tuple(offsets or (0,) * x.rank)
+    if isinstance(x, Fill):
+        return Fill(x.dtype, shape, (), x.value)
+    if isinstance(x, View):
+        composed: list[dict[int, Dim]] = [{} for _ in x.steps]
+        for total, terms in zip(composed, x.steps, strict=True):
+            for middle, outer_step in terms:
+                for axis, step in steps[middle].items():
+                    total[axis] = total.get(axis, 0) + outer_step * step
+        offsets = tuple(
+            offset + sum(step * offsets[middle] for middle, step in terms)
+            for offset, terms in zip(x.offsets, x.steps, strict=True)
+        )
+        x, steps = x.source, composed
+    kept = tuple(
+        tuple((axis, step) for axis, step in sorted(row.items()) if step != 0 and shape[axis] != 1)
+        for row in steps
+    )
+    unmoved = tuple(() if size == 1 else ((axis, 1),) for axis, size in enumerate(shape))
+    if shape == x.shape and kept == unmoved and all(offset == 0 for offset in offsets):
+        return x
+    return View(x.dtype, shape, (x,), offsets, kept)
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    order = normalize_axes(order, x.rank)
+    if len(order) != x.rank:
+        raise ShapeError(f"{list(order)} is no permutation of {x.rank} axes")
+    return view(x, [x.shape[d] for d in order], [{order.index(d): 1} for d in range(x.rank)])
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.rank))
+    order.insert(normalize_axis(destination, x.rank), order.pop(normalize_axis(source, x.rank)))
+    return transpose(x, order)
+
+
+def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    shape, added = tuple(shape), len(shape) - x.rank
+    if x.shape == shape:
+        return x
+    require(int(added >= 0), "cannot broadcast {} to {}", x.shape, shape)
+    steps: list[dict[int, Dim]] = []
+    for axis, size in enumerate(x.shape, added):
+        legal = either(equal(size, shape[axis]), equal(size, 1))
+        require(legal, "cannot broadcast {} to {}", x.shape, shape)
+        # Whether a symbolic size is 1, and so repeats, shows only at run time.
+        steps.append({axis: 1 if size == shape[axis] else 1 - equal(size, 1)})
+    return view(x, shape, steps)
+
+
+def with_shape(x: Tensor, shape: Sequence[Dim], what: str = "an input") -> Tensor:
+    """Require `x` to have this shape, and let later rules see it in those terms."""
+    details = what, x.shape, tuple(shape)
+    require(int(x.rank == len(shape)), "{} has shape {} but must have {}", *details)
+    for size, wanted in zip(x.shape, shape, strict=True):
+        require(equal(size, wanted), "{} has shape {} but must have {}", *details)
+    return view(x, shape, [{axis: 1} for axis in range(x.rank)])
+
+
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """To a shape that the caller knows to hold as many elements."""
+    shape = tuple(shape)
+    if isinstance(x, Reshape):
+        x = x.source
+    before, after = ([d for d, size in enumerate(s) if size != 1] for s in (x.shape, shape))
+    if isinstance(x, Fill) or [x.shape[d] for d in before] == [shape[d] for d in after]:
+        moved = dict(zip(before, after, strict=False))
+        return view(x, shape, [{moved[d]: 1} if d in moved else {} for d in range(x.rank)])
+    return Reshape(x.dtype, shape, (x,))
+
+
+def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    rank = x.rank + len(axes)
+    new, sizes = normalize_axes(axes, rank), iter(x.shape)
+    return reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    gone = normalize_axes(axes, x.rank)
+    x = with_shape(x, [1 if d in gone else size for d, size in enumerate(x.shape)])
+    return reshape(x, [size for d, size in enumerate(x.shape) if d not in gone])
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector shaped so as to broadcast along `axis` of a tensor of this rank."""
+    return reshape(x, [x.size if d == axis % rank else 1 for d in range(rank)])
+
+
+def narrow(x: Tensor, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Tensor:
+    """`length` elements along `axis`, which the caller knows to be in range."""
+    axis = normalize_axis(axis, x.rank)
+    return view(
+        x,
+        (*x.shape[:axis], length, *x.shape[axis + 1 :]),
+        [{d: step if d == axis else 1} for d in range(x.rank)],
+        [start if d == axis else 0 for d in range(x.rank)],
+    )
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis = normalize_axis(axis, parts[0].rank)
+    shape, problem = list(parts[0].shape), f"cannot join shapes {{}} along axis {axis}"
+    shapes = [part.shape for part in parts]
+    for part in parts:
+        require(int(part.rank == len(shape)), problem, shapes)
+        for d, size in enumerate(part.shape):
+            shape[d] = 0 if d == axis else same_size(shape[d], size, problem, shapes)
+    pieces, corners = [], []
+    for part in parts:
+        if part.shape[axis] != 0:
+            pieces.append(with_shape(part, (*shape[:axis], part.shape[axis], *shape[axis + 1 :])))
+            corners.append(tuple(shape[axis] if d == axis else 0 for d in range(len(shape))))
+            shape[axis] += part.shape[axis]
+    if len(pieces) < 2:
+        return pieces[0] if pieces else Fill(parts[0].dtype, tuple(shape), (), 0)
+    return Assemble(parts[0].dtype, tuple(shape), tuple(pieces), tuple(corners))
+
+
+def pad(
+    x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: Tensor | float = 0, dense: bool = False
+) -> Tensor:
+    """Add `(before, after)` copies of a scalar, neither count negative, on each axis."""
+    if all(width == (0, 0) for width in widths):
+        return buffered(x, dense_axes=1) if dense else x
+    filler = value if isinstance(value, Tensor) else Fill(x.dtype, (), (), value)
+    shape = tuple(size + a + b for size, (a, b) in zip(x.shape, widths, strict=True))
+    start = tuple(before for before, _ in widths)
+    pieces, corners = [x], [start]
+    for axis, (before, after) in enumerate(widths):
+        for offset, width in ((0, before), (before + x.shape[axis], after)):
+            if width != 0:
+                pieces.append(broadcast_to(filler, (*x.shape[:axis], width, *shape[axis + 1 :])))
+                corners.append((*start[:axis], offset, *(0,) * (x.rank - axis - 1)))
+    return Assemble(x.dtype, shape, tuple(pieces), tuple(corners), dense)
+
+
+def sliding_windows(
+    x: Tensor, first_axis: int, windows: Sequence[Window], value: float = 0, dense: bool = False
+) -> Tensor:
+    """Turn the spatial axes, from `first_axis` on, into positions followed by window axes."""
+    count, end = len(windows), first_axis + len(windows)
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    steps: list[dict[int, Dim]] = [{d if d < end else d + count: 1} for d in range(x.rank)]
+    for axis, window in enumerate(windows, first_axis):
+        widths[axis] = window.before, window.overhang(x.shape[axis])
+        steps[axis] = {axis: window.stride, axis + count: window.dilation}
+    positions, sizes = [w.count for w in windows], [w.size for w in windows]
+    shape = (*x.shape[:first_axis], *positions, *sizes, *x.shape[end:])
+    return view(pad(x, widths, value, dense), shape, steps)
+
+
+def buffered(x: Tensor, whole_axes: int = 0, dense_axes: int = 0) -> Tensor:
+    return Buffered(x.dtype, x.shape, (x,), max(whole_axes, dense_axes), dense_axes)
+
+
+def permutation(x: Tensor) -> tuple[int, ...] | None:
+    """If `x` only reorders its source's axes: those of them longer than 1, in the new order."""
+    if not isinstance(x, View):
+        return None
+    sources: dict[int, int] = {}
+    for d, (size, offset, terms) in enumerate(zip(x.source.shape, x.offsets, x.steps, strict=True)):
+        if size != 1:
+            if offset != 0 or len(terms) != 1 or terms[0][1] != 1 or x.shape[terms[0][0]] != size:
+                return None
+            sources[terms[0][0]] = d
+    order = tuple(sources[axis] for axis in sorted(sources))
+    counts = {len(order), *(sum(size != 1 for size in t.shape) for t in (x, x.source))}
+    return order if len(counts) == 1 else None
+
+
+def is_rearrangement(x: Tensor) -> bool:
+    """Whether `x` holds each element of its source exactly once."""
+    return isinstance(x, Reshape | Buffered) or permutation(x) is not None
+
+
+def fixed_shape(x: Tensor) -> tuple[int, ...] | None:
+    shape: Shape = x.shape
+    return cast(tuple[int, ...], shape) if all(isinstance(size, int) for size in shape) else None

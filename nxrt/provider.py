@@ -1,0 +1,57 @@
+"""The CPU provider of one session: claims nodes, then compiles the partitions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from nxrt import target
+from nxrt.compiler.partition import Declined, find_claims
+from nxrt.compiler.weights import Arena
+from nxrt.graph import Graph, ValueType
+from nxrt.options import Options
+from nxrt.runtime.partition import Partition
+from nxrt.runtime.slots import RunSlots
+
+
+class Provider:
+    def __init__(
+        self, options: Options, session_config: Mapping[str, str], log: Callable[[str], None]
+    ) -> None:
+        self._options, self._log = options, log
+        self._target = target.host()
+        self._slots, self._arena = RunSlots(), Arena()
+        self._types: dict[tuple[str, str], ValueType] = {}
+        """What lowering found out about each partition's inputs, by reading op and name."""
+        self.declined: list[Declined] = []
+        self.partitions: list[Partition] = []
+
+    def claim(self, graph: Graph) -> list[list[int]]:
+        claims = find_claims(graph, take_all=self._options.claim == "all")
+        self.declined = [each for each in claims.declined if not each.node.assigned_to]
+        for each in self.declined:
+            self._log(f"nxrt declined {each.node.label}: {each.reason}")
+        for node in (node for nodes in claims.partitions for node in nodes):
+            self._types.update({(node.label, name): claims.types[name] for name in node.reads})
+        positions = {node: position for position, node in enumerate(graph.nodes)}
+        return [[positions[node] for node in nodes] for nodes in claims.partitions]
+
+    def compile(self, graphs: Sequence[Graph]) -> list[Partition]:
+        built = [
+            Partition(self._with_types(graph), self._target, self._slots, self._arena)
+            for graph in graphs
+        ]
+        self._types.clear()
+        self.partitions += built
+        return built
+
+    def _with_types(self, graph: Graph) -> Graph:
+        """ORT often knows less about a value than the nodes that produce it told us."""
+        inputs = set(graph.inputs)
+        known = {
+            name: self._types[node.label, name]
+            for node in graph.nodes
+            for name in node.reads
+            if name in inputs and (node.label, name) in self._types
+        }
+        return dataclasses.replace(graph, types=graph.types | known)

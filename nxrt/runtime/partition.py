@@ -1,0 +1,140 @@
+"""One fused node: its variants, and the native state through which ORT runs them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from nxrt import bytecode
+from nxrt.abi import api, guard
+from nxrt.bytecode import Event, Fed, State
+from nxrt.compiler import cpu
+from nxrt.compiler.lowering import Feed, lower_graph
+from nxrt.compiler.steps import Kernel
+from nxrt.compiler.weights import Arena, Weights
+from nxrt.dtypes import DType
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph
+from nxrt.runtime import cache
+from nxrt.runtime.program import Program, assemble
+from nxrt.runtime.slots import LIBC, RunSlots
+from nxrt.shape.guards import NeedsValue
+from nxrt.target import Target, core_count
+
+MAX_VARIANTS = 64
+"""Beyond this many, the oldest but the first is dropped, and built again if it is needed."""
+
+COMPUTE = Kernel("executor:compute", (None, DType.int64, None), 3, framed=False)
+RUN_TASK = Kernel("executor:run_task", (DType.int64, None), 2, framed=False)
+
+
+class Variant:
+    """A program, linked to kernels and weights in this process."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program = program
+        self._registers = program.registers.copy()
+        addresses = cache.addresses(program.kernels.values(), target)
+        for register, kernel in program.kernels.items():
+            self._registers[register] = addresses[kernel]
+        for register, weight in program.weights.items():
+            self._registers[register] = weight.ctypes.data
+        self.header = np.zeros(len(bytecode.Variant), np.int64)
+        self.header[bytecode.Variant.CODE] = program.code.ctypes.data
+        self.header[bytecode.Variant.REGISTERS] = self._registers.ctypes.data
+        self.header[bytecode.Variant.REGISTER_COUNT] = self._registers.size
+        self.address: int = self.header.ctypes.data
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_int64 * count).from_address(address)) if count else []
+
+
+def _read_feed(entry: int, dtype: DType | None) -> Feed:
+    assert dtype is not None
+    words, width = _words(entry, Fed.WORDS), dtype.itemsize
+
+    def element(index: int) -> int:
+        raw = ctypes.string_at(words[Fed.DATA] + index * width, width)
+        return int.from_bytes(raw, "little", signed=True)
+
+    return Feed(tuple(_words(words[Fed.SHAPE], words[Fed.RANK])), element)
+
+
+class Partition:
+    def __init__(self, graph: Graph, target: Target, slots: RunSlots, arena: Arena) -> None:
+        """Copies what it needs of the graph's constants before it returns."""
+        self.graph, self.target = graph, target
+        self.variants: list[Variant] = []
+        self._retired: list[Variant] = []
+        self._slots, self._weights = slots, Weights(arena)
+        self._lock = threading.Lock()
+
+        # A weak reference, so that the weights go with the session and not at the next collection.
+        this = weakref.proxy(self)
+        self._callback = guard.status_callback(lambda *words: this._report(*words), 4)
+        executor = cache.addresses((COMPUTE, RUN_TASK), target)
+        self._state = np.zeros(len(State), np.int64)
+        self._state[State.INPUT_COUNT], self._state[State.CORES] = len(graph.inputs), core_count()
+        self._state[State.SLOTS], self._state[State.REPORT] = slots.address, self._callback.address
+        self._state[State.RUN_TASK] = executor[RUN_TASK]
+        for word in list(State)[State.RUN_TASK + 1 :]:
+            in_ort = word.name[0].isupper()
+            self._state[word] = (
+                api.function_address(word.name)
+                if in_ort
+                else ctypes.cast(LIBC[word.name], ctypes.c_void_p).value
+            )
+        self.compute: int = executor[COMPUTE]
+        self.state: int = self._state.ctypes.data
+
+        with contextlib.suppress(NeedsValue):
+            self._add_variant(None)
+        for initializer in graph.constants.values():
+            self._weights.keep(initializer)
+
+    def _add_variant(self, feeds: Sequence[Feed] | None) -> None:
+        lowered = lower_graph(self.graph, feeds)
+        waves = cpu.plan(lowered.outputs, self._weights, self.target)
+        variant = Variant(assemble(lowered, waves), self.target)
+        if self._slots.busy <= 1:
+            # No other run can be inside a variant that was unlinked earlier.
+            self._retired.clear()
+        if len(self.variants) == MAX_VARIANTS:
+            self._retired.append(self.variants.pop(1))
+            self.variants[0].header[bytecode.Variant.NEXT] = self.variants[1].address
+        self.variants.append(variant)
+        if len(self.variants) == 1:
+            self._state[State.FIRST_VARIANT] = variant.address
+        else:
+            self.variants[-2].header[bytecode.Variant.NEXT] = variant.address
+
+    def _report(self, event: int, a: int, b: int, c: int) -> None:
+        if event == Event.NO_VARIANT:
+            entries = enumerate(self.graph.inputs)
+            feeds = [
+                _read_feed(a + 8 * Fed.WORDS * i, self.graph.types[name].dtype)
+                for i, name in entries
+            ]
+            with self._lock:
+                self._add_variant(feeds)
+        elif event == Event.KERNEL_FAILED:
+            variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
+            raise NxrtError(variant.program.errors[b][c - 1])
+        elif event == Event.OUT_OF_MEMORY:
+            raise NxrtError(f"{self._where}: cannot allocate {a:,} bytes of workspace")
+        elif event == Event.OVERFLOW:
+            raise NxrtError(f"{self._where}: a tensor's size overflows 64 bits")
+        else:
+            raise RuntimeError(
+                f"{self._where}: a new variant does not accept the inputs it was built for"
+            )
+
+    @property
+    def _where(self) -> str:
+        return f"the partition that ends with {self.graph.nodes[-1].label}"

@@ -1,0 +1,1 @@
+"""Symbolic sizes and the rules on them. Knows neither ORT nor Numba."""

@@ -1,0 +1,336 @@
+"""Integer expressions over the sizes of inputs.
+
+A `Dim` is a plain `int` when it is known, and otherwise a polynomial over atoms in one normal
+form. So `a == b` means "equal at every size", and `a != b` only "not known to be equal".
+Conditions are `Dim`s too, worth 0 or 1.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakValueDictionary
+
+_serials = itertools.count()
+
+
+class Atom:
+    """A symbol, or an operation that no polynomial expresses."""
+
+    def __init__(
+        self,
+        op: str,
+        operands: tuple[Dim, ...],
+        bounds: tuple[float, float],
+        typical: int,
+        actual: int | None,
+        guards: list[Expr],
+        name: str = "",
+        source: tuple[int, ...] = (),
+    ) -> None:
+        self.op, self.operands, self.bounds = op, operands, bounds
+        self.typical = typical
+        """A stand-in for cost estimates. No result may depend on it."""
+        self.actual = actual
+        """The value in the run that asked for this variant, if one did."""
+        self.guards = guards
+        """The conditions that the variant relies on, shared by all of its atoms."""
+        self.name, self.source = name, source
+        self.serial = next(_serials)
+
+    def __repr__(self) -> str:
+        return self.name or f"{self.op}({', '.join(map(str, self.operands))})"
+
+
+Monomial = tuple[Atom, ...]
+
+
+def _rank(monomial: Monomial) -> tuple[int, list[int]]:
+    return len(monomial), [atom.serial for atom in monomial]
+
+
+class Expr:
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is known only at run time: use require() or assume()")
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return _collect((*self.terms, *_terms(other)))
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return _collect(
+            (tuple(sorted(left + right, key=lambda atom: atom.serial)), a * b)
+            for left, a in self.terms
+            for right, b in _terms(other)
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join([str(factor)] * (factor != 1 or not atoms) + [repr(atom) for atom in atoms])
+            for atoms, factor in reversed(self.terms)
+        ]
+        return " + ".join(parts).replace("+ -", "- ")
+
+    @property
+    def guards(self) -> list[Expr]:
+        return self.terms[-1][0][0].guards
+
+
+Dim = int | Expr
+Shape = tuple[Dim, ...]
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(dim, Expr):
+        return dim.terms
+    return (((), dim),) if dim else ()
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    totals: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        totals[monomial] = totals.get(monomial, 0) + factor
+    kept = sorted((term for term in totals.items() if term[1]), key=lambda term: _rank(term[0]))
+    if not kept or not kept[-1][0]:
+        return kept[0][1] if kept else 0
+    return Expr(tuple(kept))
+
+
+def from_atom(atom: Atom) -> Expr:
+    return Expr((((atom,), 1),))
+
+
+def as_atom(dim: Dim) -> Atom | None:
+    match _terms(dim):
+        case (((atom,), 1),):
+            return atom
+    return None
+
+
+def typical(dim: Dim) -> int:
+    return sum(factor * math.prod(a.typical for a in atoms) for atoms, factor in _terms(dim))
+
+
+def actual(dim: Dim) -> int | None:
+    total = 0
+    for atoms, factor in _terms(dim):
+        for atom in atoms:
+            if atom.actual is None:
+                return None
+            factor *= atom.actual
+        total += factor
+    return total
+
+
+def bounds(dim: Dim) -> tuple[float, float]:
+    low: float = 0
+    high: float = 0
+    for atoms, factor in _terms(dim):
+        ends: list[float] = [factor]
+        for atom in atoms:
+            # Zero times an unbounded end is zero.
+            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in atom.bounds]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "floor_divide": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+    "less": operator.lt,
+    "equal": operator.eq,
+    "select": lambda condition, a, b: a if condition else b,
+    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+}
+_interned: WeakValueDictionary[tuple[str, tuple[Dim, ...]], Atom] = WeakValueDictionary()
+
+
+def _apply(op: str, operands: tuple[Dim, ...], low: float, high: float) -> Dim:
+    atom = _interned.get((op, operands))
+    if atom is None:
+        compute, actuals = OPERATIONS[op], [actual(operand) for operand in operands]
+        atom = _interned[op, operands] = Atom(
+            op,
+            operands,
+            (low, high),
+            int(compute(*map(typical, operands))),
+            None if None in actuals else int(compute(*actuals)),
+            next(operand.guards for operand in operands if isinstance(operand, Expr)),
+        )
+    return from_atom(atom)
+
+
+def _ordered(*dims: Dim) -> tuple[Dim, ...]:
+    return tuple(sorted(dims, key=lambda dim: [(_rank(m), factor) for m, factor in _terms(dim)]))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """The polynomial `q` with `q * b == a`, if there is one."""
+    if b == 0:
+        return None
+    divisor_atoms, divisor_factor = _terms(b)[-1]
+    quotient: Dim = 0
+    while a != 0:
+        atoms, factor = _terms(a)[-1]
+        remaining = list(atoms)
+        for atom in divisor_atoms:
+            if atom not in remaining:
+                return None
+            remaining.remove(atom)
+        if factor % divisor_factor:
+            return None
+        term = _collect([(tuple(remaining), factor // divisor_factor)])
+        quotient, a = quotient + term, a - term * b
+    return quotient
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    """Unspecified, but harmless, where `b` is 0: rule that out with `require`."""
+    if b == 0 or (isinstance(a, int) and isinstance(b, int)):
+        return int(OPERATIONS["floor_divide"](a, b))
+    if (quotient := exact_quotient(a, b)) is not None:
+        return quotient
+    if isinstance(b, int) and b > 0:
+        whole = _collect((m, f // b) for m, f in _terms(a) if f % b == 0)
+        rest = a - whole * b
+        if isinstance(rest, int):
+            return whole + rest // b
+        low, high = (end if abs(end) == math.inf else end // b for end in bounds(rest))
+        return whole + _apply("floor_divide", (rest, b), low, high)
+    natural = bounds(a)[0] >= 0 and bounds(b)[0] >= 0
+    return _apply("floor_divide", (a, b), 0 if natural else -math.inf, math.inf)
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """For a positive `b`."""
+    return floor_divide(a + b - 1, b)
+
+
+def known_at_most(a: Dim, b: Dim) -> bool:
+    if bounds(b - a)[0] >= 0:
+        return True
+    smaller, larger = as_atom(a), as_atom(b)
+    return bool(smaller and smaller.op == "min" and b in smaller.operands) or bool(
+        larger and larger.op == "max" and a in larger.operands
+    )
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if known_at_most(a, b):
+        return a
+    if known_at_most(b, a):
+        return b
+    return _apply("min", _ordered(a, b), *map(min, bounds(a), bounds(b)))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if known_at_most(a, b):
+        return b
+    if known_at_most(b, a):
+        return a
+    return _apply("max", _ordered(a, b), *map(max, bounds(a), bounds(b)))
+
+
+def clamp(value: Dim, low: Dim, high: Dim) -> Dim:
+    return minimum(maximum(value, low), high)
+
+
+def less(a: Dim, b: Dim) -> Dim:
+    if known_at_most(b, a):
+        return 0
+    return 1 if known_at_most(a + 1, b) else _apply("less", (a, b), 0, 1)
+
+
+def at_most(a: Dim, b: Dim) -> Dim:
+    return 1 - less(b, a)
+
+
+def equal(a: Dim, b: Dim) -> Dim:
+    if a == b:
+        return 1
+    low, high = bounds(a - b)
+    return 0 if low > 0 or high < 0 else _apply("equal", _ordered(a, b), 0, 1)
+
+
+def both(*conditions: Dim) -> Dim:
+    result: Dim = 1
+    for condition in conditions:
+        result = minimum(result, condition)
+    return result
+
+
+def either(*conditions: Dim) -> Dim:
+    result: Dim = 0
+    for condition in conditions:
+        result = maximum(result, condition)
+    return result
+
+
+def select(condition: Dim, a: Dim, b: Dim) -> Dim:
+    if isinstance(condition, int) or a == b:
+        return b if condition == 0 else a
+    ends = (*bounds(a), *bounds(b))
+    return _apply("select", (condition, a, b), min(ends), max(ends))
+
+
+def broadcast_parts(dim: Dim) -> tuple[Dim, ...]:
+    atom = as_atom(dim)
+    return atom.operands if atom and atom.op == "broadcast" else (dim,)
+
+
+def first_not_one(a: Dim, b: Dim) -> Dim:
+    """The size to which two symbolic sizes broadcast, given that they do."""
+    parts = _ordered(*{*broadcast_parts(a), *broadcast_parts(b)})
+    if len(parts) == 1:
+        return parts[0]
+    lows, highs = zip(*map(bounds, parts), strict=True)
+    return _apply("broadcast", parts, min(lows), max(highs))
