@@ -72,7 +72,7 @@ def matmul_step(
     b_axes = Axis(b.shape[-2]), Axis(b.shape[-1])
     operands = [(a, axes)] if constant else [(a, axes), (b, [*batch, *b_axes])]
     loads = cast(list[Load], expand(operands))
-    parts = (tuple(leaves(part)) for part in (batch, rows, depth))
+    parts = tuple(leaves(batch)), tuple(leaves(rows)), tuple(leaves(depth))
     return MatMulStep(product, loads[0], constant or loads[1], *parts, b_axes, epilogue)
 
 

@@ -88,8 +88,10 @@ class Scheduler:
             )
         if isinstance(tensor, t.View | t.Reshape):
             source = self._find(tensor.source)
-            if source is None or isinstance(tensor, t.View):
-                return source and source.viewed(tensor)
+            if source is None:
+                return None
+            if isinstance(tensor, t.View):
+                return source.viewed(tensor)
             return source.reshaped(tensor.source.shape, tensor.shape)
         if tensor in self._constants and not isinstance(tensor, t.Fill | t.Iota):
             return self._constant(tensor)

@@ -168,9 +168,9 @@ def compute(target: Target) -> Callable[..., int]:
                 elif op == Op.MAX:
                     result = max(registers[a], registers[b])
                 elif op == Op.LESS:
-                    result = int64(registers[a] < registers[b])
+                    result = int(registers[a] < registers[b])
                 elif op == Op.EQUAL:
-                    result = int64(registers[a] == registers[b])
+                    result = int(registers[a] == registers[b])
                 elif op == Op.SELECT:
                     result = registers[b] if registers[a] else registers[c]
                 elif op == Op.RANK:

@@ -10,7 +10,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from llvmlite import ir
 from numba.core import types
@@ -22,8 +22,6 @@ from numba.np.numpy_support import as_dtype, from_dtype
 from nxrt import dtypes
 from nxrt.dtypes import DType
 from nxrt.kernels.values import Pointer, Span, Value, llvm_type
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -110,7 +108,7 @@ def _unwrap(context: Any, builder: Any, result: Any) -> Any:
     return context.get_dummy_value() if result is None else result.llvm
 
 
-def lanewise(function: Function) -> Function:
+def lanewise(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make `function` callable from Numba code as well as from other traced functions.
 
     A parameter annotated `int` receives a compile-time constant; one that is passed a NumPy

@@ -43,14 +43,14 @@ def span_of(count: int, remaining: Value) -> Span:
 def lane_numbers(first: Value, step: Value, span: Span) -> Value:
     """`first`, `first + step`, and so on."""
     lanes = first.spread(span.count)
-    return lanes + lanes.constant(range(span.count)) * step  # type: ignore[no-any-return]
+    return lanes + lanes.constant(range(span.count)) * step
 
 
 def _mask(span: Span) -> Value:
     assert span.active is not None
     active = where(span.active < span.count, span.active, span.count)
     lanes = active.to(DType.int32).spread(span.count)
-    return lanes.constant(range(span.count)) < lanes  # type: ignore[no-any-return]
+    return lanes.constant(range(span.count)) < lanes
 
 
 def _by_fullness(span: Span, full: Callable[[], None], partial: Callable[[Value], None]) -> None:

@@ -23,19 +23,21 @@ _DIGEST_BYTES = 32
 
 
 @functools.cache
-def _toolchain_digest() -> str:
+def _toolchain_digest(hand_written: bool) -> str:
     """Covers every source file and library that can shape a kernel's code."""
     digest = hashlib.sha256()
     shared = (_PACKAGE / name for name in ("bytecode.py", "dtypes.py", "target.py"))
     for path in (*shared, *sorted((_PACKAGE / "kernels").rglob("*.py"))):
-        digest.update(path.read_bytes())
+        if hand_written or path.parent.name != "cpu":
+            digest.update(path.read_bytes())
     for library in ("numba", "llvmlite"):
         digest.update(importlib.metadata.version(library).encode())
     return digest.hexdigest()
 
 
 def symbol_of(kernel: Kernel, target: Target) -> str:
-    digest = hashlib.sha256(repr((kernel, target, _toolchain_digest())).encode()).hexdigest()
+    toolchain = _toolchain_digest(kernel.name.startswith("cpu."))
+    digest = hashlib.sha256(repr((kernel, target, toolchain)).encode()).hexdigest()
     return f"nxrt_{kernel.name.rpartition(':')[2]}_{digest[:40]}"
 
 

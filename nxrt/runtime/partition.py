@@ -22,7 +22,7 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime import cache
 from nxrt.runtime.program import Program, assemble
-from nxrt.runtime.slots import LIBC, RunSlots
+from nxrt.runtime.slots import RunSlots, libc_address
 from nxrt.shape.guards import NeedsValue
 from nxrt.target import Target, core_count
 
@@ -84,12 +84,8 @@ class Partition:
         self._state[State.SLOTS], self._state[State.REPORT] = slots.address, self._callback.address
         self._state[State.RUN_TASK] = executor[RUN_TASK]
         for word in list(State)[State.RUN_TASK + 1 :]:
-            in_ort = word.name[0].isupper()
-            self._state[word] = (
-                api.function_address(word.name)
-                if in_ort
-                else ctypes.cast(LIBC[word.name], ctypes.c_void_p).value
-            )
+            find = api.function_address if word.name[0].isupper() else libc_address
+            self._state[word] = find(word.name)
         self.compute: int = executor[COMPUTE]
         self.state: int = self._state.ctypes.data
 

@@ -10,13 +10,17 @@ import numpy as np
 from nxrt.bytecode import RUN_SLOTS, Slot
 from nxrt.dtypes import Array
 
-LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None)
+
+
+def libc_address(name: str) -> int:
+    return ctypes.cast(_LIBC[name], ctypes.c_void_p).value or 0
 
 
 def _unmap(table: Array) -> None:
     for area in (Slot.INPUTS, Slot.REGISTERS, Slot.WORKSPACE):
         for address, capacity in table[table[:, area] != 0, area : area + 2].tolist():
-            LIBC.munmap(ctypes.c_void_p(address), ctypes.c_size_t(capacity))
+            _LIBC.munmap(ctypes.c_void_p(address), ctypes.c_size_t(capacity))
 
 
 class RunSlots:

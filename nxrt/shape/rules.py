@@ -66,10 +66,9 @@ def resolve_reshape(source: Shape, wanted: Sequence[Dim], allow_zero: bool) -> S
         if not allow_zero:
             if axis >= len(source):
                 require(1 - equal(size, 0), problem, *details)
-            elif size == 0:
-                size = source[axis]
-            elif size != source[axis] and not assume(
-                either(dim.less(0, size), equal(source[axis], 0))
+            elif size == 0 or (
+                size != source[axis]
+                and not assume(either(dim.less(0, size), equal(source[axis], 0)))
             ):
                 size = source[axis]
         shape.append(dim.maximum(size, 0))

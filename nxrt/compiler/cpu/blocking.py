@@ -65,7 +65,7 @@ def choose_blocks(
     depth: Dim,
     packed: bool,
 ) -> Blocks:
-    """An item is a block of the result. Its sums stay on the stack until the epilogue takes them."""
+    """An item is a block of the result. Its sums stay on the stack until the epilogue."""
     width, size = target.tile_columns(dtype), dtype.itemsize
     deepest = (target.panel_bytes if packed else COPIED_PANEL_BYTES) // (width * size)
     block_depth = _even_share(depth, deepest, 1)

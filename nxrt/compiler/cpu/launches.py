@@ -25,7 +25,7 @@ def _address(load: Load) -> Address:
 
 
 def _walk_table(axes: Sequence[Axis], position: Affine) -> tuple[Dim, ...]:
-    """What `offset_at` reads: the number of loops, then a size and a stride for each, inner first."""
+    """What `offset_at` reads: a count of loops, then each one's size and stride, inner first."""
     loops = merge_axes(axes, [position])
     return len(loops), *(n for loop in reversed(loops) for n in (loop.size, loop.step(position)))
 

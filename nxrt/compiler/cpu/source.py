@@ -83,16 +83,14 @@ class Writer:
         return lanes
 
     @contextmanager
-    def loop(
-        self, block: Block, start: str = "0", stop: str = "", even: bool = True
-    ) -> Iterator[None]:
-        """Run the block's statements in its loop. `even` ranges start on a multiple of the lanes."""
+    def loop(self, block: Block, start: str = "0", stop: str = "") -> Iterator[None]:
+        """Run the block's statements in its loop. `start` is a multiple of the lanes."""
         [loop] = block.loops
         counter, stop = self.counter(loop), stop or self.size(loop)
         lanes = self.lanes(block) if block.vectorised else 1
         with self.indented(f"for {counter} in range({start}, {stop}, {lanes}):"):
             if block.vectorised:
-                is_full = even and isinstance(loop.size, int) and loop.size % lanes == 0
+                is_full = isinstance(loop.size, int) and loop.size % lanes == 0
                 span = f"full_span({lanes})" if is_full else f"span_of({lanes}, {stop} - {counter})"
                 self.line(f"{self._name('span', block)} = {span}")
             self.statements(block)
@@ -226,9 +224,8 @@ class Writer:
             term = self.value(body, last)
             size = last.loops[0].size
             if last.vectorised and not (isinstance(size, int) and size % self.lanes(last) == 0):
-                self.line(
-                    f"{total} = {node.op}({total}, active_or({term}, {identity}, {self._span(last)}))"
-                )
+                term = f"active_or({term}, {identity}, {self._span(last)})"
+                self.line(f"{total} = {node.op}({total}, {term})")
             elif node.op == "add" and isinstance(body, Apply) and body.op == "multiply":
                 a, b = (self.value(operand, last) for operand in body.operands)
                 self.line(f"{total} = multiply_add({a}, {b}, {total})")

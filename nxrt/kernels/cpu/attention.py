@@ -86,8 +86,9 @@ def attention(target: Target, dtype: DType, zero_nan: bool) -> Callable[..., int
                     weights = exp_nonpositive(load(scores + key * width, span) - shift)
                     store(scores + key * width, weights, span)
                     total += weights
+                values = v_matrix + top * v_stride
                 multiply(
-                    mixed, width, True, v_matrix + top * v_stride, channel_offsets, channels, v_stride,
+                    mixed, width, True, values, channel_offsets, channels, v_stride,
                     one_run, 1, height, scores, scores,
                 )  # fmt: skip
 
