@@ -7,7 +7,7 @@ import hashlib
 import math
 import mmap
 from collections.abc import Callable, Hashable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -56,14 +56,21 @@ def _huge_pages(size: int) -> Array:
 
 
 class Packing(Hashable, Protocol):
-    """A layout for a constant. Equal packings give equal results."""
+    """A layout for a constant. Equal packings give equal results.
+
+    A compiled model names a packing by its class and fields, so make it a frozen dataclass of
+    numbers, strings, dtypes and tuples, in a module under `nxrt.compiler`.
+    """
 
     def pack(self, values: Array, arena: Arena) -> Array: ...
 
-    def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array: ...
+    @property
+    def unpack(self) -> Callable[[Array, tuple[int, ...]], Array] | None:
+        """Gives back the values, from their packed form and shape. None if the packing is lossy."""
 
 
-class _RowMajor:
+@dataclass(frozen=True)
+class RowMajor:
     def pack(self, values: Array, arena: Arena) -> Array:
         packed = arena.zeros(values.shape, values.dtype)
         packed[...] = values
@@ -73,7 +80,7 @@ class _RowMajor:
         return packed.reshape(shape)
 
 
-ROW_MAJOR = _RowMajor()
+ROW_MAJOR = RowMajor()
 
 
 def constant_keys(order: list[Tensor]) -> dict[Tensor, str]:
@@ -137,7 +144,9 @@ class Weights:
 
     def _remember_source(self, tensor: Tensor, packed: Array, packing: Packing) -> None:
         """If `packed` holds a whole initializer, it can stand in for the original bytes."""
-        shape = fixed_shape(tensor) or ()
+        unpack, shape = packing.unpack, fixed_shape(tensor) or ()
+        if unpack is None:
+            return
         undo: list[tuple[tuple[int, ...] | None, tuple[int, ...]]] = []
         while is_rearrangement(tensor):
             order = None if isinstance(tensor, Reshape | Buffered) else permutation(tensor)
@@ -145,7 +154,7 @@ class Weights:
             undo.append((order, fixed_shape(tensor) or ()))
 
         def read() -> Array:
-            values = packing.unpack(packed, shape)
+            values = unpack(packed, shape)
             for order, source_shape in undo:
                 if order:
                     values = values.squeeze().transpose(np.argsort(order))
