@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.results import Row, geometric_mean, model_rows
+from benchmarks.results import Row, geometric_mean, listed_targets_apply, model_rows
 from nxrt.tools.bench import Engine, FirstRuns, Method, Nxrt
 
-_VERDICT_STYLES = {"met": "green", "missed|partial": "yellow", "wrong|failed": "red"}
+_VERDICT_STYLES = {"met": "green", "missed|partial|behind": "yellow", "wrong|failed": "red"}
 
 
 @dataclass
@@ -73,11 +73,17 @@ class Report:
             "machine": _machine(),
             "method": asdict(self.method),
             "engines": [engine.label for engine in self.engines],
+            "judged_by": "target" if listed_targets_apply() else "lead",
             "fma_peak_gflops": self.peak_gflops,
             "geometric_means": [geometric_mean(averaged, i) for i in range(len(self.engines))],
             "workloads": {
                 row.workload.name: {
                     "target": row.workload.target,
+                    "verdicts": {
+                        each.engine: {"target": row.verdict(each), "lead": row.lead(each)}
+                        for engine, each in zip(self.engines, row.measurements, strict=True)
+                        if isinstance(engine, Nxrt)
+                    },
                     "flops": row.flops,
                     "measurements": [asdict(each) for each in row.measurements],
                 }

@@ -7,7 +7,10 @@ import numpy as np
 
 from benchmarks.workload import Workload
 from benchmarks.workloads import models
-from nxrt.tools.bench import Engine, Measurement, Method, compare, count_flops
+from nxrt.target import host
+from nxrt.tools.bench import Engine, Measurement, Method, OpenVino, compare, count_flops
+
+DISQUALIFIED = ("failed", "wrong", "partial")
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,13 @@ class Row:
             return self.workload.partial_target
         return self.workload.target or self.workload.partial_target
 
+    @property
+    def rival(self) -> Measurement | None:
+        """OpenVINO in float32, if it took part."""
+        return next((each for each in self.measurements if each.engine == OpenVino().label), None)
+
     def verdict(self, measurement: Measurement) -> str:
-        """`met`, `missed`, why the ratio does not count, or nothing where there is no target."""
+        """Against the listed target: `met`, `missed`, why the ratio does not count, or nothing."""
         if measurement.speedup is None or measurement.error is None:
             return "failed"
         if not measurement.error <= self.workload.tolerance:
@@ -35,6 +43,28 @@ class Row:
         if target is None:
             return ""
         return "met" if measurement.speedup.median >= target else "missed"
+
+    def lead(self, measurement: Measurement) -> str:
+        """Against ORT and OpenVINO: `met`, who is ahead, or why the ratio does not count."""
+        verdict = self.verdict(measurement)
+        if verdict in DISQUALIFIED or measurement.speedup is None:
+            return verdict
+        rival = self.rival
+        theirs = rival.speedup.median if rival and rival.speedup else None
+        return judge_lead(measurement.speedup.median, theirs)
+
+
+def listed_targets_apply() -> bool:
+    """They were set on AVX-512. On any other CPU the target is to lead ORT and OpenVINO."""
+    return "avx512f" in host().features
+
+
+def judge_lead(speedup: float, rival: float | None) -> str:
+    """Both are speed-ups over ORT. Without OpenVINO's, only half of the target is known."""
+    ahead = [name for name, theirs in (("ORT", 1), ("OpenVINO", rival or 0)) if theirs >= speedup]
+    if ahead:
+        return f"behind {', '.join(ahead)}"
+    return "leads ORT" if rival is None else "met"
 
 
 def measure(workload: Workload, engines: list[Engine], method: Method) -> Row:

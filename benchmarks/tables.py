@@ -4,12 +4,24 @@ import math
 from dataclasses import dataclass, field
 
 from benchmarks import startup
-from benchmarks.results import Row, geometric_mean, model_rows
+from benchmarks.results import (
+    DISQUALIFIED,
+    Row,
+    geometric_mean,
+    judge_lead,
+    listed_targets_apply,
+    model_rows,
+)
 from benchmarks.workloads.models import GEOMETRIC_MEAN_TARGET
-from nxrt.tools.bench import Engine, FirstRuns, Measurement, Nxrt
+from nxrt.tools.bench import Engine, FirstRuns, Measurement, Nxrt, OpenVino
 
 MISSING = "-"
 PARTIAL_NOTE = "† Not every node was claimed: the ratio is not nxrt's alone."
+AVX512_NOTE = "This CPU has AVX-512, so it is judged by the AVX-512 target."
+LEAD_NOTE = (
+    "Without AVX-512 the target is to lead both ORT and OpenVINO; "
+    "the AVX-512 target is shown for comparison."
+)
 
 
 @dataclass
@@ -24,7 +36,11 @@ def speed_table(rows: list[Row], engines: list[Engine], peak_gflops: float | Non
     table = Table("Speed-up over ORT: median (quartiles)", ["workload", f"{engines[0].label} ms"])
     for engine in engines[1:]:
         table.columns += [f"{engine.label} ms", "speed-up", "error"]
-        table.columns += ["claimed", "target"] if isinstance(engine, Nxrt) else []
+        table.columns += (
+            ["claimed", "lead both", "AVX-512 target"] if isinstance(engine, Nxrt) else []
+        )
+    if any(isinstance(engine, Nxrt) for engine in engines):
+        table.notes.append(AVX512_NOTE if listed_targets_apply() else LEAD_NOTE)
     if peak_gflops:
         table.columns.append("% of FMA peak")
         order = " / ".join(engine.label for engine in engines)
@@ -79,7 +95,8 @@ def _speed_cells(row: Row, engines: list[Engine], peak_gflops: float | None) -> 
         if isinstance(engine, Nxrt):
             target = row.target(measurement)
             goal = f"{target:g}x" if target else ""
-            cells += [_claimed(measurement), f"{goal} {row.verdict(measurement)}".strip()]
+            cells += [_claimed(measurement), row.lead(measurement)]
+            cells.append(f"{goal} {row.verdict(measurement)}".strip())
     if peak_gflops:
         shares = [
             f"{100 * row.flops / (each.seconds * peak_gflops * 1e9):.0f}"
@@ -93,6 +110,7 @@ def _speed_cells(row: Row, engines: list[Engine], peak_gflops: float | None) -> 
 
 def _mean_cells(rows: list[Row], engines: list[Engine]) -> list[str]:
     cells = ["geometric mean", ""]
+    rival = geometric_mean(rows, engines.index(OpenVino())) if OpenVino() in engines else None
     for position, engine in list(enumerate(engines))[1:]:
         mean = geometric_mean(rows, position)
         mark = "" if all(row.measurements[position].whole for row in rows) else "†"
@@ -100,8 +118,9 @@ def _mean_cells(rows: list[Row], engines: list[Engine]) -> list[str]:
         if isinstance(engine, Nxrt):
             verdicts = {row.verdict(row.measurements[position]) for row in rows}
             reached = "met" if mean and mean >= GEOMETRIC_MEAN_TARGET else "missed"
-            verdict = min(verdicts - {"met", "missed"}, default=reached)
-            cells += ["", f"{GEOMETRIC_MEAN_TARGET}x {verdict}"]
+            excuse = min(verdicts.intersection(DISQUALIFIED), default=None)
+            lead = excuse or judge_lead(mean or 0, rival)
+            cells += ["", lead, f"{GEOMETRIC_MEAN_TARGET}x {excuse or reached}"]
     return cells
 
 

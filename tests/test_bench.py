@@ -19,6 +19,7 @@ from benchmarks.__main__ import main
 from benchmarks.report import Report
 from benchmarks.results import Row, measure
 from benchmarks.workload import Random, graph
+from nxrt.target import LEVELS
 from nxrt.tools import bench
 from nxrt.tools.bench.engines import Engine, Session, claimed_share
 from nxrt.tools.bench.subject import Loading, Subject
@@ -291,14 +292,33 @@ def test_verdicts(name, speedup, claimed, error, verdict):
     assert Report([bench.Ort(), bench.Nxrt()], QUICK, rows=[row]).sound == (verdict != "wrong")
 
 
+@pytest.mark.parametrize(
+    ("speedup", "rival", "lead"),
+    [
+        (1.1, 1.05, "met"),
+        (1.1, 1.2, "behind OpenVINO"),
+        (0.9, 0.5, "behind ORT"),
+        (0.9, 1.2, "behind ORT, OpenVINO"),
+    ],
+)
+@pytest.mark.parametrize("level", ["x86-64-v3", "x86-64-v4"])
+def test_without_avx512_the_target_is_to_lead_both(level, speedup, rival, lead, monkeypatch):
+    monkeypatch.setattr("benchmarks.results.host", lambda: LEVELS[level])
+    row = row_of(workloads.get("vit"), speedup)
+    row.measurements.append(replace(row_of(row.workload, rival).measurements[1], engine="openvino"))
+    report = Report([bench.Ort(), bench.Nxrt(), bench.OpenVino()], QUICK, rows=[row])
+    assert f"| {lead} | 1.25x missed |" in report.markdown()
+    assert ("the target is to lead both" in report.markdown()) == (level == "x86-64-v3")
+
+
 def test_the_geometric_mean_needs_all_seven_models_claimed_whole():
     rows = [row_of(workload, 2.0) for workload in workloads.select(["models"])]
     report = Report([bench.Ort(), bench.Nxrt()], QUICK, True, peak_gflops=4.0, rows=rows)
-    assert "| geometric mean |  |  | 2.00x |  |  | 1.3x met |" in report.markdown()
+    assert "| geometric mean |  |  | 2.00x |  |  | leads ORT | 1.3x met |" in report.markdown()
     assert "| 25 / 50 |" in report.markdown()
     rows[0] = row_of(rows[0].workload, 2.0, claimed=0.999)
-    assert "| 99% | 1.15x partial |" in report.markdown()
-    assert "| 2.00x† |  |  | 1.3x partial |" in report.markdown()
+    assert "| 99% | partial | 1.15x partial |" in report.markdown()
+    assert "| 2.00x† |  |  | partial | 1.3x partial |" in report.markdown()
     rows.pop()
     assert "geometric mean" not in report.markdown()
 
