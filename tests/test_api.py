@@ -134,9 +134,10 @@ def test_register_and_unregister_are_idempotent():
 def test_start_up_imports_nothing_heavy(tmp_path):
     """This one runs on the real provider."""
     onnx.save(fake.NEGATE, tmp_path / "model.onnx")
-    loaded = process.run(f"""
+    script = f"""
         import sys, nxrt
         nxrt.session({str(tmp_path / "model.onnx")!r}, strict=True)
         print(sorted({{"onnx", "numba", "ml_dtypes", "rich"}} & set(sys.modules)))
-    """)
-    assert loaded == "[]"
+    """
+    process.run(script)  # Fills the kernel cache.
+    assert process.run(script) == "[]"

@@ -148,12 +148,10 @@ class _Recogniser:
         if logits is None or not _trace_scores(logits, _MAX_LOGIT_STEPS, found):
             return None
         scores = next(x for x, hit in found.items() if hit and isinstance(x, t.MatMul))
+        if scores.dtype is not output.dtype or output.dtype.is_narrow_float:
+            return None
         sizes = scores.source.shape[-1], output.shape[-1]
-        if (
-            scores.dtype is not output.dtype
-            or output.dtype.is_narrow_float
-            or not all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in sizes)
-        ):
+        if not assume(dim.both(*(dim.at_most(size, MAX_HEAD_SIZE) for size in sizes))):
             return None
         stretched = [x for x, hit in found.items() if hit and _may_be_unchanged(x)]
         pairs = (pair for x in stretched for pair in zip(x.shape, x.source.shape, strict=True))
