@@ -23,6 +23,8 @@ class Provider:
         self._slots, self._arena = RunSlots(), Arena()
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""
+        self.keeps_plans = False
+        """Set by a profiler before `compile`: each variant is then planned, and keeps its waves."""
         self.declined: list[Declined] = []
         self.partitions: list[Partition] = []
 
@@ -38,14 +40,16 @@ class Provider:
 
     def compile(self, graphs: Sequence[Graph]) -> list[Partition]:
         built = [
-            Partition(self._with_types(graph), self._target, self._slots, self._arena)
+            Partition(
+                self.with_types(graph), self._target, self._slots, self._arena, self.keeps_plans
+            )
             for graph in graphs
         ]
         self._types.clear()
         self.partitions += built
         return built
 
-    def _with_types(self, graph: Graph) -> Graph:
+    def with_types(self, graph: Graph) -> Graph:
         """ORT often knows less about a value than the nodes that produce it told us."""
         inputs = set(graph.inputs)
         known = {

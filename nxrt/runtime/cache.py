@@ -2,43 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import hashlib
 import importlib
-import importlib.metadata
-import os
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from nxrt.compiler.steps import Kernel
-from nxrt.folders import cache_folder
-from nxrt.runtime import loader
+from nxrt.runtime import loader, sources, store
+from nxrt.runtime.store import clear as clear
+from nxrt.runtime.store import summary as summary
 from nxrt.target import Target
 
-_PACKAGE = Path(__file__).parent.parent
-_DIGEST_BYTES = 32
+_foreign: dict[Kernel, int] = {}
 
 
-@functools.cache
-def _toolchain_digest(hand_written: bool) -> str:
-    """Covers every source file and library that can shape a kernel's code."""
-    digest = hashlib.sha256()
-    shared = (_PACKAGE / name for name in ("bytecode.py", "dtypes.py", "target.py"))
-    for path in (*shared, *sorted((_PACKAGE / "kernels").rglob("*.py"))):
-        if hand_written or path.parent.name != "cpu":
-            digest.update(path.read_bytes())
-    for library in ("numba", "llvmlite"):
-        digest.update(importlib.metadata.version(library).encode())
-    return digest.hexdigest()
+def adopt(kernel: Kernel, address: int) -> None:
+    """Names code that lives only in this process, such as a user's. It is never stored."""
+    _foreign[kernel] = address
+
+
+def is_storable(kernel: Kernel) -> bool:
+    return kernel not in _foreign
+
+
+def _modules_behind(kernel: Kernel) -> tuple[str, str]:
+    module = "generated" if kernel.source else kernel.name.partition(":")[0]
+    return "nxrt.kernels.build", f"nxrt.kernels.{module}"
 
 
 def symbol_of(kernel: Kernel, target: Target) -> str:
-    toolchain = _toolchain_digest(kernel.name.startswith("cpu."))
+    toolchain = sources.digest(*_modules_behind(kernel))
     digest = hashlib.sha256(repr((kernel, target, toolchain)).encode()).hexdigest()
-    return f"nxrt_{kernel.name.rpartition(':')[2]}_{digest[:40]}"
+    return f"nxrt_{kernel.name.rpartition(':')[2][:64]}_{digest[:40]}"
 
 
 def optimized_module(kernel: Kernel, target: Target) -> Any:
@@ -56,38 +51,24 @@ def optimized_module(kernel: Kernel, target: Target) -> Any:
     )
 
 
-def _read(symbol: str) -> bytes | None:
-    try:
-        entry = (cache_folder() / "kernels" / symbol).read_bytes()
-    except OSError:
-        return None
-    checksum, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == checksum else None
-
-
-def _write(symbol: str, code: bytes) -> None:
-    with contextlib.suppress(OSError):
-        folder = cache_folder() / "kernels"
-        folder.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
-            partial.write(hashlib.sha256(code).digest() + code)
-        os.replace(partial.name, folder / symbol)
-
-
 def object_code(kernel: Kernel, target: Target) -> bytes:
     symbol = symbol_of(kernel, target)
-    code = _read(symbol)
+    code = store.read(symbol)
     if code is None:
         from nxrt.kernels import build
 
         code = build.object_code(optimized_module(kernel, target), target)
-        _write(symbol, code)
+        if sources.are_unchanged(*_modules_behind(kernel)):
+            store.write(symbol, code)
     return code
 
 
 def addresses(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, int]:
     found = {}
     for kernel in dict.fromkeys(kernels):
+        if kernel in _foreign:
+            found[kernel] = _foreign[kernel]
+            continue
         symbol = symbol_of(kernel, target)
         found[kernel] = loader.loaded(symbol) or loader.load(symbol, object_code(kernel, target))
     return found

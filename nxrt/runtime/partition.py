@@ -15,7 +15,7 @@ from nxrt.abi import api, guard
 from nxrt.bytecode import Event, Fed, State
 from nxrt.compiler import cpu
 from nxrt.compiler.lowering import Feed, lower_graph
-from nxrt.compiler.steps import Kernel
+from nxrt.compiler.steps import Kernel, Wave
 from nxrt.compiler.weights import Arena, Weights
 from nxrt.dtypes import DType
 from nxrt.errors import NxrtError
@@ -38,6 +38,8 @@ class Variant:
 
     def __init__(self, program: Program, target: Target) -> None:
         self.program = program
+        self.waves: Sequence[Wave] = ()
+        """What the program was assembled from, by wave number, if the partition keeps plans."""
         self._registers = program.registers.copy()
         addresses = cache.addresses(program.kernels.values(), target)
         for register, kernel in program.kernels.items():
@@ -67,9 +69,11 @@ def _read_feed(entry: int, dtype: DType | None) -> Feed:
 
 
 class Partition:
-    def __init__(self, graph: Graph, target: Target, slots: RunSlots, arena: Arena) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, slots: RunSlots, arena: Arena, keeps_plans: bool = False
+    ) -> None:
         """Copies what it needs of the graph's constants before it returns."""
-        self.graph, self.target = graph, target
+        self.graph, self.target, self._keeps_plans = graph, target, keeps_plans
         self.variants: list[Variant] = []
         self._retired: list[Variant] = []
         self._slots, self._weights = slots, Weights(arena)
@@ -98,6 +102,8 @@ class Partition:
         lowered = lower_graph(self.graph, feeds)
         waves = cpu.plan(lowered.outputs, self._weights, self.target)
         variant = Variant(assemble(lowered, waves), self.target)
+        if self._keeps_plans:
+            variant.waves = waves
         if self._slots.busy <= 1:
             # No other run can be inside a variant that was unlinked earlier.
             self._retired.clear()

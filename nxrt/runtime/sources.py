@@ -1,0 +1,97 @@
+"""Digests of the source files that shape compiled code. Finding them imports nothing."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+# Parsing would take ten times as long. A test holds this against Python's own parser.
+_IMPORT = re.compile(rb"(?:from (nxrt[\w.]*) )?import (?:\(([^)]*)\)|([^\n]*))")
+
+
+def _read(module: str) -> bytes | None:
+    stem = os.path.join(_ROOT, *module.split("."))
+    for path in (f"{stem}.py", os.path.join(stem, "__init__.py")):
+        try:
+            with open(path, "rb") as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+    return None
+
+
+_source = functools.cache(_read)
+
+
+@functools.cache
+def imported_by(module: str) -> frozenset[str]:
+    """The modules of nxrt that `module` names in an import statement."""
+    found = set()
+    for line in re.findall(rb"(?:from|import) nxrt[^\n(]*(?:\([^)]*\))?", _source(module) or b""):
+        match = _IMPORT.match(line)
+        if match is None:
+            continue
+        package = (match[1] or b"").decode()
+        for name in re.sub(r"#.*| as \w+", "", (match[2] or match[3]).decode()).split(","):
+            path = f"{package}.{name.strip()}".strip(".")
+            if name.strip():
+                found.add(path if _is_module(path) else package)
+    return frozenset(found - {""})
+
+
+def _is_module(path: str) -> bool:
+    return path.rpartition(".")[2] in _children(path.rpartition(".")[0])
+
+
+@functools.cache
+def _children(package: str) -> frozenset[str]:
+    try:
+        names = os.listdir(os.path.join(_ROOT, *package.split(".")))
+    except OSError:
+        return frozenset()
+    return frozenset(name.removesuffix(".py") for name in names)
+
+
+@functools.cache
+def reached_from(*modules: str) -> tuple[str, ...]:
+    found: set[str] = set()
+    pending = list(modules)
+    while pending:
+        if (module := pending.pop()) not in found:
+            found.add(module)
+            pending += imported_by(module)
+    return tuple(sorted(found))
+
+
+@functools.cache
+def _file_digest(module: str) -> bytes:
+    return hashlib.sha256(_source(module) or b"").digest()
+
+
+@functools.cache
+def digest(*modules: str) -> str:
+    """Covers the modules, all of nxrt that they import, and the releases of Numba and LLVM."""
+    files = b"".join(map(_file_digest, reached_from(*modules)))
+    return hashlib.sha256(files + _toolchain()).hexdigest()
+
+
+def are_unchanged(*modules: str) -> bool:
+    """False once an upgrade or an edit has replaced a file that `digest` covered."""
+    return all(_read(module) == _source(module) for module in reached_from(*modules))
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    import llvmlite
+
+    # importlib.metadata takes longer to import than the kernels take to load.
+    spec = importlib.util.find_spec("numba")
+    numba = b""
+    if spec is not None and spec.origin is not None:
+        with open(os.path.join(os.path.dirname(spec.origin), "_version.py"), "rb") as file:
+            numba = b"".join(re.findall(rb'"version": "([^"]*)"', text := file.read())) or text
+    return f"llvmlite {llvmlite.__version__}, numba ".encode() + numba

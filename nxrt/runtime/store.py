@@ -1,0 +1,121 @@
+"""The kernel cache's folder: checksummed entries, written atomically and bounded in size."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from nxrt.folders import cache_folder
+
+LIMIT_BYTES = 256 << 20
+_CHECKSUM_BYTES = 32
+_DRAFT_SUFFIX = ".tmp"
+_ABANDONED_AFTER_SECONDS = 3600
+
+_has_warned = False
+_bytes_until_trim = 0
+
+
+@dataclass(frozen=True)
+class Summary:
+    folder: Path
+    entries: int
+    bytes: int
+    limit_bytes: int
+
+
+def _folder() -> Path:
+    return cache_folder() / "kernels"
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    # With the name in it, an entry is worthless under any other.
+    return hashlib.sha256(name.encode() + b"\0" + content).digest()
+
+
+def read(name: str) -> bytes | None:
+    """None if the entry is missing or damaged."""
+    try:
+        path = _folder() / name
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    if checksum != _checksum(name, content):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return content
+
+
+def write(name: str, content: bytes) -> None:
+    """A failure costs only time at the next start, so it is a warning, and only the first is."""
+    global _has_warned, _bytes_until_trim
+    try:
+        folder = _folder()
+        folder.mkdir(mode=0o700, exist_ok=True)
+        _replace(folder / name, _checksum(name, content) + content)
+        _bytes_until_trim -= len(content)
+        if _bytes_until_trim < 0:
+            _bytes_until_trim = LIMIT_BYTES // 16
+            _trim(LIMIT_BYTES - _bytes_until_trim)
+    except OSError as error:
+        if not _has_warned:
+            _has_warned = True
+            logging.getLogger("nxrt").warning(
+                "nxrt cannot write its kernel cache, so every start will compile again (%s). "
+                "Set NXRT_CACHE_DIR to a private, writable folder.",
+                error,
+            )
+
+
+def _replace(path: Path, entry: bytes) -> None:
+    draft = path.with_name(f"{os.urandom(8).hex()}{_DRAFT_SUFFIX}")
+    try:
+        draft.touch(0o600)
+        draft.write_bytes(entry)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _files() -> list[tuple[str, os.stat_result]]:
+    """Other processes may be deleting them meanwhile."""
+    found = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(_folder()) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if entry.is_file(follow_symlinks=False):
+                    found.append((entry.path, entry.stat()))
+    return found
+
+
+def _trim(room: int) -> None:
+    """Keeps the most recently used entries that fit, and drops what killed writers left."""
+    abandoned = time.time() - _ABANDONED_AFTER_SECONDS
+    for path, status in sorted(_files(), key=lambda file: -file[1].st_mtime_ns):
+        if path.endswith(_DRAFT_SUFFIX):
+            is_spare = status.st_mtime < abandoned
+        else:
+            room -= status.st_size
+            is_spare = room < 0
+        if is_spare:
+            Path(path).unlink(missing_ok=True)
+
+
+def summary() -> Summary:
+    """Raises OSError if there is no usable cache folder, as `clear` does."""
+    sizes = [status.st_size for path, status in _files() if not path.endswith(_DRAFT_SUFFIX)]
+    return Summary(_folder(), len(sizes), sum(sizes), LIMIT_BYTES)
+
+
+def clear() -> Summary:
+    """Deletes every entry, and tells what there was. Running sessions are not affected."""
+    before = summary()
+    _trim(-1)
+    return before
