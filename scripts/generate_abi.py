@@ -1,6 +1,6 @@
 """Write nxrt/abi/generated.py from ONNX Runtime's C headers, or verify it with --check.
 
-The wheels ship no headers. conda-forge's onnxruntime-cpp 1.24.2 has them:
+The wheels ship no headers. conda-forge's onnxruntime-cpp 1.26.0 has them:
 
     python scripts/generate_abi.py PREFIX/include/onnxruntime/core/session
 
@@ -19,16 +19,29 @@ from pathlib import Path
 OUTPUT = Path(__file__).resolve().parents[1] / "nxrt" / "abi" / "generated.py"
 HEADERS = ("onnxruntime_c_api.h", "onnxruntime_ep_c_api.h")
 
+OLDEST_VERSION = 24
+"""nxrt runs on this API version. What came later is looked up only where ORT has it."""
+
 FUNCTIONS = {
     "OrtApiBase": ["GetApi", "GetVersionString"],
     "OrtApi": [
+        "AddCustomOpDomain",
+        "AddKeyValuePair",
         "CastTypeInfoToTensorInfo",
+        "CreateCustomOpDomain",
+        "CreateKeyValuePairs",
+        "CreateMemoryInfo_V2",
+        "CreateOpAttr",
         "CreateStatus",
+        "CreateTensorTypeAndShapeInfo",
+        "CustomOpDomain_Add",
         "GetDimensions",
         "GetDimensionsCount",
         "GetEpApi",
         "GetErrorMessage",
+        "GetKeyValue",
         "GetKeyValuePairs",
+        "GetModelEditorApi",
         "GetOnnxTypeFromTypeInfo",
         "GetSessionOptionsConfigEntries",
         "GetSymbolicDimensions",
@@ -36,9 +49,12 @@ FUNCTIONS = {
         "GetTensorElementType",
         "GetTensorElementTypeAndShapeDataReference",
         "GetTensorMutableData",
+        "GetTensorSizeInBytes",
         "GetValueInfoName",
         "GetValueInfoTypeInfo",
         "Graph_GetInputs",
+        "Graph_GetModelMetadata",
+        "Graph_GetModelPath",
         "Graph_GetName",
         "Graph_GetNodes",
         "Graph_GetNumInputs",
@@ -46,7 +62,10 @@ FUNCTIONS = {
         "Graph_GetNumOutputs",
         "Graph_GetOutputs",
         "Graph_GetParentNode",
+        "HardwareDevice_Metadata",
         "HardwareDevice_Type",
+        "HardwareDevice_VendorId",
+        "KernelContext_GetGPUComputeStream",
         "KernelContext_GetInput",
         "KernelContext_GetOutput",
         "KernelContext_ParallelFor",
@@ -70,23 +89,90 @@ FUNCTIONS = {
         "OpAttr_GetTensorAttributeAsOrtValue",
         "OpAttr_GetType",
         "ReadOpAttr",
+        "ReleaseCustomOpDomain",
         "ReleaseKeyValuePairs",
+        "ReleaseMemoryInfo",
+        "ReleaseNode",
+        "ReleaseOpAttr",
         "ReleaseStatus",
+        "ReleaseTensorTypeAndShapeInfo",
         "ReleaseValue",
+        "SetDimensions",
+        "SetSymbolicDimensions",
+        "SetTensorElementType",
+        "ShapeInferContext_GetAttribute",
+        "ShapeInferContext_GetInputCount",
+        "ShapeInferContext_GetInputTypeShape",
+        "ShapeInferContext_SetOutputTypeShape",
+        "SyncStream_GetHandle",
         "TensorTypeAndShape_HasShape",
         "ValueInfo_GetInitializerValue",
         "ValueInfo_IsConstantInitializer",
     ],
-    "OrtEpApi": ["CreateEpDevice", "EpGraphSupportInfo_AddNodesToFuse"],
+    "OrtEpApi": [
+        "CreateEpDevice",
+        "CreateHardwareDevice",
+        "CreateKernelDefBuilder",
+        "CreateKernelRegistry",
+        "CreateProfilingEvent",
+        "EpDevice_AddAllocatorInfo",
+        "EpGraphSupportInfo_AddNodesToFuse",
+        "KernelDefBuilder_Build",
+        "KernelDefBuilder_SetDomain",
+        "KernelDefBuilder_SetExecutionProvider",
+        "KernelDefBuilder_SetInputMemType",
+        "KernelDefBuilder_SetOperatorType",
+        "KernelDefBuilder_SetOutputMemType",
+        "KernelDefBuilder_SetSinceVersion",
+        "KernelRegistry_AddKernel",
+        "MemoryDevice_GetDeviceId",
+        "MemoryDevice_GetDeviceType",
+        "MemoryDevice_GetMemoryType",
+        "MemoryDevice_GetVendorId",
+        "MemoryInfo_GetMemoryDevice",
+        "ProfilingEvent_GetArgValue",
+        "ProfilingEvent_GetCategory",
+        "ProfilingEvent_GetDurationUs",
+        "ProfilingEvent_GetName",
+        "ProfilingEvent_GetTimestampUs",
+        "ProfilingEventsContainer_AddEvents",
+        "ReleaseHardwareDevice",
+        "ReleaseKernelDef",
+        "ReleaseKernelDefBuilder",
+        "ReleaseKernelRegistry",
+        "ReleaseProfilingEvent",
+        "SyncStream_GetImpl",
+        "Value_GetMemoryDevice",
+    ],
+    "OrtModelEditorApi": ["CreateNode"],
 }
-STRUCTS = ["OrtEp", "OrtEpFactory", "OrtNodeComputeInfo", "OrtNodeFusionOptions"]
+STRUCTS = [
+    "OrtAllocator",
+    "OrtCustomOp",
+    "OrtDataTransferImpl",
+    "OrtEp",
+    "OrtEpFactory",
+    "OrtEpProfilerImpl",
+    "OrtKernelImpl",
+    "OrtNodeComputeInfo",
+    "OrtNodeFusionOptions",
+    "OrtSyncNotificationImpl",
+    "OrtSyncStreamImpl",
+]
 ENUMS = [
     "ONNXTensorElementDataType",
     "ONNXType",
+    "OrtAllocatorType",
+    "OrtCompiledModelCompatibility",
+    "OrtCustomOpInputOutputCharacteristic",
+    "OrtDeviceMemoryType",
     "OrtErrorCode",
     "OrtHardwareDeviceType",
     "OrtLoggingLevel",
+    "OrtMemType",
+    "OrtMemoryInfoDeviceType",
     "OrtOpAttrType",
+    "OrtProfilingEventCategory",
 ]
 
 _SCALARS = {
@@ -111,6 +197,7 @@ class Headers:
     """The declarations in the text of ORT's headers."""
 
     def __init__(self, text: str) -> None:
+        self._commented = text
         text = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
         annotation = r"\b_[A-Z]\w*_\b(\((?:[^()]|\([^()]*\))*\))?"
         noise = r"\b(const|NO_EXCEPTION|ORT_ALL_ARGS_NONNULL|ORT_API_CALL)\b"
@@ -118,12 +205,16 @@ class Headers:
         self._enums = dict(re.findall(r"\benum\s+(\w+)\s*\{(.*?)\}", self._text, re.DOTALL))
         self._callback_types = set(re.findall(r"typedef[^;(]*\(\s*\*\s*(\w+)\s*\)", self._text))
 
-    @property
-    def version(self) -> int:
-        match = re.search(r"#define\s+ORT_API_VERSION\s+(\d+)", self._text)
-        if not match:
-            raise HeaderError("the headers do not define ORT_API_VERSION")
-        return int(match[1])
+    def since(self, function: str) -> int:
+        """The API version in the comment above a function, or 0 if it names none."""
+        name = function.removeprefix("Release")
+        declared = rf"ORT_API2_STATUS\(\s*{function}\b|ORT_API_T\([^,]+,\s*{function}\b"
+        if name != function:
+            declared += rf"|ORT_CLASS_RELEASE\({name}\)"
+        match = re.search(
+            rf"\\since (?:Version )?1\.(\d+)[^/;]*/\s*(?:{declared})", self._commented
+        )
+        return int(match[1]) if match else 0
 
     def enum(self, name: str) -> dict[str, int]:
         if name not in self._enums:
@@ -146,9 +237,13 @@ class Headers:
         match = re.search(rf"\bstruct\s+{struct}\s*\{{(.*?)\}}", self._text, re.DOTALL)
         if not match:
             raise HeaderError(f"the headers have no struct {struct}")
-        if "#" in match[1]:
+        # The wheels are full builds.
+        body = re.sub(
+            r"#if defined\(ORT_MINIMAL_BUILD\).*?#else(.*?)#endif", r"\1", match[1], flags=re.DOTALL
+        )
+        if "#" in body:
             raise HeaderError(f"the layout of {struct} depends on the preprocessor")
-        return dict(_declaration(" ".join(text.split())) for text in match[1].split(";")[:-1])
+        return dict(_declaration(" ".join(text.split())) for text in body.split(";")[:-1])
 
     def signature(self, result: str, parameters: str | None) -> str:
         """A field as "uint32", a function pointer as "status(ptr, size)"."""
@@ -202,7 +297,7 @@ def render(
         "",
         "from enum import IntEnum",
         "",
-        f"API_VERSION = {headers.version}",
+        f"API_VERSION = {OLDEST_VERSION}",
         "",
         "FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {",
     ]
@@ -215,6 +310,10 @@ def render(
             if name in names:
                 lines.append(f'        "{name}": ({slot}, "{headers.signature(*declaration)}"),')
         lines.append("    },")
+    lines += ["}", "", "NEWER_FUNCTIONS: dict[str, int] = {"]
+    for names in functions.values():
+        versions = {name: headers.since(name) for name in names}
+        lines += [f'    "{name}": {v},' for name, v in versions.items() if v > OLDEST_VERSION]
     lines += ["}", "", "STRUCTS: dict[str, dict[str, str]] = {"]
     for struct in structs:
         lines.append(f'    "{struct}": {{')

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from nxrt.abi.generated import API_VERSION, FUNCTIONS
+from nxrt.abi.generated import API_VERSION, FUNCTIONS, NEWER_FUNCTIONS
 from nxrt.errors import NxrtError
 
 POINTER_SIZE = ctypes.sizeof(ctypes.c_void_p)
@@ -54,6 +54,12 @@ def bind(api_base: int) -> None:
         raise too_old(decode(ort.GetVersionString()))
     _bind_table("OrtApi", api)
     _bind_table("OrtEpApi", ort.GetEpApi())
+    _bind_table("OrtModelEditorApi", ort.GetModelEditorApi())
+
+
+def is_available(name: str) -> bool:
+    """Whether the registered ORT has a function that the oldest supported one lacks."""
+    return name in _addresses
 
 
 def too_old(version: str) -> NxrtError:
@@ -97,6 +103,8 @@ def encode_message(message: str) -> bytes:
 
 
 def _missing(name: str) -> Exception:
+    if name in NEWER_FUNCTIONS and _addresses:
+        return NxrtError(f"ORT has {name} from version 1.{NEWER_FUNCTIONS[name]}")
     if any(name in table for table in FUNCTIONS.values()):
         return NxrtError(f"ORT's {name} is not available before nxrt is registered")
     return AttributeError(f"{name} is not listed in scripts/generate_abi.py")
@@ -104,7 +112,13 @@ def _missing(name: str) -> Exception:
 
 def _bind_table(table: str, address: int) -> None:
     for name in FUNCTIONS[table]:
-        _bind_function(table, address, name)
+        if name not in NEWER_FUNCTIONS or NEWER_FUNCTIONS[name] <= _served_version():
+            _bind_function(table, address, name)
+
+
+def _served_version() -> int:
+    """Asking GetApi for a version that is too new would print an error."""
+    return int(ort.GetVersionString().split(b".")[1])
 
 
 def _bind_function(table: str, address: int, name: str) -> None:

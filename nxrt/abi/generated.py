@@ -12,9 +12,15 @@ FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {
     "OrtApi": {
         "CreateStatus": (0, "status(int, str)"),
         "GetErrorMessage": (2, "str(status)"),
+        "CreateCustomOpDomain": (26, "status(str, ptr)"),
+        "CustomOpDomain_Add": (27, "status(ptr, ptr)"),
+        "AddCustomOpDomain": (28, "status(ptr, ptr)"),
         "GetTensorMutableData": (51, "status(ptr, ptr)"),
         "CastTypeInfoToTensorInfo": (55, "status(ptr, ptr)"),
         "GetOnnxTypeFromTypeInfo": (56, "status(ptr, ptr)"),
+        "CreateTensorTypeAndShapeInfo": (57, "status(ptr)"),
+        "SetTensorElementType": (58, "status(ptr, int)"),
+        "SetDimensions": (59, "status(ptr, ptr, size)"),
         "GetTensorElementType": (60, "status(ptr, ptr)"),
         "GetDimensionsCount": (61, "status(ptr, ptr)"),
         "GetDimensions": (62, "status(ptr, ptr, size)"),
@@ -22,19 +28,40 @@ FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {
         "KernelContext_GetInput": (90, "status(ptr, size, ptr)"),
         "KernelContext_GetOutput": (91, "status(ptr, size, ptr, size, ptr)"),
         "ReleaseStatus": (93, "void(ptr)"),
+        "ReleaseMemoryInfo": (94, "void(ptr)"),
         "ReleaseValue": (96, "void(ptr)"),
+        "ReleaseTensorTypeAndShapeInfo": (99, "void(ptr)"),
+        "ReleaseCustomOpDomain": (101, "void(ptr)"),
+        "KernelContext_GetGPUComputeStream": (193, "status(ptr, ptr)"),
+        "CreateOpAttr": (211, "status(str, ptr, int, int, ptr)"),
+        "ReleaseOpAttr": (212, "void(ptr)"),
         "Logger_LogMessage": (247, "status(ptr, int, str, ptr, int, str)"),
+        "ShapeInferContext_GetInputCount": (267, "status(ptr, ptr)"),
+        "ShapeInferContext_GetInputTypeShape": (268, "status(ptr, size, ptr)"),
+        "ShapeInferContext_GetAttribute": (269, "status(ptr, str, ptr)"),
+        "ShapeInferContext_SetOutputTypeShape": (270, "status(ptr, size, ptr)"),
+        "SetSymbolicDimensions": (271, "status(ptr, ptr, size)"),
         "ReadOpAttr": (272, "status(ptr, int, ptr, size, ptr)"),
         "KernelContext_ParallelFor": (274, "status(ptr, ptr, size, size, ptr)"),
+        "ReleaseNode": (286, "void(ptr)"),
         "GetValueInfoName": (289, "status(ptr, ptr)"),
         "GetValueInfoTypeInfo": (290, "status(ptr, ptr)"),
+        "GetModelEditorApi": (291, "ptr()"),
+        "CreateKeyValuePairs": (295, "void(ptr)"),
+        "AddKeyValuePair": (296, "void(ptr, str, str)"),
+        "GetKeyValue": (297, "str(ptr, str)"),
         "GetKeyValuePairs": (298, "void(ptr, ptr, ptr, ptr)"),
         "ReleaseKeyValuePairs": (300, "void(ptr)"),
         "HardwareDevice_Type": (307, "int(ptr)"),
+        "HardwareDevice_VendorId": (308, "uint32(ptr)"),
+        "HardwareDevice_Metadata": (311, "ptr(ptr)"),
         "GetEpApi": (317, "ptr()"),
+        "GetTensorSizeInBytes": (318, "status(ptr, ptr)"),
+        "CreateMemoryInfo_V2": (320, "status(str, int, uint32, int, int, size, int, ptr)"),
         "ValueInfo_GetInitializerValue": (326, "status(ptr, ptr)"),
         "ValueInfo_IsConstantInitializer": (331, "status(ptr, ptr)"),
         "Graph_GetName": (333, "status(ptr, ptr)"),
+        "Graph_GetModelPath": (334, "status(ptr, ptr)"),
         "Graph_GetNumInputs": (338, "status(ptr, ptr)"),
         "Graph_GetInputs": (339, "status(ptr, ptr, size)"),
         "Graph_GetNumOutputs": (340, "status(ptr, ptr)"),
@@ -62,16 +89,110 @@ FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {
         "Node_GetEpName": (368, "status(ptr, ptr)"),
         "GetTensorData": (378, "status(ptr, ptr)"),
         "GetSessionOptionsConfigEntries": (379, "status(ptr, ptr)"),
+        "SyncStream_GetHandle": (384, "ptr(ptr)"),
+        "Graph_GetModelMetadata": (387, "status(ptr, ptr)"),
         "TensorTypeAndShape_HasShape": (390, "bool(ptr)"),
         "GetTensorElementTypeAndShapeDataReference": (414, "status(ptr, ptr, ptr, ptr)"),
     },
     "OrtEpApi": {
         "CreateEpDevice": (0, "status(ptr, ptr, ptr, ptr, ptr)"),
         "EpGraphSupportInfo_AddNodesToFuse": (2, "status(ptr, ptr, size, ptr)"),
+        "EpDevice_AddAllocatorInfo": (5, "status(ptr, ptr)"),
+        "MemoryInfo_GetMemoryDevice": (6, "ptr(ptr)"),
+        "Value_GetMemoryDevice": (7, "ptr(ptr)"),
+        "MemoryDevice_GetDeviceType": (9, "int(ptr)"),
+        "MemoryDevice_GetMemoryType": (10, "int(ptr)"),
+        "MemoryDevice_GetVendorId": (11, "uint32(ptr)"),
+        "MemoryDevice_GetDeviceId": (12, "uint32(ptr)"),
+        "SyncStream_GetImpl": (13, "ptr(ptr)"),
+        "CreateHardwareDevice": (16, "status(int, uint32, uint32, str, ptr, ptr)"),
+        "ReleaseHardwareDevice": (17, "void(ptr)"),
+        "CreateKernelRegistry": (18, "status(ptr)"),
+        "ReleaseKernelRegistry": (19, "void(ptr)"),
+        "KernelRegistry_AddKernel": (20, "status(ptr, ptr, ptr, ptr)"),
+        "CreateKernelDefBuilder": (21, "status(ptr)"),
+        "ReleaseKernelDefBuilder": (22, "void(ptr)"),
+        "KernelDefBuilder_SetOperatorType": (23, "status(ptr, str)"),
+        "KernelDefBuilder_SetDomain": (24, "status(ptr, str)"),
+        "KernelDefBuilder_SetSinceVersion": (25, "status(ptr, int, int)"),
+        "KernelDefBuilder_SetExecutionProvider": (26, "status(ptr, str)"),
+        "KernelDefBuilder_SetInputMemType": (27, "status(ptr, size, int)"),
+        "KernelDefBuilder_SetOutputMemType": (28, "status(ptr, size, int)"),
+        "KernelDefBuilder_Build": (32, "status(ptr, ptr)"),
+        "ReleaseKernelDef": (33, "void(ptr)"),
+        "CreateProfilingEvent": (
+            65,
+            "status(int, int, int, str, int64, int64, ptr, ptr, size, ptr)",
+        ),
+        "ReleaseProfilingEvent": (66, "void(ptr)"),
+        "ProfilingEvent_GetCategory": (67, "status(ptr, ptr)"),
+        "ProfilingEvent_GetName": (68, "status(ptr, ptr)"),
+        "ProfilingEvent_GetTimestampUs": (69, "status(ptr, ptr)"),
+        "ProfilingEvent_GetDurationUs": (70, "status(ptr, ptr)"),
+        "ProfilingEvent_GetArgValue": (71, "status(ptr, str, ptr)"),
+        "ProfilingEventsContainer_AddEvents": (72, "status(ptr, ptr, size)"),
+    },
+    "OrtModelEditorApi": {
+        "CreateNode": (6, "status(str, str, str, ptr, size, ptr, size, ptr, size, ptr)"),
     },
 }
 
+NEWER_FUNCTIONS: dict[str, int] = {
+    "CreateProfilingEvent": 25,
+    "ProfilingEvent_GetArgValue": 25,
+    "ProfilingEvent_GetCategory": 25,
+    "ProfilingEvent_GetDurationUs": 25,
+    "ProfilingEvent_GetName": 25,
+    "ProfilingEvent_GetTimestampUs": 25,
+    "ProfilingEventsContainer_AddEvents": 25,
+    "ReleaseProfilingEvent": 25,
+}
+
 STRUCTS: dict[str, dict[str, str]] = {
+    "OrtAllocator": {
+        "version": "uint32",
+        "Alloc": "ptr(ptr, size)",
+        "Free": "void(ptr, ptr)",
+        "Info": "ptr(ptr)",
+        "Reserve": "ptr(ptr, size)",
+        "GetStats": "status(ptr, ptr)",
+        "AllocOnStream": "ptr(ptr, size, ptr)",
+        "Shrink": "status(ptr)",
+    },
+    "OrtCustomOp": {
+        "version": "uint32",
+        "CreateKernel": "ptr(ptr, ptr, ptr)",
+        "GetName": "str(ptr)",
+        "GetExecutionProviderType": "str(ptr)",
+        "GetInputType": "int(ptr, size)",
+        "GetInputTypeCount": "size(ptr)",
+        "GetOutputType": "int(ptr, size)",
+        "GetOutputTypeCount": "size(ptr)",
+        "KernelCompute": "void(ptr, ptr)",
+        "KernelDestroy": "void(ptr)",
+        "GetInputCharacteristic": "int(ptr, size)",
+        "GetOutputCharacteristic": "int(ptr, size)",
+        "GetInputMemoryType": "int(ptr, size)",
+        "GetVariadicInputMinArity": "int(ptr)",
+        "GetVariadicInputHomogeneity": "int(ptr)",
+        "GetVariadicOutputMinArity": "int(ptr)",
+        "GetVariadicOutputHomogeneity": "int(ptr)",
+        "CreateKernelV2": "status(ptr, ptr, ptr, ptr)",
+        "KernelComputeV2": "status(ptr, ptr)",
+        "InferOutputShapeFn": "status(ptr, ptr)",
+        "GetStartVersion": "int(ptr)",
+        "GetEndVersion": "int(ptr)",
+        "GetMayInplace": "size(ptr, ptr)",
+        "ReleaseMayInplace": "void(ptr, ptr)",
+        "GetAliasMap": "size(ptr, ptr)",
+        "ReleaseAliasMap": "void(ptr, ptr)",
+    },
+    "OrtDataTransferImpl": {
+        "ort_version_supported": "uint32",
+        "Release": "void(ptr)",
+        "CanCopy": "bool(ptr, ptr, ptr)",
+        "CopyTensors": "status(ptr, ptr, ptr, ptr, size)",
+    },
     "OrtEp": {
         "ort_version_supported": "uint32",
         "GetName": "str(ptr)",
@@ -88,6 +209,13 @@ STRUCTS: dict[str, dict[str, str]] = {
         "GetCompiledModelCompatibilityInfo": "str(ptr, ptr)",
         "GetKernelRegistry": "status(ptr, ptr)",
         "IsConcurrentRunSupported": "status(ptr, ptr)",
+        "Sync": "status(ptr)",
+        "CreateProfiler": "status(ptr, ptr)",
+        "IsGraphCaptureEnabled": "bool(ptr)",
+        "IsGraphCaptured": "bool(ptr, int)",
+        "ReplayGraph": "status(ptr, int)",
+        "GetGraphCaptureNodeAssignmentPolicy": "int(ptr)",
+        "GetAvailableResource": "status(ptr, ptr)",
     },
     "OrtEpFactory": {
         "ort_version_supported": "uint32",
@@ -108,6 +236,24 @@ STRUCTS: dict[str, dict[str, str]] = {
         "CreateExternalResourceImporterForDevice": "status(ptr, ptr, ptr)",
         "GetNumCustomOpDomains": "status(ptr, ptr)",
         "GetCustomOpDomains": "status(ptr, ptr, size)",
+        "InitGraphicsInterop": "status(ptr, ptr, ptr)",
+        "DeinitGraphicsInterop": "status(ptr, ptr)",
+    },
+    "OrtEpProfilerImpl": {
+        "ort_version_supported": "uint32",
+        "Release": "void(ptr)",
+        "StartProfiling": "status(ptr, int64)",
+        "StartEvent": "status(ptr, uint64)",
+        "StopEvent": "status(ptr, uint64, ptr)",
+        "EndProfiling": "status(ptr, ptr)",
+    },
+    "OrtKernelImpl": {
+        "ort_version_supported": "uint32",
+        "flags": "uint32",
+        "Compute": "status(ptr, ptr)",
+        "Release": "void(ptr)",
+        "PrePackWeight": "status(ptr, ptr, int, ptr, ptr, ptr)",
+        "SetSharedPrePackedWeight": "status(ptr, ptr, ptr, size, int)",
     },
     "OrtNodeComputeInfo": {
         "ort_version_supported": "uint32",
@@ -118,6 +264,21 @@ STRUCTS: dict[str, dict[str, str]] = {
     "OrtNodeFusionOptions": {
         "ort_version_supported": "uint32",
         "drop_constant_initializers": "bool",
+    },
+    "OrtSyncNotificationImpl": {
+        "ort_version_supported": "uint32",
+        "Release": "void(ptr)",
+        "Activate": "status(ptr)",
+        "WaitOnDevice": "status(ptr, ptr)",
+        "WaitOnHost": "status(ptr)",
+    },
+    "OrtSyncStreamImpl": {
+        "ort_version_supported": "uint32",
+        "Release": "void(ptr)",
+        "GetHandle": "ptr(ptr)",
+        "CreateNotification": "status(ptr, ptr)",
+        "Flush": "status(ptr)",
+        "OnSessionRunEnd": "status(ptr)",
     },
 }
 
@@ -161,6 +322,31 @@ class ONNXType(IntEnum):
     ONNX_TYPE_OPTIONAL = 6
 
 
+class OrtAllocatorType(IntEnum):
+    OrtInvalidAllocator = -1
+    OrtDeviceAllocator = 0
+    OrtArenaAllocator = 1
+    OrtReadOnlyAllocator = 2
+
+
+class OrtCompiledModelCompatibility(IntEnum):
+    OrtCompiledModelCompatibility_EP_NOT_APPLICABLE = 0
+    OrtCompiledModelCompatibility_EP_SUPPORTED_OPTIMAL = 1
+    OrtCompiledModelCompatibility_EP_SUPPORTED_PREFER_RECOMPILATION = 2
+    OrtCompiledModelCompatibility_EP_UNSUPPORTED = 3
+
+
+class OrtCustomOpInputOutputCharacteristic(IntEnum):
+    INPUT_OUTPUT_REQUIRED = 0
+    INPUT_OUTPUT_OPTIONAL = 1
+    INPUT_OUTPUT_VARIADIC = 2
+
+
+class OrtDeviceMemoryType(IntEnum):
+    OrtDeviceMemoryType_DEFAULT = 0
+    OrtDeviceMemoryType_HOST_ACCESSIBLE = 5
+
+
 class OrtErrorCode(IntEnum):
     ORT_OK = 0
     ORT_FAIL = 1
@@ -193,6 +379,20 @@ class OrtLoggingLevel(IntEnum):
     ORT_LOGGING_LEVEL_FATAL = 4
 
 
+class OrtMemType(IntEnum):
+    OrtMemTypeCPUInput = -2
+    OrtMemTypeCPUOutput = -1
+    OrtMemTypeCPU = -1
+    OrtMemTypeDefault = 0
+
+
+class OrtMemoryInfoDeviceType(IntEnum):
+    OrtMemoryInfoDeviceType_CPU = 0
+    OrtMemoryInfoDeviceType_GPU = 1
+    OrtMemoryInfoDeviceType_FPGA = 2
+    OrtMemoryInfoDeviceType_NPU = 3
+
+
 class OrtOpAttrType(IntEnum):
     ORT_OP_ATTR_UNDEFINED = 0
     ORT_OP_ATTR_INT = 1
@@ -203,3 +403,10 @@ class OrtOpAttrType(IntEnum):
     ORT_OP_ATTR_STRINGS = 6
     ORT_OP_ATTR_GRAPH = 7
     ORT_OP_ATTR_TENSOR = 8
+
+
+class OrtProfilingEventCategory(IntEnum):
+    OrtProfilingEventCategory_SESSION = 0
+    OrtProfilingEventCategory_NODE = 1
+    OrtProfilingEventCategory_KERNEL = 2
+    OrtProfilingEventCategory_API = 3

@@ -17,7 +17,7 @@ class Struct:
 
     def __init__(self, name: str, **values: int) -> None:
         self._signatures = STRUCTS[name]
-        self._memory = _layout(name)(ort_version_supported=API_VERSION)
+        self._memory = _layout(name)(API_VERSION)  # the first member of each is its version
         self._owned: list[object] = []
         self.address = ctypes.addressof(self._memory)
         for member, value in values.items():

@@ -7,7 +7,6 @@ from scripts import generate_abi
 from scripts.generate_abi import HeaderError, Headers
 
 HEADER = """
-#define ORT_API_VERSION 7
 typedef enum Colour {
   RED,  // commas, and {braces}; in comments
   GREEN = 0x10,
@@ -22,6 +21,7 @@ struct Shop {
   const char*(ORT_API_CALL* Name)(void)NO_EXCEPTION;
   ORT_API2_STATUS(Paint, _In_ const Wall* wall, enum Colour colour,
                   _In_reads_(n) const char* names[], _In_ size_t n, _In_z_ const char* note);
+  /** \\since Version 1.99. */
   ORT_CLASS_RELEASE(Brush);
   ORT_API_T(bool, Walk, void (*step)(void*, size_t), Visitor visitor, int64_t limit);
 };
@@ -42,7 +42,7 @@ def render(functions=None, structs=(), enums=()):
 
 def test_slots_count_every_member_and_only_listed_functions_are_kept():
     module = render({"Shop": ["Walk", "ReleaseBrush"]})
-    assert module["API_VERSION"] == 7
+    assert module["NEWER_FUNCTIONS"] == {"ReleaseBrush": 99}
     assert module["FUNCTIONS"] == {
         "Shop": {"ReleaseBrush": (3, "void(ptr)"), "Walk": (4, "bool(ptr, ptr, int64)")}
     }
