@@ -89,6 +89,8 @@ class Launch:
     nodes: tuple[Node, ...] = ()
     shared_input: Buffer | None = None
     """Products with the same left operand run together."""
+    step: object = None
+    """The fused step that it came from, for the tools that count its work."""
 
     @property
     def addresses(self) -> list[Address]:
