@@ -1,7 +1,13 @@
 """An ONNX Runtime plugin execution provider written in Python, on Numba kernels."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from nxrt._session import get_ep_name, get_ep_names, get_library_path, register, session, unregister
 from nxrt._version import VERSION
+
+if TYPE_CHECKING:
+    from nxrt.tools.profiling import profile
 
 __version__ = VERSION
 
@@ -10,7 +16,23 @@ __all__ = [
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
+    "profile",
     "register",
     "session",
     "unregister",
 ]
+
+# These are imported on first use, which keeps `import nxrt` light.
+_MODULES = {
+    "profile": "nxrt.tools.profiling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nxrt' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ _library: Library | None = None
 _is_registered = False
 _new_providers: ContextVar[list[Any]] = ContextVar("new_providers")
 """Collects the providers that ORT creates during a call of `session`."""
+_interceptor: ContextVar[Callable[[Any], Any] | None] = ContextVar("interceptor", default=None)
 
 
 def get_ep_name() -> str:
@@ -110,13 +112,24 @@ def session(
         providers.clear()
 
 
+@contextmanager
+def intercepted(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Meanwhile, ORT talks to `wrap(provider)` in place of each new provider."""
+    token = _interceptor.set(wrap)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
 def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> Provider:
     options = Options.from_session_config(config, _EP_NAME)
     from nxrt.provider import Provider
 
     provider = Provider(options, config, log)
     _new_providers.get([]).append(provider)
-    return provider
+    wrap = _interceptor.get()
+    return wrap(provider) if wrap else provider
 
 
 def _create_session(

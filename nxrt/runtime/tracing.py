@@ -1,0 +1,69 @@
+"""Times each wave of a partition. ORT calls this in place of the native `Compute`."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from nxrt import bytecode
+from nxrt.abi import guard
+from nxrt.abi.api import decode, ort
+from nxrt.dtypes import Array
+from nxrt.errors import NxrtError
+from nxrt.runtime.partition import Partition, Variant
+
+_NativeCompute = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 3)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One run of one partition. Times are nanoseconds on the monotonic clock."""
+
+    partition: Partition
+    variant: Variant | None
+    """None if it had no wave to run, or was built during this very run."""
+    start: int
+    end: int
+    waves: list[int]
+    context: int
+    """ORT's kernel context, which is valid only until the listener returns."""
+
+
+class Traced:
+    """Runs a partition that keeps its plans, one run at a time, and reports each to `listen`."""
+
+    def __init__(self, partition: Partition, listen: Callable[[Visit], None]) -> None:
+        self._partition, self._listen = partition, listen
+        self._native = _NativeCompute(partition.compute)
+        self._timings: dict[Variant, Array] = {}
+        self._lock = threading.Lock()
+        self._callback = guard.status_callback(self._compute, 3)
+        self.compute: int = self._callback.address
+        self.state: int = partition.state
+
+    def _compute(self, this: int, state: int, context: int) -> None:
+        with self._lock:
+            self._timings = {each: self._cleared(each) for each in self._partition.variants}
+            start = time.monotonic_ns()
+            status = self._native(this, state, context)
+            end = time.monotonic_ns()
+            if status:
+                message = decode(ort.GetErrorMessage(status))
+                ort.ReleaseStatus(status)
+                raise NxrtError(message)
+            variant = next((each for each, times in self._timings.items() if times.any()), None)
+            waves = [] if variant is None else self._timings[variant].tolist()
+            self._listen(Visit(self._partition, variant, start, end, waves, context))
+
+    def _cleared(self, variant: Variant) -> Array:
+        timings = self._timings.get(variant)
+        if timings is None:
+            timings = np.zeros(len(variant.waves), np.int64)
+            variant.header[bytecode.Variant.TIMINGS] = timings.ctypes.data
+        timings.fill(0)
+        return timings

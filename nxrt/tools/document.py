@@ -1,0 +1,180 @@
+"""What a report says, apart from how it is drawn. Every string here is plain text."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+Tone = Literal["plain", "faint", "good", "bad"]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Meter:
+    """A number with a bar, which is full at a `fraction` of 1."""
+
+    text: str
+    fraction: float
+
+
+Cell = str | Text | Meter
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The headline figures, as (value, label)."""
+
+    pairs: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    """A title that starts with ">" marks a column of numbers."""
+    rows: Sequence[Sequence[Cell]]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Markup that is escaped already. A terminal leaves it out."""
+
+    markup: str
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Detail that a page opens on a click. A terminal leaves it out."""
+
+    summary: str
+    blocks: Sequence[Block]
+
+
+Block = Text | Heading | Facts | Table | Code | Figure | Folded
+
+
+class Report(ABC):
+    """Prints as text, shows as HTML in a notebook, and saves as either or as JSON."""
+
+    @property
+    @abstractmethod
+    def _title(self) -> str: ...
+
+    @abstractmethod
+    def _blocks(self, graphical: bool) -> Iterable[Block]:
+        """Figures and folded blocks are worth making only if `graphical`."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """Everything in the report, as data that `json.dumps` takes."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a self-contained `.html` page, `.json` or `.txt`."""
+        writers = {
+            ".html": self._page,
+            ".json": lambda: to_json(self.to_dict()),
+            ".txt": self.__str__,
+        }
+        suffix = Path(path).suffix.lower()
+        if suffix not in writers:
+            raise ValueError(f"cannot save to {os.fspath(path)!r}: use {', '.join(writers)}")
+        Path(path).write_text(writers[suffix]() + "\n", encoding="utf-8")
+
+    def __repr__(self) -> str:
+        from nxrt.tools import terminal
+
+        return terminal.as_text(self.__rich__())
+
+    def __rich__(self) -> Any:
+        from nxrt.tools import terminal
+
+        return terminal.draw(self._title, self._blocks(graphical=False))
+
+    def _repr_html_(self) -> str:
+        from nxrt.tools import markup
+
+        return markup.fragment(self._title, self._blocks(graphical=True))
+
+    def _page(self) -> str:
+        from nxrt.tools import markup
+
+        return markup.page(self._title, self._repr_html_())
+
+
+def to_json(data: object) -> str:
+    """Strict JSON, which has no infinity or NaN: they become the strings "inf" and "nan"."""
+
+    def finite(item: object) -> object:
+        if isinstance(item, dict):
+            return {key: finite(value) for key, value in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(finite, item))
+        return str(item) if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(data), indent=1)
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that would steer a terminal or reorder the text around them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shorten(text: str, width: int) -> str:
+    """Keeps the end, where a node's name is most specific."""
+    return text if len(text) <= width else "…" + text[1 - width :]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def tally(names: Iterable[str], limit: int = 6) -> str:
+    """Such as "MatMul, 2 Add", in order of appearance."""
+    parts = [name if n == 1 else f"{n} {name}" for name, n in Counter(names).items()]
+    return ", ".join(parts[:limit]) + ", …" * (len(parts) > limit)
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def byte_size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{figure(count / scale)} {unit}"
+    return f"{count} B"
+
+
+def shape_text(shape: Iterable[object] | None) -> str:
+    if shape is None:
+        return "[…]"
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

@@ -1,0 +1,216 @@
+"""`nxrt.profile`: where a run's time goes."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from nxrt.compiler.steps import Wave
+from nxrt.target import core_count
+from nxrt.tools import feeds as feeding
+from nxrt.tools import limits, work
+from nxrt.tools.document import (
+    Block,
+    Cell,
+    Facts,
+    Folded,
+    Heading,
+    Meter,
+    Report,
+    Table,
+    Text,
+    counted,
+    duration,
+    figure,
+    shorten,
+    tally,
+)
+from nxrt.tools.models import Model, model_name
+from nxrt.tools.recording import Samples, record
+
+_ROWS_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class TimedStep:
+    """Kernels that run together, or one node that ORT runs. Figures are for one run."""
+
+    name: str
+    provider: str
+    """"nxrt" or "ort"."""
+    nodes: tuple[str, ...]
+    op_types: tuple[str, ...]
+    seconds: float
+    flops: int | None = None
+    bytes: int | None = None
+
+    @property
+    def gflops(self) -> float | None:
+        return _rate(self.flops, self.seconds)
+
+    @property
+    def gbps(self) -> float | None:
+        return _rate(self.bytes, self.seconds)
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Report):
+    """Times are medians over the runs. The peaks were measured on this machine."""
+
+    model: str
+    inputs: str
+    threads: int
+    runs: int
+    seconds: float
+    peak_gflops: float
+    peak_gbps: float
+    steps: list[TimedStep]
+    """In the order in which they run."""
+
+    def to_dict(self) -> dict[str, Any]:
+        steps = [asdict(step) | {"gflops": step.gflops, "gbps": step.gbps} for step in self.steps]
+        return asdict(self) | {"steps": steps}
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the steps, end to end, for Perfetto or `chrome://tracing`."""
+        events, now = [], 0.0
+        for step in self.to_dict()["steps"]:
+            length = step.pop("seconds") * 1e6
+            names = {"name": step.pop("name"), "cat": step["provider"], "args": step}
+            events.append({**names, "ph": "X", "ts": now, "dur": length, "pid": 0, "tid": 0})
+            now += length
+        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+    @property
+    def _title(self) -> str:
+        return f"Profile of {self.model}"
+
+    def _blocks(self, graphical: bool) -> Iterator[Block]:
+        ours = [step for step in self.steps if step.provider == "nxrt"]
+        total = _merged(ours) if ours else None
+        facts = [(duration(self.seconds), "a run"), (f"{len(ours):,}", "steps on nxrt")]
+        if total and total.gflops:
+            facts.append((figure(total.gflops), f"GFLOP/s of {figure(self.peak_gflops)}"))
+        if len(ours) < len(self.steps):
+            in_ort = sum(step.seconds for step in self.steps if step.provider != "nxrt")
+            facts.append(
+                (duration(in_ort), f"in {counted(len(self.steps) - len(ours), 'ORT node')}")
+            )
+        yield Facts(facts)
+        yield Text(
+            f"Median of {counted(self.runs, 'run')} on {counted(self.threads, 'thread')}. "
+            f"Inputs: {self.inputs}.",
+            "faint",
+        )
+        alike: dict[object, list[TimedStep]] = defaultdict(list)
+        for step in self.steps:
+            alike[step.name, step.op_types].append(step)
+        groups = sorted(alike.values(), key=lambda group: -_merged(group).seconds)
+        yield Heading("Steps, with equal ones added up")
+        yield self._table(groups[:_ROWS_SHOWN])
+        if rest := [step for group in groups[_ROWS_SHOWN:] for step in group]:
+            yield Text(f"{counted(len(rest), 'more step')}: {duration(_merged(rest).seconds)}")
+        yield Text(
+            f"A full bar is this machine's measured limit: {figure(self.peak_gflops)} GFLOP/s in "
+            f"float32, or {figure(self.peak_gbps)} GB/s from main memory. Caches are faster.",
+            "faint",
+        )
+        if graphical:
+            every = self._table([[step] for step in self.steps])
+            yield Folded(f"All {counted(len(self.steps), 'step')}, in order", [every])
+
+    def _table(self, groups: Sequence[Sequence[TimedStep]]) -> Table:
+        total = sum(step.seconds for step in self.steps) or 1.0
+        rows: list[list[Cell]] = []
+        for group in groups:
+            step = _merged(group)
+            rows.append(
+                [
+                    step.name,
+                    tally(step.op_types),
+                    Text(shorten(next(iter(step.nodes), ""), 24), "faint"),
+                    str(len(group)),
+                    duration(step.seconds),
+                    Meter(f"{step.seconds / total:.1%}", step.seconds / total),
+                    _against(step.gflops, self.peak_gflops),
+                    _against(step.gbps, self.peak_gbps),
+                ]
+            )
+        columns = "Step", "Ops", "From node", ">Count", ">Time", ">Share", ">GFLOP/s", ">GB/s"
+        return Table(columns, rows)
+
+
+def profile(
+    model: Model,
+    feeds: Mapping[str, Any] | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    threads: int | None = None,
+    runs: int | None = None,
+    **options: object,
+) -> Profile:
+    """Times each step of a model, over `runs` runs or about a second.
+
+    Inputs that `feeds` lacks are generated, with the sizes in `dims`. `options` are those of
+    `nxrt.session`.
+    """
+    threads = core_count() if threads is None else threads
+    if threads < 1 or (runs is not None and runs < 1):
+        raise ValueError("threads and runs must be at least 1")
+    # Before the session exists, since its idle threads spin.
+    peaks = limits.fma_peak_gflops(threads), limits.memory_peak_gbps(threads)
+    recording = record(model, feeds, dims, threads, runs, options)
+    timed = [(found, _our_step(wave, sizes, found)) for wave, sizes, found in recording.waves]
+    timed += [
+        (found, TimedStep(f"ORT {op_type}", "ort", (name,), (op_type,), found.median))
+        for name, op_type, found in recording.ort_nodes
+    ]
+    return Profile(
+        model_name(model),
+        feeding.summary(recording.feeds),
+        threads,
+        len(recording.run_seconds),
+        statistics.median(recording.run_seconds),
+        *peaks,
+        [step for _, step in sorted(timed, key=lambda pair: pair[0].first_start)],
+    )
+
+
+def _our_step(wave: Wave, sizes: work.Sizes, samples: Samples) -> TimedStep:
+    nodes = work.source_nodes(wave)
+    names = tuple(node.name or node.label for node in nodes)
+    known = "nxrt", names, tuple(node.op_type for node in nodes), samples.median
+    calls = round(samples.calls / len(samples.seconds))
+    try:
+        flops = calls * sum(work.flops(launch, sizes) for launch in wave)
+        traffic = calls * sum(work.traffic(launch, sizes) for launch in wave)
+        return TimedStep(work.describe(wave, sizes), *known, flops, traffic)
+    except work.UnknownSize:
+        return TimedStep(work.describe(wave, str), *known)
+
+
+def _merged(steps: Sequence[TimedStep]) -> TimedStep:
+    first = steps[0]
+    return TimedStep(
+        first.name,
+        first.provider,
+        first.nodes,
+        first.op_types,
+        sum(step.seconds for step in steps),
+        sum(step.flops or 0 for step in steps),
+        sum(step.bytes or 0 for step in steps),
+    )
+
+
+def _rate(count: int | None, seconds: float) -> float | None:
+    return None if count is None or not seconds else count / seconds / 1e9
+
+
+def _against(rate: float | None, peak: float) -> Cell:
+    return Meter(figure(rate), rate / peak) if rate else ""

@@ -1,0 +1,195 @@
+"""Runs a model, and gathers the time of each of our waves and of each node that ORT runs."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import json
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nxrt import _session
+from nxrt.abi.api import ort, read_words
+from nxrt.compiler.steps import Wave
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph
+from nxrt.provider import Provider
+from nxrt.runtime.partition import Variant
+from nxrt.runtime.tracing import Traced, Visit
+from nxrt.shape.dim import Atom
+from nxrt.tools import feeds as feeding
+from nxrt.tools import work
+
+_WARM_UP_RUNS = 3
+_MIN_RUNS, _MAX_RUNS, _MAX_RUNS_WITH_ORT = 3, 2000, 30
+_SECONDS = 1.0
+_CONTROL_ELEMENTS = 1024
+
+
+@dataclass
+class Samples:
+    """A wave of ours or a node of ORT's. It may run many times in a run, as in a loop."""
+
+    seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """The total in each run."""
+    calls: int = 0
+    first_start: float = float("inf")
+    """On a clock that only orders the steps."""
+
+    def add(self, run: int, start: float, seconds: float) -> None:
+        self.seconds[run] += seconds
+        self.calls += 1
+        self.first_start = min(self.first_start, start)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds.values())
+
+
+@dataclass
+class Recording:
+    feeds: dict[str, Any]
+    run_seconds: list[float]
+    waves: list[tuple[Wave, work.Sizes, Samples]]
+    ort_nodes: list[tuple[str, str, Samples]]
+    """Each with its name and op type."""
+
+
+class _Recorder:
+    """Stands between ORT and the provider."""
+
+    def __init__(self) -> None:
+        self.visits: list[Visit] = []
+        self.sizes: dict[Variant, work.Sizes] = {}
+
+    def wrap(self, provider: Provider) -> _Recorder:
+        self._provider, self.claim, provider.keeps_plans = provider, provider.claim, True
+        return self
+
+    def compile(self, graphs: Sequence[Graph]) -> list[Traced]:
+        return [Traced(partition, self._listen) for partition in self._provider.compile(graphs)]
+
+    def _listen(self, visit: Visit) -> None:
+        self.visits.append(visit)
+        if visit.variant is not None and visit.variant not in self.sizes:
+            self.sizes[visit.variant] = _sizes_in(visit)
+
+
+def _sizes_in(visit: Visit) -> work.Sizes:
+    """Copies the inputs' shapes, and the leading bytes that a control tensor could hold."""
+    graph, shapes, heads = visit.partition.graph, [], []
+    value, kind, shape, rank, data = (ctypes.c_size_t() for _ in range(5))
+    for position, name in enumerate(graph.inputs):
+        ort.KernelContext_GetInput(visit.context, position, ctypes.byref(value))
+        ort.GetTensorElementTypeAndShapeDataReference(
+            value.value, *map(ctypes.byref, (kind, shape, rank))
+        )
+        ort.GetTensorData(value.value, ctypes.byref(data))
+        shapes.append(read_words(shape.value, rank.value))
+        dtype = graph.types[name].dtype
+        count = min(math.prod(shapes[-1]), _CONTROL_ELEMENTS) * (dtype.itemsize if dtype else 0)
+        heads.append(ctypes.string_at(data.value, count) if count else b"")
+
+    def symbol(atom: Atom) -> int:
+        match atom.op, atom.source:
+            case "size", (position, axis):
+                return shapes[position][axis]
+            case "element", (position, index, width):
+                raw = heads[position][index * width : (index + 1) * width]
+                return int.from_bytes(raw, "little", signed=True)
+        raise work.UnknownSize
+
+    return work.sizes_given(symbol)
+
+
+def record(
+    model: Any,
+    feeds: Mapping[str, Any] | None,
+    dims: Mapping[str, int] | None,
+    threads: int,
+    runs: int | None,
+    options: Mapping[str, Any],
+) -> Recording:
+    import onnxruntime
+
+    settings, recorder = onnxruntime.SessionOptions(), _Recorder()
+    settings.intra_op_num_threads, settings.enable_profiling = threads, True
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with tempfile.TemporaryDirectory(prefix="nxrt-profile-") as folder:
+        settings.profile_file_prefix = os.path.join(folder, "ort")
+        with _session.intercepted(recorder.wrap):
+            session = _session.session(model, settings, **options)
+        parts = session.get_provider_graph_assignment_info()
+        is_mixed = any(part.ep_name not in _session.get_ep_names() for part in parts)
+        if not is_mixed:
+            session.end_profiling()
+        fed = feeding.complete(session, feeds, dims)
+        for _ in range(_WARM_UP_RUNS):
+            session.run(None, fed)
+        recorder.visits.clear()
+        spans = _run(session, fed, runs, _MAX_RUNS_WITH_ORT if is_mixed else _MAX_RUNS)
+        trace = Path(session.end_profiling()).read_bytes() if is_mixed else b"[]"
+    return Recording(
+        fed,
+        [(end - start) / 1e9 for start, end in spans],
+        _waves(recorder, spans),
+        _ort_nodes(_events(trace)),
+    )
+
+
+def _run(session: Any, feeds: Any, runs: int | None, most: int) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    deadline = time.monotonic() + _SECONDS
+    while len(spans) < (runs or _MIN_RUNS) or (
+        runs is None and len(spans) < most and time.monotonic() < deadline
+    ):
+        start = time.monotonic_ns()
+        session.run(None, feeds)
+        spans.append((start, time.monotonic_ns()))
+    return spans
+
+
+def _waves(
+    recorder: _Recorder, spans: list[tuple[int, int]]
+) -> list[tuple[Wave, work.Sizes, Samples]]:
+    samples: dict[tuple[Variant, int], Samples] = defaultdict(Samples)
+    starts = [start for start, _ in spans]
+    for visit in recorder.visits:
+        run = bisect.bisect_right(starts, visit.start) - 1
+        for number, nanoseconds in enumerate(visit.waves):
+            if visit.variant is not None and nanoseconds:
+                offset = (visit.start - starts[run]) / 1e9
+                samples[visit.variant, number].add(run, offset, nanoseconds / 1e9)
+    return [(v.waves[number], recorder.sizes[v], found) for (v, number), found in samples.items()]
+
+
+def _events(trace: bytes) -> list[dict[str, Any]]:
+    try:
+        return list(json.loads(trace.decode(errors="replace"), strict=False))
+    except ValueError:
+        raise NxrtError("ORT wrote a profile that is not JSON") from None
+
+
+def _ort_nodes(events: list[dict[str, Any]]) -> list[tuple[str, str, Samples]]:
+    starts = sorted(e["ts"] for e in events if e.get("name") == "model_run")[_WARM_UP_RUNS:]
+    samples: dict[tuple[str, str], Samples] = defaultdict(Samples)
+    for event in events:
+        details, run = event.get("args", {}), bisect.bisect_right(starts, event["ts"]) - 1
+        op_type = details.get("op_name")
+        # The time of a control-flow node is that of the nodes in its body.
+        if (
+            run >= 0
+            and details.get("provider") not in (None, *_session.get_ep_names())
+            and op_type not in ("If", "Loop", "Scan")
+        ):
+            found = samples[event["name"].removesuffix("_kernel_time"), op_type]
+            found.add(run, (event["ts"] - starts[run]) / 1e6, event["dur"] / 1e6)
+    return [(name, op_type, found) for (name, op_type), found in samples.items()]

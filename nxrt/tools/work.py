@@ -1,0 +1,125 @@
+"""Names a wave of launches, and counts its arithmetic and its memory traffic."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from nxrt.compiler.fused import AttentionStep, Epilogue, LoopStep, MatMulStep, Store
+from nxrt.compiler.indexing import Axis
+from nxrt.compiler.scalars import Apply, Fold, Load, Scalar, Tile, reachable
+from nxrt.compiler.steps import Launch, Wave
+from nxrt.compiler.storage import Buffer
+from nxrt.graph import Node
+from nxrt.shape import dim
+from nxrt.shape.dim import Atom, Dim, Expr
+from nxrt.tools.document import tally
+
+Sizes = Callable[[Dim], int]
+"""Gives the value that a size had in some run."""
+
+
+class UnknownSize(Exception):
+    """A size that follows from more than a partition's inputs."""
+
+
+def sizes_given(symbol: Callable[[Atom], int]) -> Sizes:
+    @functools.cache
+    def atom_value(atom: Atom) -> int:
+        if atom.op not in dim.OPERATIONS:
+            return symbol(atom)
+        return int(dim.OPERATIONS[atom.op](*map(value, atom.operands)))
+
+    def value(size: Dim) -> int:
+        if not isinstance(size, Expr):
+            return size
+        return sum(factor * math.prod(map(atom_value, atoms)) for atoms, factor in size.terms)
+
+    return value
+
+
+def describe(wave: Wave, show: Callable[[Dim], object]) -> str:
+    """Such as "3 matmul 128×384×384, loop". Only the heaviest launch has its sizes shown."""
+    launches = _heaviest_first(wave)
+    names = [_describe(launch, show) for launch in launches]
+    pairs = zip(names, launches, strict=True)
+    return tally((name if name == names[0] else _kind(launch) for name, launch in pairs), limit=3)
+
+
+def source_nodes(wave: Wave) -> list[Node]:
+    """The nodes that it computes, without those whose results it only reads."""
+    found: list[Node] = []
+    for launch in _heaviest_first(wave):
+        computed = (x for x in _scalars(launch.step) if x.operands or isinstance(x, Tile))
+        origins = [x.tensor.origin for x in computed if x.tensor.origin is not None]
+        found += origins or launch.nodes
+    return list(dict.fromkeys(found))
+
+
+def _heaviest_first(wave: Wave) -> list[Launch]:
+    return sorted(wave, key=lambda launch: -dim.typical(launch.items) * dim.typical(launch.cycles))
+
+
+def _describe(launch: Launch, show: Callable[[Dim], object]) -> str:
+    step = launch.step
+    extents: list[Dim] = []
+    if isinstance(step, MatMulStep):
+        batch = [n for n in [_count(step.batch)] if n != 1]
+        extents = [*batch, _count(step.rows), _count(step.depth), step.product.shape[-1]]
+    elif isinstance(step, AttentionStep):
+        extents = [_count(step.batch), step.queries.size, step.keys.size, step.depth.size]
+    elif isinstance(step, LoopStep):
+        extents = [_count(step.store.axes)]
+    texts = [str(show(n)) for n in extents]
+    return f"{_kind(launch)} {'×'.join(f'({n})' if ' ' in n else n for n in texts)}".strip()
+
+
+def flops(launch: Launch, sizes: Sizes) -> int:
+    """A multiply-add counts as two, and any other operation on an element as one, even `exp`."""
+    step, total = launch.step, 0
+    if isinstance(step, MatMulStep):
+        total = 2 * sizes(step.product.size * _count(step.depth))
+    elif isinstance(step, AttentionStep):
+        scores = _count([*step.batch, step.queries, step.keys])
+        total = 2 * sizes(scores * (step.depth.size + step.width.size))
+    for scalar in _scalars(step):
+        if isinstance(scalar, Apply | Fold) and scalar.dtype.is_float:
+            over = scalar.over if isinstance(scalar, Fold) else ()
+            total += sizes(_count({*scalar.axes, *over}))
+    return total
+
+
+def traffic(launch: Launch, sizes: Sizes) -> int:
+    """The bytes that it must read or write, each once, whether or not a cache holds them."""
+    touched: Counter[Buffer] = Counter()
+    for scalar in _scalars(launch.step):
+        if isinstance(scalar, Load):
+            touched[scalar.buffer] += sizes(_count(scalar.axes))
+    for store in _parts(launch.step):
+        if isinstance(store, Store):
+            touched[store.buffer] += sizes(_count(store.axes))
+    whole = {address.buffer: sizes(address.buffer.size) for address in launch.addresses}
+    return sum(min(n, touched.get(b, n)) * b.dtype.itemsize for b, n in whole.items())
+
+
+def _count(axes: Iterable[Axis]) -> Dim:
+    return dim.product(axis.size for axis in axes)
+
+
+def _parts(step: object) -> Iterator[object]:
+    if dataclasses.is_dataclass(step):
+        for field in dataclasses.fields(step):
+            part = getattr(step, field.name)
+            yield part.store if isinstance(part, Epilogue) else part
+
+
+def _scalars(step: object) -> Iterable[Scalar]:
+    values = (part.value if isinstance(part, Store) else part for part in _parts(step))
+    return reachable([value for value in values if isinstance(value, Scalar)])
+
+
+def _kind(launch: Launch) -> str:
+    return launch.closure.kernel.name.rpartition(":")[2].replace("loops", "loop")
