@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from nxrt import target
+from nxrt.compiler.arena import Arena
 from nxrt.compiler.partition import Declined, find_claims
-from nxrt.compiler.weights import Arena
 from nxrt.graph import Graph, ValueType
 from nxrt.options import Options
 from nxrt.runtime.partition import Partition
+from nxrt.runtime.planner import Planner
 from nxrt.runtime.slots import RunSlots
 
 
@@ -39,15 +40,16 @@ class Provider:
         return [[positions[node] for node in nodes] for nodes in claims.partitions]
 
     def compile(self, graphs: Sequence[Graph]) -> list[Partition]:
-        built = [
-            Partition(
-                self.with_types(graph), self._target, self._slots, self._arena, self.keeps_plans
-            )
-            for graph in graphs
-        ]
+        built = [self._build(graph) for graph in graphs]
         self._types.clear()
         self.partitions += built
         return built
+
+    def _build(self, graph: Graph) -> Partition:
+        planner = Planner(self.with_types(graph), self._target, self._arena, self.keeps_plans)
+        first = planner.plan_ahead()
+        planner.keep_constants()
+        return Partition(planner, self._slots, first)
 
     def with_types(self, graph: Graph) -> Graph:
         """ORT often knows less about a value than the nodes that produce it told us."""

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import math
-import mmap
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import numpy as np
 
+from nxrt.compiler.arena import Arena as Arena
 from nxrt.dtypes import Array
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Initializer
@@ -19,40 +17,8 @@ from nxrt.primitives.evaluate import can_compute, evaluate
 from nxrt.primitives.tensor import Assemble, Buffered, Constant, Fill, Reshape, Tensor, View
 from nxrt.primitives.views import fixed_shape, is_rearrangement, permutation
 
-_LINE = 64
-_HUGE_PAGE = 2 << 20
-_CHUNK = 64 << 20
-_SMALL_BYTES = 128 << 10
 _FREE_GROWTH = 1 << 20
 """Folding may always make a constant of this many elements; a larger one must not have grown."""
-
-
-class Arena:
-    """Packs large arrays side by side on huge pages, which spares the TLB when they stream."""
-
-    def __init__(self) -> None:
-        self._free: Array = np.empty(0, np.uint8)
-
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if size < _SMALL_BYTES:
-            room = _aligned(np.zeros(size + _LINE, np.uint8), _LINE)
-        else:
-            if size > self._free.size:
-                self._free = _huge_pages(max(size, _CHUNK))
-            room, self._free = self._free, _aligned(self._free[size:], _LINE)
-        return room[:size].view(dtype).reshape(shape)
-
-
-def _aligned(room: Array, boundary: int) -> Array:
-    return room[-room.ctypes.data % boundary :]
-
-
-def _huge_pages(size: int) -> Array:
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # The kernel may lack transparent huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(pages, np.uint8), _HUGE_PAGE)
 
 
 class Packing(Hashable, Protocol):
@@ -124,23 +90,42 @@ def _is_fixed(tensor: Tensor) -> bool:
     return all(isinstance(number, int | float) for number in numbers)
 
 
+@dataclass(frozen=True)
+class Packed:
+    array: Array
+    tensor: Tensor | None = None
+    """What was packed, unless the array came from a compiled model."""
+
+
+@dataclass(frozen=True)
+class Holder:
+    """An array from which an initializer can be read back."""
+
+    array: Array
+    recover: Callable[[Array], Array]
+
+    def read(self) -> Array:
+        return self.recover(self.array)
+
+
 class Weights:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._packed: dict[tuple[str, Packing], Array] = {}
-        self._readers: dict[Initializer, Callable[[], Array]] = {}
+        self.entries: dict[tuple[str, Packing], Packed] = {}
+        self.holders: dict[Initializer, Holder] = {}
 
     def packed(self, tensor: Tensor, key: str, packing: Packing = ROW_MAJOR) -> Array:
-        if (key, packing) not in self._packed:
+        if (key, packing) not in self.entries:
             try:
                 values = evaluate(tensor)
             except Decline as error:
                 raise NxrtError(
                     f"{tensor.origin.label if tensor.origin else ''}: {error}"
                 ) from None
-            packed = self._packed[key, packing] = packing.pack(values, self._arena)
-            self._remember_source(tensor, packed, packing)
-        return self._packed[key, packing]
+            array = packing.pack(values, self._arena)
+            self.entries[key, packing] = Packed(array, tensor)
+            self._remember_source(tensor, array, packing)
+        return self.entries[key, packing].array
 
     def _remember_source(self, tensor: Tensor, packed: Array, packing: Packing) -> None:
         """If `packed` holds a whole initializer, it can stand in for the original bytes."""
@@ -153,8 +138,8 @@ class Weights:
             tensor = tensor.source
             undo.append((order, fixed_shape(tensor) or ()))
 
-        def read() -> Array:
-            values = unpack(packed, shape)
+        def recover(array: Array) -> Array:
+            values = unpack(array, shape)
             for order, source_shape in undo:
                 if order:
                     values = values.squeeze().transpose(np.argsort(order))
@@ -162,13 +147,13 @@ class Weights:
             return values
 
         if isinstance(tensor, Constant) and (
-            packing is ROW_MAJOR or tensor.data not in self._readers
+            packing == ROW_MAJOR or tensor.data not in self.holders
         ):
-            self._readers[tensor.data] = read
+            self.holders[tensor.data] = Holder(packed, recover)
 
     def keep(self, initializer: Initializer) -> None:
         """Make an initializer outlive ORT's copy, without holding its bytes twice."""
-        if initializer not in self._readers:
+        if initializer not in self.holders:
             copy = ROW_MAJOR.pack(initializer.read(), self._arena)
-            self._readers[initializer] = lambda: copy
-        initializer.read = self._readers[initializer]
+            self.holders[initializer] = Holder(copy, np.asarray)
+        initializer.read = self.holders[initializer].read

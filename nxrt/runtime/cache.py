@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import importlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from nxrt.compiler.steps import Kernel
-from nxrt.runtime import loader, sources, store
+from nxrt.runtime import loader, progress, sources, store
 from nxrt.runtime.store import clear as clear
 from nxrt.runtime.store import summary as summary
 from nxrt.target import Target
 
-_foreign: dict[Kernel, int] = {}
+if TYPE_CHECKING:
+    from nxrt.compiler.steps import Kernel
+
+_foreign: dict[Kernel | str, int] = {}
 
 
 def adopt(kernel: Kernel, address: int) -> None:
@@ -51,24 +53,42 @@ def optimized_module(kernel: Kernel, target: Target) -> Any:
     )
 
 
-def object_code(kernel: Kernel, target: Target) -> bytes:
-    symbol = symbol_of(kernel, target)
-    code = store.read(symbol)
-    if code is None:
-        from nxrt.kernels import build
+def _compile(kernel: Kernel, symbol: str, target: Target) -> bytes:
+    from nxrt.kernels import build
 
-        code = build.object_code(optimized_module(kernel, target), target)
-        if sources.are_unchanged(*_modules_behind(kernel)):
-            store.write(symbol, code)
+    code = build.object_code(optimized_module(kernel, target), target)
+    if sources.are_unchanged(*_modules_behind(kernel)):
+        store.write(symbol, code)
     return code
 
 
-def addresses(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, int]:
-    found = {}
-    for kernel in dict.fromkeys(kernels):
-        if kernel in _foreign:
-            found[kernel] = _foreign[kernel]
-            continue
-        symbol = symbol_of(kernel, target)
-        found[kernel] = loader.loaded(symbol) or loader.load(symbol, object_code(kernel, target))
-    return found
+def object_codes(kernels: Mapping[str, Kernel], target: Target) -> dict[str, bytes]:
+    """The code of each kernel by its symbol. None of it is loaded."""
+    codes = {symbol: code for symbol in kernels if (code := store.read(symbol)) is not None}
+    with progress.counting([symbol for symbol in kernels if symbol not in codes]) as missing:
+        for symbol in missing:
+            codes[symbol] = _compile(kernels[symbol], symbol, target)
+    return codes
+
+
+def object_code(kernel: Kernel, target: Target) -> bytes:
+    [code] = object_codes({symbol_of(kernel, target): kernel}, target).values()
+    return code
+
+
+def addresses(kernels: Iterable[Kernel | str], target: Target) -> dict[Kernel | str, int]:
+    """A string is the symbol of code that is loaded already."""
+    symbols: dict[Kernel | str, str] = {}
+    wanted = {}
+    for kernel in (distinct := dict.fromkeys(kernels)):
+        if isinstance(kernel, str):
+            symbols[kernel] = kernel
+        elif is_storable(kernel):
+            symbol = symbols[kernel] = symbol_of(kernel, target)
+            if not loader.is_loaded(symbol):
+                wanted[symbol] = kernel
+    loader.load_all(object_codes(wanted, target))
+    return {
+        kernel: loader.address(symbols[kernel]) if kernel in symbols else _foreign[kernel]
+        for kernel in distinct
+    }

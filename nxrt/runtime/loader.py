@@ -5,9 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
+
+from nxrt.errors import NxrtError
 
 _lock = threading.Lock()
 _addresses: dict[str, int] = {}
@@ -24,16 +27,31 @@ def _engine() -> Any:
     return engine
 
 
-def loaded(symbol: str) -> int | None:
-    return _addresses.get(symbol)
+def is_loaded(symbol: str) -> bool:
+    return symbol in _addresses
+
+
+def address(symbol: str) -> int:
+    return _addresses[symbol]
 
 
 def load(symbol: str, code: bytes) -> int:
-    """The address of `symbol`, which `code` defines. Loading it again changes nothing."""
+    load_all({symbol: code})
+    return address(symbol)
+
+
+def load_all(codes: Mapping[str, bytes]) -> None:
+    """Each piece of code defines its symbol. Loading a symbol again changes nothing."""
     with _lock:
-        if symbol not in _addresses:
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _addresses[symbol] = engine.get_function_address(symbol)
-        return _addresses[symbol]
+        fresh = [symbol for symbol in codes if symbol not in _addresses]
+        if not fresh:
+            return
+        engine = _engine()
+        for symbol in fresh:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(codes[symbol]))
+        engine.finalize_object()
+        for symbol in fresh:
+            found = engine.get_function_address(symbol)
+            if not found:
+                raise NxrtError(f"the object code of {symbol} does not define it")
+            _addresses[symbol] = found

@@ -2,43 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nxrt import bytecode
 from nxrt.abi import api, guard
 from nxrt.bytecode import Event, Fed, State
-from nxrt.compiler import cpu
-from nxrt.compiler.lowering import Feed, lower_graph
-from nxrt.compiler.steps import Kernel, Wave
-from nxrt.compiler.weights import Arena, Weights
 from nxrt.dtypes import DType
 from nxrt.errors import NxrtError
-from nxrt.graph import Graph
 from nxrt.runtime import cache
-from nxrt.runtime.program import Program, assemble
+from nxrt.runtime.planner import Planned, Planner
 from nxrt.runtime.slots import RunSlots, libc_address
-from nxrt.shape.guards import NeedsValue
 from nxrt.target import Target, core_count
+
+if TYPE_CHECKING:
+    from nxrt.compiler.lowering import Feed
+    from nxrt.compiler.steps import Kernel
 
 MAX_VARIANTS = 64
 """Beyond this many, the oldest but the first is dropped, and built again if it is needed."""
 
-COMPUTE = Kernel("executor:compute", (None, DType.int64, None), 3, framed=False)
-RUN_TASK = Kernel("executor:run_task", (DType.int64, None), 2, framed=False)
+
+def executor_kernels() -> tuple[Kernel, Kernel]:
+    """`Compute`, and the task that it gives to ORT's threads."""
+    from nxrt.compiler.steps import Kernel
+
+    return (
+        Kernel("executor:compute", (None, DType.int64, None), 3, framed=False),
+        Kernel("executor:run_task", (DType.int64, None), 2, framed=False),
+    )
 
 
 class Variant:
     """A program, linked to kernels and weights in this process."""
 
-    def __init__(self, program: Program, target: Target) -> None:
-        self.program = program
-        self.waves: Sequence[Wave] = ()
+    def __init__(self, planned: Planned, target: Target) -> None:
+        self.program = program = planned.program
+        self.waves = planned.waves
         """What the program was assembled from, by wave number, if the partition keeps plans."""
         self._registers = program.registers.copy()
         addresses = cache.addresses(program.kernels.values(), target)
@@ -58,6 +63,8 @@ def _words(address: int, count: int) -> list[int]:
 
 
 def _read_feed(entry: int, dtype: DType | None) -> Feed:
+    from nxrt.compiler.lowering import Feed
+
     assert dtype is not None
     words, width = _words(entry, Fed.WORDS), dtype.itemsize
 
@@ -70,40 +77,41 @@ def _read_feed(entry: int, dtype: DType | None) -> Feed:
 
 class Partition:
     def __init__(
-        self, graph: Graph, target: Target, slots: RunSlots, arena: Arena, keeps_plans: bool = False
+        self,
+        planner: Planner,
+        slots: RunSlots,
+        first: Planned | None,
+        executor: Sequence[Kernel | str] = (),
     ) -> None:
-        """Copies what it needs of the graph's constants before it returns."""
-        self.graph, self.target, self._keeps_plans = graph, target, keeps_plans
+        """Without a `first` variant, the first run builds one."""
+        self.graph, self.target = planner.graph, planner.target
         self.variants: list[Variant] = []
         self._retired: list[Variant] = []
-        self._slots, self._weights = slots, Weights(arena)
+        self._planner, self._slots = planner, slots
         self._lock = threading.Lock()
 
         # A weak reference, so that the weights go with the session and not at the next collection.
         this = weakref.proxy(self)
         self._callback = guard.status_callback(lambda *words: this._report(*words), 4)
-        executor = cache.addresses((COMPUTE, RUN_TASK), target)
+        compute, run_task = cache.addresses(executor or executor_kernels(), self.target).values()
         self._state = np.zeros(len(State), np.int64)
-        self._state[State.INPUT_COUNT], self._state[State.CORES] = len(graph.inputs), core_count()
+        self._state[State.INPUT_COUNT], self._state[State.CORES] = (
+            len(self.graph.inputs),
+            core_count(),
+        )
         self._state[State.SLOTS], self._state[State.REPORT] = slots.address, self._callback.address
-        self._state[State.RUN_TASK] = executor[RUN_TASK]
+        self._state[State.RUN_TASK] = run_task
         for word in list(State)[State.RUN_TASK + 1 :]:
             find = api.function_address if word.name[0].isupper() else libc_address
             self._state[word] = find(word.name)
-        self.compute: int = executor[COMPUTE]
+        self.compute: int = compute
         self.state: int = self._state.ctypes.data
 
-        with contextlib.suppress(NeedsValue):
-            self._add_variant(None)
-        for initializer in graph.constants.values():
-            self._weights.keep(initializer)
+        if first:
+            self._add_variant(first)
 
-    def _add_variant(self, feeds: Sequence[Feed] | None) -> None:
-        lowered = lower_graph(self.graph, feeds)
-        waves = cpu.plan(lowered.outputs, self._weights, self.target)
-        variant = Variant(assemble(lowered, waves), self.target)
-        if self._keeps_plans:
-            variant.waves = waves
+    def _add_variant(self, planned: Planned) -> None:
+        variant = Variant(planned, self.target)
         if self._slots.busy <= 1:
             # No other run can be inside a variant that was unlinked earlier.
             self._retired.clear()
@@ -124,7 +132,7 @@ class Partition:
                 for i, name in entries
             ]
             with self._lock:
-                self._add_variant(feeds)
+                self._add_variant(self._planner.plan(feeds))
         elif event == Event.KERNEL_FAILED:
             variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
             raise NxrtError(variant.program.errors[b][c - 1])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from nxrt.compiler.steps import Address, Argument, Closure, Kernel, Wave
 from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
+from nxrt.runtime.executable import Program
 from nxrt.shape.dim import Atom, Dim, Expr, Monomial
 
 _LINE = 64
@@ -24,20 +24,6 @@ _BINARY = {
     "floor_divide": Op.FLOOR_DIVIDE, "min": Op.MIN, "max": Op.MAX, "less": Op.LESS,
     "equal": Op.EQUAL, "select": Op.SELECT,
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Program:
-    """One variant of a partition, as data. It holds no address."""
-
-    code: Array
-    registers: Array
-    kernels: dict[int, Kernel]
-    """The registers that take a kernel's address."""
-    weights: dict[int, Array]
-    """The registers that take a weight's address."""
-    errors: list[tuple[str, ...]]
-    """For each launch, the messages of its error codes."""
 
 
 class _Assembler:

@@ -1,0 +1,45 @@
+"""The memory that holds a session's weights."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+
+from nxrt.dtypes import Array
+
+_LINE = 64
+_HUGE_PAGE = 2 << 20
+_CHUNK = 64 << 20
+_SMALL_BYTES = 128 << 10
+
+
+class Arena:
+    """Packs large arrays side by side on huge pages, which spares the TLB when they stream."""
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALL_BYTES:
+            room = _aligned(np.zeros(size + _LINE, np.uint8), _LINE)
+        else:
+            if size > self._free.size:
+                self._free = _huge_pages(max(size, _CHUNK))
+            room, self._free = self._free, _aligned(self._free[size:], _LINE)
+        return room[:size].view(dtype).reshape(shape)
+
+
+def _aligned(room: Array, boundary: int) -> Array:
+    return room[-room.ctypes.data % boundary :]
+
+
+def _huge_pages(size: int) -> Array:
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may lack transparent huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(pages, np.uint8), _HUGE_PAGE)

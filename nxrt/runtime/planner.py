@@ -1,0 +1,64 @@
+"""Builds the programs of one partition. The compiler is imported only when one is needed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nxrt.compiler.arena import Arena
+from nxrt.graph import Graph
+from nxrt.runtime.executable import Program
+from nxrt.target import Target
+
+if TYPE_CHECKING:
+    from nxrt.compiler.lowering import Feed
+    from nxrt.compiler.steps import Wave
+    from nxrt.compiler.weights import Weights
+
+
+@dataclass(frozen=True)
+class Planned:
+    program: Program
+    waves: Sequence[Wave] = ()
+
+
+class Planner:
+    def __init__(self, graph: Graph, target: Target, arena: Arena, keeps_plans: bool) -> None:
+        self.graph, self.target = graph, target
+        self._arena, self._keeps_plans = arena, keeps_plans
+        self.restore: Callable[[Weights], None] | None = None
+        """Enters the weights that a compiled model holds already packed."""
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        from nxrt.compiler.weights import Weights
+
+        weights = Weights(self._arena)
+        if self.restore:
+            self.restore(weights)
+        return weights
+
+    def plan(self, feeds: Sequence[Feed] | None) -> Planned:
+        from nxrt.compiler import cpu
+        from nxrt.compiler.lowering import lower_graph
+        from nxrt.runtime.program import assemble
+
+        lowered = lower_graph(self.graph, feeds)
+        waves = cpu.plan(lowered.outputs, self.weights, self.target)
+        return Planned(assemble(lowered, waves), waves if self._keeps_plans else ())
+
+    def plan_ahead(self) -> Planned | None:
+        """The variant for every size, or None if its structure depends on a run's values."""
+        from nxrt.shape.guards import NeedsValue
+
+        try:
+            return self.plan(None)
+        except NeedsValue:
+            return None
+
+    def keep_constants(self) -> None:
+        """Copies what planning has not, while ORT still lends it."""
+        for initializer in self.graph.constants.values():
+            self.weights.keep(initializer)
