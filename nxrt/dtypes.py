@@ -66,6 +66,10 @@ class DType(Enum):
         return self.is_float and self.itemsize < 4
 
     @property
+    def is_float8(self) -> bool:
+        return self.is_float and self.itemsize == 1
+
+    @property
     def is_raw_bits(self) -> bool:
         """NumPy can move its elements but not compute with them."""
         return self.is_float and self.storage.kind != "f"
@@ -83,6 +87,11 @@ _BY_STORAGE = {dtype.storage: dtype for dtype in DType if not dtype.is_raw_bits}
 def from_code(code: int) -> DType | None:
     """The type with this ONNX number, or None for strings, complex and sub-byte types."""
     return _BY_CODE.get(code)
+
+
+def from_ort_code(code: int) -> DType | None:
+    """ORT's C API numbers types as ONNX does, but for float8e8m0 and the two 2-bit types."""
+    return from_code({24: 25, 25: 26, 26: 24}.get(code, code))
 
 
 def from_numpy(dtype: npt.DTypeLike) -> DType:

@@ -10,7 +10,7 @@ import numpy as np
 from nxrt.abi.api import OrtError, ort
 from nxrt.abi.generated import ONNXTensorElementDataType, ONNXType
 from nxrt.abi.getters import Getters
-from nxrt.dtypes import Array, DType, from_code
+from nxrt.dtypes import Array, DType, from_ort_code
 from nxrt.graph import DeclaredDim, ValueType
 
 _UNTYPED = ValueType(None, None, "a value of unknown type")
@@ -36,7 +36,7 @@ def read_type(get: Getters, value_info: int) -> ValueType:
         return _NOT_TENSORS.get(kind or 0, _UNTYPED)
     tensor_info = get.word(ort.CastTypeInfoToTensorInfo, type_info)
     code = get.integer(ort.GetTensorElementType, tensor_info)
-    dtype, shape = from_code(code), _read_shape(get, tensor_info)
+    dtype, shape = from_ort_code(code), _read_shape(get, tensor_info)
     if dtype is not None:
         return ValueType(dtype, shape)
     element = _ELEMENT_NAMES.get(code, f"type {code}")
@@ -59,7 +59,7 @@ def tensor_layout(tensor: int) -> tuple[DType | None, tuple[int, ...]]:
     """The element type and the shape of an `OrtValue`."""
     code, sizes, rank = ctypes.c_int(), ctypes.POINTER(ctypes.c_int64)(), ctypes.c_size_t()
     ort.GetTensorElementTypeAndShapeDataReference(tensor, *map(ctypes.byref, (code, sizes, rank)))
-    return from_code(code.value), tuple(sizes[: rank.value])
+    return from_ort_code(code.value), tuple(sizes[: rank.value])
 
 
 def borrow_tensor(tensor: int, dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -176,6 +176,11 @@ def convert(x: Value, dtype: DType) -> Value:
     return x.to(dtype)
 
 
+@lanewise
+def reinterpret(x: Value, dtype: DType) -> Value:
+    return x.bits(dtype)
+
+
 def _across(combine: Callable[[Value, Value], Value]) -> Callable[[Value], Value]:
     def fold_lanes(x: Value) -> Value:
         while x.count is not None and x.count > 1:

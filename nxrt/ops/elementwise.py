@@ -3,26 +3,84 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 
-from nxrt import dtypes
 from nxrt import primitives as p
+from nxrt.dtypes import DType
 from nxrt.errors import Decline
+from nxrt.ops.casts import as_float
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.shape.dim import equal
+from nxrt.shape.guards import require
+from nxrt.shape.rules import broadcast_shapes
 
 _UNARY = {
-    "Abs": "absolute", "Neg": "negative", "Not": "invert", "Sqrt": "sqrt", "Exp": "exp",
-    "Log": "log", "Tanh": "tanh", "Erf": "erf", "Sigmoid": "sigmoid",
+    "Abs": "absolute", "Neg": "negative", "Not": "invert", "BitwiseNot": "invert", "Sqrt": "sqrt",
+    "Floor": "floor", "Ceil": "ceil", "Round": "rint", "Exp": "exp", "Log": "log", "Sin": "sin",
+    "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan", "Sinh": "sinh",
+    "Cosh": "cosh", "Tanh": "tanh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
+    "Sigmoid": "sigmoid", "Softplus": "softplus",
 }  # fmt: skip
 _BINARY = {
-    "Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide", "And": "bitwise_and",
-    "Or": "bitwise_or", "Equal": "equal", "Less": "less",
+    "Add": "add", "Sub": "subtract", "Mul": "multiply", "And": "bitwise_and", "Or": "bitwise_or",
+    "Xor": "bitwise_xor", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor", "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal",
 }  # fmt: skip
 
 for _name, _operation in _UNARY.items():
-    op(_name, since=1)(functools.partial(lambda name, x: p.apply(name, x), _operation))
+    op(_name)(functools.partial(lambda name, x: p.apply(name, x), _operation))
 for _name, _operation in _BINARY.items():
     op(_name, since=7)(functools.partial(lambda name, a, b: p.apply(name, a, b), _operation))
+
+
+def inlined(x: Tensor) -> Tensor:
+    """A constant that holds one number becomes a literal, which the kernel is compiled for."""
+    value = p.known_scalar(x)
+    return x if value is None else p.full(x.shape, value, x.dtype)
+
+
+def scalar(x: Tensor, what: str) -> Tensor:
+    require(equal(x.size, 1), "{} must be a scalar, not of shape {}", what, x.shape)
+    return p.reshape(x, ())
+
+
+def clip(x: Tensor, low: p.Operand, high: p.Operand) -> Tensor:
+    return p.minimum(p.maximum(x, low), high)
+
+
+@op(since=7)
+def Greater(a: Tensor, b: Tensor) -> Tensor:
+    return a > b
+
+
+@op()
+def GreaterOrEqual(a: Tensor, b: Tensor) -> Tensor:
+    return a >= b
+
+
+@op(since=7)
+def Div(a: Tensor, b: Tensor) -> Tensor:
+    # A literal divisor turns an integer division into a multiplication.
+    return a / (b if b.dtype.is_float else inlined(b))
+
+
+@op()
+def Mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    b = b if b.dtype.is_float else inlined(b)
+    rest = p.apply("fmod", a, b)
+    if fmod or a.dtype.kind == "uint":
+        return rest
+    floored = p.where(p.apply("not_equal", rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    return p.apply("copysign", floored, b) if a.dtype.is_float else floored
+
+
+@op()
+def BitShift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise Decline(f"direction must be LEFT or RIGHT, not {direction!r}")
+    return p.apply(f"{direction.lower()}_shift", x, inlined(count))
 
 
 @op()
@@ -31,47 +89,100 @@ def Reciprocal(x: Tensor) -> Tensor:
 
 
 @op()
+def Sign(x: Tensor) -> Tensor:
+    return p.where(x > 0, 1, x if x.dtype.kind == "uint" else p.where(x < 0, -1, x))
+
+
+@op()
+def Erf(x: Tensor) -> Tensor:
+    return p.cast(p.apply("erf", as_float(x)), x.dtype)
+
+
+@op()
 def IsNaN(x: Tensor) -> Tensor:
     return p.apply("not_equal", x, x)
+
+
+@op()
+def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if not (detect_negative or detect_positive):
+        return p.full(x.shape, False, DType.bool_)
+    signed = abs(x) if detect_negative and detect_positive else x
+    return p.equal(signed, math.inf if detect_positive else -math.inf)
+
+
+def _square_root_power(x: Tensor) -> Tensor:
+    """Unlike `sqrt`, `pow` gives +0 for -0 and infinity for minus infinity."""
+    return p.where(p.equal(x, -math.inf), math.inf, abs(p.apply("sqrt", x)))
+
+
+_CHEAP_POWERS: dict[float | None, Callable[[Tensor], Tensor]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+}
+_CHEAP_FLOAT_POWERS = _CHEAP_POWERS | {
+    -1: Reciprocal,
+    0.5: _square_root_power,
+    -0.5: lambda x: 1 / _square_root_power(x),
+}
 
 
 @op(since=7)
 def Pow(x: Tensor, y: Tensor) -> Tensor:
     exponent = p.known_scalar(y)
-    if exponent in (2, 3) and y.rank <= x.rank and y.size == 1:
-        return x * x if exponent == 2 else x * x * x
-    if not x.dtype.is_float:
-        raise Decline("integer powers are not supported")
-    return p.apply("power", x, p.cast(y, x.dtype))
+    if cheap := (_CHEAP_FLOAT_POWERS if x.dtype.is_float else _CHEAP_POWERS).get(exponent):
+        return p.broadcast_to(cheap(x), broadcast_shapes(x.shape, y.shape))
+    if x.dtype.is_integer and y.dtype.is_integer:
+        return p.apply("integer_power", x, y)
+    fits_float32 = y.dtype is DType.float32 or y.dtype.itemsize < 4
+    wide = x.dtype.compute if x.dtype.is_float and fits_float32 else DType.float64
+    y = p.cast(y, wide)
+    rounded = p.cast(p.apply("power", p.cast(x, wide), y), x.dtype)
+    if x.dtype.is_float:
+        return rounded
+    is_whole = p.equal(p.apply("floor", y), y) & (abs(y) < 2.0**63)
+    count = p.cast(p.where(is_whole, y, 0), DType.int64)
+    return p.where(is_whole, p.apply("integer_power", x, count), rounded)
+
+
+@op(since=6)
+def Sum(first: Tensor, *others: Tensor) -> Tensor:
+    total = p.cast(first, first.dtype.compute)
+    return p.cast(sum((p.cast(x, total.dtype) for x in others), total), first.dtype)
+
+
+@op(since=6)
+def Mean(first: Tensor, *others: Tensor) -> Tensor:
+    total = Sum(p.cast(first, first.dtype.compute), *others)
+    return p.cast(total / (1 + len(others)), first.dtype)
+
+
+@op(since=6)
+def Max(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(p.maximum, others, first)
+
+
+@op(since=6)
+def Min(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(p.minimum, others, first)
+
+
+@op("Clip", since=6)
+def clip_by_attributes(
+    x: Tensor, *, min: float = -3.4028234663852886e38, max: float = 3.4028234663852886e38
+) -> Tensor:
+    return clip(x, min, max)
+
+
+@op(since=11)
+def Clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    if low is not None:
+        x = p.maximum(x, inlined(scalar(low, "min")))
+    return x if high is None else p.minimum(x, inlined(scalar(high, "max")))
 
 
 @op()
 def Where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return p.where(condition, x, y)
-
-
-@op(since=6)
-def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    dtype = dtypes.from_code(to)
-    if dtype is None or (dtype.is_float and dtype.itemsize == 1):
-        raise Decline(f"casts to ONNX type {to} are not supported")
-    return p.cast(x, dtype)
-
-
-@op(since=6)
-def Relu(x: Tensor) -> Tensor:
-    return p.maximum(x, 0)
-
-
-@op(since=11)
-def Clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    for bound, limit in ((low, p.maximum), (high, p.minimum)):
-        if bound is not None:
-            literal = p.known_scalar(bound)
-            x = limit(x, bound if literal is None else literal)
-    return x
-
-
-@op()
-def Gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return p.apply("gelu_tanh" if approximate == "tanh" else "gelu", x)

@@ -2,33 +2,85 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from nxrt import dtypes
+from nxrt import primitives
 from nxrt import primitives as p
-from nxrt.errors import Decline
+from nxrt.errors import Decline, ShapeError
 from nxrt.graph import Node
-from nxrt.ops.reductions import mean
+from nxrt.ops.casts import named_type, widen
+from nxrt.ops.reductions import mean, position_of
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
-from nxrt.shape.rules import normalize_axis
+from nxrt.shape import dim
+from nxrt.shape.guards import require
+from nxrt.shape.rules import normalize_axes, normalize_axis
 
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    wide = p.cast(x, x.dtype.compute)
+    wide = widen(x)
     powers = p.apply("exp_nonpositive", wide - p.reduce("larger", wide, axes))
     return p.cast(powers * (1 / p.reduce("add", powers, axes)), x.dtype)
+
+
+def log_softmax_terms(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The two statistics of a row that LogSoftmax subtracts, in the order that loses least."""
+    peak = p.reduce("larger", x, axes)
+    return peak, p.apply("log", p.reduce("add", p.apply("exp_nonpositive", x - peak), axes))
 
 
 def _axes_from(axis: int, x: Tensor) -> range:
     return range(normalize_axis(axis, x.rank), x.rank)
 
 
+def _row_axes(x: Tensor, axis: int | None, node: Node) -> Sequence[int]:
+    """Before opset 13, a row spans every axis from `axis` on."""
+    if node.version < 13:
+        return _axes_from(1 if axis is None else axis, x)
+    return normalize_axes([-1 if axis is None else axis], x.rank)
+
+
 @op()
 def Softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    if node.version < 13:
-        return softmax(x, _axes_from(1 if axis is None else axis, x))
-    return softmax(x, [-1 if axis is None else axis])
+    return softmax(x, _row_axes(x, axis, node))
+
+
+@op()
+def LogSoftmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
+    wide = widen(x)
+    peak, log_total = log_softmax_terms(wide, _row_axes(x, axis, node))
+    return p.cast(wide - peak - log_total, x.dtype)
+
+
+@op()
+def Hardmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
+    axes = _row_axes(x, axis, node)
+    first, length = axes[0], dim.product(x.shape[d] for d in axes)
+    rows = p.reshape(x, (*x.shape[:first], length, *x.shape[axes[-1] + 1 :]))
+    chosen = p.equal(p.iota(length, first, rows.rank), position_of("maximum", rows, first))
+    return p.reshape(p.cast(chosen, x.dtype), x.shape)
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the distances from it, and the variance."""
+    average = mean(x, axes)
+    centred = x - average
+    return average, centred, mean(centred * centred, axes)
+
+
+def _inverse_root(x: Tensor) -> Tensor:
+    return 1 / p.apply("sqrt", x)
+
+
+def _spread(parameter: Tensor, x: Tensor) -> Tensor:
+    return p.broadcast_to(p.cast(parameter, x.dtype), x.shape)
+
+
+def _per_channel(parameter: Tensor, x: Tensor, what: str) -> Tensor:
+    if x.rank < 2:
+        raise ShapeError(f"an input of rank {x.rank} has no channel axis")
+    return p.along(p.cast(p.with_shape(parameter, x.shape[1:2], what), x.dtype), 1, x.rank)
 
 
 @op()
@@ -41,16 +93,12 @@ def LayerNormalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    statistics_type = dtypes.from_code(stash_type)
-    if statistics_type is None:
-        raise Decline(f"stash_type={stash_type} is not supported")
-    axes, wide = _axes_from(axis, x), p.cast(x, x.dtype.compute)
-    average = mean(wide, axes)
-    centred = wide - average
-    inverse = 1 / p.apply("sqrt", mean(centred * centred, axes) + epsilon)
-    y = centred * inverse * p.broadcast_to(p.cast(scale, wide.dtype), x.shape)
+    statistics_type, wide = named_type(stash_type, "stash_type"), widen(x)
+    average, centred, variance = _moments(wide, _axes_from(axis, x))
+    inverse = _inverse_root(variance + epsilon)
+    y = centred * inverse * _spread(scale, wide)
     if bias is not None:
-        y += p.broadcast_to(p.cast(bias, wide.dtype), x.shape)
+        y += _spread(bias, wide)
     return (
         p.cast(y, scale.dtype),
         p.cast(average, statistics_type),
@@ -58,7 +106,54 @@ def LayerNormalization(
     )
 
 
-@op(since=9)
+@op()
+def RMSNormalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    types = x.dtype.compute, scale.dtype.compute, named_type(stash_type, "stash_type")
+    wide = p.cast(x, max(types, key=lambda dtype: dtype.itemsize))
+    inverse = _inverse_root(mean(wide * wide, _axes_from(axis, x)) + epsilon)
+    return p.cast(wide * inverse * _spread(scale, wide), scale.dtype)
+
+
+@op(since=6)
+def InstanceNormalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    wide = widen(x)
+    _, centred, variance = _moments(wide, range(2, x.rank))
+    factor = _inverse_root(variance + epsilon) * _per_channel(scale, wide, "scale")
+    return p.cast(centred * factor + _per_channel(bias, wide, "B"), x.dtype)
+
+
+@op()
+def GroupNormalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    num_groups: int,
+    stash_type: int = 1,
+    node: Node,
+) -> Tensor:
+    require(int(x.rank >= 2 and num_groups > 0), "{} has no {} groups", x.shape, num_groups)
+    members = dim.floor_divide(x.shape[1], num_groups)
+    divides = dim.equal(members * num_groups, x.shape[1])
+    require(divides, "{} channels do not divide into {} groups", x.shape[1], num_groups)
+    groups = p.reshape(widen(x), (x.shape[0], num_groups, members, *x.shape[2:]))
+    # Before opset 21 there is one scale for each group, and not for each channel.
+    shape = (num_groups, members if node.version >= 21 else 1, *(1,) * (x.rank - 2))
+    scale, bias = (
+        p.reshape(p.with_shape(widen(parameter), [dim.product(shape)], what), shape)
+        for parameter, what in ((scale, "scale"), (bias, "bias"))
+    )
+    _, centred, variance = _moments(groups, range(2, groups.rank))
+    y = centred * (_inverse_root(variance + epsilon) * scale) + bias
+    return p.reshape(p.cast(y, x.dtype), x.shape)
+
+
+@op(since=7)
 def BatchNormalization(
     x: Tensor,
     scale: Tensor,
@@ -68,13 +163,61 @@ def BatchNormalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
-    if training_mode:
-        raise Decline("training_mode is not supported")
+) -> list[Tensor]:
+    wide = widen(x if x.rank > 1 else p.reshape(x, (x.size, 1)))
+    statistics_type, channels = average.dtype, wide.shape[1:2]
     scale, bias, average, variance = (
-        p.along(p.cast(p.with_shape(t, x.shape[1:2]), x.dtype.compute), 1, x.rank)
-        for t in (scale, bias, average, variance)
+        _per_channel(parameter, wide, what)
+        if spatial
+        else p.cast(p.with_shape(parameter, wide.shape[1:], what), wide.dtype)
+        for parameter, what in ((scale, "scale"), (bias, "B"), (average, "mean"), (variance, "var"))
     )
-    factor = scale / p.apply("sqrt", variance + epsilon)
-    return p.cast((p.cast(x, x.dtype.compute) - average) * factor + bias, x.dtype)
+    running = []
+    if training_mode:
+        new_average, _, new_variance = _moments(wide, [0, *range(2, wide.rank)])
+        for old, new in ((average, new_average), (variance, new_variance)):
+            blend = old * momentum + new * (1 - momentum)
+            running.append(p.cast(p.reshape(blend, channels), statistics_type))
+        average, variance = new_average, new_variance
+    y = (wide - average) * (scale / p.apply("sqrt", variance + epsilon)) + bias
+    return [p.reshape(p.cast(y, x.dtype), x.shape), *running]
+
+
+@op()
+def MeanVarianceNormalization(x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3)) -> Tensor:
+    _, centred, variance = _moments(widen(x), normalize_axes(axes or range(x.rank), x.rank))
+    return p.cast(centred / (p.apply("sqrt", variance) + 1e-9), x.dtype)
+
+
+def to_unit_length(x: Tensor, order: int, axis: int) -> Tensor:
+    """Divides by the L1 or L2 norm, unless that is 0. Scaling first keeps the sum in range."""
+    peak = p.reduce("larger", abs(x), [axis])
+    x /= p.where((peak > 0) & (peak < math.inf), peak, 1)
+    total = p.reduce("add", abs(x) if order == 1 else x * x, [axis])
+    norm = total if order == 1 else p.apply("sqrt", total)
+    return x * (1 / p.where(p.equal(norm, 0), 1, norm))
+
+
+@op()
+def LpNormalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise Decline(f"p must be 1 or 2, not {p}")
+    return primitives.cast(to_unit_length(widen(x), p, axis), x.dtype)
+
+
+@op()
+def LRN(
+    x: Tensor, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
+) -> Tensor:
+    require(int(x.rank >= 2 and size > 0), "{} has no windows of {} channels", x.shape, size)
+    wide = widen(x)
+    widths = [((size - 1) // 2, size // 2) if d == 1 else (0, 0) for d in range(x.rank)]
+    steps = [{1: 1, x.rank: 1} if d == 1 else {d: 1} for d in range(x.rank)]
+    windows = p.view(p.pad(wide * wide, widths), (*x.shape, size), steps)
+    base = bias + alpha / size * p.reduce("add", windows, [-1], keep=False)
+    if beta == 0.75:
+        root = p.apply("sqrt", base)
+        return p.cast(wide / (root * p.apply("sqrt", root)), x.dtype)
+    return p.cast(wide * p.apply("power", base, -beta), x.dtype)

@@ -13,6 +13,7 @@ from nxrt.primitives.maps import (
     maximum,
     minimum,
     reduce,
+    reinterpret,
     sizes,
     take,
     take_along,
@@ -40,6 +41,6 @@ __all__ = [
     "Operand", "Tensor", "along", "apply", "broadcast_to", "call", "cast", "check",
     "checked_index", "concatenate", "constant", "convolve", "dims_of", "equal", "full", "ints_of",
     "iota", "known_scalar", "matmul", "maximum", "minimum", "move_axis", "narrow", "pad",
-    "reduce", "reshape", "sizes", "sliding_windows", "squeeze", "take", "take_along",
+    "reduce", "reinterpret", "reshape", "sizes", "sliding_windows", "squeeze", "take", "take_along",
     "transpose", "unsqueeze", "value_of", "view", "where", "with_shape",
 ]  # fmt: skip

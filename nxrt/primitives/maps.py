@@ -62,7 +62,10 @@ def _map(op: str, dtype: DType, inputs: Sequence[Tensor], detail: str = "") -> T
 
 def apply(op: str, *operands: Operand) -> Tensor:
     """An operation from `OPERATIONS`. Numbers take the type of the tensors beside them."""
-    inputs = _aligned(operands)
+    if op == "integer_power":  # The exponent keeps its own type.
+        inputs = [_aligned([operand])[0] for operand in operands]
+    else:
+        inputs = _aligned(operands)
     dtype = inputs[0].dtype
     if op in ("divide", "fmod") and not dtype.is_float:
         inputs[1] = check(inputs[1], apply("not_equal", inputs[1], 0), "integer division by zero")
@@ -89,6 +92,17 @@ def minimum(a: Operand, b: Operand) -> Tensor:
 def cast(x: Tensor, dtype: DType, rounding: str = "") -> Tensor:
     """`rounding` picks a variant of narrowing, such as "saturating" for a float8 type."""
     return x if x.dtype is dtype and not rounding else _map("convert", dtype, (x,), rounding)
+
+
+def reinterpret(x: Tensor, dtype: DType) -> Tensor:
+    """The same bits as another type. A bool is a byte that holds 0 or 1."""
+    if x.dtype.itemsize != dtype.itemsize:
+        raise Decline(f"{x.dtype} and {dtype} differ in width")
+    if x.dtype is dtype or not (x.dtype.is_float or dtype.is_float):
+        return cast(x, dtype)
+    if DType.bool_ in (x.dtype, dtype):
+        return reinterpret(reinterpret(x, DType.uint8), dtype)
+    return _map("reinterpret", dtype, (x,))
 
 
 def check(x: Tensor, valid: Tensor, message: str) -> Tensor:

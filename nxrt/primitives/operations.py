@@ -70,6 +70,7 @@ OPERATIONS = {
     "rint": Operation(1, np.rint),
     "copysign": Operation(2, np.copysign),
     "convert": Operation(1),
+    "reinterpret": Operation(1),
     "check": Operation(2),
     "exp": Operation(14, np.exp),
     "exp_nonpositive": Operation(11, np.exp),

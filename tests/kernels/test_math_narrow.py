@@ -83,7 +83,7 @@ def test_narrowing_to_a_power_of_two(mode, suffix, saturate, source):
     # Out of range, the table in Cast's specification rules, and onnx's helper departs from it.
     clipped = np.clip(x, 2.0**-127, 2.0**127)
     expected = to_float8e8m0(clipped if saturate else np.where(x == clipped, x, np.nan), True, mode)
-    function = getattr(kernels, f"narrow_{'saturating_' * saturate}float8e8m0{suffix}")
+    function = getattr(kernels, f"narrow{'_saturating' * saturate}{suffix}_float8e8m0")
     actual = apply(function, x, output=np.uint8, target=target.host())
     np.testing.assert_array_equal(actual, expected.view(np.uint8))
 

@@ -15,21 +15,21 @@ from nxrt.kernels.values import Value, current_target, intrinsic, llvm_type, whe
 
 __all__ = [
     "narrow_bfloat16",
+    "narrow_down_float8e8m0",
     "narrow_float8e4m3fn",
     "narrow_float8e4m3fnuz",
     "narrow_float8e5m2",
     "narrow_float8e5m2fnuz",
     "narrow_float8e8m0",
-    "narrow_float8e8m0_down",
-    "narrow_float8e8m0_nearest",
     "narrow_float16",
+    "narrow_nearest_float8e8m0",
+    "narrow_saturating_down_float8e8m0",
     "narrow_saturating_float8e4m3fn",
     "narrow_saturating_float8e4m3fnuz",
     "narrow_saturating_float8e5m2",
     "narrow_saturating_float8e5m2fnuz",
     "narrow_saturating_float8e8m0",
-    "narrow_saturating_float8e8m0_down",
-    "narrow_saturating_float8e8m0_nearest",
+    "narrow_saturating_nearest_float8e8m0",
     "widen_bfloat16",
     "widen_float8e4m3fn",
     "widen_float8e4m3fnuz",
@@ -201,8 +201,8 @@ def _narrow_to_exponent(carry: int, saturate: bool) -> Conversion:
 # The plain names round up, as ONNX's Cast does by default.
 _UP, _NEAREST, _DOWN = (1 << 23) - 1, 1 << 22, 0
 narrow_float8e8m0 = _narrow_to_exponent(_UP, saturate=False)
-narrow_float8e8m0_nearest = _narrow_to_exponent(_NEAREST, saturate=False)
-narrow_float8e8m0_down = _narrow_to_exponent(_DOWN, saturate=False)
+narrow_nearest_float8e8m0 = _narrow_to_exponent(_NEAREST, saturate=False)
+narrow_down_float8e8m0 = _narrow_to_exponent(_DOWN, saturate=False)
 narrow_saturating_float8e8m0 = _narrow_to_exponent(_UP, saturate=True)
-narrow_saturating_float8e8m0_nearest = _narrow_to_exponent(_NEAREST, saturate=True)
-narrow_saturating_float8e8m0_down = _narrow_to_exponent(_DOWN, saturate=True)
+narrow_saturating_nearest_float8e8m0 = _narrow_to_exponent(_NEAREST, saturate=True)
+narrow_saturating_down_float8e8m0 = _narrow_to_exponent(_DOWN, saturate=True)

@@ -1,0 +1,52 @@
+"""Conversions between element types."""
+
+from __future__ import annotations
+
+from nxrt import dtypes
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import Decline
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+
+
+def named_type(code: int, attribute: str) -> DType:
+    """The type that an attribute gives by ONNX's number."""
+    dtype = dtypes.from_code(code)
+    if dtype is None:
+        raise Decline(f"{attribute}={code} is not a real type of whole bytes: leave it to ORT")
+    return dtype
+
+
+def widen(x: Tensor) -> Tensor:
+    """Keeps a narrow float's intermediate results in float32, even those that are stored."""
+    return p.cast(x, x.dtype.compute)
+
+
+def as_float(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else p.cast(x, DType.float64)
+
+
+def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The options bear on the float8 types alone."""
+    if round_mode not in ("up", "down", "nearest"):
+        raise Decline(f"round_mode must be up, down or nearest, not {round_mode!r}")
+    if not dtype.is_float8 or x.dtype is dtype:
+        return p.cast(x, dtype)
+    direction = [round_mode] if dtype is DType.float8e8m0 and round_mode != "up" else []
+    return p.cast(x, dtype, "_".join(["saturating"] * bool(saturate) + direction))
+
+
+@op(since=6)
+def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, named_type(to, "to"), saturate, round_mode)
+
+
+@op()
+def CastLike(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, like.dtype, saturate, round_mode)
+
+
+@op()
+def BitCast(x: Tensor, *, to: int) -> Tensor:
+    return p.reinterpret(x, named_type(to, "to"))

@@ -1,0 +1,71 @@
+"""Classification losses."""
+
+from __future__ import annotations
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import Decline, ShapeError
+from nxrt.ops.casts import widen
+from nxrt.ops.normalization import log_softmax_terms
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+
+
+def _loss(
+    x: Tensor,
+    offsets: tuple[Tensor, ...],
+    target: Tensor,
+    weights: Tensor | None,
+    ignore_index: int | None,
+    reduction: str,
+) -> Tensor:
+    """The log probabilities are `x` less the `offsets`. Only the targets' are computed."""
+    if reduction not in ("none", "sum", "mean"):
+        raise Decline(f"reduction must be none, sum or mean, not {reduction!r}")
+    if x.rank < 2:
+        raise ShapeError(f"an input of rank {x.rank} has no axis of classes")
+    target = p.with_shape(target, (x.shape[0], *x.shape[2:]), "the target")
+    target = p.unsqueeze(p.cast(target, DType.int64), [1])
+    counts = p.full(target.shape, True, DType.bool_)
+    if ignore_index is not None:
+        counts = p.apply("not_equal", target, ignore_index)
+    classes = p.checked_index(p.where(counts, target, 0), x.shape[1])
+    picked = widen(p.take_along(x, {1: classes}))
+    for offset in offsets:
+        picked -= offset
+    weight = p.cast(counts, picked.dtype)
+    if weights is not None:
+        table = p.with_shape(weights, x.shape[1:2], "the weights")
+        weight = p.where(counts, widen(p.take(table, [classes])), 0)
+    loss = p.where(counts, -picked * weight, 0)
+    if reduction == "none":
+        return p.cast(p.squeeze(loss, [1]), x.dtype)
+    loss, weight = (p.reduce("add", each, range(x.rank), keep=False) for each in (loss, weight))
+    return p.cast(loss if reduction == "sum" else loss / weight, x.dtype)
+
+
+@op()
+def NegativeLogLikelihoodLoss(
+    x: Tensor,
+    target: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    return _loss(x, (), target, weights, ignore_index, reduction)
+
+
+@op()
+def SoftmaxCrossEntropyLoss(
+    x: Tensor,
+    target: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor]:
+    wide = widen(x)
+    peak, log_total = log_softmax_terms(wide, [1])
+    loss = _loss(x, (peak, log_total), target, weights, ignore_index, reduction)
+    return loss, p.cast(wide - peak - log_total, x.dtype)

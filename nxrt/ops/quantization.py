@@ -1,0 +1,209 @@
+"""Linear quantization, and the products of quantized tensors. Integer sums are exact in int32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import Decline
+from nxrt.graph import Node
+from nxrt.ops.casts import convert, named_type, widen
+from nxrt.ops.convolution import Conv
+from nxrt.ops.elementwise import scalar
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.rules import normalize_axis
+
+
+def _per_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """A scale or zero point, for the whole of `x` or along one axis, shaped to broadcast."""
+    if parameter.size == 1 or not x.rank:
+        return scalar(parameter, "a scale or zero point")
+    axis = normalize_axis(axis, x.rank)
+    vector = p.with_shape(parameter, [parameter.size], "a scale or zero point")
+    return p.along(p.broadcast_to(vector, [x.shape[axis]]), axis, x.rank)
+
+
+def _per_block(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    if block_size < 0:
+        raise Decline(f"block_size cannot be {block_size}")
+    if not block_size or parameter.size == 1:
+        return _per_axis(parameter, x, axis)
+    axis = normalize_axis(axis, x.rank)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    count = dim.ceil_divide(length, block_size)
+    parameter = p.with_shape(parameter, (*before, count, *after), "a scale or zero point")
+    if count == 1:
+        return parameter
+    blocks = p.broadcast_to(
+        p.unsqueeze(parameter, [axis + 1]), (*before, count, block_size, *after)
+    )
+    return p.narrow(p.reshape(blocks, (*before, count * block_size, *after)), axis, 0, length)
+
+
+def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
+    """The distance from the zero point: in int32, or in float32 for a float8 type."""
+    wide = p.cast(x, DType.float32 if x.dtype.is_float else DType.int32)
+    if zero_point is None:
+        return wide
+    return wide - p.broadcast_to(p.cast(zero_point, wide.dtype), x.shape)
+
+
+def _quantize(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
+    """Rounds a number of steps from the zero point into the zero point's type."""
+    dtype, offset = zero_point.dtype, p.cast(zero_point, steps.dtype)
+    if dtype.is_float:
+        return convert(steps + offset, dtype, saturate)
+    limits = np.iinfo(dtype.storage)
+    # NaN gives the lowest level, as it does in ORT.
+    level = p.apply("larger", limits.min, p.apply("rint", steps) + offset)
+    return p.cast(p.minimum(level, limits.max), dtype)
+
+
+@op()
+def QuantizeLinear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    if zero_point is None:
+        zero_point = p.full((), 0, named_type(output_dtype or DType.uint8.value, "output_dtype"))
+    exact = {DType.int32: DType.float64, DType.float8e8m0: DType.float32}
+    dtype = named_type(precision, "precision") if precision else scale.dtype
+    dtype = exact.get(dtype, dtype)
+    scale, zero_point = (_per_block(each, x, axis, block_size) for each in (scale, zero_point))
+    quotient = widen(p.cast(x, dtype)) / widen(p.cast(scale, dtype))
+    return _quantize(widen(p.cast(quotient, dtype)), zero_point, saturate)
+
+
+@op()
+def DequantizeLinear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    dtype = named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype
+    steps = _centre(x, None if zero_point is None else _per_block(zero_point, x, axis, block_size))
+    scale = _per_block(widen(scale), x, axis, block_size)
+    return p.cast(p.cast(steps, scale.dtype) * scale, dtype)
+
+
+@op()
+def DynamicQuantizeLinear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    axes = range(x.rank)
+    high = p.maximum(p.reduce("larger", x, axes, keep=False), 0)
+    depth = p.maximum(p.reduce("larger", -x, axes, keep=False), 0)
+    scale = p.where(high + depth > 0, (high + depth) / 255, 1)
+    zero_point = _quantize(depth / scale, p.full((), 0, DType.uint8))
+    return _quantize(x / scale, zero_point), scale, zero_point
+
+
+def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """For each row or column of a matrix, which may differ from one matrix to the next."""
+    if x.rank == 1 or parameter.size == 1:
+        return scalar(parameter, "a scale or zero point")
+    if parameter.rank == 1:
+        return _per_axis(parameter, x, axis)
+    shape = list(x.shape)
+    shape[-1 if axis == -2 else -2] = 1
+    return p.broadcast_to(parameter, shape)
+
+
+@op()
+def MatMulInteger(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    a = _centre(a, None if a_zero_point is None else _per_line(a_zero_point, a, -2))
+    b = _centre(b, None if b_zero_point is None else _per_line(b_zero_point, b, -1))
+    if a.dtype is not b.dtype:
+        a, b = p.cast(a, DType.float32), p.cast(b, DType.float32)
+    return p.matmul(a, b)
+
+
+@op()
+def QLinearMatMul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+) -> Tensor:
+    sums = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
+    factor = _per_line(widen(a_scale), a, -2) * _per_line(widen(b_scale), b, -1)
+    if factor.rank and 1 in (a.rank, b.rank):
+        factor = p.squeeze(factor, [-2 if a.rank == 1 else -1])
+    factor /= scalar(widen(y_scale), "y_scale")
+    return _quantize(sums * factor, scalar(y_zero_point, "y_zero_point"))
+
+
+def _convolve(
+    x: Tensor,
+    x_zero_point: Tensor | None,
+    w: Tensor,
+    w_zero_point: Tensor | None,
+    bias: Tensor | None,
+    **geometry: Any,
+) -> Tensor:
+    x = _centre(x, None if x_zero_point is None else scalar(x_zero_point, "x_zero_point"))
+    w = _centre(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
+    return Conv(x, w, bias, **geometry)
+
+
+@op()
+def ConvInteger(
+    x: Tensor,
+    w: Tensor,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: tuple[int, ...] = (),
+    group: int = 1,
+    kernel_shape: tuple[int, ...] = (),
+    pads: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (),
+    node: Node,
+) -> Tensor:
+    return _convolve(x, x_zero_point, w, w_zero_point, None, **node.attributes)
+
+
+@op()
+def QLinearConv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: tuple[int, ...] = (),
+    group: int = 1,
+    kernel_shape: tuple[int, ...] = (),
+    pads: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (),
+    node: Node,
+) -> Tensor:
+    sums = _convolve(x, x_zero_point, w, w_zero_point, bias, **node.attributes)
+    factor = scalar(x_scale, "x_scale") * _per_axis(w_scale, sums, 1) / scalar(y_scale, "y_scale")
+    return _quantize(p.cast(sums, DType.float32) * factor, scalar(y_zero_point, "y_zero_point"))
