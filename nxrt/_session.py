@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +15,13 @@ from nxrt.abi import api
 from nxrt.abi.backend import Backend, Provider
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
-from nxrt.options import DISABLE_FALLBACK_KEY, Options
+from nxrt.options import DISABLE_FALLBACK_KEY, Options, as_text
 
 if TYPE_CHECKING:
     import onnx
     import onnxruntime as ort
+
+    from nxrt.abi.profiler import Trace
 
 _EP_NAME = "NxrtExecutionProvider"
 _CPU_EP_NAME = "CPUExecutionProvider"
@@ -95,7 +98,7 @@ def session(
     if device not in _EP_NAMES_BY_DEVICE:
         valid = ", ".join(_EP_NAMES_BY_DEVICE)
         raise ValueError(f"unknown device {device!r}; valid devices: {valid}")
-    given = {name: str(value) for name, value in provider_options.items()}
+    given = {name: as_text(value) for name, value in provider_options.items()}
     Options.parse(given)
     source = _path_or_bytes(model)
     register()
@@ -130,6 +133,14 @@ def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> P
     _new_providers.get([]).append(provider)
     wrap = _interceptor.get()
     return wrap(provider) if wrap else provider
+
+
+def _trace_provider(provider: Provider, trace: Trace) -> Provider:
+    from nxrt.runtime.tracing import TracingProvider, report_to
+
+    if _interceptor.get():
+        return provider
+    return TracingProvider(provider, functools.partial(report_to, trace))
 
 
 def _create_session(

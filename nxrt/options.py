@@ -1,12 +1,14 @@
-"""Provider options. Each is one field of `Options`, which names its valid values."""
+"""Provider options. Each is one field of `Options`, which knows its valid values."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from nxrt.errors import NxrtError
+from nxrt.graph import Graph, Node
 
 DISABLE_FALLBACK_KEY = "session.disable_cpu_ep_fallback"
 
@@ -15,30 +17,72 @@ class OptionError(NxrtError, ValueError):
     """An unknown provider option or value."""
 
 
-def _one_of(default: str, *others: str) -> Any:
-    return field(default=default, metadata={"values": (default, *others)})
+def _parsed(default: object, parse: Callable[[str], object], valid: str) -> Any:
+    """`parse` raises ValueError for a text that is not one of the `valid` values."""
+    return field(default=default, metadata={"parse": parse, "valid": valid})
+
+
+def _one_of(*values: str) -> Any:
+    """The first is the default."""
+    return _parsed(values[0], lambda text: values[values.index(text)], ", ".join(values))
+
+
+def _op_types() -> Any:
+    def parse(text: str) -> frozenset[str]:
+        names = [name.strip() for name in text.split(",") if name.strip()]
+        if not all(re.fullmatch(r"[\w.:-]+", name) for name in names):
+            raise ValueError(text)
+        return frozenset(names)
+
+    return _parsed(None, parse, "op types with commas between them, as in Conv,com.microsoft.Gelu")
+
+
+def as_text(value: object) -> str:
+    """ORT carries each option as a string."""
+    if isinstance(value, list | tuple | set | frozenset):
+        return ",".join(sorted(map(str, value)))
+    return str(value)
+
+
+def names_of(node: Node) -> set[str]:
+    """The names by which `include_ops` and `exclude_ops` can pick a node."""
+    return {node.op_type, f"{node.domain or 'ai.onnx'}.{node.op_type}"}
 
 
 @dataclass(frozen=True)
 class Options:
     claim: Literal["auto", "all"] = _one_of("auto", "all")
     """Whether to leave to ORT the nodes that it would run faster, or take all that lower."""
+    include_ops: frozenset[str] | None = _op_types()
+    """If given, only these ops are claimed, and `claim` is "all" unless it is given too."""
+    exclude_ops: frozenset[str] | None = _op_types()
+
+    def refusal(self, node: Node) -> str | None:
+        """Why these options keep nxrt from a node, or from one inside its bodies, if they do."""
+        if self.include_ops is not None and self.include_ops.isdisjoint(names_of(node)):
+            return f"{node.op_type} is not in the option include_ops: add it there"
+        if self.exclude_ops and not self.exclude_ops.isdisjoint(names_of(node)):
+            return f"{node.op_type} is in the option exclude_ops: remove it there"
+        bodies = (value for value in node.attributes.values() if isinstance(value, Graph))
+        inner = (self.refusal(x) for body in bodies for x in body.nodes if not x.assigned_to)
+        return next((f"in its body, {reason}" for reason in inner if reason), None)
 
     @classmethod
     def parse(cls, given: Mapping[str, str]) -> Options:
-        valid = {option.name: option.metadata["values"] for option in fields(cls)}
-        parsed: dict[str, Any] = {}
+        valid = {option.name: option.metadata for option in fields(cls)}
+        parsed: dict[str, Any] = {"claim": "all"} if "include_ops" in given else {}
         for name, value in given.items():
             if name not in valid:
                 raise OptionError(
                     f"unknown provider option {name!r}; valid options: {', '.join(valid)}"
                 )
-            if value not in valid[name]:
+            try:
+                parsed[name] = valid[name]["parse"](value)
+            except ValueError:
                 raise OptionError(
                     f"unknown value {value!r} for the provider option {name!r}; "
-                    f"valid values: {', '.join(valid[name])}"
-                )
-            parsed[name] = value
+                    f"valid values: {valid[name]['valid']}"
+                ) from None
         return cls(**parsed)
 
     @classmethod

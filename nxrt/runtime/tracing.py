@@ -7,12 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from nxrt import bytecode
 from nxrt.abi import guard
 from nxrt.abi.api import decode, ort
+from nxrt.abi.profiler import Span, Trace
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.runtime.partition import Partition, Variant
@@ -46,6 +48,9 @@ class Traced:
         self.compute: int = self._callback.address
         self.state: int = partition.state
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._partition, name)
+
     def _compute(self, this: int, state: int, context: int) -> None:
         with self._lock:
             self._timings = {each: self._cleared(each) for each in self._partition.variants}
@@ -67,3 +72,35 @@ class Traced:
             variant.header[bytecode.Variant.TIMINGS] = timings.ctypes.data
         timings.fill(0)
         return timings
+
+
+class TracingProvider:
+    """Stands between ORT and a provider, so that each run of a partition reaches `listen`."""
+
+    def __init__(self, provider: Any, listen: Callable[[Visit], None]) -> None:
+        self._provider, self._listen = provider, listen
+        provider.keeps_plans = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._provider, name)
+
+    def compile(self, *arguments: Any) -> list[Any]:
+        return [
+            Traced(each, self._listen) if isinstance(each, Partition) else each
+            for each in self._provider.compile(*arguments)
+        ]
+
+
+def report_to(trace: Trace, visit: Visit) -> None:
+    """Waves follow each other without a gap, and the last one ends the visit."""
+    if visit.variant is None:
+        return
+    spans, now = [], visit.end - sum(visit.waves)
+    for wave, nanoseconds in zip(visit.variant.waves, visit.waves, strict=False):
+        nodes = dict.fromkeys(node for launch in wave for node in launch.nodes)
+        name = " + ".join(dict.fromkeys(node.op_type for node in nodes)) or "copy"
+        details = {"nodes": ", ".join(node.name or node.label for node in nodes)}
+        thread = threading.get_native_id()
+        spans.append(Span(f"nxrt: {name}", now, now + nanoseconds, thread, details))
+        now += nanoseconds
+    trace.add(spans)

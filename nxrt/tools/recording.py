@@ -11,7 +11,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,8 @@ from nxrt import _session
 from nxrt.abi.api import ort, read_words
 from nxrt.compiler.steps import Wave
 from nxrt.errors import NxrtError
-from nxrt.graph import Graph
-from nxrt.provider import Provider
 from nxrt.runtime.partition import Variant
-from nxrt.runtime.tracing import Traced, Visit
+from nxrt.runtime.tracing import TracingProvider, Visit
 from nxrt.shape.dim import Atom
 from nxrt.tools import feeds as feeding
 from nxrt.tools import work
@@ -64,18 +62,12 @@ class Recording:
 
 
 class _Recorder:
-    """Stands between ORT and the provider."""
-
     def __init__(self) -> None:
         self.visits: list[Visit] = []
         self.sizes: dict[Variant, work.Sizes] = {}
 
-    def wrap(self, provider: Provider) -> _Recorder:
-        self._provider, self.claim, provider.keeps_plans = provider, provider.claim, True
-        return self
-
-    def compile(self, graphs: Sequence[Graph]) -> list[Traced]:
-        return [Traced(partition, self._listen) for partition in self._provider.compile(graphs)]
+    def wrap(self, provider: object) -> TracingProvider:
+        return TracingProvider(provider, self._listen)
 
     def _listen(self, visit: Visit) -> None:
         self.visits.append(visit)

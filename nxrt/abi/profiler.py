@@ -1,0 +1,108 @@
+"""`OrtEpProfilerImpl`, through which our steps enter ORT's own trace. ORT has it from 1.25."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import os
+import re
+import time
+from typing import NamedTuple
+
+from nxrt.abi import api, guard
+from nxrt.abi.api import encode_message, ort, write_word
+from nxrt.abi.generated import STRUCTS, OrtProfilingEventCategory
+from nxrt.abi.structs import Struct
+
+_FIRST_VERSION = 25
+_MAX_SPANS = 1_000_000
+"""ORT stops at this many events of its own."""
+
+
+class Span(NamedTuple):
+    """Times are nanoseconds on the monotonic clock."""
+
+    name: str
+    start: int
+    end: int
+    thread: int
+    details: dict[str, str]
+
+
+class Trace:
+    """The spans of one session, gathered while ORT profiles it."""
+
+    def __init__(self, ep: Struct, no_op: int) -> None:
+        self.is_on = False
+        self._no_op = no_op
+        self._owner = 0
+        self._origin = 0
+        self._spans: list[Span] = []
+        if api.is_available("CreateProfilingEvent"):
+            ep.set("ort_version_supported", _FIRST_VERSION)
+            ep.implement("CreateProfiler", self._create, must_finish=True)
+
+    def add(self, spans: list[Span]) -> None:
+        if self.is_on and len(self._spans) < _MAX_SPANS:
+            self._spans += spans
+
+    def _create(self, ep: int, result: int) -> None:
+        """The first profiler is the session's. Later ones, each for a single run, are refused."""
+        if not self._owner:
+            profiler = Struct(
+                "OrtEpProfilerImpl",
+                ort_version_supported=_FIRST_VERSION,
+                Release=_release(self._no_op).address,
+            )
+            profiler.implement("StartProfiling", self._start, must_finish=True)
+            profiler.implement("EndProfiling", self._end)
+            _profilers[profiler.address] = profiler
+            write_word(result, profiler.address)
+            self._owner = profiler.address
+        else:
+            write_word(result, 0)
+
+    def _start(self, this: int, elapsed: int) -> None:
+        self.is_on, self._origin = True, time.monotonic_ns() - elapsed
+
+    def _end(self, this: int, container: int) -> None:
+        spans, self._spans, self.is_on = self._spans, [], False
+        event = ctypes.c_void_p()
+        for span in spans:
+            start, end = ((moment - self._origin) // 1000 for moment in (span.start, span.end))
+            keys, values = (
+                (ctypes.c_char_p * len(span.details))(*map(_plain, texts))
+                for texts in (span.details, span.details.values())
+            )
+            ort.CreateProfilingEvent(
+                OrtProfilingEventCategory.OrtProfilingEventCategory_KERNEL,
+                *(os.getpid(), span.thread, _plain(span.name), start, end - start),
+                *(keys, values, len(span.details), ctypes.byref(event)),
+            )
+            try:
+                ort.ProfilingEventsContainer_AddEvents(container, ctypes.byref(event), 1)
+            finally:
+                ort.ReleaseProfilingEvent(event)
+
+
+def _plain(text: str) -> bytes:
+    """ORT copies text into its JSON unescaped, and takes a leading bracket for more JSON."""
+    return re.sub(rb'["\\\x00-\x1f]|^[\[{]', b"_", encode_message(text))
+
+
+_profilers: dict[int, Struct] = {}
+"""ORT may release a profiler after its provider, or while Python finalises."""
+
+
+@functools.cache
+def _release(no_op: int) -> guard.Callback:
+    def disarm() -> None:
+        for profiler in list(_profilers.values()):
+            profiler.set("Release", no_op)
+            profiler.set("EndProfiling", no_op)
+
+    atexit.register(disarm)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_profilers))
+    signature = STRUCTS["OrtEpProfilerImpl"]["Release"]
+    return guard.guarded(signature, lambda this: _profilers.pop(this, None), must_finish=True)

@@ -1,0 +1,37 @@
+"""Remembers why nodes were declined, across all the graphs that ORT offers to one session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nxrt.compiler.partition import Claims, Declined
+from nxrt.graph import Graph, Node
+
+NodeKey = tuple[str, str, tuple[str | None, ...]]
+
+
+def key_of(node: Node) -> NodeKey:
+    """Each offer is a fresh copy of the graph. This is the same in all of them."""
+    return node.op_type, node.name, node.outputs
+
+
+class Declines:
+    """ORT offers bodies before their parent, and all of them again after inlining functions."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[NodeKey, str] = {}
+
+    def update(self, graph: Graph, claims: Claims) -> list[Declined]:
+        """The nodes that are left to ORT now, in `graph` and in the bodies of those nodes."""
+        for each in claims.declined:
+            if not each.node.assigned_to:
+                self._reasons[key_of(each.node)] = each.reason
+        return list(self._left(graph, {node for nodes in claims.partitions for node in nodes}))
+
+    def _left(self, graph: Graph, claimed: set[Node]) -> Iterator[Declined]:
+        for node in graph.nodes:
+            if node not in claimed and key_of(node) in self._reasons:
+                yield Declined(node, self._reasons[key_of(node)])
+                for value in node.attributes.values():
+                    if isinstance(value, Graph):
+                        yield from self._left(value, claimed)
