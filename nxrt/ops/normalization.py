@@ -27,7 +27,11 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 def log_softmax_terms(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The two statistics of a row that LogSoftmax subtracts, in the order that loses least."""
     peak = p.reduce("larger", x, axes)
-    return peak, p.apply("log", p.reduce("add", p.apply("exp_nonpositive", x - peak), axes))
+    # The peak's own 1 stays out of the sum, where it would swallow the small terms.
+    is_peak = p.equal(x - peak, 0)
+    others = p.reduce("add", p.where(is_peak, 0, p.apply("exp_nonpositive", x - peak)), axes)
+    ties = p.reduce("add", p.cast(is_peak, x.dtype), axes) - 1
+    return peak, p.apply("log1p", others + ties)
 
 
 def _axes_from(axis: int, x: Tensor) -> range:

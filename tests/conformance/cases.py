@@ -108,7 +108,8 @@ def _compare(actual, expected, case):
 
 
 def _one_line(text):
-    return " ".join(str(text).split())[:300]
+    text = str(text).strip()
+    return " ".join((text.rpartition("\n")[2] if "Traceback" in text else text).split())[:300]
 
 
 def _refusal(error):

@@ -1,0 +1,39 @@
+"""The ops that nxrt leaves to ORT on purpose, and what it tells the user about each."""
+
+_ML = "ai.onnx.ml."
+
+_NAMES_BY_REASON = {
+    "the size of its output depends on the data: leave it to ORT, or mask with Where instead": [
+        "Compress", "NonZero", "Unique",
+    ],
+    "the number of boxes depends on the data: leave it to ORT, or end the model before it": [
+        "NonMaxSuppression",
+    ],
+    "the size of the image depends on the data: leave it to ORT, or decode before the model": [
+        "ImageDecoder",
+    ],
+    "it works on text: leave it to ORT, or tokenize before the model": [
+        "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer",
+    ],
+    "it works on sequences: leave it to ORT, or use Split, Concat and Scan on tensors": [
+        "ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase",
+        "SequenceInsert", "SequenceLength", "SequenceMap", "SplitToSequence",
+    ],
+    "it gives an optional value: leave it to ORT, or pass a tensor and a flag": ["Optional"],
+    "it is random: leave it to ORT, or draw the numbers outside and feed them in": [
+        "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+        "RandomUniformLike",
+    ],
+    "it works on maps: leave it to ORT, or export with tensors (zipmap=False in skl2onnx)": [
+        _ML + "CastMap", _ML + "DictVectorizer", _ML + "ZipMap",
+    ],
+    "it looks up categories: leave it to ORT, or index a table with Gather": [
+        _ML + "CategoryMapper", _ML + "LabelEncoder", _ML + "OneHotEncoder",
+    ],
+    "nxrt runs no tree ensembles: leave it to ORT": [
+        _ML + "TreeEnsemble", _ML + "TreeEnsembleClassifier", _ML + "TreeEnsembleRegressor",
+    ],
+}  # fmt: skip
+
+REASONS = {name: reason for reason, names in _NAMES_BY_REASON.items() for name in names}
+"""By the op's name, which outside `ai.onnx` starts with its domain."""

@@ -1,0 +1,114 @@
+"""What nxrt does with each op, read from the registry and from ONNX's schemas.
+
+`python -m nxrt.tools.operators` prints docs/operators.md.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nxrt.dtypes import DType
+from nxrt.ops import registry
+from nxrt.ops.declined import REASONS
+
+_SCHEMA_DOMAINS = ("", "ai.onnx.ml")
+_OLDEST_OPSET = {"": 7}
+_SCHEMA_NAMES = {DType.float32: "float", DType.float64: "double"}
+_GROUPS = {
+    "floats": ("float16", "bfloat16", "float32", "float64"),
+    "integers": ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    "float8": ("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz"),
+}
+
+_INTRODUCTION = """\
+# Operators
+
+`python -m nxrt.tools.operators > docs/operators.md` writes this page from the code.
+
+*Versions* are the opsets in which the op changed, from the one in force at opset 7. *Types* are
+the whole-byte types that ONNX's schema allows for the first input (the output, if there is no
+input). `floats` are float16, bfloat16, float32 and float64; `integers` are the signed and unsigned
+ones of 8 to 64 bits; `float8` leaves out float8e8m0. Strings, complex numbers and types of under
+8 bits are declined. So is a node with an attribute value or a shape that nxrt cannot handle:
+`nxrt explain` gives the reason.
+
+- Integers are exact, and wrap on overflow. Division by zero is an error that names the node.
+- Float16 and bfloat16 are computed in float32. Fused nodes round once, when a result is stored.
+- ORT replaces an ONNX function that has no lowering by its body, which nxrt may then claim.
+"""
+
+
+@dataclass(frozen=True)
+class Row:
+    domain: str
+    op_type: str
+    versions: tuple[int, ...]
+    """The versions that lower. Empty if the op is declined."""
+    dtypes: tuple[str, ...]
+    """Empty for an op that ONNX has no schema for."""
+    declined: str = ""
+    """The reason, if no version lowers."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.domain}.{self.op_type}".lstrip(".")
+
+
+def _dtypes(schemas: Sequence[Any]) -> tuple[str, ...]:
+    allowed = {name for schema in schemas for name in (schema.inputs or schema.outputs)[0].types}
+    return tuple(str(t) for t in DType if f"tensor({_SCHEMA_NAMES.get(t, t)})" in allowed)
+
+
+def _row(domain: str, op_type: str, schemas: Sequence[Any]) -> Row:
+    entries = registry.OPS.get((domain, op_type))
+    if not entries:
+        name = f"{domain}.{op_type}".lstrip(".")
+        return Row(domain, op_type, (), (), REASONS.get(name, "nxrt has no lowering for it"))
+    if not schemas:
+        return Row(domain, op_type, tuple(sorted(entry.since for entry in entries)), ())
+    older = [s.since_version for s in schemas if s.since_version <= _OLDEST_OPSET.get(domain, 1)]
+    first = max([min(entry.since for entry in entries), *older])
+    lowered = [schema for schema in schemas if schema.since_version >= first]
+    return Row(domain, op_type, tuple(sorted(s.since_version for s in lowered)), _dtypes(lowered))
+
+
+def table() -> list[Row]:
+    """Every op that the installed ONNX defines or nxrt lowers, by domain and name."""
+    import onnx.defs
+
+    schemas: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    for schema in onnx.defs.get_all_schemas_with_history():
+        is_known = schema.since_version <= registry.NEWEST_VERSION.get(schema.domain, 0)
+        if schema.domain in _SCHEMA_DOMAINS and is_known:
+            schemas[schema.domain, schema.name].append(schema)
+    return [_row(*key, schemas[key]) for key in sorted({*schemas, *registry.OPS})]
+
+
+def describe_types(dtypes: Sequence[str]) -> str:
+    """Names whole families by one word."""
+    if len(dtypes) == len(DType):
+        return "all"
+    families = [word for word, members in _GROUPS.items() if set(members) <= set(dtypes)]
+    covered = {member for word in families for member in _GROUPS[word]}
+    return ", ".join([*families, *(name for name in dtypes if name not in covered)])
+
+
+def markdown() -> str:
+    rows, declined = table(), defaultdict(list)
+    lines = [_INTRODUCTION, "## Supported", "", "| Op | Versions | Types |", "|---|---|---|"]
+    for row in rows:
+        if row.declined:
+            declined[row.declined].append(row.name)
+        else:
+            versions, types = ", ".join(map(str, row.versions)), describe_types(row.dtypes)
+            lines.append(f"| {row.name} | {versions} | {types or 'no ONNX schema'} |")
+    lines += ["", "## Declined", "", "| Ops | Reason |", "|---|---|"]
+    lines += [f"| {', '.join(names)} | {reason} |" for reason, names in declined.items()]
+    return "\n".join([*lines, ""])
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")
