@@ -56,6 +56,10 @@ class Options:
     include_ops: frozenset[str] | None = _op_types()
     """If given, only these ops are claimed, and `claim` is "all" unless it is given too."""
     exclude_ops: frozenset[str] | None = _op_types()
+    cpu: str | None = _parsed(None, str, "a CPU level, such as x86-64-v3")
+    """The level to build for. Only a compiled model may be for one that cannot run here."""
+    stored_code: Literal["use", "ignore"] = _one_of("use", "ignore")
+    """Whether to run a compiled model's native code, or to compile its source graph again."""
 
     def refusal(self, node: Node) -> str | None:
         """Why these options keep nxrt from a node, or from one inside its bodies, if they do."""

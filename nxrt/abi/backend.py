@@ -6,7 +6,47 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from nxrt.graph import Graph
+from nxrt.abi.profiler import Trace
+from nxrt.graph import Graph, Node
+
+CONTEXT_OP = "com.microsoft", "EPContext"
+METADATA_PREFIX = "ep_compatibility_info."
+"""Followed by a provider's name, the metadata key of a model's compatibility string."""
+
+# A provider finds these among its config entries.
+NAME_KEY = "nxrt.provider_name"
+MODEL_PATH_KEY = "nxrt.model_path"
+"""Empty for a model that was loaded from memory."""
+MODEL_COMPATIBILITY_KEY = "nxrt.model_compatibility"
+"""Empty unless this provider compiled the model."""
+
+
+def is_context(node: Node, provider_name: str) -> bool:
+    """Whether the node stands for a partition that the provider compiled."""
+    source = node.attributes.get("source")
+    return (node.domain, node.op_type) == CONTEXT_OP and source == provider_name
+
+
+@dataclass(frozen=True)
+class ContextNode:
+    """What replaces a fused node in a compiled model."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, int | str | memoryview]
+
+
+class Export(Protocol):
+    """A provider that can write compiled models has one as `export`, once it has compiled."""
+
+    nodes: list[ContextNode]
+    compatibility: str
+
+    def commit(self) -> None:
+        """ORT is about to save the model."""
+
+    def discard(self) -> None:
+        """Removes whatever has not been committed."""
 
 
 class Compiled(Protocol):
@@ -40,3 +80,7 @@ class Backend:
     version: str
     create_provider: Callable[[Mapping[str, str], Callable[[str], None]], Provider]
     """Takes the session's config entries and a function that logs a line at INFO level."""
+    trace_provider: Callable[[Provider, Trace], Provider] = lambda provider, trace: provider
+    """Makes a provider report its work, in a session that ORT profiles."""
+    judge: Callable[[str], str] = lambda info: "not_applicable"
+    """The verdict on a compatibility string, as `nxrt.compatibility` words it."""

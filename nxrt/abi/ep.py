@@ -5,10 +5,20 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping, Sequence
 
-from nxrt.abi import guard
+from nxrt.abi import context, guard
 from nxrt.abi.api import encode_message, ort, read_words, write_word
-from nxrt.abi.backend import Backend, Compiled, Provider
+from nxrt.abi.backend import (
+    MODEL_COMPATIBILITY_KEY,
+    MODEL_PATH_KEY,
+    NAME_KEY,
+    Backend,
+    Compiled,
+    Export,
+    Provider,
+    is_context,
+)
 from nxrt.abi.generated import STRUCTS, OrtLoggingLevel
+from nxrt.abi.profiler import Trace
 from nxrt.abi.reader import GraphReader
 from nxrt.abi.structs import Struct
 from nxrt.errors import NxrtError
@@ -38,12 +48,18 @@ class Ep:
         self.vtable.answer("GetName", backend.name)
         self.vtable.implement("GetCapability", self._get_capability)
         self.vtable.implement("Compile", self._compile)
+        self._export: Export | None = None
+        self._info = context.InfoGetter(self._commit)
+        self.vtable.set("GetCompiledModelCompatibilityInfo", self._info.address)
+        self._trace = Trace(self.vtable, no_op)
 
     def close(self) -> None:
         """Drops the weights now: the callbacks tie this object into a cycle."""
         self._logger = 0
         self._fused.clear()
-        self._provider = None
+        if self._export:
+            self._export.discard()
+        self._provider = self._export = None
 
     def _log(
         self, message: str, level: OrtLoggingLevel = OrtLoggingLevel.ORT_LOGGING_LEVEL_INFO
@@ -51,34 +67,49 @@ class Ep:
         if self._logger:
             ort.Logger_LogMessage(self._logger, level, encode_message(message), b"nxrt", 0, b"")
 
-    def _get_provider(self) -> Provider:
+    def _get_provider(self, graph: int) -> Provider:
         """Made on first use, since that imports the compiler, and `CreateEp` must be short."""
         if self._provider is None:
-            self._provider = self._backend.create_provider(self._config, self._log)
+            about_model = {
+                NAME_KEY: self._backend.name,
+                MODEL_PATH_KEY: context.model_path(graph),
+                MODEL_COMPATIBILITY_KEY: context.model_compatibility(graph, self._backend.name),
+            }
+            self._provider = self._backend.create_provider(
+                {**self._config, **about_model}, self._log
+            )
+            if self._trace.is_on:
+                self._provider = self._backend.trace_provider(self._provider, self._trace)
         return self._provider
 
     def _get_capability(self, this: int, graph: int, support_info: int) -> None:
         with GraphReader() as reader:
             nodes = reader.node_handles(graph)
             groups: list[list[int]] = []
+            contexts: set[int] = set()
             if self._failure is None:
                 try:
-                    groups = self._claim(reader, graph, nodes)
+                    groups, contexts = self._claim(reader, graph, nodes)
                 except Exception as error:
                     self._failure = guard.describe(error)
             if self._failure is not None:
                 groups = [[node] for node in nodes if not reader.assigned_provider(node)][:1]
                 if not groups:
                     raise NxrtError(self._failure)
-        options = Struct("OrtNodeFusionOptions", drop_constant_initializers=True)
         for group in groups:
+            # Stored code takes all its inputs at run time, even one that ORT has since folded.
+            drops = group[0] not in contexts
+            options = Struct("OrtNodeFusionOptions", drop_constant_initializers=drops)
             members = (ctypes.c_size_t * len(group))(*group)
             ort.EpGraphSupportInfo_AddNodesToFuse(
                 support_info, members, len(group), options.address
             )
 
-    def _claim(self, reader: GraphReader, handle: int, nodes: Sequence[int]) -> list[list[int]]:
-        provider = self._get_provider()
+    def _claim(
+        self, reader: GraphReader, handle: int, nodes: Sequence[int]
+    ) -> tuple[list[list[int]], set[int]]:
+        """The groups, and the EPContext nodes."""
+        provider = self._get_provider(handle)
         graph = reader.read_offered(handle)
         groups = provider.claim(graph)
         # ORT answers each of these mistakes by dropping claims, with at most a line in its log.
@@ -87,7 +118,9 @@ class Ep:
             if not group or not free.issuperset(group):
                 raise ValueError(f"the claim {list(group)} is empty or holds a node that is taken")
             free.difference_update(group)
-        return [[nodes[position] for position in group] for group in groups]
+        pairs = zip(nodes, graph.nodes, strict=True)
+        contexts = {each for each, node in pairs if is_context(node, self._backend.name)}
+        return [[nodes[position] for position in group] for group in groups], contexts
 
     def _compile(
         self, this: int, graphs: int, fused_nodes: int, count: int, infos: int, context_nodes: int
@@ -96,7 +129,8 @@ class Ep:
             raise NxrtError(self._failure)
         with GraphReader() as reader:
             handles = read_words(graphs, count), read_words(fused_nodes, count)
-            results = self._get_provider().compile(list(map(reader.read_fused, *handles)))
+            provider = self._get_provider(handles[0][0])
+            results = provider.compile(list(map(reader.read_fused, *handles)))
         if len(results) != count or not all(each.compute and each.state for each in results):
             raise ValueError(f"expected a function and a state for each of {count} fused nodes")
         for index, compiled in enumerate(results):
@@ -108,6 +142,21 @@ class Ep:
             )
             self._fused[info.address] = info, compiled
             write_word(infos, info.address, index)
+        if self._config.get("ep.context_enable") == "1":
+            self._write_context_nodes(provider, handles[1], context_nodes)
+
+    def _write_context_nodes(self, provider: Provider, fused: Sequence[int], result: int) -> None:
+        self._export = export = getattr(provider, "export", None)
+        if export is None:
+            raise NxrtError(f"{self._backend.name} cannot write a compiled model")
+        self._info.text.value = export.compatibility.encode()
+        for index, (node, fused_node) in enumerate(zip(export.nodes, fused, strict=True)):
+            write_word(result, context.create_node(node, fused_node, self._backend.name), index)
+        export.nodes.clear()  # ORT has its own copy of an embedded archive.
+
+    def _commit(self) -> None:
+        if self._export:
+            self._export.commit()
 
     def _create_state(self, info: int, context: int, result: int) -> None:
         write_word(result, self._fused[info][1].state)

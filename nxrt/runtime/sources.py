@@ -79,6 +79,18 @@ def digest(*modules: str) -> str:
     return hashlib.sha256(files + _toolchain()).hexdigest()
 
 
+@functools.cache
+def package_digest(salt: str) -> str:
+    """Covers all of nxrt but its tools. A stored program depends on the compiler and executor."""
+    found = hashlib.sha256(salt.encode() + _toolchain())
+    for folder, folders, files in os.walk(os.path.join(_ROOT, "nxrt")):
+        folders[:] = sorted(set(folders) - {"__pycache__", "tools"})
+        package = os.path.relpath(folder, _ROOT).replace(os.sep, ".")
+        for name in sorted(name for name in files if name.endswith(".py")):
+            found.update(name.encode() + _file_digest(f"{package}.{name.removesuffix('.py')}"))
+    return found.hexdigest()
+
+
 def are_unchanged(*modules: str) -> bool:
     """False once an upgrade or an edit has replaced a file that `digest` covered."""
     return all(_read(module) == _source(module) for module in reached_from(*modules))
