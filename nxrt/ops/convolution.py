@@ -6,7 +6,7 @@ from nxrt import primitives as p
 from nxrt.errors import ShapeError
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
-from nxrt.shape.guards import static
+from nxrt.shape.guards import pin
 from nxrt.shape.window import slide
 
 
@@ -23,8 +23,26 @@ def Conv(
     pads: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
 ) -> Tensor:
+    sizes = kernel_sizes(x, weights, kernel_shape)
+    y = p.convolve(
+        x,
+        fixed_channels(weights),
+        slide(x.shape[2:], sizes, strides, dilations, pads, auto_pad),
+        group,
+    )
+    return with_bias(y, bias)
+
+
+def kernel_sizes(x: Tensor, weights: Tensor, kernel_shape: tuple[int, ...]) -> tuple[int, ...]:
     if x.rank < 3 or x.rank != weights.rank:
         raise ShapeError(f"an input of rank {x.rank} does not suit weights of rank {weights.rank}")
-    sizes = kernel_shape or [static(size, "the kernel shape") for size in weights.shape[2:]]
-    y = p.convolve(x, weights, slide(x.shape[2:], sizes, strides, dilations, pads, auto_pad), group)
+    return kernel_shape or tuple(map(pin, weights.shape[2:]))
+
+
+def fixed_channels(weights: Tensor) -> Tensor:
+    """Weights that arrive at run time get a variant for each number of channels."""
+    return p.with_shape(weights, (*map(pin, weights.shape[:2]), *weights.shape[2:]))
+
+
+def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + p.along(p.with_shape(bias, y.shape[1:2], "B"), 1, y.rank)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nxrt import primitives as p
 from nxrt.errors import ShapeError
+from nxrt.ops.arguments import require_rank
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
@@ -31,6 +32,37 @@ def Gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
             *(p.iota(size, d, len(after)) for d, size in enumerate(after)),
         ],
     )
+
+
+@op()
+def GatherElements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return p.take(x, element_indices(x, indices, axis))
+
+
+def element_indices(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    """An index for each axis of `x`: `indices` for `axis`, and their own place for the others."""
+    axis = normalize_axis(axis, x.rank)
+    sizes = enumerate(zip(indices.shape, x.shape, strict=False))
+    fits = dim.both(int(indices.rank == x.rank), *(dim.at_most(*n) for d, n in sizes if d != axis))
+    require(fits, "indices of shape {} do not suit data of shape {}", indices.shape, x.shape)
+    return [
+        p.checked_index(indices, x.shape[d]) if d == axis else p.iota(size, d, x.rank)
+        for d, size in enumerate(indices.shape)
+    ]
+
+
+@op()
+def ReverseSequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    require_rank(x, 2)
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ShapeError("batch_axis and time_axis must be 0 and 1, in either order")
+    lengths = p.with_shape(lengths, [x.shape[batch_axis]], "sequence_lens")
+    fits = (lengths >= 0) & (lengths <= x.shape[time_axis])
+    lengths = p.along(p.check(lengths, fits, "a length is out of range"), batch_axis, x.rank)
+    time = p.iota(x.shape[time_axis], time_axis, x.rank)
+    return p.take_along(x, {time_axis: p.where(time < lengths, lengths - 1 - time, time)})
 
 
 @op()

@@ -7,6 +7,7 @@ import itertools
 from nxrt import primitives as p
 from nxrt.errors import ShapeError
 from nxrt.graph import Node
+from nxrt.ops.arguments import choice, counts_of, require_rank, scalar
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
@@ -29,6 +30,11 @@ def Identity(x: Tensor) -> Tensor:
 @op()
 def Shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return p.sizes(x.shape[start:end])
+
+
+@op()
+def Size(x: Tensor) -> Tensor:
+    return p.reshape(p.sizes([x.size]), ())
 
 
 @op(since=5)
@@ -61,9 +67,56 @@ def Squeeze(x: Tensor, given: Tensor | None = None, *, axes: tuple[int, ...] = (
 
 @op()
 def Expand(x: Tensor, shape: Tensor) -> Tensor:
-    wanted = p.dims_of(shape)
-    require(dim.both(*(dim.at_most(0, size) for size in wanted)), "cannot expand to {}", wanted)
-    return p.broadcast_to(x, broadcast_shapes(x.shape, tuple(dim.maximum(n, 0) for n in wanted)))
+    return p.broadcast_to(x, broadcast_shapes(x.shape, counts_of(shape, "the shape")))
+
+
+@op(since=6)
+def Tile(x: Tensor, repeats: Tensor) -> Tensor:
+    counts = counts_of(repeats, "the repeats", x.rank)
+    pairs = list(zip(counts, x.shape, strict=True))
+    copies = p.view(x, [n for pair in pairs for n in pair], [{2 * d + 1: 1} for d in range(x.rank)])
+    return p.reshape(copies, [count * size for count, size in pairs])
+
+
+@op()
+def DepthToSpace(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = _image_shape(x, blocksize)
+    depth, block = _divided(channels, blocksize**2), (blocksize, blocksize)
+    if choice("mode", mode, "DCR", "CRD") == "DCR":
+        x = p.move_axis(p.reshape(x, (batch, *block, depth, height, width)), 3, 1)
+    else:
+        x = p.reshape(x, (batch, depth, *block, height, width))
+    x = p.transpose(x, (0, 1, 4, 2, 5, 3))
+    return p.reshape(x, (batch, depth, height * blocksize, width * blocksize))
+
+
+@op()
+def SpaceToDepth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, *space = _image_shape(x, blocksize)
+    height, width = (_divided(length, blocksize) for length in space)
+    x = p.reshape(x, (batch, channels, height, blocksize, width, blocksize))
+    order = (3, 5, 1) if choice("mode", mode, "DCR", "CRD") == "DCR" else (1, 3, 5)
+    x = p.transpose(x, (0, *order, 2, 4))
+    return p.reshape(x, (batch, channels * blocksize**2, height, width))
+
+
+def _image_shape(x: Tensor, blocksize: int) -> tuple[Dim, ...]:
+    if x.rank != 4 or blocksize < 1:
+        raise ShapeError(f"it needs rank 4 and a positive block size, not {x.rank} and {blocksize}")
+    return x.shape
+
+
+def _divided(size: Dim, divisor: int) -> Dim:
+    require(dim.equal(size % divisor, 0), "{} is no multiple of {}", size, divisor)
+    return size // divisor
+
+
+@op()
+def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    require_rank(x, 2)
+    diagonal = p.iota(x.shape[-1], 1, 2) - p.iota(x.shape[-2], 0, 2)
+    edge = 0 if k is None else scalar(k, "k")
+    return p.where(diagonal >= edge if upper else diagonal <= edge, x, 0)
 
 
 @op(since=4)

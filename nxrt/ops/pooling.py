@@ -2,12 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import ShapeError
+from nxrt.graph import Node
+from nxrt.ops.arguments import require_rank
 from nxrt.ops.reductions import mean
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.operations import identity_of
-from nxrt.shape.window import slide
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim, product
+from nxrt.shape.guards import assume
+from nxrt.shape.window import Window, slide
+
+_PASS_COST = 6
+"""One more pass over memory, in window elements."""
+
+
+def _pool(operation: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Fold each window. Large ones that overlap go one axis at a time, which shares the work."""
+    identity = identity_of(operation, x.dtype)
+    first, rest = windows[0], windows[1:]
+    inner, stride = product(w.size for w in rest), product(w.stride for w in rest)
+    if rest and dim.known_at_most(first.size * stride + inner + _PASS_COST, first.size * inner):
+        return _pool(operation, _fold(operation, x, x.rank - len(windows), [first], identity), rest)
+    return _fold(operation, x, x.rank - len(windows), windows, identity)
+
+
+def _fold(operation: str, x: Tensor, axis: int, windows: Sequence[Window], filler: float) -> Tensor:
+    patches, end = p.sliding_windows(x, axis, windows, filler), axis + len(windows)
+    return p.reduce(operation, patches, range(end, end + len(windows)), keep=False)
+
+
+def _places(x: Tensor, y: Tensor, windows: Sequence[Window], column_major: bool) -> Tensor:
+    """Where in `x` the first of each window's largest elements is, or -1 if it holds none."""
+    space, rank = x.shape[2:], len(windows)
+    area = product(space)
+    integer = DType.int32 if assume(dim.less(area, 2**31)) else DType.int64
+    nowhere = identity_of("minimum", integer)
+    places = p.sliding_windows(p.reshape(p.cast(p.iota(area), integer), space), 0, windows, nowhere)
+    patches = p.sliding_windows(x, 2, windows, identity_of("maximum", x.dtype))
+    largest = p.unsqueeze(y, range(y.rank, patches.rank))
+    is_largest = p.equal(patches, largest) | p.apply("not_equal", patches, patches)
+    first = p.reduce("minimum", p.where(is_largest, places, nowhere), range(-rank, 0), keep=False)
+    place = p.cast(first, DType.int64)
+    if column_major:
+        rest, place = place, p.full((), 0, DType.int64)
+        for length in reversed(space):
+            rest, place = rest / length, place * length + p.apply("fmod", rest, length)
+    planes = p.reshape(p.iota(product(x.shape[:2])), (*x.shape[:2], *(1,) * rank))
+    return p.where(p.equal(first, nowhere), -1, planes * area + place)
 
 
 @op()
@@ -21,12 +68,90 @@ def MaxPool(
     pads: tuple[int, ...] = (),
     storage_order: int = 0,
     strides: tuple[int, ...] = (),
+    node: Node,
+) -> list[Tensor]:
+    windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
+    y = _pool("maximum", x, windows)
+    return [y, _places(x, y, windows, bool(storage_order))] if any(node.outputs[1:]) else [y]
+
+
+def _members(window: Window, length: Dim, with_padding: bool, dtype: DType) -> Tensor:
+    """How many elements each position of the window averages."""
+    low, high = (-window.before, length + window.after) if with_padding else (0, length)
+    end = (window.count - 1) * window.stride + window.reach - window.before
+    if low == -window.before and dim.known_at_most(end, high):
+        return p.full((1,), window.size, dtype)
+    starts = p.iota(window.count) * window.stride - window.before
+    at = starts + p.iota(window.size, 0, 2) * window.dilation
+    return p.reduce("add", p.cast((at >= low) & (at < high), dtype), [0], keep=False)
+
+
+@op()
+def AveragePool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: tuple[int, ...] = (),
+    kernel_shape: tuple[int, ...],
+    pads: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (),
 ) -> Tensor:
     windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
-    patches = p.sliding_windows(x, 2, windows, identity_of("maximum", x.dtype))
-    return p.reduce("maximum", patches, range(x.rank, patches.rank), keep=False)
+    wide = x.dtype.compute
+    count, *others = (
+        p.along(_members(window, x.shape[axis], bool(count_include_pad), wide), axis, x.rank)
+        for axis, window in enumerate(windows, 2)
+    )
+    for other in others:
+        count *= other
+    return p.cast(_pool("add", p.cast(x, wide), windows) / p.maximum(count, 1), x.dtype)
+
+
+def _norm(x: Tensor, order: float, total: Callable[[Tensor], Tensor]) -> Tensor:
+    if order <= 0:
+        raise ShapeError(f"p must be positive, not {order}")
+    wide = p.cast(x, x.dtype.compute)
+    if order in (1, 2):
+        y = total(abs(wide)) if order == 1 else p.apply("sqrt", total(wide * wide))
+    else:
+        y = p.apply("power", total(p.apply("power", abs(wide), order)), 1 / order)
+    return p.cast(y, x.dtype)
+
+
+@op()
+def LpPool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: tuple[int, ...] = (),
+    kernel_shape: tuple[int, ...],
+    p: float = 2,
+    pads: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (),
+) -> Tensor:
+    windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
+    return _norm(x, p, lambda powers: _pool("add", powers, windows))
+
+
+def _fold_space(operation: str, x: Tensor) -> Tensor:
+    require_rank(x, 2)
+    return p.reduce(operation, x, range(2, x.rank))
 
 
 @op()
 def GlobalAveragePool(x: Tensor) -> Tensor:
+    require_rank(x, 2)
     return mean(x, range(2, x.rank))
+
+
+@op()
+def GlobalMaxPool(x: Tensor) -> Tensor:
+    return _fold_space("maximum", x)
+
+
+@op()
+def GlobalLpPool(x: Tensor, *, p: float = 2) -> Tensor:
+    return _norm(x, p, lambda powers: _fold_space("add", powers))

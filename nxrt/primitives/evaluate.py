@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ import numpy as np
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.primitives.operations import OPERATIONS, identity_of
+from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes
 from nxrt.primitives.tensor import (
     Assemble,
     Buffered,
@@ -54,12 +56,22 @@ def can_compute(tensor: Tensor) -> bool:
 def _pinned(array: Array, dtype: DType) -> Array:
     if array.dtype != object:
         return array
-    numbers = [pin(item) for item in array.flat]
-    return np.array(numbers, np.int64).reshape(array.shape).astype(dtype.storage)
+    numbers = [_plain(item) for item in array.flat]
+    wide = np.float64 if dtype.is_float else np.int64
+    return np.array(numbers, wide).reshape(array.shape).astype(dtype.storage)
+
+
+def _plain(number: Number) -> float:
+    if isinstance(number, Ratio):
+        return number.pinned()
+    return number if isinstance(number, float) else pin(number)
 
 
 def _as_dims(array: Array) -> Array:
-    return array if array.dtype == object else array.astype(np.int64).astype(object)
+    """As objects: `Dim`s, or for a float type also floats and `Ratio`s."""
+    if array.dtype == object or array.dtype.kind == "f":
+        return array.astype(object, copy=False)
+    return array.astype(np.int64).astype(object)
 
 
 def _elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
@@ -73,7 +85,10 @@ def _symbolic_map(tensor: Map, arrays: list[Array]) -> Array | None:
     """Integer arithmetic on sizes, or None if the operation needs plain numbers."""
     dtypes = {x.dtype for x in (tensor, *tensor.inputs)}
     if not dtypes <= {DType.int64, DType.int32, DType.bool_}:
-        return None
+        if not dtypes <= {DType.int64, DType.int32, DType.float32, DType.float64}:
+            return None
+        result = _elementwise(functools.partial(apply_to_sizes, tensor.op, tensor.dtype), *arrays)
+        return None if any(item is None for item in result.flat) else result
     if tensor.op == "check":
         for valid in _as_dims(arrays[1]).flat:
             require(valid, tensor.detail)
@@ -206,8 +221,33 @@ def _is_control_arithmetic(order: list[Tensor]) -> bool:
 
 
 def dims_of(tensor: Tensor) -> list[Dim]:
-    """The elements of an integer control tensor. Any values share one variant."""
+    """The elements of a control tensor. Any integers share one variant; floats are truncated."""
+    if tensor.dtype.is_float:
+        numbers = numbers_of(tensor)
+        if any(isinstance(x, float) and not abs(x) < 2**63 for x in numbers):
+            raise ShapeError(f"{numbers} cannot be read as integers")
+        return [int(x) if isinstance(x, float) else x for x in numbers]
     return list(_as_dims(evaluate(tensor)).flat)
+
+
+def numbers_of(tensor: Tensor) -> list[Dim | float]:
+    """The elements of a control tensor of any type: `Dim`s where they are whole, else floats."""
+    if not tensor.dtype.is_float:
+        return dims_of(tensor)
+    values = evaluate(tensor)
+    if tensor.dtype is DType.bfloat16:
+        values = _from_bfloat16(values)
+    numbers = (
+        float(tensor.dtype.compute.storage.type(x.pinned())) if isinstance(x, Ratio) else x
+        for x in _as_dims(values).flat
+    )
+    return [
+        int(x) if isinstance(x, float) and x % 1 == 0 and abs(x) < 2**53 else x for x in numbers
+    ]
+
+
+def _from_bfloat16(bits: Array) -> Array:
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def value_of(tensor: Tensor) -> Array:
@@ -230,6 +270,6 @@ def known_scalar(tensor: Tensor) -> float | None:
     if isinstance(tensor, Constant) and tensor.size == 1:
         data = tensor.data.read()
         if tensor.dtype is DType.bfloat16:
-            return float((data.astype(np.uint32) << 16).view(np.float32).item())
+            return float(_from_bfloat16(data).item())
         return None if tensor.dtype.is_raw_bits else cast(float, data.item())
     return None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from nxrt.errors import ShapeError
 from nxrt.primitives.tensor import Assemble, Buffered, Fill, Reshape, Tensor, View
-from nxrt.shape.dim import Dim, Shape, either, equal
+from nxrt.shape.dim import Dim, Shape, bounds, clamp, either, equal, maximum, minimum
 from nxrt.shape.guards import require
 from nxrt.shape.rules import normalize_axes, normalize_axis, same_size
 from nxrt.shape.window import Window
@@ -160,6 +161,37 @@ def pad(
     return Assemble(x.dtype, shape, tuple(pieces), tuple(corners), dense)
 
 
+def pad_or_crop(
+    x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: Tensor | float = 0, dense: bool = False
+) -> Tensor:
+    """`pad`, where a negative count removes elements. No size may end up negative."""
+    margins = []
+    for axis, (before, after) in enumerate(widths):
+        length, total = x.shape[axis], x.shape[axis] + before + after
+        if bounds(before)[0] < 0 or bounds(after)[0] < 0:
+            first = clamp(-before, 0, length)
+            kept = maximum(length + minimum(before, 0) + minimum(after, 0), 0)
+            x, before = narrow(x, axis, first, kept), clamp(before, 0, total)
+        margins.append((before, total - before - x.shape[axis]))
+    return pad(x, margins, value, dense)
+
+
+def join_blocks(
+    lengths: Sequence[Sequence[Dim]],
+    block: Callable[[tuple[int, ...]], Tensor],
+    dense: bool = False,
+) -> Tensor:
+    """A grid whose cells have `lengths[d]` along axis `d`. `block(cell)` gives what fills one."""
+    pieces, corners = [], []
+    for cell in itertools.product(*(range(len(row)) for row in lengths)):
+        pieces.append(block(cell))
+        corners.append(tuple(sum(row[:i]) for row, i in zip(lengths, cell, strict=True)))
+    if len(pieces) == 1 and not dense:
+        return pieces[0]
+    shape = tuple(sum(row) for row in lengths)
+    return Assemble(pieces[0].dtype, shape, tuple(pieces), tuple(corners), dense)
+
+
 def sliding_windows(
     x: Tensor, first_axis: int, windows: Sequence[Window], value: float = 0, dense: bool = False
 ) -> Tensor:
@@ -202,3 +234,12 @@ def is_rearrangement(x: Tensor) -> bool:
 def fixed_shape(x: Tensor) -> tuple[int, ...] | None:
     shape: Shape = x.shape
     return cast(tuple[int, ...], shape) if all(isinstance(size, int) for size in shape) else None
+
+
+def unrepeated(x: Tensor) -> Tensor:
+    """`x` with a size of 1 on each axis along which it is plainly broadcast."""
+    if not isinstance(x, View):
+        return x
+    varying = {axis for terms in x.steps for axis, _ in terms}
+    shape = [size if axis in varying or size == 0 else 1 for axis, size in enumerate(x.shape)]
+    return view(x, shape, [{axis: 1} for axis in range(x.rank)])

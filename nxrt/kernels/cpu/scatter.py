@@ -1,0 +1,54 @@
+"""Writes rows by index, in order. Each row belongs to one item, so threads never meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nxrt.dtypes import DType
+from nxrt.kernels import arithmetic
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import load, store
+from nxrt.kernels.values import Pointer, Span, Value, loop
+from nxrt.target import Target
+
+
+def scatter(target: Target, dtype: DType, combine: str, single: bool) -> Callable[..., int]:
+    """`combine` names an operation, or is empty to overwrite. `single` rows have one element."""
+    lanes = target.vector_bytes // dtype.itemsize
+
+    def update(out: Pointer, new: Pointer, span: Span | None) -> None:
+        value = load(new, span)
+        store(out, getattr(arithmetic, combine)(load(out, span), value) if combine else value, span)
+
+    @lanewise
+    def update_row(out: Pointer, new: Pointer, width: Value) -> None:
+        whole = width & -lanes
+        with loop(0, whole, lanes) as i:
+            update(out + i, new + i, Span(lanes))
+        with loop(whole, width) as i:
+            update(out + i, new + i, None)
+
+    @lanewise
+    def update_element(out: Pointer, new: Pointer) -> None:
+        update(out, new, None)
+
+    def elements(
+        start: int, stop: int, out: Any, rows: Any, new: Any, count: int, width: int, bands: int
+    ) -> int:
+        for i in range(start * count, stop * count):
+            update_element(out + load(rows + i), new + i)
+        return 0
+
+    def whole_rows(
+        start: int, stop: int, out: Any, rows: Any, new: Any, count: int, width: int, bands: int
+    ) -> int:
+        # An item is one band of one group of `count` updates.
+        for group in range(start // bands, (stop + bands - 1) // bands):
+            for i in range(group * count, (group + 1) * count):
+                row = load(rows + i)
+                if start <= group * bands + (row & (bands - 1)) < stop:
+                    update_row(out + row * width, new + i * width, width)
+        return 0
+
+    return elements if single else whole_rows

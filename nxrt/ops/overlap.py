@@ -1,0 +1,214 @@
+"""Ops that add up overlapping windows: the transposes of convolution and of patch extraction.
+
+With a stride of `s`, the outputs `s * q + phase` of one phase all use the same taps of the
+kernel, on consecutive inputs. So each phase is a plain sliding window over the input, and no
+work is spent on the zeros that a textbook transposed convolution inserts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import ShapeError
+from nxrt.ops.arguments import counts_of
+from nxrt.ops.convolution import kernel_sizes, with_bias
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim, Shape, product
+from nxrt.shape.guards import pin
+from nxrt.shape.window import Window, slide, unslide
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """`count` adjacent phases that read the same inputs, through adjacent taps."""
+
+    count: int
+    taps: int
+    last_tap: int
+    """Of the first phase. It meets the earliest input."""
+    lag: int
+    """Output group `q` reads the inputs from `q - lag` on."""
+
+
+class _Axis:
+    """One spatial axis, cut into groups of `stride` outputs."""
+
+    def __init__(self, window: Window, length: Dim) -> None:
+        self.length, self.stride = length, window.stride
+        common = math.gcd(window.stride, window.dilation)
+        self.tap_step, self.input_step = window.stride // common, window.dilation // common
+        self.phases = _phases(window)
+        self.lag = max(run.lag for run in self.phases)
+        first = window.before // window.stride
+        self.skipped = window.before - first * window.stride
+        self.groups = dim.ceil_divide(self.skipped + length, window.stride)
+        self.margins = self.lag - first, first + self.groups - window.count
+        """How to pad the input, so that it holds `lag + groups` elements."""
+
+
+def _phases(window: Window) -> list[_Phases]:
+    taps: list[list[int]] = [[] for _ in range(window.stride)]
+    for tap in range(window.size):
+        taps[tap * window.dilation % window.stride].append(tap)
+    runs: list[_Phases] = []
+    for own in taps:
+        last = own[-1] if own else 0
+        new = _Phases(1, len(own), last, last * window.dilation // window.stride)
+        if (
+            runs
+            and ((run := runs[-1]).taps, run.lag) == (new.taps, new.lag)
+            and (not own or last == run.last_tap + run.count)
+        ):
+            runs[-1] = dataclasses.replace(run, count=run.count + 1)
+        else:
+            runs.append(new)
+    return runs
+
+
+def _interleave(
+    axes: Sequence[_Axis],
+    before: Shape,
+    after: Shape,
+    dtype: DType,
+    block: Callable[[Sequence[_Phases]], Tensor],
+) -> Tensor:
+    """Join blocks of shape `[*before, groups, phases, groups, phases, ..., *after]`."""
+    grid: list[list[Dim]] = [[size] for size in before]
+    for axis in axes:
+        grid += [[axis.groups], [run.count for run in axis.phases]]
+    grid += [[size] for size in after]
+
+    def fill(cell: tuple[int, ...]) -> Tensor:
+        runs = [axis.phases[i] for axis, i in zip(axes, cell[len(before) + 1 :: 2], strict=False)]
+        if all(run.taps for run in runs):
+            return block(runs)
+        return p.full([row[i] for row, i in zip(grid, cell, strict=True)], 0, dtype)
+
+    y = p.join_blocks(grid, fill, dense=True)
+    y = p.reshape(y, (*before, *(axis.groups * axis.stride for axis in axes), *after))
+    for position, axis in enumerate(axes, len(before)):
+        y = p.narrow(y, position, axis.skipped, axis.length)
+    return y
+
+
+def _phase_filters(weights: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases]) -> Tensor:
+    """From `[groups, inputs, outputs, *kernel]` to Conv's weights, with a filter for each phase."""
+    (groups, inputs, outputs), rank = weights.shape[:3], len(axes)
+    counts, taps = [run.count for run in runs], [run.taps for run in runs]
+    kernel = ({1 + d: 1, rank + 3 + d: -axis.tap_step} for d, axis in enumerate(axes))
+    filters = p.view(
+        weights,
+        (groups, *counts, outputs, inputs, *taps),
+        [{0: 1}, {rank + 2: 1}, {rank + 1: 1}, *kernel],
+        (0, 0, 0, *(run.last_tap for run in runs)),
+    )
+    return p.reshape(filters, (groups * product(counts) * outputs, inputs, *taps))
+
+
+def _convolve_phases(
+    padded: Tensor, weights: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases]
+) -> Tensor:
+    """One block of `_interleave`, with the channels last as they are in `padded`."""
+    groups, outputs, rank = pin(weights.shape[0]), weights.shape[2], len(axes)
+    windows = []
+    for position, (axis, run) in enumerate(zip(axes, runs, strict=True), 1):
+        window = Window(run.taps, 1, axis.input_step, 0, 0, axis.groups)
+        padded = p.narrow(padded, position, axis.lag - run.lag, axis.groups + window.reach - 1)
+        windows.append(window)
+    y = p.convolve(p.move_axis(padded, -1, 1), _phase_filters(weights, axes, runs), windows, groups)
+    y = p.move_axis(y, 1, -1)
+    y = p.reshape(y, (*y.shape[:-1], groups, *(run.count for run in runs), outputs))
+    pairs = (axis for d in range(rank) for axis in (1 + d, rank + 2 + d))
+    y = p.transpose(y, (0, *pairs, rank + 1, -1))
+    return p.reshape(y, (*y.shape[:-2], groups * outputs))
+
+
+@op()
+def ConvTranspose(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: tuple[int, ...] = (),
+    group: int = 1,
+    kernel_shape: tuple[int, ...] = (),
+    output_padding: tuple[int, ...] = (),
+    output_shape: tuple[int, ...] = (),
+    pads: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (),
+) -> Tensor:
+    sizes = kernel_sizes(x, weights, kernel_shape)
+    inputs, outputs = map(pin, weights.shape[:2])
+    if group < 1 or inputs % group:
+        raise ShapeError(f"{inputs} channels do not divide into {group} groups")
+    wanted = output_shape[2:] if len(output_shape) == x.rank else output_shape
+    windows, lengths = unslide(
+        x.shape[2:], sizes, strides, dilations, pads, auto_pad, output_padding, wanted
+    )
+    axes = list(map(_Axis, windows, lengths))
+    wide = x.dtype.compute
+    weights = p.cast(p.with_shape(weights, (inputs, outputs, *sizes), "W"), wide)
+    weights = p.reshape(weights, (group, inputs // group, outputs, *sizes))
+    image = p.cast(p.with_shape(x, (x.shape[0], inputs, *x.shape[2:]), "the input"), wide)
+    margins = (0, 0), *(axis.margins for axis in axes), (0, 0)
+    padded = p.pad_or_crop(p.move_axis(image, 1, -1), margins, dense=True)
+    y = _interleave(
+        axes,
+        x.shape[:1],
+        (group * outputs,),
+        wide,
+        lambda runs: _convolve_phases(padded, weights, axes, runs),
+    )
+    y = with_bias(p.move_axis(y, -1, 1), None if bias is None else p.cast(bias, wide))
+    return p.cast(y, x.dtype)
+
+
+def _add_phases(padded: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases]) -> Tensor:
+    """One block of `_interleave`, from `[batch, channels, *kernel, *positions]`."""
+    rank, pairs = len(axes), list(zip(axes, runs, strict=True))
+    taps = range(2 + 2 * rank, 2 + 3 * rank)
+    space = (size for axis, run in pairs for size in (axis.groups, run.count))
+    terms = p.view(
+        padded,
+        (*padded.shape[:2], *space, *(run.taps for run in runs)),
+        [
+            *({0: 1}, {1: 1}),
+            *({3 + 2 * d: 1, taps[d]: -axis.tap_step} for d, axis in enumerate(axes)),
+            *({2 + 2 * d: 1, taps[d]: axis.input_step} for d, axis in enumerate(axes)),
+        ],
+        (0, 0, *(run.last_tap for run in runs), *(axis.lag - run.lag for axis, run in pairs)),
+    )
+    return p.reduce("maximum" if padded.dtype is DType.bool_ else "add", terms, taps, keep=False)
+
+
+@op()
+def Col2Im(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: tuple[int, ...] = (),
+    pads: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (),
+) -> Tensor:
+    if x.rank != 3:
+        raise ShapeError(f"its input must have 3 axes, not {x.rank}")
+    lengths, sizes = counts_of(image_shape, "image_shape"), p.ints_of(block_shape)
+    windows = slide(lengths, sizes, strides, dilations, pads)
+    counts, leading = [w.count for w in windows], (x.shape[0], x.shape[1] // product(sizes))
+    x = p.with_shape(x, (leading[0], leading[1] * product(sizes), product(counts)), "the input")
+    axes = list(map(_Axis, windows, lengths))
+    margins = *((0, 0),) * (2 + len(axes)), *(axis.margins for axis in axes)
+    padded = p.pad_or_crop(
+        p.reshape(p.cast(x, x.dtype.compute), (*leading, *sizes, *counts)), margins
+    )
+    y = _interleave(axes, leading, (), padded.dtype, lambda runs: _add_phases(padded, axes, runs))
+    return p.cast(y, x.dtype)
