@@ -60,6 +60,8 @@ class Options:
     """The level to build for. Only a compiled model may be for one that cannot run here."""
     stored_code: Literal["use", "ignore"] = _one_of("use", "ignore")
     """Whether to run a compiled model's native code, or to compile its source graph again."""
+    precision: Literal["f32", "bf16"] = _one_of("f32", "bf16")
+    """Whether float32 products with weights may run in bfloat16, where the CPU gains by it."""
 
     def refusal(self, node: Node) -> str | None:
         """Why these options keep nxrt from a node, or from one inside its bodies, if they do."""

@@ -20,7 +20,9 @@ class Provider:
         self, options: Options, session_config: Mapping[str, str], log: Callable[[str], None]
     ) -> None:
         self._options, self._log = options, log
-        self._target = target.host()
+        self._target = dataclasses.replace(
+            target.host(), rounds_products=options.precision == "bf16"
+        )
         self._slots, self._arena = RunSlots(), Arena()
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""

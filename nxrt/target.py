@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nxrt.dtypes import DType
 from nxrt.errors import NxrtError
@@ -15,6 +16,9 @@ _ARM_TRIPLE = "aarch64-unknown-linux-gnu"
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_V4_VNNI = (*_V4, "avx512vnni")
+_V4_BF16 = (*_V4_VNNI, "avx512bf16")
+_AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
 
 # A matmul keeps one block of sums, and a copy of one panel of a run-time operand, on the stack.
 MAX_BLOCK_ROWS = 144
@@ -22,6 +26,8 @@ MAX_BLOCK_BYTES = 72 << 10
 COPIED_PANEL_BYTES = 32 << 10
 # Attention keeps a panel of queries and one of results there.
 MAX_HEAD_SIZE = 512
+# By the side of a Winograd tile. These points lose fewer digits than 1 and 2 would.
+WINOGRAD_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,19 @@ class Target:
     features: tuple[str, ...]
     """Every extension that the code may use."""
     vector_bytes: int
-    tile_rows: int
     tile_vectors: int
-    """A matmul tile keeps `tile_rows * tile_vectors` sums in registers."""
+    tile_heights: tuple[int, ...]
+    """How many rows of sums fit in the registers, for a matmul tile of 1, 2... vectors."""
     panel_bytes: int
     """How much of one packed weight panel to keep hot: a safe share of the L2 cache."""
+    dot_types: tuple[DType, ...] = ()
+    """The left operands, besides int16, for which it has a dot product instruction."""
+    rounds_products: bool = field(default=False, repr=False)
+    """Whether float32 products may run in bfloat16. It picks kernels, but shapes none."""
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tile_heights[self.tile_vectors - 1]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.compute.itemsize
@@ -45,17 +59,44 @@ class Target:
     def tile_columns(self, dtype: DType) -> int:
         return self.tile_vectors * self.lanes(dtype)
 
+    def with_tile(self, vectors: int) -> Target:
+        return replace(self, tile_vectors=vectors)
+
+
+def depth_group(left: DType) -> int:
+    """How many terms of a product one lane takes at once, for a left operand of this type."""
+    return max(4 // left.itemsize, 1)
+
+
+_AVX512 = Target("x86-64-v4", _X86_TRIPLE, "x86-64-v4", _V4, 64, 4, (8, 8, 8, 6), 192 << 10)
+_AVX2 = Target("x86-64-v3", _X86_TRIPLE, "x86-64-v3", _V3, 32, 2, (8, 6, 4), 64 << 10)
+_NEON = Target("armv8-a", _ARM_TRIPLE, "generic", ("neon",), 16, 4, (8, 8, 8, 6), 64 << 10)
+
+
+def _extended(base: Target, suffix: str, features: tuple[str, ...], *dots: DType) -> Target:
+    return replace(base, name=f"{base.name}-{suffix}", features=features, dot_types=dots)
+
 
 # Best first within each architecture.
 LEVELS = {
     target.name: target
     for target in (
-        Target("x86-64-v4", _X86_TRIPLE, "x86-64-v4", _V4, 64, 6, 4, 192 << 10),
-        Target("x86-64-v3", _X86_TRIPLE, "x86-64-v3", _V3, 32, 6, 2, 64 << 10),
-        Target("x86-64-v2", _X86_TRIPLE, "x86-64-v2", _V2, 16, 4, 2, 64 << 10),
-        Target("armv8-a", _ARM_TRIPLE, "generic", ("neon",), 16, 6, 4, 64 << 10),
+        _extended(_AVX512, "bf16", _V4_BF16, DType.uint8, DType.bfloat16),
+        _extended(_AVX512, "vnni", _V4_VNNI, DType.uint8),
+        _AVX512,
+        _extended(_AVX2, "vnni", (*_V3, "avxvnni"), DType.uint8),
+        _AVX2,
+        Target("x86-64-v2", _X86_TRIPLE, "x86-64-v2", _V2, 16, 2, (8, 4), 64 << 10),
+        _extended(_NEON, "dotprod", ("neon", "dotprod"), DType.int8),
+        _NEON,
     )
 }
+
+
+def _arm_features() -> set[str]:
+    """LLVM reports only some of an Arm CPU's extensions, so ask Linux."""
+    read = getattr(ctypes.CDLL(None), "getauxval", None)
+    return {"neon", "dotprod"} if read and read(_AT_HWCAP) & _HWCAP_DOTPROD else {"neon"}
 
 
 @functools.cache
@@ -64,12 +105,14 @@ def runnable() -> tuple[Target, ...]:
     import llvmlite.binding as llvm
 
     if platform.machine() == "aarch64":
-        return (LEVELS["armv8-a"],)
-    present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+        triple, present = _ARM_TRIPLE, _arm_features()
+    else:
+        triple = _X86_TRIPLE
+        present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
     return tuple(
         target
         for target in LEVELS.values()
-        if target.triple == _X86_TRIPLE and present.issuperset(target.features)
+        if target.triple == triple and present.issuperset(target.features)
     )
 
 

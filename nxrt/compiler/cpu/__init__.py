@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from nxrt.compiler.attention import recognise_attention
-from nxrt.compiler.cpu.expand import expand_for_cpu
+from nxrt.compiler.cpu.expand import Expander
 from nxrt.compiler.cpu.launches import launch_for
 from nxrt.compiler.rewrite import rewrite
 from nxrt.compiler.schedule import Scheduler
@@ -19,7 +18,7 @@ from nxrt.target import Target
 
 
 def plan(outputs: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
-    outputs = rewrite(recognise_attention(outputs), functools.partial(expand_for_cpu, target))
+    outputs = rewrite(recognise_attention(outputs), Expander(target))
     places = [lay_out(Buffer(x.dtype, x.size, "output", i), x.shape) for i, x in enumerate(outputs)]
     scheduler = Scheduler(weights)
     scheduler.schedule(outputs, places)

@@ -18,26 +18,59 @@ _SMALL_BLOCK_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class Panels:
-    """`[*batch, depth, n]` as `[*batch, n / width, depth, width]`, padded with zeros."""
+    """`[*batch, depth, n]` as `[*batch, n / width, depth / group, width, group]`, zero-padded."""
 
     width: int
+    group: int = 1
 
     def pack(self, values: Array, arena: Arena) -> Array:
         # A batch axis that only repeats is stored once.
         values = values[tuple(slice(1 if s == 0 else None) for s in values.strides[:-2])]
         *batch, depth, columns = values.shape
         whole, rest = divmod(columns, self.width)
-        packed = arena.zeros((*batch, whole + bool(rest), depth, self.width), values.dtype)
-        even = values[..., : whole * self.width].reshape(*batch, depth, whole, self.width)
-        packed[..., :whole, :, :] = even.swapaxes(-2, -3)
+        lines = (depth // self.group, self.group)
+        shape = (*batch, whole + bool(rest), lines[0], self.width, self.group)
+        packed = arena.zeros(shape, values.dtype)
+        even = values[..., : whole * self.width].reshape(*batch, *lines, whole, self.width)
+        packed[..., :whole, :, :, :] = np.moveaxis(even, (-2, -3), (-4, -1))
         if rest:
-            packed[..., whole, :, :rest] = values[..., -rest:]
+            last = values[..., -rest:].reshape(*batch, *lines, rest)
+            packed[..., whole, :, :rest, :] = last.swapaxes(-1, -2)
         return packed
 
     def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array:
-        *batch, panels, depth, width = packed.shape
-        values = packed.swapaxes(-2, -3).reshape(*batch, depth, panels * width)
+        *batch, panels, lines, width, group = packed.shape
+        values = np.moveaxis(packed, (-4, -1), (-2, -3))
+        values = values.reshape(*batch, lines * group, panels * width)
         return np.broadcast_to(values[..., : shape[-1]], shape)
+
+
+@dataclass(frozen=True)
+class RoundedPanels:
+    """float32 as panels of bfloat16 pairs."""
+
+    width: int
+    unpack = None
+
+    def pack(self, values: Array, arena: Arena) -> Array:
+        bits = np.ascontiguousarray(values).view(np.uint32)
+        nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+        rounded = np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16)
+        return Panels(self.width, 2).pack(rounded, arena)
+
+
+def fitting_tile(target: Target, dtype: DType, columns: Dim, left: DType) -> Target:
+    """The target with the tile that wastes least on this many columns."""
+    if not isinstance(columns, int):
+        return target
+    # Integer dot products may need a spare register, which only narrower tiles leave.
+    widest = len(target.tile_heights) if left is dtype else target.tile_vectors
+
+    def cost(vectors: int) -> float:
+        slowdown = 1 if vectors == target.tile_vectors else 1.3 if vectors == 1 else 1.08
+        return -(-columns // (vectors * target.lanes(dtype))) * vectors * slowdown
+
+    return target.with_tile(min(range(widest, 0, -1), key=cost))
 
 
 @dataclass(frozen=True)
@@ -48,7 +81,7 @@ class Blocks:
     segments: Dim
 
 
-def _even_share(total: Dim, most: Dim, unit: int) -> Dim:
+def even_share(total: Dim, most: Dim, unit: int) -> Dim:
     """The size, a multiple of `unit`, of the fewest equal parts that are no larger than `most`."""
     units = dim.maximum(dim.ceil_divide(total, unit), 1)
     parts = dim.maximum(dim.ceil_divide(units, dim.maximum(most // unit, 1)), 1)
@@ -58,6 +91,7 @@ def _even_share(total: Dim, most: Dim, unit: int) -> Dim:
 def choose_blocks(
     target: Target,
     dtype: DType,
+    group: int,
     batch: Dim,
     rows: Dim,
     columns: Dim,
@@ -67,23 +101,23 @@ def choose_blocks(
 ) -> Blocks:
     """An item is a block of the result. Its sums stay on the stack until the epilogue."""
     width, size = target.tile_columns(dtype), dtype.itemsize
-    deepest = (target.panel_bytes if packed else COPIED_PANEL_BYTES) // (width * size)
-    block_depth = _even_share(depth, deepest, 1)
+    deepest = (target.panel_bytes if packed else COPIED_PANEL_BYTES) // (width * size) * group
+    block_depth = even_share(depth, deepest, group)
     block_segments = (
-        _even_share(segments, deepest // dim.maximum(depth, 1), 1) if segments > 1 else 1
+        even_share(segments, deepest // dim.maximum(depth, 1), 1) if segments > 1 else 1
     )
 
     wanted = _BLOCKS_PER_CORE * core_count()
-    weight_bytes = segments * depth * columns * size
+    weight_bytes = segments * depth * columns * size // group
     widest = MAX_BLOCK_BYTES // (MAX_BLOCK_ROWS * size)
     tallest: Dim = MAX_BLOCK_ROWS
     if packed and isinstance(weight_bytes, int) and weight_bytes <= target.panel_bytes:
         # Small weights stay in cache, so keep the sums in L1 and write whole rows at a time.
         widest = _SMALL_BLOCK_BYTES // (target.tile_rows * size)
-        row_bytes = _even_share(columns, widest, width) * size
+        row_bytes = even_share(columns, widest, width) * size
         tallest = dim.minimum(_SMALL_BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS)
-    block_rows = _even_share(rows, tallest, target.tile_rows)
+    block_rows = even_share(rows, tallest, target.tile_rows)
     row_blocks = dim.maximum(batch * dim.ceil_divide(rows, block_rows), 1)
     for_balance = columns // dim.ceil_divide(wanted, row_blocks)
-    block_columns = _even_share(columns, dim.minimum(for_balance + width - 1, widest), width)
+    block_columns = even_share(columns, dim.minimum(for_balance + width - 1, widest), width)
     return Blocks(block_rows, block_columns, block_depth, block_segments)

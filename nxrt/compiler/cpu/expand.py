@@ -5,51 +5,80 @@ from __future__ import annotations
 from typing import cast
 
 from nxrt import primitives as p
+from nxrt.compiler.cpu.formats import Axes, Format, Formats, is_constant
+from nxrt.compiler.cpu.winograd import choose_outputs, expand_winograd
+from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape.dim import product
-from nxrt.target import Target
+from nxrt.target import Target, depth_group
 
 _NARROW_COLUMNS = 3
 """With no more columns than this, a tile would be nearly empty: sum along the rows instead."""
 
 
-def _matmul(x: t.MatMul) -> Tensor:
+def _narrow_matmul(x: t.MatMul) -> Tensor:
     a, b = (p.cast(source, x.dtype.compute) for source in x.inputs)
-    if isinstance(columns := x.shape[-1], int) and columns <= _NARROW_COLUMNS:
-        b = buffered(p.move_axis(b, -1, -2), dense_axes=1)
-        b = p.unsqueeze(b, range(x.batch_rank, x.rank - 1))
-        return p.cast(p.reduce("add", p.unsqueeze(a, [-2]) * b, [-1], keep=False), x.dtype)
-    operands = buffered(a, dense_axes=1), buffered(b, whole_axes=2)
-    return p.cast(t.MatMul(a.dtype, x.shape, operands, x.batch_rank, 1), x.dtype)
+    b = buffered(p.move_axis(b, -1, -2), dense_axes=1)
+    b = p.unsqueeze(b, range(x.batch_rank, x.rank - 1))
+    return p.cast(p.reduce("add", p.unsqueeze(a, [-2]) * b, [-1], keep=False), x.dtype)
 
 
-def _convolution(x: t.Conv) -> Tensor:
-    """With channels last and the padding in place, each patch is a few runs of memory."""
+def _matmul(x: t.MatMul, form: Format) -> Tensor:
+    operands = buffered(form.a, dense_axes=1), buffered(form.b, whole_axes=2)
+    return form.restore(t.MatMul(form.sums, x.shape, operands, x.batch_rank, 1), -1, x.dtype)
+
+
+def _depthwise(x: t.Conv) -> Tensor:
     image, weights = (p.move_axis(p.cast(s, x.dtype.compute), 1, -1) for s in x.inputs)
-    patches = p.sliding_windows(image, 1, x.windows, dense=True)
+    patches = p.unsqueeze(p.sliding_windows(image, 1, x.windows, dense=True), [-1])
+    rank, (filters, *window, _) = len(x.windows), weights.shape
+    weights = p.reshape(weights, (x.groups, filters // x.groups, *window))
+    weights = buffered(p.transpose(weights, (*range(2, rank + 2), 0, 1)), dense_axes=rank + 2)
+    y = p.reduce("add", patches * weights, range(rank + 1, 2 * rank + 1))
+    return p.cast(p.move_axis(p.reshape(y, (*y.shape[: rank + 1], filters)), -1, 1), x.dtype)
+
+
+def _convolution(x: t.Conv, form: Format) -> Tensor:
+    """With channels last and the padding in place, each patch is a few runs of memory."""
+    image, weights = (p.move_axis(operand, 1, -1) for operand in (form.a, form.b))
+    patches = p.sliding_windows(image, 1, x.windows, form.padding, dense=True)
     groups, rank = x.groups, len(x.windows)
     filters, *window, channels = weights.shape
     filters = cast(int, filters) // groups
     space = patches.shape[: rank + 1]
     patches = p.reshape(patches, (*patches.shape[:-1], groups, channels))
-    if channels == 1 and groups > 1:
-        weights = p.reshape(weights, (groups, filters, *window))
-        weights = buffered(p.transpose(weights, (*range(2, rank + 2), 0, 1)), dense_axes=rank + 2)
-        y = p.reduce("add", patches * weights, range(rank + 1, 2 * rank + 1))
-    else:
-        weights = p.move_axis(
-            p.reshape(weights, (groups, filters, product(window) * channels)), 1, 2
-        )
-        operands = p.move_axis(patches, -2, 0), buffered(weights, whole_axes=2)
-        y = p.move_axis(
-            t.MatMul(image.dtype, (groups, *space, filters), operands, 1, rank + 1), 0, -2
-        )
-    return p.cast(p.move_axis(p.reshape(y, (*space, groups * filters)), -1, 1), x.dtype)
+    weights = p.move_axis(p.reshape(weights, (groups, filters, product(window) * channels)), 1, 2)
+    operands = p.move_axis(patches, -2, 0), buffered(weights, whole_axes=2)
+    y: Tensor = t.MatMul(form.sums, (groups, *space, filters), operands, 1, rank + 1)
+    y = p.reshape(p.move_axis(y, 0, -2), (*space, groups * filters))
+    return p.move_axis(form.restore(y, -1, x.dtype), -1, 1)
 
 
-def expand_for_cpu(target: Target, x: Tensor) -> Tensor | None:
-    if isinstance(x, t.MatMul):
-        return _matmul(x)
-    return _convolution(x) if isinstance(x, t.Conv) else None
+class Expander:
+    def __init__(self, target: Target) -> None:
+        self._target, self._formats = target, Formats(target)
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        if isinstance(x, t.Conv):
+            return self._convolution(x)
+        if not isinstance(x, t.MatMul):
+            return None
+        if isinstance(columns := x.shape[-1], int) and columns <= _NARROW_COLUMNS:
+            return _narrow_matmul(x)
+        a, b = x.inputs
+        if x.batch_rank:
+            return _matmul(x, self._formats.plain(a, b))
+        return _matmul(x, self._formats.choose(a, b, Axes(a.rank - 1, 0, 1)))
+
+    def _convolution(self, x: t.Conv) -> Tensor:
+        image, weights = x.inputs
+        if weights.shape[1] == 1 and x.groups > 1:
+            return _depthwise(x)
+        form = self._formats.choose(image, weights, Axes(1, 1, 0, may_pad=x.groups == 1))
+        if x.dtype is DType.float32 and form.sums.is_float and is_constant(weights):
+            outputs = choose_outputs(x, self._target, depth_group(form.a.dtype))
+            if outputs is not None:
+                return expand_winograd(x, outputs)
+        return _convolution(x, form)

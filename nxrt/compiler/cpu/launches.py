@@ -3,39 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import cast
 
-from nxrt.compiler.cpu.blocking import Panels, choose_blocks
+from nxrt.compiler.cpu.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
 from nxrt.compiler.cpu.loops import loop_launch, origins, tile_function
+from nxrt.compiler.cpu.operands import address_of, finishing, walk_table, weight_address
+from nxrt.compiler.cpu.winograd import Winograd, winograd_launch
 from nxrt.compiler.fused import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
-from nxrt.compiler.indexing import Affine, Axis, Loop, merge_axes, sizes
+from nxrt.compiler.indexing import Affine, Axis, Loop, combine, merge_axes, sizes
 from nxrt.compiler.nest import positions
-from nxrt.compiler.scalars import Load
-from nxrt.compiler.steps import Address, Closure, Launch, bind
+from nxrt.compiler.scalars import Load, reachable
+from nxrt.compiler.steps import Address, Argument, Launch, bind
 from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim
-from nxrt.target import Target
-
-
-def _address(load: Load) -> Address:
-    return Address(load.buffer, load.position.offset)
-
-
-def _walk_table(axes: Sequence[Axis], position: Affine) -> tuple[Dim, ...]:
-    """What `offset_at` reads: a count of loops, then each one's size and stride, inner first."""
-    loops = merge_axes(axes, [position])
-    return len(loops), *(n for loop in reversed(loops) for n in (loop.size, loop.step(position)))
-
-
-def _finish(
-    epilogue: Epilogue, dtype: DType, target: Target
-) -> tuple[Closure, tuple[str, ...], int]:
-    return tile_function(
-        epilogue.store, dtype, epilogue.batch, epilogue.rows, epilogue.columns, target
-    )
+from nxrt.shape.dim import Dim, Shape
+from nxrt.target import Target, depth_group
 
 
 def _segments(step: MatMulStep) -> tuple[tuple[Dim, ...], Dim]:
@@ -47,42 +30,75 @@ def _segments(step: MatMulStep) -> tuple[tuple[Dim, ...], Dim]:
     return tuple(sum(parts) for parts in itertools.product(*starts)), length
 
 
-def _matmul(step: MatMulStep, target: Target) -> Launch:
-    product, dtype = step.product, step.product.dtype
-    batch, rows = dim.product(sizes(step.batch)), dim.product(sizes(step.rows))
-    columns, (segments, depth) = product.shape[-1], _segments(step)
+def _stream(epilogue: Epilogue, buffer: Buffer, position: Affine) -> tuple[Address, Shape]:
+    """A matrix that the epilogue touches, with the walk table of its rows in bytes."""
+    axes = [axis for loop in (*epilogue.batch, *epilogue.rows) for axis in loop.axes]
+    in_bytes = combine([(position, buffer.dtype.itemsize * (epilogue.columns.step(position) == 1))])
+    return Address(buffer, position.offset, reads=False), walk_table(axes, in_bytes)
+
+
+def _streams(epilogue: Epilogue) -> tuple[Argument, ...]:
+    store = epilogue.store
+    out = _stream(epilogue, store.buffer, store.position)
+    residuals = (
+        _stream(epilogue, node.buffer, node.position)
+        for node in reachable([store.value])
+        if isinstance(node, Load)
+        and node.position.axes == set(store.axes)
+        and node.dtype is store.buffer.dtype
+    )
+    return *out, store.buffer.dtype.itemsize, *next(residuals, (out[0], (0, 0, 0)))
+
+
+def _right_operand(step: MatMulStep, width: int) -> tuple[Address, Shape, Dim, Dim]:
+    """Its address, the walk table of its batches, and its two strides if it is not packed."""
     if isinstance(step.b, Load):
-        b, b_batches = _address(step.b), _walk_table(step.batch, step.b.position)
-        b_strides = [step.b.position.step(axis) for axis in step.b_axes]
-    else:
-        panels = step.b(Panels(target.tile_columns(dtype)))
-        b, b_strides = Address(Buffer(dtype, panels.size, "weight", data=panels)), [0, 0]
-        axes = [Axis(size) for size in product.shape[: product.batch_rank]]
-        steps = zip(axes, panels.shape, panels.strides, strict=False)
-        stored = Affine(
-            tuple((axis, stride // dtype.itemsize) for axis, n, stride in steps if n > 1)
+        row_stride, column_stride = (step.b.position.step(axis) for axis in step.b_axes)
+        return (
+            address_of(step.b),
+            walk_table(step.batch, step.b.position),
+            row_stride,
+            column_stride,
         )
-        b_batches = _walk_table(axes, stored)
-    packed = not isinstance(step.b, Load)
-    blocks = choose_blocks(target, dtype, batch, rows, columns, len(segments), depth, packed)
-    finish, errors, finish_cost = _finish(step.epilogue, dtype, target)
+    left, right = (operand.dtype for operand in step.product.inputs)
+    if left is DType.bfloat16 and right is DType.float32:
+        panels, right = step.b(RoundedPanels(width)), left
+    else:
+        panels = step.b(Panels(width, depth_group(left)))
+    axes = [Axis(size) for size in step.product.shape[: step.product.batch_rank]]
+    steps = zip(axes, panels.shape, panels.strides, strict=False)
+    stored = Affine(tuple((axis, stride // right.itemsize) for axis, n, stride in steps if n > 1))
+    return weight_address(panels, right), walk_table(axes, stored), 0, 0
+
+
+def _matmul(step: MatMulStep, target: Target) -> Launch:
+    dtype, left, columns = step.product.dtype, step.a.dtype, step.product.shape[-1]
+    finish = finishing(step.epilogue, dtype, target)
+    target, group = fitting_tile(target, dtype, columns, left), depth_group(left)
+    batch, rows = dim.product(sizes(step.batch)), dim.product(sizes(step.rows))
+    (segments, depth), packed = _segments(step), not isinstance(step.b, Load)
+    b = _right_operand(step, target.tile_columns(dtype))
+    blocks = choose_blocks(target, dtype, group, batch, rows, columns, len(segments), depth, packed)
     arguments = (
-        *(finish, _address(step.a), _walk_table(step.batch, step.a.position)),
-        *(_walk_table(step.rows, step.a.position), segments, b, b_batches, *b_strides),
+        *(finish.closure, address_of(step.a), walk_table(step.batch, step.a.position)),
+        *(walk_table(step.rows, step.a.position), segments, *b, *_streams(step.epilogue)),
         *(rows, columns, len(segments), depth),
         *(blocks.rows, blocks.columns, blocks.segments, blocks.depth),
     )
     items = batch * dim.ceil_divide(rows, blocks.rows) * dim.ceil_divide(columns, blocks.columns)
     # Few rows wait on memory rather than on arithmetic.
     busy_rows = dim.clamp(rows, target.tile_rows, blocks.rows)
-    cycles = (
-        busy_rows
-        * blocks.columns
-        * (len(segments) * depth + finish_cost)
-        // (2 * target.lanes(dtype))
+    instructions = len(segments) * depth // group + finish.instructions
+    cycles = busy_rows * blocks.columns * instructions // (2 * target.lanes(dtype))
+    closure = bind(
+        "cpu.matmul:matmul",
+        arguments,
+        operands=(left, b[0].buffer.dtype),
+        dtype=dtype,
+        packed=packed,
+        vectors=target.tile_vectors,
     )
-    closure = bind("cpu.matmul:matmul", arguments, dtype=dtype, packed=packed)
-    return Launch(closure, items, cycles, errors, origins(step.epilogue.store.value), step.a.buffer)
+    return Launch(closure, items, cycles, finish.errors, finish.nodes, step.a.buffer)
 
 
 def _attention(step: AttentionStep, target: Target) -> Launch:
@@ -91,12 +107,12 @@ def _attention(step: AttentionStep, target: Target) -> Launch:
     batch = merge_axes(step.batch, positions(step.logits))
     keys, queries = Loop(tuple(step.keys.leaves()) or (step.keys,)), Loop((step.queries,))
     adjust, _, _ = tile_function(step.logits, dtype, batch, [keys], queries, target)
-    finish, errors, _ = _finish(step.epilogue, dtype, target)
+    finish = finishing(step.epilogue, dtype, target)
     arguments = (
-        *(adjust, finish),
-        *(_address(step.query), _walk_table(step.batch, q), q.step(step.queries)),
-        *(_address(step.key), _walk_table(step.batch, k), k.step(step.keys), k.step(step.depth)),
-        *(_address(step.value), _walk_table(step.batch, v), v.step(step.keys), v.step(step.width)),
+        *(adjust, finish.closure),
+        *(address_of(step.query), walk_table(step.batch, q), q.step(step.queries)),
+        *(address_of(step.key), walk_table(step.batch, k), k.step(step.keys), k.step(step.depth)),
+        *(address_of(step.value), walk_table(step.batch, v), v.step(step.keys), v.step(step.width)),
         *sizes((step.queries, step.keys, step.depth, step.width)),
     )
     closure = bind(
@@ -108,7 +124,9 @@ def _attention(step: AttentionStep, target: Target) -> Launch:
     cycles = (
         (step.keys.size + 8) * (step.depth.size + step.width.size + 24) * target.tile_vectors // 2
     )
-    return Launch(closure, items, cycles, errors, origins(step.logits, step.epilogue.store.value))
+    return Launch(
+        closure, items, cycles, finish.errors, origins(step.logits, step.epilogue.store.value)
+    )
 
 
 def _call(step: CallStep) -> Launch:
@@ -124,9 +142,17 @@ def _call(step: CallStep) -> Launch:
 
 
 def launch_for(step: Step, target: Target) -> Launch:
+    launch = _launch(step, target)
+    launch.step = step
+    return launch
+
+
+def _launch(step: Step, target: Target) -> Launch:
     match step:
         case LoopStep():
             return loop_launch(step, target)
+        case MatMulStep(product=Winograd()):
+            return winograd_launch(step, target)
         case MatMulStep():
             return _matmul(step, target)
         case AttentionStep():

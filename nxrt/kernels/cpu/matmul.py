@@ -8,29 +8,45 @@ from typing import Any
 from nxrt.dtypes import DType
 from nxrt.kernels.arithmetic import quotient_and_remainder
 from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
-from nxrt.kernels.memory import call_closure, full_span, load_strided, scratch, span_of, store
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import call_closure, full_span, load, load_strided, scratch, span_of, store
+from nxrt.kernels.native import pointer_to
+from nxrt.kernels.values import Pointer, Value, where
 from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
 
 
-def matmul(target: Target, dtype: DType, packed: bool) -> Callable[..., int]:
+@lanewise
+def _stream_at(
+    matrix: Pointer, table: Pointer, batch: Value, row: Value, rows: Value
+) -> tuple[Pointer, Value]:
+    """Where a row of results goes, in bytes, and about how far on the next one is."""
+    place = matrix.reinterpreted(DType.uint8) + offset_at(table, batch * rows + row)
+    return place, where(load(table) > 0, load(table + 2), 0)
+
+
+def matmul(
+    target: Target, operands: tuple[DType, DType], dtype: DType, packed: bool, vectors: int
+) -> Callable[..., int]:
     """`b` is in panels if `packed`; otherwise each panel is copied as it is needed.
 
     A row of `a` is `segment_count` runs of `depth` elements: one for a matrix, and one for each
-    line of a convolution's window.
+    line of a convolution's window. `out` and `residual` only say what to fetch for the epilogue.
     """
-    width = target.tile_columns(dtype)
-    block_room = MAX_BLOCK_BYTES // dtype.itemsize
-    panel_room = 1 if packed else COPIED_PANEL_BYTES // dtype.itemsize
-    multiply = panel_product(target, prefetching=packed)
+    target = target.with_tile(vectors)
+    width, size, number = target.tile_columns(dtype), dtype.itemsize, dtype.storage.type
+    block_room = MAX_BLOCK_BYTES // size
+    panel_room = 1 if packed else COPIED_PANEL_BYTES // size
+    multiply = panel_product(target, packed, operands)
 
     def kernel(
         start: int, stop: int, finish: Any,
         a: Any, a_batches: Any, a_rows: Any, segments: Any,
         b: Any, b_batches: Any, b_row_stride: int, b_column_stride: int,
+        out: Any, out_rows: Any, out_size: int, residual: Any, residual_rows: Any,
         rows: int, columns: int, segment_count: int, depth: int,
         block_rows: int, block_columns: int, block_segments: int, block_depth: int,
     ) -> int:  # fmt: skip
-        sums, copied = scratch(a, block_room), scratch(a, panel_room)
+        sums, copied = scratch(pointer_to(0, number), block_room), scratch(b, panel_room)
         row_offsets = scratch(a_rows, MAX_BLOCK_ROWS)
         row_blocks, column_blocks = (
             ceil_divide(rows, block_rows),
@@ -46,6 +62,8 @@ def matmul(target: Target, dtype: DType, packed: bool) -> Callable[..., int]:
                 for row in range(height):
                     row_offsets[row] = offset_at(a_rows, top + row)
             a_matrix, b_matrix = a + offset_at(a_batches, batch), b + offset_at(b_batches, batch)
+            results, out_stride = _stream_at(out, out_rows, batch, top, rows)
+            addends, residual_stride = _stream_at(residual, residual_rows, batch, top, rows)
             next_block = b_matrix + right * whole_depth
             if right == columns:
                 next_block = b + offset_at(b_batches, batch + (row_block == row_blocks - 1))
@@ -54,11 +72,12 @@ def matmul(target: Target, dtype: DType, packed: bool) -> Callable[..., int]:
                 runs = min(block_segments, segment_count - segment)
                 for k in range(0, max(depth, 1), block_depth):
                     length, passed = min(block_depth, depth - k), segment * depth + k
+                    is_last = passed + runs * length >= whole_depth
                     for column in range(left, right, width):
                         panel = b_matrix + (column * whole_depth + passed * width)
                         if column + width < right:
                             next_panel = panel + width * whole_depth
-                        elif passed + runs * length < whole_depth:
+                        elif not is_last:
                             next_panel = panel + (
                                 (left - column) * whole_depth + runs * length * width
                             )
@@ -76,6 +95,8 @@ def matmul(target: Target, dtype: DType, packed: bool) -> Callable[..., int]:
                             sums + (column - left), block_columns, passed > 0,
                             a_matrix + k, row_offsets, height, 1, segments + segment, runs, length,
                             panel, next_panel,
+                            (results + column * out_size, out_stride * is_last),
+                            (addends + column * out_size, residual_stride * is_last),
                         )  # fmt: skip
             error = call_closure(finish, sums, block_columns, batch, top, top + height, left, right)
             if error:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import multiply_add, quotient_and_remainder
+from nxrt.kernels.arithmetic import quotient_and_remainder
+from nxrt.kernels.cpu.dot import Dot
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import load, prefetch, store
 from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, when
@@ -33,26 +35,31 @@ def ceil_divide(a: Value, b: Value) -> Value:
     return quotient_and_remainder(a + b - 1, b)[0]
 
 
+@dataclass(frozen=True)
+class _Depth:
+    """What is summed over: `count` runs of `length` elements, each `step` apart in `a`."""
+
+    starts: Pointer
+    count: Value
+    length: Value
+    step: Value
+
+
 def _tile(
-    target: Target,
-    sums: Pointer,
-    sums_stride: Value,
+    dot: Dot,
+    sums: list[Pointer],
     accumulate: Value,
     rows: list[Pointer],
-    a_step: Value,
-    segments: Pointer,
-    segment_count: Value,
-    depth: Value,
+    depth: _Depth,
     panel: Pointer,
-    upcoming: tuple[Variable, Pointer, Value] | None,
+    fetch_ahead: Callable[[], None],
 ) -> None:
     """`sums (+)= rows @ panel`, with every sum in a register for the whole depth."""
-    span, vectors = Span(target.lanes(sums.dtype)), target.tile_vectors
+    dtype, vectors, group = sums[0].dtype, dot.target.tile_vectors, dot.group
+    span = Span(dot.target.lanes(dtype))
     width = span.count * vectors
-    places = [
-        sums + sums_stride * i + span.count * j for i in range(len(rows)) for j in range(vectors)
-    ]
-    zero = depth.constant(0, sums.dtype).spread(span.count)
+    places = [row + span.count * j for row in sums for j in range(vectors)]
+    zero = depth.length.constant(0, dtype).spread(span.count)
     # Few rows leave too few independent sums to fill the FMA pipes: take turns between copies.
     copies = 2 if len(places) < 8 else 1
     totals = [[Variable(zero) for _ in places] for _ in range(copies)]
@@ -60,32 +67,54 @@ def _tile(
         for total, place in zip(totals[0], places, strict=True):
             total.value = load(place, span)
 
-    def step(start: Value, weights: Pointer, copy: int) -> None:
-        columns = [load(weights + span.count * j, span) for j in range(vectors)]
-        if upcoming is not None:
-            position, base, stride = upcoming
-            for _ in range(max(width * sums.dtype.itemsize // _LINE_BYTES, 1)):
-                prefetch(base + position.value)
-                position.value += stride
+    def step(start: Value, weights: Pointer, k: Value, copy: int) -> None:
+        line = weights + k * width
+        columns = [dot.columns(line + span.count * group * j, span.count) for j in range(vectors)]
+        fetch_ahead()
         for i, row in enumerate(rows):
-            factor = load(row + start)
+            factor = dot.factor(row + (start + k * depth.step))
             for total, column in zip(totals[copy][i * vectors :], columns, strict=False):
-                total.value = multiply_add(factor, column, total.value)
+                total.value = dot.accumulate(total.value, factor, column)
 
-    unrolled = depth & -_UNROLL
-    with loop(0, segment_count) as segment:
-        start, weights = load(segments + segment), panel + segment * depth * width
-        with loop(0, unrolled, _UNROLL) as k:
+    unrolled = depth.length & -(_UNROLL * group)
+    with loop(0, depth.count) as segment:
+        start, weights = load(depth.starts + segment), panel + segment * depth.length * width
+        with loop(0, unrolled, _UNROLL * group) as k:
             for turn in range(_UNROLL):
-                step(start + (k + turn) * a_step, weights + (k + turn) * width, turn % copies)
-        with loop(unrolled, depth) as k:
-            step(start + k * a_step, weights + k * width, 0)
+                step(start, weights, k + turn * group, turn % copies)
+        with loop(unrolled, depth.length, group) as k:
+            step(start, weights, k, 0)
     for place, *parts in zip(places, *totals, strict=True):
         store(place, sum((part.value for part in parts[1:]), parts[0].value), span)
 
 
-def panel_product(target: Target, prefetching: bool) -> Callable[..., None]:
-    """Builds the function that multiplies any number of rows by one panel."""
+def _pacer(upcoming: Pointer, step_bytes: int, tiles: Value) -> Callable[[], None]:
+    """Each step fetches its share of `upcoming`, so that the last tile ends with all of it."""
+    lines = -(-step_bytes // _LINE_BYTES)
+    pace = ceil_divide(tiles.constant(step_bytes // lines), tiles)
+    position = Variable(tiles.constant(0))
+
+    def fetch() -> None:
+        for _ in range(lines):
+            prefetch(upcoming.reinterpreted(DType.uint8) + position.value)
+            position.value += pace
+
+    return fetch
+
+
+def _fetch_rows(matrix: Pointer, stride: Value, first: Value, count: Value, size: int) -> None:
+    with when(stride != 0), loop(first, first + count) as row:
+        for offset in range(0, size, _LINE_BYTES):
+            prefetch(matrix + row * stride + offset)
+
+
+def panel_product(
+    target: Target, prefetching: bool, operands: tuple[DType, DType] | None = None
+) -> Callable[..., None]:
+    """Builds the function that multiplies any number of rows by one panel.
+
+    `operands` are the types of `a` and the panel, where they are not those of the sums.
+    """
 
     @lanewise
     def multiply(
@@ -98,40 +127,37 @@ def panel_product(target: Target, prefetching: bool) -> Callable[..., None]:
         a_step: Value,
         segments: Pointer,
         segment_count: Value,
-        depth: Value,
+        length: Value,
         panel: Pointer,
         next_panel: Pointer,
+        *streams: tuple[Pointer, Value],
     ) -> None:
         """Row `i` is `a[row_offsets[i] + segments[s] + k * a_step]` for each segment and each `k`.
 
         While it works, `next_panel` is fetched at an even pace, so that it is never waited for.
+        So are `streams`, the byte matrices that the epilogue will touch, each with its row stride.
         """
+        dot = Dot(target, *(operands or (sums.dtype, sums.dtype)))
+        depth, width = (
+            _Depth(segments, segment_count, length, a_step),
+            target.tile_columns(sums.dtype),
+        )
         tiles = ceil_divide(row_count, row_count.constant(target.tile_rows))
         # Tiles differ by at most one row, so that no tile is left with too few to be efficient.
         height, taller = quotient_and_remainder(row_count, tiles)
-        per_prefetch = min(_LINE_BYTES, target.tile_vectors * target.vector_bytes)
-        pace = ceil_divide(tiles.constant(per_prefetch), tiles)
-        as_bytes = next_panel.reinterpreted(DType.uint8)
-        upcoming = (Variable(tiles.constant(0)), as_bytes, pace) if prefetching else None
+        step_bytes = width * dot.group * panel.dtype.itemsize
+        fetch_ahead = _pacer(next_panel, step_bytes, tiles) if prefetching else lambda: None
         first = Variable(tiles.constant(0))
         with loop(0, tiles) as tile:
             count = height + (tile < taller).to(DType.int64)
-            for rows in range(1, target.tile_rows + 1):
-                with when(count == rows):
-                    starts = [a + load(row_offsets + first.value + i) for i in range(rows)]
-                    place = sums + first.value * sums_stride
-                    shape = segments, segment_count, depth
-                    _tile(
-                        target,
-                        place,
-                        sums_stride,
-                        accumulate,
-                        starts,
-                        a_step,
-                        *shape,
-                        panel,
-                        upcoming,
-                    )
+            for matrix, stride in streams:
+                _fetch_rows(matrix, stride, first.value, count, width * sums.dtype.itemsize)
+            for size in range(1, target.tile_rows + 1):
+                with when(count == size):
+                    rows = [first.value + i for i in range(size)]
+                    starts = [a + load(row_offsets + row) for row in rows]
+                    places = [sums + row * sums_stride for row in rows]
+                    _tile(dot, places, accumulate, starts, depth, panel, fetch_ahead)
             first.value += count
 
     return multiply

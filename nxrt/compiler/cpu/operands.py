@@ -1,0 +1,49 @@
+"""The arguments that every kind of product takes: addresses, walk tables and an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nxrt.compiler.cpu.loops import origins, tile_function
+from nxrt.compiler.fused import Epilogue
+from nxrt.compiler.indexing import Affine, Axis, merge_axes
+from nxrt.compiler.scalars import Load
+from nxrt.compiler.steps import Address, Closure
+from nxrt.compiler.storage import Buffer
+from nxrt.dtypes import Array, DType
+from nxrt.graph import Node
+from nxrt.shape.dim import Dim
+from nxrt.target import Target
+
+
+def address_of(load: Load) -> Address:
+    return Address(load.buffer, load.position.offset)
+
+
+def weight_address(packed: Array, dtype: DType) -> Address:
+    return Address(Buffer(dtype, packed.size, "weight", data=packed))
+
+
+def walk_table(axes: Sequence[Axis], position: Affine) -> tuple[Dim, ...]:
+    """What `offset_at` reads: a count of loops, then each one's size and stride, inner first."""
+    loops = merge_axes(axes, [position])
+    pairs = [n for loop in reversed(loops) for n in (loop.size, loop.step(position))]
+    return len(loops), *(pairs or (1, 0))
+
+
+@dataclass(frozen=True)
+class Finishing:
+    """The function that maps each block of a product on its way to memory."""
+
+    closure: Closure
+    errors: tuple[str, ...]
+    instructions: int
+    """For one vector of results."""
+    nodes: tuple[Node, ...]
+
+
+def finishing(epilogue: Epilogue, dtype: DType, target: Target) -> Finishing:
+    loops = epilogue.batch, epilogue.rows, epilogue.columns
+    function = tile_function(epilogue.store, dtype, *loops, target)
+    return Finishing(*function, origins(epilogue.store.value))

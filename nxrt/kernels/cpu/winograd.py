@@ -1,0 +1,211 @@
+"""3 x 3 convolution by Winograd's method: a square of outputs from one product at each point.
+
+The points are 0, infinity and each `+x, -x` of `WINOGRAD_POINTS`. An item transforms a few
+tiles of the image, multiplies, and transforms back, all within the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import float32
+
+from nxrt.dtypes import DType
+from nxrt.kernels.arithmetic import multiply_add, quotient_and_remainder
+from nxrt.kernels.cpu.heap import allocate, release
+from nxrt.kernels.cpu.tile import ceil_divide, panel_product
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import call_closure, load, scratch, store
+from nxrt.kernels.native import address_of, pointer_to
+from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, where
+from nxrt.target import MAX_BLOCK_ROWS, WINOGRAD_POINTS, Target
+
+_STAGGER = 16
+"""Keeps the matrices of different points off the same cache sets."""
+
+Transform = Callable[[Sequence[Value], Sequence[float]], list[Value]]
+
+
+def _weighted(factors: Sequence[float], values: Sequence[Value]) -> Value:
+    *rest, (last_factor, total) = zip(factors, values, strict=False)
+    total = total if last_factor == 1 else total * last_factor
+    for factor, value in rest:
+        total = total + value if factor == 1 else multiply_add(value, factor, total)
+    return total
+
+
+def _vanishing(points: Sequence[float]) -> list[float]:
+    """The even polynomial that is 0 at each `+x, -x`, lowest power first."""
+    return np.polynomial.polynomial.polyfromroots(np.square(points)).tolist()
+
+
+def _forward(pixels: Sequence[Value], points: Sequence[float]) -> list[Value]:
+    result = [_weighted(_vanishing(points), pixels[::2])]
+    for x in points:
+        others = _vanishing([other for other in points if other != x])
+        even, odd = _weighted(others, pixels[2::2]), _weighted(others, pixels[1::2])
+        result += [_weighted((x, 1), (odd, even)), _weighted((-x, 1), (odd, even))]
+    return [*result, _weighted(_vanishing(points), pixels[1::2])]
+
+
+def _backward(sums: Sequence[Value], points: Sequence[float]) -> list[Value]:
+    pairs = list(zip(sums[1:-1:2], sums[2:-1:2], strict=True))
+    halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    result = [_weighted([x**j for x in points], halves[j % 2]) for j in range(2 * len(points))]
+    return [result[0] + sums[0], *result[1:-1], result[-1] + sums[-1]]
+
+
+def _both_ways(
+    transform: Transform, points: Sequence[float], read: Callable[[int], Value]
+) -> list[Value]:
+    """Transform a square along its rows and then its columns. Both are in row-major order."""
+    side = 2 * len(points) + 2
+    rows = [transform([read(i * side + j) for j in range(side)], points) for i in range(side)]
+    columns = [transform(column, points) for column in zip(*rows, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in row]
+
+
+def _stages(target: Target, outputs: int) -> tuple[Callable[..., Any], ...]:
+    points, side = WINOGRAD_POINTS[outputs], outputs + 2
+    span, width = Span(target.lanes(DType.float32)), target.tile_columns(DType.float32)
+
+    @lanewise
+    def locate(
+        pixels: Pointer, image: Pointer, zeros: Pointer, top: Value, left: Value,
+        height: Value, length: Value, row_stride: Value, pixel_stride: Value,
+    ) -> None:  # fmt: skip
+        """Note the address of each pixel under a tile. The padding is all one row of zeros."""
+        with loop(0, top.constant(side)) as i, loop(0, top.constant(side)) as j:
+            y, x = top + i, left + j
+            inside = (y >= 0) & (y < height) & (x >= 0) & (x < length)
+            pixel = address_of(image + y * row_stride + x * pixel_stride)
+            store(pixels + i * side + j, where(inside, pixel, address_of(zeros)))
+
+    def pixel_at(pixels: Pointer, position: Value | int) -> Pointer:
+        return pointer_to(load(pixels + position), DType.float32)
+
+    @lanewise
+    def spread(out: Pointer, point_stride: Value, pixels: Pointer, channels: Value) -> None:
+        with loop(0, channels, span.count) as start:
+            # The last vector overlaps the one before, so that none is partial.
+            channel = where(start + span.count > channels, channels - span.count, start)
+            values = _both_ways(
+                _forward, points, lambda i: load(pixel_at(pixels, i) + channel, span)
+            )
+            for point, value in enumerate(values):
+                store(out + point_stride * point + channel, value, span)
+
+    @lanewise
+    def collect(
+        out: Pointer, out_stride: Value, sums: Pointer, point_stride: Value, columns: Value
+    ) -> Value:
+        """Gives whether some result is not finite."""
+        probe = Variable(columns.constant(0, DType.float32).spread(span.count))
+        with loop(0, columns, span.count) as column:
+            values = _both_ways(
+                _backward, points, lambda i: load(sums + point_stride * i + column, span)
+            )
+            for pixel, value in enumerate(values):
+                store(out + out_stride * pixel + column, value, span)
+            # Between them, the corners read the sums of every point.
+            corners = (values[i] for i in (0, outputs - 1, -outputs, -1))
+            probe.value += sum(corners, probe.value) * 0
+        return any_lane(probe.value != probe.value)
+
+    @lanewise
+    def convolve_directly(
+        out: Pointer, out_stride: Value, pixels: Pointer, channels: Value,
+        weights: Pointer, columns: Value,
+    ) -> None:  # fmt: skip
+        """The transforms smear an infinity or NaN over the whole tile: this keeps it in place."""
+        whole = Span(width)
+        with loop(0, columns.constant(outputs**2)) as pixel, loop(0, columns, width) as column:
+            total = Variable(columns.constant(0, DType.float32).spread(width))
+            with loop(0, columns.constant(9)) as tap, loop(0, channels) as channel:
+                position = (pixel // outputs + tap // 3) * side + pixel % outputs + tap % 3
+                line = weights + column * 9 * channels + (tap * channels + channel) * width
+                total.value += load(pixel_at(pixels, position) + channel) * load(line, whole)
+            store(out + out_stride * pixel + column, total.value, whole)
+
+    return locate, spread, collect, convolve_directly
+
+
+def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., int]:
+    """`transformed` holds panels for each point, and `weights` the plain ones."""
+    width, points = target.tile_columns(DType.float32), (outputs + 2) ** 2
+    locate, spread, collect, convolve_directly = _stages(target, outputs)
+    multiply = panel_product(target, prefetching=True)
+
+    def kernel(
+        start: int, stop: int, finish: Any, transformed: Any, weights: Any,
+        image: Any, image_stride: int, row_stride: int, pixel_stride: int,
+        height: int, length: int, pad_top: int, pad_left: int, rows: int, row_length: int,
+        tiles: int, columns: int, channels: int, block_tiles: int, block_columns: int,
+    ) -> int:  # fmt: skip
+        inputs_stride = block_tiles * channels + _STAGGER
+        sums_stride = block_tiles * block_columns + _STAGGER
+        out_size = outputs * outputs * block_columns
+        sums, handle = allocate(image, points * (sums_stride + inputs_stride) + out_size + channels)
+        if not handle:
+            return out_of_memory
+        out = sums + points * sums_stride
+        inputs = out + out_size
+        zeros = inputs + points * inputs_stride
+        for channel in range(channels):
+            zeros[channel] = float32(0)
+        pixels, tile_offsets = scratch(finish, points), scratch(finish, MAX_BLOCK_ROWS)
+        for tile in range(block_tiles):
+            tile_offsets[tile] = tile * channels
+        down, across = ceil_divide(rows, outputs), ceil_divide(row_length, outputs)
+        column_blocks = ceil_divide(columns, block_columns)
+        matrix_size, error = ceil_divide(columns, width) * width * channels, 0
+
+        for item in range(start, stop):
+            tile_block, column_block = quotient_and_remainder(item, column_blocks)
+            first, left = tile_block * block_tiles, column_block * block_columns
+            count, right = min(block_tiles, tiles - first), min(left + block_columns, columns)
+            for tile in range(count if item == start or column_block == 0 else 0):
+                line, x = quotient_and_remainder(first + tile, across)
+                batch, y = quotient_and_remainder(line, down)
+                locate(
+                    pixels, image + batch * image_stride, zeros, y * outputs - pad_top,
+                    x * outputs - pad_left, height, length, row_stride, pixel_stride,
+                )  # fmt: skip
+                spread(inputs + tile * channels, inputs_stride, pixels, channels)
+
+            for point in range(points):
+                matrix = transformed + point * matrix_size
+                for column in range(left, right, width):
+                    following = (column + width) * channels
+                    if column + width >= right:
+                        following = matrix_size + left * channels
+                    multiply(
+                        sums + (point * sums_stride + column - left), block_columns, False,
+                        inputs + point * inputs_stride, tile_offsets, count, 1,
+                        tile_offsets, 1, channels, matrix + column * channels, matrix + following,
+                    )  # fmt: skip
+
+            for tile in range(count):
+                line, x = quotient_and_remainder(first + tile, across)
+                batch, y = quotient_and_remainder(line, down)
+                y, x = y * outputs, x * outputs
+                tile_sums = sums + tile * block_columns
+                if collect(out, block_columns, tile_sums, sums_stride, right - left):
+                    locate(
+                        pixels, image + batch * image_stride, zeros, y - pad_top, x - pad_left,
+                        height, length, row_stride, pixel_stride,
+                    )  # fmt: skip
+                    plain = weights + left * 9 * channels
+                    convolve_directly(out, block_columns, pixels, channels, plain, right - left)
+                for i in range(min(outputs, rows - y)):
+                    top = (batch * rows + y + i) * row_length + x
+                    error = error or call_closure(
+                        finish, out + i * outputs * block_columns, block_columns,
+                        0, top, top + min(outputs, row_length - x), left, right,
+                    )  # fmt: skip
+        release(handle)
+        return error
+
+    return kernel

@@ -1,0 +1,201 @@
+"""Products in each format, and on each kind of CPU, at sizes that leave every edge ragged."""
+
+import dataclasses
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nxrt.backend
+from nxrt import target
+from nxrt.compiler.steps import Kernel
+from nxrt.dtypes import DType
+from nxrt.kernels import build
+from nxrt.runtime import cache
+from tests import support
+from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
+
+
+def pretending(**changes):
+    """This CPU with another's tiles or dot products, which LLVM then spells out."""
+    return mock.patch.object(
+        target, "host", lambda real=target.host(): dataclasses.replace(real, **changes)
+    )
+
+
+def operand_types(plans):
+    launches = (launch for waves in plans for wave in waves for launch in wave)
+    options = (dict(launch.closure.kernel.options) for launch in launches)
+    return [each["operands"] for each in options if "operands" in each]
+
+
+def codes(*shape, dtype, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(7, 5), (24, 1100), (131, 33)])
+def test_constant_weights_at_any_number_of_rows(columns, depth):
+    text = f"g (float[M, {depth}] x, float[M, {columns}] r) => (y) {{ p = MatMul(x, w) y = Add(p, r) }}"
+    feeds = [{"x": random(m, depth), "r": random(m, columns)} for m in (0, 1, 2, 5, 9, 13, 150)]
+    check(parse(text, w=random(depth, columns)), *feeds)
+
+
+def convolution(channels, filters, shape, pads=(1, 1, 1, 1)):
+    text = f"""g (float{list(shape[:1])[:1] + [channels, *shape[1:]]} x) => (y) {{
+        c = Conv<pads = {list(pads)}>(x, w, bias)
+        y = Relu(c)
+    }}""".replace("'", "")
+    return parse(text, w=random(filters, channels, 3, 3), bias=random(filters))
+
+
+def winograd_sides(plans):
+    launches = (launch for wave in plans[-1] for launch in wave)
+    kernels = (launch.closure.kernel for launch in launches)
+    return [dict(k.options)["outputs"] for k in kernels if k.name.endswith("winograd")]
+
+
+def test_winograd_serves_every_image_size():
+    shapes = [(1, 1, 1), (0, 4, 4), (2, 5, 9), (1, 4, 8), (3, 23, 18)]
+    with recorded_plans() as plans:
+        check(convolution(35, 83, "NHW"), *({"x": random(n, 35, h, w)} for n, h, w in shapes))
+    assert len(plans) == 1
+    assert winograd_sides(plans) == [4]
+
+
+def test_winograd_takes_small_tiles_on_a_small_image():
+    with recorded_plans() as plans:
+        check(convolution(96, 70, (1, 6, 7), (0, 1, 2, 0)), {"x": random(1, 96, 6, 7)})
+    assert winograd_sides(plans) == [2]
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_winograd_keeps_a_non_finite_value_in_its_window(poison):
+    x = random(1, 35, 13, 11)
+    x[0, 3, 5, 6] = x[0, 34, 0, 10] = poison
+    model = convolution(35, 83, "NHW")
+    with recorded_plans() as plans:
+        check(model, {"x": x}, oracle=support.on_reference)
+    assert winograd_sides(plans)
+
+
+INTEGER_CPUS = pytest.mark.parametrize("dots", [(), (DType.uint8,), (DType.int8,)], ids=str)
+
+
+@INTEGER_CPUS
+def test_integer_products_are_exact_at_the_extremes(dots):
+    weights = codes(1103, 37, dtype=np.int8)
+    weights[:, 0], weights[:, 1] = 127, -128
+    a = codes(14, 1103, dtype=np.uint8)
+    a[0] = 255
+    model, feeds = one_node("MatMulInteger", a, Fixed(weights), np.uint8(3))
+    expected = (a.astype(np.int32) - 3) @ weights.astype(np.int32)
+    with pretending(dot_types=dots), recorded_plans() as plans:
+        check(model, feeds, oracle=lambda *_: [expected])
+    assert operand_types(plans) == [((*dots, DType.int16)[0], DType.int8)]
+
+
+def test_weights_that_pass_a_byte_once_centred_take_words():
+    a, weights = codes(5, 40, dtype=np.int8), codes(40, 37, dtype=np.uint8)
+    zeros = codes(37, dtype=np.uint8)
+    model, feeds = one_node("MatMulInteger", a, Fixed(weights), np.int8(-7), Fixed(zeros))
+    expected = (a.astype(np.int32) + 7) @ (weights.astype(np.int32) - zeros)
+    with pretending(dot_types=(DType.uint8,)), recorded_plans() as plans:
+        check(model, feeds, oracle=lambda *_: [expected])
+    assert operand_types(plans) == [(DType.int16, DType.int16)]
+
+
+@INTEGER_CPUS
+def test_a_dequantized_convolution_runs_on_integers(dots):
+    text = """g (uint8[N, 3, H, W] q) => (y) {
+        x = DequantizeLinear(q, scale, zero)
+        w = DequantizeLinear<axis = 0>(codes, scales)
+        y = Conv<pads = [1, 2, 1, 0], strides = [2, 1]>(x, w, bias)
+    }"""
+    constants = {"scale": np.float32(0.02), "zero": np.uint8(117), "bias": random(37)}
+    model = parse(text, codes=codes(37, 3, 3, 3, dtype=np.int8), scales=random(37), **constants)
+    with pretending(dot_types=dots), recorded_plans() as plans:
+        check(model, {"q": codes(2, 3, 9, 7, dtype=np.uint8)})
+    assert operand_types(plans) == [((*dots, DType.int16)[0], DType.int8)]
+
+
+def test_scales_along_the_depth_stay_in_floats():
+    text = """g (uint8[M, 12] q) => (y) {
+        x = DequantizeLinear(q, scale)
+        w = DequantizeLinear<axis = 0>(codes, scales)
+        y = MatMul(x, w)
+    }"""
+    model = parse(text, codes=codes(12, 131, dtype=np.int8), scales=random(12), scale=np.float32(2))
+    with recorded_plans() as plans:
+        check(model, {"q": codes(5, 12, dtype=np.uint8)})
+    assert operand_types(plans) == [(DType.float32, DType.float32)]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_weights_stay_half_sized(dtype):
+    a, weights = random(9, 301).astype(dtype), random(301, 37).astype(dtype)
+    model, feeds = one_node("MatMul", a, Fixed(weights))
+    with pretending(dot_types=()), recorded_plans() as plans:
+        result = nxrt.backend.prepare(model).run(feeds)
+    expected = a.astype(np.float64) @ weights.astype(np.float64)
+    support.assert_close(result, [expected.astype(dtype)])
+    assert [(str(a), str(b)) for a, b in operand_types(plans)] == [
+        ("float32", np.dtype(dtype).name)
+    ]
+
+
+@pytest.mark.parametrize("has_instruction", [False, True])
+def test_bfloat16_precision_rounds_only_where_the_cpu_gains(has_instruction):
+    a, weights = random(9, 301), random(301, 131)
+    model, feeds = one_node("MatMul", a, Fixed(weights))
+    if has_instruction:
+        a, weights = (x.astype(ml_dtypes.bfloat16).astype(np.float32) for x in (a, weights))
+    with pretending(dot_types=(DType.bfloat16,) * has_instruction):
+        check(model, feeds, oracle=lambda *_: [a @ weights], precision="bf16")
+
+
+def test_the_widest_tiles_give_the_same_results():
+    """With AVX-512's shapes, in whatever vectors this CPU has."""
+    wide = target.LEVELS["x86-64-v4"]
+    shapes = {
+        name: getattr(wide, name) for name in ("vector_bytes", "tile_vectors", "tile_heights")
+    }
+    text = """g (float[1, 32, H, W] x) => (y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w3)
+        y = Conv(a, w1)
+    }"""
+    model = parse(text, w3=random(70, 32, 3, 3), w1=random(24, 70, 1, 1))
+    with pretending(**shapes), recorded_plans() as plans:
+        check(model, {"x": random(1, 32, 9, 14)})
+    assert {"winograd", "matmul"} <= set(kernel_names(plans[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("level", "left", "right", "instruction"),
+    [
+        ("x86-64-v4-bf16", DType.bfloat16, DType.bfloat16, "vdpbf16ps"),
+        ("x86-64-v4-vnni", DType.uint8, DType.int8, "vpdpbusd"),
+        ("x86-64-v3-vnni", DType.uint8, DType.int8, "vpdpbusd"),
+        ("x86-64-v4", DType.int16, DType.int8, "vpmaddwd"),
+        ("x86-64-v2", DType.int16, DType.int8, "pmaddwd"),
+        ("armv8-a-dotprod", DType.int8, DType.int8, "sdot"),
+    ],
+)
+def test_each_level_compiles_to_its_dot_product(level, left, right, instruction):
+    model, _ = one_node("MatMul", random(3, 8), Fixed(random(8, 64)))
+    with recorded_plans() as plans:
+        support.nxrt_session(model)
+    plain = plans[0][-1][0].closure.kernel
+    cpu, sums = target.LEVELS[level], DType.float32 if left.is_float else DType.int32
+    types = iter((left, right))
+    parameters = [next(types, kind) if kind is DType.float32 else kind for kind in plain.parameters]
+    options = {
+        "operands": (left, right),
+        "dtype": sums,
+        "packed": True,
+        "vectors": cpu.tile_vectors,
+    }
+    kernel = Kernel(plain.name, tuple(parameters), plain.direct, tuple(options.items()))
+    assert instruction in build.assembly(cache.optimized_module(kernel, cpu), cpu)
