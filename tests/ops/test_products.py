@@ -19,9 +19,8 @@ from tests.support import Fixed, check, kernel_names, one_node, parse, random, r
 
 def pretending(**changes):
     """This CPU with another's tiles or dot products, which LLVM then spells out."""
-    return mock.patch.object(
-        target, "host", lambda real=target.host(): dataclasses.replace(real, **changes)
-    )
+    changed = dataclasses.replace(target.host(), **changes)
+    return mock.patch.object(target, "host", lambda: changed)
 
 
 def operand_types(plans):
@@ -37,16 +36,20 @@ def codes(*shape, dtype, seed=0):
 
 @pytest.mark.parametrize(("columns", "depth"), [(7, 5), (24, 1100), (131, 33)])
 def test_constant_weights_at_any_number_of_rows(columns, depth):
-    text = f"g (float[M, {depth}] x, float[M, {columns}] r) => (y) {{ p = MatMul(x, w) y = Add(p, r) }}"
+    text = f"""g (float[M, {depth}] x, float[M, {columns}] r) => (y) {{
+        p = MatMul(x, w)
+        y = Add(p, r)
+    }}"""
     feeds = [{"x": random(m, depth), "r": random(m, columns)} for m in (0, 1, 2, 5, 9, 13, 150)]
     check(parse(text, w=random(depth, columns)), *feeds)
 
 
 def convolution(channels, filters, shape, pads=(1, 1, 1, 1)):
-    text = f"""g (float{list(shape[:1])[:1] + [channels, *shape[1:]]} x) => (y) {{
+    batch, height, width = shape
+    text = f"""g (float[{batch}, {channels}, {height}, {width}] x) => (y) {{
         c = Conv<pads = {list(pads)}>(x, w, bias)
         y = Relu(c)
-    }}""".replace("'", "")
+    }}"""
     return parse(text, w=random(filters, channels, 3, 3), bias=random(filters))
 
 
