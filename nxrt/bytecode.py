@@ -6,6 +6,8 @@ INSTRUCTION_WORDS = 5
 """An operation, a destination register, and three operands."""
 RUN_SLOTS = 1024
 """How many runs of one session may be under way at once. Further ones wait their turn."""
+MAX_NESTING = 16
+"""How many bodies of If, Loop and Scan nodes may lie inside one another."""
 
 
 class Op(IntEnum):
@@ -29,12 +31,27 @@ class Op(IntEnum):
     """The address of input number `a`."""
     REGISTER = auto()
     """The address of register `a`."""
+    BYTE = auto()
+    """The byte at address `a`."""
+    STATE = auto()
+    """Word number `a` of the partition's state."""
+    CALL = auto()
+    """Call the function in word number `a` of the state, with three registers from `b` on."""
+    JUMP_UNLESS = auto()
+    """Go to instruction number `b` unless `a` is set."""
+    CHECK = auto()
+    """Unless `a` is set, fail as if launch number `b` had given error code number `c`."""
     GUARD = auto()
     """Go on to the next variant unless `a` is set. No guard follows an OUTPUT or a LAUNCH."""
     WORKSPACE = auto()
-    """The address of `a` bytes."""
+    """The address of `a` bytes, for the graph or body at nesting depth number `b`."""
     OUTPUT = auto()
     """The address of output number `a`, whose shape is the number `c` of registers from `b` on."""
+    DETACH = auto()
+    """Move each input that overlaps an output to a copy.
+
+    From register `a` on are the `Extent`s of all inputs, then those of number `b` of outputs.
+    """
     LAUNCH = auto()
     """Run wave number `b`, which is described in the registers from `a` on."""
     END = auto()
@@ -47,6 +64,13 @@ class State(IntEnum):
     INPUT_COUNT = auto()
     SLOTS = auto()
     CORES = auto()
+    INPUT_ORDER = auto()
+    """If set, a table with ORT's number for each input."""
+    OUTPUT_ORDER = auto()
+    RUN_OPTIONS_KEY = auto()
+    """The thread-specific key under which a run's `OrtRunOptions` may be found."""
+    TERMINATE_OFFSET = auto()
+    """Where those options hold their `terminate` flag, or 0 if nobody watches it."""
     REPORT = auto()
     RUN_TASK = auto()
     KernelContext_GetInput = auto()
@@ -58,6 +82,10 @@ class State(IntEnum):
     mmap = auto()
     munmap = auto()
     madvise = auto()
+    mprotect = auto()
+    memmove = auto()
+    memset = auto()
+    pthread_getspecific = auto()
     sched_yield = auto()
     clock_gettime = auto()
 
@@ -73,13 +101,15 @@ class Variant(IntEnum):
 
 
 class Slot(IntEnum):
-    """One run's memory: three areas, each an address followed by its capacity in bytes."""
+    """One run's memory: areas, each an address followed by its capacity in bytes."""
 
     BUSY = 0
     INPUTS = 1
     REGISTERS = 3
-    WORKSPACE = 5
-    WORDS = 8
+    COPIES = 5
+    WORKSPACE = 7
+    """One area for each nesting depth."""
+    WORDS = 48
 
 
 class Fed(IntEnum):
@@ -88,6 +118,16 @@ class Fed(IntEnum):
     DATA = 0
     RANK = auto()
     SHAPE = auto()
+    WORDS = auto()
+
+
+class Extent(IntEnum):
+    """The memory of an input or an output."""
+
+    ADDRESS = 0
+    BYTES = auto()
+    TWIN = auto()
+    """An address at which an input may lie although an output does."""
     WORDS = auto()
 
 

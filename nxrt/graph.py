@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,8 @@ class Initializer:
     shape: tuple[int, ...]
     read: Callable[[], Array]
     """Gives an array of `dtype.storage`. It may borrow ORT's memory: copy what you keep."""
+    is_outer: bool = False
+    """Whether the body that lists it takes it from an outer scope."""
 
 
 @dataclass(eq=False)
@@ -66,6 +68,10 @@ class Node:
     def reads(self) -> list[str]:
         return [name for name in (*self.inputs, *self.implicit_inputs) if name is not None]
 
+    @property
+    def bodies(self) -> dict[str, Graph]:
+        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+
 
 @dataclass(eq=False)
 class Graph:
@@ -81,3 +87,13 @@ class Graph:
     name: str = ""
     is_subgraph: bool = False
     """True for the body of a control-flow node."""
+
+    def all_graphs(self) -> Iterator[Graph]:
+        """This graph, and the bodies in it at every depth."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies.values():
+                yield from body.all_graphs()
+
+    def all_constants(self) -> list[Initializer]:
+        return [constant for graph in self.all_graphs() for constant in graph.constants.values()]

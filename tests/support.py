@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import nxrt
+from nxrt._session import intercepted
 from nxrt.compiler import cpu
 
 IR_VERSION = 10
@@ -99,6 +100,22 @@ def nxrt_session(model, threads=2, optimize=False, **provider_options):
     session = nxrt.session(model, options, strict=True, **provider_options)
     assert_all_on_nxrt(session)
     return session
+
+
+def mixed_session(model, threads=2, **provider_options):
+    """A session in which ORT runs what nxrt declines, and nxrt's provider of that session."""
+    providers = []
+    with intercepted(lambda provider: providers.append(provider) or provider):
+        session = nxrt.session(model, session_options(threads), **provider_options)
+    return session, providers[-1]
+
+
+def variant_counts(model, feed_sets):
+    """For each partition that is built, its number of variants after these runs."""
+    session, provider = mixed_session(model, claim="all")
+    for feeds in feed_sets:
+        session.run(None, feeds)
+    return [len(partition.variants) for partition in provider.partitions]
 
 
 def on_ort(model, feeds):

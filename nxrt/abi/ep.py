@@ -131,8 +131,8 @@ class Ep:
             handles = read_words(graphs, count), read_words(fused_nodes, count)
             provider = self._get_provider(handles[0][0])
             results = provider.compile(list(map(reader.read_fused, *handles)))
-        if len(results) != count or not all(each.compute and each.state for each in results):
-            raise ValueError(f"expected a function and a state for each of {count} fused nodes")
+        if len(results) != count or not all(each.compute for each in results):
+            raise ValueError(f"expected a function for each of {count} fused nodes")
         for index, compiled in enumerate(results):
             info = Struct(
                 "OrtNodeComputeInfo",

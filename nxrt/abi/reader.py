@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from nxrt.abi.api import decode, ort
 from nxrt.abi.attributes import read_attribute
+from nxrt.abi.context import lend_payload
 from nxrt.abi.getters import Getters
 from nxrt.abi.values import borrow_tensor, read_type, tensor_layout
 from nxrt.dtypes import Array
@@ -78,10 +79,8 @@ class GraphReader:
 
     def _read_node(self, node: int, names: _Names) -> Node:
         get = self._get
-        attributes: dict[str, Any] = {
-            get.text(ort.OpAttr_GetName, attribute): read_attribute(get, attribute)
-            for attribute in get.handles(ort.Node_GetNumAttributes, ort.Node_GetAttributes, node)
-        }
+        handles = get.handles(ort.Node_GetNumAttributes, ort.Node_GetAttributes, node)
+        attributes = dict(map(self._read_attribute, handles))
         implicit_inputs: list[int] = []
         if None in attributes.values():
             attributes.update(self._read_subgraphs(node))
@@ -100,6 +99,12 @@ class GraphReader:
             implicit_inputs=tuple(filter(None, names.of(implicit_inputs))),
             assigned_to=self.assigned_provider(node),
         )
+
+    def _read_attribute(self, attribute: int) -> tuple[str, Any]:
+        name = self._get.text(ort.OpAttr_GetName, attribute)
+        if name == "ep_cache_context":
+            return name, lend_payload(attribute, lambda: self._is_open)
+        return name, read_attribute(self._get, attribute)
 
     def _read_subgraphs(self, node: int) -> dict[str, Graph]:
         count = self._get.word(ort.Node_GetNumSubgraphs, node)
@@ -133,7 +138,9 @@ class GraphReader:
                 raise NxrtError(f"the initializer {name!r} contradicts its declared type or shape")
             return borrow_tensor(handle, dtype, shape)
 
-        return Initializer(dtype, shape, read)
+        return Initializer(
+            dtype, shape, read, self._get.flag(ort.ValueInfo_IsFromOuterScope, value)
+        )
 
 
 def _is_fixed(declared: ValueType) -> bool:

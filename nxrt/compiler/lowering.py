@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nxrt.bytecode import MAX_NESTING
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph, Node
 from nxrt.ops import registry
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr
-from nxrt.shape.guards import NeedsValue, Symbols, require
+from nxrt.shape.guards import NeedsValue, Symbols, Violation, require
 
 MAX_RANK = 32
 
@@ -31,14 +33,19 @@ class Lowered:
     inputs: list[Input]
     outputs: list[Tensor]
     guards: list[Expr]
+    control_inputs: set[int]
+    """The inputs whose elements the sizes are computed from."""
 
 
 class Lowering:
     """The values of one graph, lowered node by node."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.symbols = Symbols()
+    def __init__(
+        self, graph: Graph, symbols: Symbols | None = None, path: tuple[object, ...] = ()
+    ) -> None:
+        """`path` has an entry for each body around the graph, and tells it from all others."""
+        self.graph, self._path = graph, path
+        self.symbols = symbols or Symbols()
         self.values: dict[str, Tensor] = {}
         self._named_sizes: dict[str, Expr] = {}
         self._input_count = 0
@@ -80,22 +87,45 @@ class Lowering:
 
     def value(self, name: str) -> Tensor:
         if name not in self.values:
-            data = self.graph.constants.get(name)
+            data, key = self.graph.constants.get(name), f"initializer {name}"
+            key += f" in {self._path}" if self._path else ""
             self.values[name] = (
                 self.new_input(name)
                 if data is None
-                else Constant(data.dtype, data.shape, (), f"initializer {name}", data)
+                else Constant(data.dtype, data.shape, (), key, data)
             )
         return self.values[name]
 
     def lower(self, node: Node, replaced: Mapping[str, Tensor] | None = None) -> None:
         """Record the node's outputs, or raise `Decline`. `replaced` overrides some inputs."""
-        lowering, replaced = registry.find(node), replaced or {}
-        inputs = [
-            None if name is None else replaced[name] if name in replaced else self.value(name)
-            for name in node.inputs
-        ]
-        results = lowering.lower(node, inputs)
+        op, replaced, guards = registry.find(node), replaced or {}, self.symbols.guards
+        read = {
+            name: replaced[name] if name in replaced else self.value(name) for name in node.reads
+        }
+        inputs = [None if name is None else read[name] for name in node.inputs]
+        outer_label, guards.label = guards.label, node.label
+        try:
+            results = op.lower(self._with_callable_bodies(node, read), inputs)
+        finally:
+            guards.label = outer_label
+        outputs = self._named(node, results)
+        for tensor in walk(outputs.values(), stop=lambda tensor: tensor.origin is not None):
+            tensor.origin = node
+        self.values.update(outputs)
+
+    def _with_callable_bodies(self, node: Node, read: Mapping[str, Tensor]) -> Node:
+        if not node.bodies:
+            return node
+        if len(self._path) == MAX_NESTING:
+            raise Decline(f"its body lies more than {MAX_NESTING} levels deep")
+        outer = {name: read[name] for name in node.implicit_inputs}
+        bodies = {
+            name: _Subgraph(body, self.symbols, (*self._path, (node.outputs, name)), outer)
+            for name, body in node.bodies.items()
+        }
+        return dataclasses.replace(node, attributes=node.attributes | bodies)
+
+    def _named(self, node: Node, results: Sequence[Tensor | None]) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = {}
         for position, name in enumerate(node.outputs):
             if name is None:
@@ -109,9 +139,39 @@ class Lowering:
             if result.rank > MAX_RANK:
                 raise Decline(f"{name!r} has more than {MAX_RANK} axes")
             outputs[name] = result
-        for tensor in walk(outputs.values(), stop=lambda tensor: tensor.origin is not None):
-            tensor.origin = node
-        self.values.update(outputs)
+        return outputs
+
+
+@dataclass
+class _Subgraph:
+    graph: Graph
+    symbols: Symbols
+    path: tuple[object, ...]
+    outer: Mapping[str, Tensor]
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        graph = self.graph
+        if len(inputs) != len(graph.inputs):
+            raise Decline(f"its body takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        lowering = Lowering(graph, self.symbols, self.path)
+        lowering.values.update(
+            item for item in self.outer.items() if item[0] not in graph.constants
+        )
+        lowering.values.update(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            try:
+                if node.assigned_to:
+                    raise Decline(f"it belongs to {node.assigned_to}")
+                lowering.lower(node)
+            except NeedsValue as error:
+                # Waiting for a run would leave the rest of the body unchecked.
+                raise Decline(f"in its body, {node.label}: {error}") from None
+            except Decline as error:
+                error.args = (f"in its body, {node.label}: {error}",)
+                if isinstance(error, Violation):
+                    error.general = f"in its body, {node.label}: {error.general}"
+                raise
+        return [lowering.value(name) for name in graph.outputs]
 
 
 def lower_graph(graph: Graph, feeds: Sequence[Feed] | None = None) -> Lowered:
@@ -129,6 +189,5 @@ def lower_graph(graph: Graph, feeds: Sequence[Feed] | None = None) -> Lowered:
             raise
         except Decline as error:
             raise NxrtError(f"{node.label}: {error}") from None
-    return Lowered(
-        inputs, [lowering.value(name) for name in graph.outputs], lowering.symbols.guards
-    )
+    outputs, symbols = [lowering.value(name) for name in graph.outputs], lowering.symbols
+    return Lowered(inputs, outputs, symbols.guards, symbols.control_inputs)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import traceback
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from nxrt.compiler.fragments import losing_fragments
@@ -43,8 +44,13 @@ class _Findings:
 
 
 def _type_of(tensor: Tensor) -> ValueType:
-    shape = tuple(size if isinstance(size, int) else f"({size})" for size in tensor.shape)
+    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
     return ValueType(tensor.dtype, shape)
+
+
+def _sources_among(tensor: Tensor, candidates: Collection[Tensor]) -> set[Tensor]:
+    path = walk([tensor], stop=candidates.__contains__)
+    return {tensor, *(source for step in path for source in step.inputs)}.intersection(candidates)
 
 
 def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
@@ -53,19 +59,21 @@ def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
     while True:
         try:
             lowering.lower(node, replaced)
-        except DataDependent as error:
+        except (DataDependent, NeedsValue) as error:
             computed = {
-                lowering.values[name]: name
+                name: value
                 for name in node.reads
                 if name not in replaced
-                and not isinstance(lowering.values.get(name), Input | Constant | None)
+                and not isinstance(value := lowering.values.get(name), Input | Constant | None)
             }
-            path = walk([error.tensor], stop=computed.__contains__)
-            reached = {error.tensor, *(source for tensor in path for source in tensor.inputs)}
-            culprits = [name for tensor, name in computed.items() if tensor in reached]
+            # Arithmetic that sizes cannot express, as on floats, is no obstacle once it is done.
+            culprits: Collection[Tensor] = set(computed.values())
+            if isinstance(error, DataDependent):
+                culprits = _sources_among(error.tensor, culprits)
             if not culprits:
-                raise Decline("a control input is too large to read before the run") from None
-            replaced.update({name: lowering.new_input(name) for name in culprits})
+                raise
+            names = [name for name, value in computed.items() if value in culprits]
+            replaced.update({name: lowering.new_input(name) for name in names})
         else:
             findings.cuts.update((name, node) for name in replaced)
             return
@@ -81,6 +89,8 @@ def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[st
             findings.waiting.add(node)
         except Decline as error:
             findings.reasons[node] = str(error)
+        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
+            findings.reasons[node] = f"internal error in nxrt:\n{traceback.format_exc().rstrip()}"
         else:
             for name in filter(None, node.outputs):
                 graph.types[name] = _type_of(lowering.values[name])
@@ -110,13 +120,20 @@ def _group(graph: Graph, findings: _Findings) -> list[list[Node]]:
     return [groups[key] for key in sorted(groups)]
 
 
-def find_claims(graph: Graph, take_all: bool) -> Claims:
+def find_claims(
+    graph: Graph, take_all: bool, refusal: Callable[[Node], str | None] = lambda node: None
+) -> Claims:
+    """`refusal` gives the reason to leave a node to ORT, whether or not it lowers."""
     graph = dataclasses.replace(graph, types=dict(graph.types))
     findings = _Findings(
         {node: f"it belongs to {node.assigned_to}" for node in graph.nodes if node.assigned_to}
     )
     values = _survey(
         graph, (node for node in graph.nodes if node not in findings.reasons), findings
+    )
+    # After the survey, so that the shapes of their results are still known.
+    findings.reasons.update(
+        {node: why for node in graph.nodes if not node.assigned_to and (why := refusal(node))}
     )
     if findings.reasons and not take_all:
         findings.reasons.update(losing_fragments(graph, findings.reasons.keys(), values))

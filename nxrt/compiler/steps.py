@@ -9,6 +9,7 @@ from typing import Any
 from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.graph import Node
+from nxrt.primitives.control import Control
 from nxrt.shape.dim import Dim
 
 Parameter = DType | None
@@ -92,6 +93,11 @@ class Launch:
     step: object = None
     """The fused step that it came from, for the tools that count its work."""
 
+    copied_input: tuple[int, int] | None = None
+    """An input and an output, if it only moves elements to the same positions in the output."""
+    nested: Nested | None = None
+    """Set for If, Loop and Scan, which need no kernel: the closure only lists their operands."""
+
     @property
     def addresses(self) -> list[Address]:
         arguments = (a for closure in closures_in(self.closure) for a in closure.arguments)
@@ -100,3 +106,10 @@ class Launch:
 
 Wave = list[Launch]
 """Launches that do not depend on each other, and so need no barrier between them."""
+
+
+@dataclass(frozen=True)
+class Nested:
+    control: Control
+    plans: tuple[list[Wave], ...]
+    """The waves of each body. Their inputs and outputs are the body's, not the partition's."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 from llvmlite import ir
 
 from nxrt.dtypes import DType
@@ -62,3 +64,19 @@ def checked_add(a: Value, b: Value) -> tuple[Value, Value]:
 @lanewise
 def checked_multiply(a: Value, b: Value) -> tuple[Value, Value]:
     return _with_overflow(a, a.builder.smul_with_overflow(a.llvm, b.llvm))
+
+
+def switch(selector: Value, cases: Mapping[int, Callable[[], None]]) -> None:
+    """Trace each case, to run when `selector` has its number. It must have one of them."""
+    builder = selector.builder
+    impossible, done = (builder.append_basic_block(name) for name in ("impossible", "done"))
+    table = builder.switch(selector.llvm, impossible)
+    for number, case in cases.items():
+        block = builder.append_basic_block(f"case{number:d}")
+        table.add_case(int(number), block)
+        builder.position_at_end(block)
+        case()
+        builder.branch(done)
+    builder.position_at_end(impossible)
+    builder.unreachable()
+    builder.position_at_end(done)

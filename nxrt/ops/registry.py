@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from nxrt.errors import Decline
 from nxrt.graph import Node
+from nxrt.ops.declined import REASONS
 from nxrt.primitives import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,7 +69,7 @@ def find(node: Node) -> Op:
     versions = OPS.get((node.domain, node.op_type))
     full_name = f"{node.domain}.{node.op_type}".lstrip(".")
     if not versions:
-        raise Decline(f"nxrt has no lowering for {full_name}")
+        raise Decline(REASONS.get(full_name, f"nxrt has no lowering for {full_name}"))
     if node.version <= NEWEST_VERSION.get(node.domain, node.version):
         for entry in versions:
             if entry.since <= node.version:

@@ -60,5 +60,5 @@ class Planner:
 
     def keep_constants(self) -> None:
         """Copies what planning has not, while ORT still lends it."""
-        for initializer in self.graph.constants.values():
+        for initializer in self.graph.all_constants():
             self.weights.keep(initializer)

@@ -18,7 +18,7 @@ def libc_address(name: str) -> int:
 
 
 def _unmap(table: Array) -> None:
-    for area in (Slot.INPUTS, Slot.REGISTERS, Slot.WORKSPACE):
+    for area in range(Slot.INPUTS, Slot.WORDS - 1, 2):
         for address, capacity in table[table[:, area] != 0, area : area + 2].tolist():
             _LIBC.munmap(ctypes.c_void_p(address), ctypes.c_size_t(capacity))
 

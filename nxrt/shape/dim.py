@@ -7,6 +7,7 @@ Conditions are `Dim`s too, worth 0 or 1.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -15,6 +16,16 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 _serials = itertools.count()
+
+
+class Guards(list["Expr"]):
+    """The conditions that a variant relies on, in the order in which a run tests them."""
+
+    def __init__(self) -> None:
+        self.checks: list[tuple[Dim, str]] = []
+        """Conditions that vary from one iteration of a loop to the next, each with its error."""
+        self.label = ""
+        """Names the node that is being lowered. Empty once lowering is over."""
 
 
 class Atom:
@@ -27,7 +38,7 @@ class Atom:
         bounds: tuple[float, float],
         typical: int,
         actual: int | None,
-        guards: list[Expr],
+        guards: Guards,
         name: str = "",
         source: tuple[int, ...] = (),
     ) -> None:
@@ -37,7 +48,8 @@ class Atom:
         self.actual = actual
         """The value in the run that asked for this variant, if one did."""
         self.guards = guards
-        """The conditions that the variant relies on, shared by all of its atoms."""
+        """Shared by all atoms of a variant."""
+        self.varies: bool = op == "counter" or any(map(varies, operands))
         self.name, self.source = name, source
         self.serial = next(_serials)
 
@@ -113,7 +125,7 @@ class Expr:
         return " + ".join(parts).replace("+ -", "- ")
 
     @property
-    def guards(self) -> list[Expr]:
+    def guards(self) -> Guards:
         return self.terms[-1][0][0].guards
 
 
@@ -146,6 +158,11 @@ def as_atom(dim: Dim) -> Atom | None:
         case (((atom,), 1),):
             return atom
     return None
+
+
+def varies(dim: Dim) -> bool:
+    """Whether it depends on the counter of a loop, and so has many values in one run."""
+    return any(atom.varies for atoms, _ in _terms(dim) for atom in atoms)
 
 
 def typical(dim: Dim) -> int:
@@ -334,3 +351,26 @@ def first_not_one(a: Dim, b: Dim) -> Dim:
         return parts[0]
     lows, highs = zip(*map(bounds, parts), strict=True)
     return _apply("broadcast", parts, min(lows), max(highs))
+
+
+def _broadcast(*sizes: Dim) -> Dim:
+    return functools.reduce(lambda a, b: select(equal(a, 1), b, a), sizes)
+
+
+def at_start(dim: Dim, counter: Expr) -> Dim:
+    """`dim` in the first iteration of a loop."""
+    builders: dict[str, Callable[..., Dim]] = {
+        "floor_divide": floor_divide, "min": minimum, "max": maximum, "less": less,
+        "equal": equal, "select": select, "broadcast": _broadcast,
+    }  # fmt: skip
+
+    @functools.cache
+    def of_atom(atom: Atom) -> Dim:
+        if atom.varies and atom.operands:
+            return builders[atom.op](*map(of_dim, atom.operands))
+        return 0 if atom is as_atom(counter) else from_atom(atom)
+
+    def of_dim(part: Dim) -> Dim:
+        return sum(factor * product(map(of_atom, atoms)) for atoms, factor in _terms(part))
+
+    return of_dim(dim)

@@ -2,14 +2,17 @@
 
 When a check fails at run time, the graph is lowered again with the actual sizes at hand. Then
 `require` raises the error, and `assume` and `pin` lead to another variant.
+
+A condition on a loop's counter can only be checked in each iteration, and cannot choose a variant.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from nxrt.errors import Decline, ShapeError
-from nxrt.shape.dim import Atom, Dim, Expr, actual, equal, from_atom
+from nxrt.shape.dim import Atom, Dim, Expr, Guards, actual, bounds, equal, from_atom, varies
 
 MAX_SIZE = 1 << 62
 _TYPICAL_SIZE = 64
@@ -19,11 +22,27 @@ class NeedsValue(Decline):
     """The structure of the work depends on a number that only a run can supply."""
 
 
+class Violation(ShapeError):
+    """The sizes of a run break a rule."""
+
+    def __init__(self, message: str, general: str) -> None:
+        super().__init__(message)
+        self.general = general
+        """The message in symbols, which is true of every run that breaks the rule."""
+
+
 class Symbols:
     """Makes the symbols of one variant and collects its guards."""
 
     def __init__(self) -> None:
-        self.guards: list[Expr] = []
+        self.guards = Guards()
+        self.control_inputs: set[int] = set()
+        """The inputs of which an element is a symbol."""
+
+    def counter(self, trips: Dim) -> Expr:
+        """The number of the current iteration of a loop."""
+        last = int(max(min(bounds(trips)[1], MAX_SIZE) - 1, 0))
+        return from_atom(Atom("counter", (), (0, last), min(last, 8), None, self.guards, "i"))
 
     def input_size(self, position: int, axis: int, name: str, value: int | None = None) -> Expr:
         source = position, axis
@@ -35,31 +54,49 @@ class Symbols:
         self, position: int, index: int, width: int, name: str, value: int | None = None
     ) -> Expr:
         """An element of a control tensor, read as a signed integer of `width` bytes."""
+        self.control_inputs.add(position)
         limit, source = 1 << (8 * width - 1), (position, index, width)
         return from_atom(
             Atom("element", (), (-limit, limit - 1), 8, value, self.guards, name, source)
         )
 
 
-def describe(item: object) -> str:
+def describe(item: object, in_symbols: bool = False) -> str:
     """A size or a shape for a message, in actual numbers where they are known."""
     if isinstance(item, Expr):
-        return str(item if actual(item) is None else actual(item))
+        return str(item if in_symbols or actual(item) is None else actual(item))
     if isinstance(item, Sequence) and not isinstance(item, str):
-        return f"[{', '.join(map(describe, item))}]"
+        return f"[{', '.join(describe(part, in_symbols) for part in item)}]"
     return str(item)
 
 
 def require(condition: Dim, message: str, *details: object) -> None:
     """Inputs that break `condition` are illegal. `details` fill the `{}` in `message`."""
-    if actual(condition) == 0:
-        raise ShapeError(message.format(*map(describe, details)))
+
+    def text(in_symbols: bool) -> str:
+        return message.format(*(describe(detail, in_symbols) for detail in details))
+
+    holds = actual(condition) != 0
     if isinstance(condition, Expr):
-        condition.guards.append(condition)
+        guards = condition.guards
+        if varies(condition):
+            guards.checks.append((condition, f"{guards.label}: {text(True)}"))
+        else:
+            # A variant outlives a broken rule if that lies in a branch, which may never be taken.
+            guards.append(condition if holds else cast(Expr, 1 - condition))
+    if not holds:
+        raise Violation(text(False), text(True))
 
 
 def assume(condition: Dim) -> bool:
-    """Whether `condition` holds in this variant: yes, until a run shows otherwise."""
+    """Whether `condition` holds in this variant: yes, until a run shows otherwise.
+
+    After lowering, no is also the answer for what varies in a loop: fall back on general code.
+    """
+    if isinstance(condition, Expr) and varies(condition):
+        if condition.guards.label:
+            raise Decline("the structure of its work may change from one iteration to the next")
+        return False
     holds = actual(condition) != 0
     require(condition if holds else 1 - condition, "")
     return holds
@@ -67,6 +104,8 @@ def assume(condition: Dim) -> bool:
 
 def pin(dim: Dim) -> int:
     """The value of `dim`, to which this variant is then specialised."""
+    if varies(dim):
+        raise Decline(f"it needs the value of {dim}, which changes with the iteration i")
     value = actual(dim)
     if value is None:
         raise NeedsValue(f"it needs the value of {dim}, which is known only at run time")

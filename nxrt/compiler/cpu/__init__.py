@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from nxrt.compiler.attention import recognise_attention
+from nxrt.compiler.control import annotate
 from nxrt.compiler.cpu.expand import Expander
 from nxrt.compiler.cpu.launches import launch_for
 from nxrt.compiler.rewrite import rewrite
@@ -18,9 +20,15 @@ from nxrt.target import Target
 
 
 def plan(outputs: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
+    """The waves of one variant of a partition."""
+    return _plan_graph(outputs, weights, target)
+
+
+def _plan_graph(outputs: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
     outputs = rewrite(recognise_attention(outputs), Expander(target))
     places = [lay_out(Buffer(x.dtype, x.size, "output", i), x.shape) for i, x in enumerate(outputs)]
     scheduler = Scheduler(weights)
     scheduler.schedule(outputs, places)
-    launches = (launch_for(step, target) for step in scheduler.steps)
+    plan_body = functools.partial(_plan_graph, weights=weights, target=target)
+    launches = (annotate(launch_for(step, target), step, plan_body) for step in scheduler.steps)
     return form_waves([launch for launch in launches if launch.items != 0])

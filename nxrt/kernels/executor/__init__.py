@@ -1,0 +1,58 @@
+"""The native `Compute`: interprets a variant's bytecode, and runs its waves on ORT's threads.
+
+It takes no GIL, except to report an event to Python. All of it is traced: a Python statement here
+runs once, to emit machine code, and `when` and `loop` stand for the native `if` and `for`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nxrt.bytecode import Event, State, Variant
+from nxrt.kernels.executor import waves
+from nxrt.kernels.executor.interpreter import Interpreter
+from nxrt.kernels.executor.run import Run, words_at
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.native import load_acquire
+from nxrt.kernels.values import Pointer, Value, Variable, branch, repeat_while
+from nxrt.target import Target
+
+
+@lanewise
+def _compute(state: Pointer, context: Value) -> Value:
+    """Try each variant in turn. If none accepts the inputs, ask Python for another."""
+    run = Run(state, context)
+    inputs = run.read_inputs()
+    following = Variable(load_acquire(state + State.FIRST_VARIANT))
+    event, ended = Variable(run.word(Event.NO_VARIANT)), Variable(run.word(0))
+    with (
+        repeat_while(lambda: run.is_well & (ended.value == 0)),
+        branch(following.value != 0, likely=True) as (try_variant, ask),
+    ):
+        with try_variant:
+            variant = words_at(following.value)
+            following.value = load_acquire(variant + Variant.NEXT)
+            ended.value = Interpreter(run, inputs, variant).interpret()
+        with ask:
+            run.report(event.value, inputs)
+            following.value = load_acquire(state + State.FIRST_VARIANT)
+            event.value = run.word(Event.STILL_NO_VARIANT)
+    return run.finish()
+
+
+def compute(target: Target) -> Callable[..., int]:
+    def function(this: int, state: Any, context: int) -> int:
+        return _compute(state, context)
+
+    return function
+
+
+def run_task(target: Target) -> Callable[..., int]:
+    """What ORT's threads call, once for each task of a wave."""
+
+    def function(wave: Any, task: int) -> int:
+        waves.run_task(wave, task)
+        return 0
+
+    return function

@@ -1,0 +1,126 @@
+"""Gives each operation of the bytecode its meaning."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from nxrt.bytecode import INSTRUCTION_WORDS, Event, Fed, Op, Slot, Variant
+from nxrt.dtypes import DType
+from nxrt.kernels.executor import waves
+from nxrt.kernels.executor.run import Run, words_at
+from nxrt.kernels.memory import load, store
+from nxrt.kernels.native import address_of, checked_add, checked_multiply, pointer_to, switch
+from nxrt.kernels.values import Pointer, Value, Variable, loop, repeat_while, when, where
+
+_RUNNING, _REJECTED, _ENDED = -1, 0, 1
+_INSTRUCTION_BYTES = 8 * INSTRUCTION_WORDS
+
+Meaning = Callable[[Value, Value, Value], Value | None]
+"""Takes an instruction's operands, and gives its result if it has one."""
+
+
+class Interpreter:
+    """One variant's attempt at a run."""
+
+    def __init__(self, run: Run, inputs: Pointer, variant: Pointer) -> None:
+        self._run, self._inputs, self._variant = run, inputs, variant
+        self._next = Variable(load(variant + Variant.CODE))
+        self._outcome = Variable(run.word(_RUNNING))
+        count, initial = load(variant + Variant.REGISTER_COUNT), load(variant + Variant.REGISTERS)
+        self._registers = words_at(run.reserve(Slot.REGISTERS, count * 8))
+        with when(run.is_well, likely=True), loop(0, count) as register:
+            store(self._registers + register, load(words_at(initial) + register))
+
+    def interpret(self) -> Value:
+        """Gives 1 if the code ran to its end, and 0 if a guard rejected the inputs."""
+        with repeat_while(lambda: self._run.is_well & (self._outcome.value == _RUNNING)):
+            words = words_at(self._next.value)
+            op, destination, *operands = (load(words + i) for i in range(INSTRUCTION_WORDS))
+            self._next.value += _INSTRUCTION_BYTES
+
+            def execute(meaning: Meaning) -> None:
+                if (result := meaning(*operands)) is not None:
+                    store(self._registers + destination, result.to(DType.int64))
+
+            meanings = self._meanings()
+            switch(op, {each: functools.partial(execute, meanings[each]) for each in Op})
+        return self._outcome.value
+
+    def _meanings(self) -> dict[Op, Meaning]:
+        run, registers, read = self._run, self._registers, self._read
+        return {
+            Op.ADD: lambda a, b, _: self._checked(*checked_add(read(a), read(b))),
+            Op.MULTIPLY: lambda a, b, _: self._checked(*checked_multiply(read(a), read(b))),
+            Op.FLOOR_DIVIDE: lambda a, b, _: self._floor_divide(read(a), read(b)),
+            Op.MIN: lambda a, b, _: where(read(a) < read(b), read(a), read(b)),
+            Op.MAX: lambda a, b, _: where(read(a) < read(b), read(b), read(a)),
+            Op.LESS: lambda a, b, _: read(a) < read(b),
+            Op.EQUAL: lambda a, b, _: read(a) == read(b),
+            Op.SELECT: lambda a, b, c: where(read(a) != 0, read(b), read(c)),
+            Op.RANK: lambda a, *_: self._fed(a, Fed.RANK),
+            Op.SIZE: lambda a, b, _: load(words_at(self._fed(a, Fed.SHAPE)) + b),
+            Op.ELEMENT: self._element,
+            Op.INPUT: lambda a, *_: self._fed(a, Fed.DATA),
+            Op.REGISTER: lambda a, *_: address_of(registers + a),
+            Op.BYTE: lambda a, *_: load(pointer_to(read(a), DType.uint8)),
+            Op.STATE: lambda a, *_: load(run.state + a),
+            Op.CALL: lambda a, b, _: run.call(a, read(b), read(b + 1), read(b + 2)),
+            Op.JUMP_UNLESS: lambda a, b, _: self._jump_unless(read(a), b),
+            Op.CHECK: lambda a, b, c: self._check(read(a), b, c),
+            Op.GUARD: lambda a, *_: self._stop(read(a) == 0, _REJECTED),
+            Op.WORKSPACE: lambda a, b, _: run.reserve(b * 2 + Slot.WORKSPACE, read(a)),
+            Op.OUTPUT: lambda a, b, c: run.allocate_output(a, registers + b, c),
+            Op.DETACH: lambda a, b, _: run.detach(self._inputs, registers + a, b),
+            Op.LAUNCH: lambda a, b, _: self._launch(registers + a, b),
+            Op.END: lambda *_: self._stop(run.is_well, _ENDED),
+        }
+
+    def _read(self, register: Value) -> Value:
+        return load(self._registers + register)
+
+    def _fed(self, position: Value, word: Fed) -> Value:
+        return load(self._inputs + position * Fed.WORDS + word)
+
+    def _checked(self, result: Value, overflowed: Value) -> Value:
+        with when(overflowed, likely=False):
+            self._run.report(Event.OVERFLOW)
+        return result
+
+    def _floor_divide(self, a: Value, b: Value) -> Value:
+        """As Python's `//`, but 0 where `b` is. The machine's division traps on 0 and on -1."""
+        result = Variable(b)
+        with when(b == -1, likely=False):
+            result.value = self._checked(*checked_multiply(a, b))
+        with when((b != 0) & (b != -1), likely=True):
+            rounded_up = (a % b != 0) & ((a ^ b) < 0)
+            result.value = a // b - rounded_up.to(DType.int64)
+        return result.value
+
+    def _element(self, position: Value, index: Value, width: Value) -> Value:
+        data, result = self._fed(position, Fed.DATA), Variable(index)
+        for dtype in (DType.int8, DType.int16, DType.int32, DType.int64):
+            with when(width == dtype.itemsize):
+                result.value = load(pointer_to(data, dtype) + index).to(DType.int64)
+        return result.value
+
+    def _jump_unless(self, condition: Value, instruction: Value) -> None:
+        with when(condition == 0):
+            self._next.value = load(self._variant + Variant.CODE) + instruction * _INSTRUCTION_BYTES
+
+    def _check(self, condition: Value, launch: Value, error: Value) -> None:
+        with when(condition == 0, likely=False):
+            self._run.report(Event.KERNEL_FAILED, self._variant, launch, error)
+
+    def _stop(self, condition: Value, outcome: int) -> None:
+        with when(condition):
+            self._outcome.value = self._run.word(outcome)
+
+    def _launch(self, wave: Pointer, number: Value) -> None:
+        timings = load(self._variant + Variant.TIMINGS)
+        total = words_at(timings) + number
+        with when(timings != 0, likely=False):
+            store(total, load(total) - self._run.nanoseconds())
+        waves.launch(self._run, self._variant, wave)
+        with when(timings != 0, likely=False):
+            store(total, load(total) + self._run.nanoseconds())

@@ -1,0 +1,148 @@
+"""One call of `Compute`: its status, its memory, and its calls to ORT, libc and Python."""
+
+from __future__ import annotations
+
+import mmap
+import time
+
+from nxrt.bytecode import RUN_SLOTS, Event, Extent, Fed, Slot, State
+from nxrt.dtypes import DType
+from nxrt.kernels.memory import load, scratch, store
+from nxrt.kernels.native import call, exchange, pointer_to, store_release
+from nxrt.kernels.values import Pointer, Value, Variable, loop, repeat_while, when, where
+
+_LINE = 64
+_HUGE_PAGE = 2 << 20
+_MAX_BYTES = 1 << 56
+
+Word = Value | Pointer | int
+
+
+def words_at(address: Value) -> Pointer:
+    return pointer_to(address, DType.int64)
+
+
+class Run:
+    """Holds a slot from its creation until `finish`."""
+
+    def __init__(self, state: Pointer, context: Value) -> None:
+        self.state, self.context = state, context
+        self._status = Variable(self.word(0))
+        self._found = scratch(state, 2)
+        self._slot = self._take_slot()
+
+    def word(self, number: int) -> Value:
+        return self.context.constant(number)
+
+    @property
+    def is_well(self) -> Value:
+        return self._status.value == 0
+
+    def call(self, function: State | Value, *arguments: Word) -> Value:
+        words = (self.word(x) if isinstance(x, int) else x for x in arguments)
+        return call(load(self.state + function), *words)
+
+    def attempt(self, function: State, *arguments: Word) -> None:
+        """Call a function that gives an `OrtStatus`, unless the run has failed already."""
+        with when(self.is_well, likely=True):
+            self._status.value = self.call(function, *arguments)
+
+    def report(self, event: Event | Value, a: Word = 0, b: Word = 0, c: Word = 0) -> None:
+        self.attempt(State.REPORT, event, a, b, c)
+
+    def finish(self) -> Value:
+        store_release(self._slot + Slot.BUSY, self.word(0))
+        return self._status.value
+
+    def _take_slot(self) -> Pointer:
+        slots, turn = words_at(load(self.state + State.SLOTS)), Variable(self.word(0))
+        with repeat_while(lambda: exchange(slots + turn.value * Slot.WORDS, self.word(1)) != 0):
+            turn.value = (turn.value + 1) % RUN_SLOTS
+            with when(turn.value == 0):
+                self.call(State.sched_yield)
+        return slots + turn.value * Slot.WORDS
+
+    def reserve(self, which: Slot | Value, size: Value) -> Value:
+        """The address of at least `size` bytes in an area of the slot. Old contents may be lost."""
+        area = self._slot + which
+        with when((size > load(area + 1)) | (load(area) == 0), likely=False):
+            self._map(area, size)
+            with when(load(area) == 0):
+                self.report(Event.OUT_OF_MEMORY, size)
+        return load(area)
+
+    def _map(self, area: Pointer, size: Value) -> None:
+        with when(load(area) != 0):
+            self.call(State.munmap, load(area), load(area + 1))
+        # Untouched pages cost nothing, so leave room for sizes to grow.
+        is_large = size > _HUGE_PAGE // 2
+        wanted = where(size < _MAX_BYTES, size + (size >> 2), _MAX_BYTES)
+        capacity = where(is_large, (wanted + _HUGE_PAGE) & -_HUGE_PAGE, self.word(_HUGE_PAGE // 2))
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        address = self.call(State.mmap, 0, capacity, access, flags, -1, 0)
+        with when(is_large & (address != -1)):
+            self.call(State.madvise, address, capacity, mmap.MADV_HUGEPAGE)
+        store(area, where(address == -1, 0, address))
+        store(area + 1, where(address == -1, 0, capacity))
+
+    def nanoseconds(self) -> Value:
+        self.call(State.clock_gettime, time.CLOCK_MONOTONIC, self._found)
+        return load(self._found) * 1_000_000_000 + load(self._found + 1)
+
+    def _ort_index(self, order: State, position: Value) -> Value:
+        table, index = load(self.state + order), Variable(position)
+        with when(table != 0):
+            index.value = load(words_at(table) + position)
+        return index.value
+
+    def read_inputs(self) -> Pointer:
+        """A table with one `Fed` for each input."""
+        count, found = load(self.state + State.INPUT_COUNT), self._found
+        inputs = words_at(self.reserve(Slot.INPUTS, count * (8 * Fed.WORDS)))
+        with loop(0, count) as position:
+            fed = inputs + position * Fed.WORDS
+            index = self._ort_index(State.INPUT_ORDER, position)
+            self.attempt(State.KernelContext_GetInput, self.context, index, found)
+            describe = State.GetTensorElementTypeAndShapeDataReference
+            self.attempt(describe, load(found), found + 1, fed + Fed.SHAPE, fed + Fed.RANK)
+            self.attempt(State.GetTensorData, load(found), fed + Fed.DATA)
+        return inputs
+
+    def allocate_output(self, position: Value, shape: Pointer, rank: Value) -> Value:
+        found, index = self._found, self._ort_index(State.OUTPUT_ORDER, position)
+        self.attempt(State.KernelContext_GetOutput, self.context, index, shape, rank, found)
+        self.attempt(State.GetTensorMutableData, load(found), found)
+        return load(found)
+
+    def detach(self, inputs: Pointer, extents: Pointer, output_count: Value) -> None:
+        """Kernels write outputs while they read inputs, and a caller may bind both to one place."""
+        input_count = load(self.state + State.INPUT_COUNT)
+        outputs, needed = extents + input_count * Extent.WORDS, Variable(self.word(0))
+        with loop(0, input_count) as position:
+            needed.value += _room_for_copy(extents + position * Extent.WORDS, outputs, output_count)
+        with when(needed.value > 0, likely=False):
+            place = Variable(self.reserve(Slot.COPIES, needed.value))
+            with loop(0, input_count) as position:
+                fed = extents + position * Extent.WORDS
+                room = _room_for_copy(fed, outputs, output_count)
+                with when(self.is_well & (room > 0)):
+                    source, size = load(fed + Extent.ADDRESS), load(fed + Extent.BYTES)
+                    self.call(State.memmove, place.value, source, size)
+                    store(fed + Extent.ADDRESS, place.value)
+                    store(inputs + position * Fed.WORDS + Fed.DATA, place.value)
+                    place.value += room
+
+
+def _ends(extent: Pointer) -> tuple[Value, Value]:
+    start = load(extent + Extent.ADDRESS)
+    return start, start + load(extent + Extent.BYTES)
+
+
+def _room_for_copy(fed: Pointer, outputs: Pointer, count: Value) -> Value:
+    """The bytes that an input takes, in whole lines, if an output overlaps it; otherwise 0."""
+    (start, stop), room = _ends(fed), Variable(count.constant(0))
+    with loop(0, count) as position:
+        first, last = _ends(outputs + position * Extent.WORDS)
+        with when((first < stop) & (start < last), likely=False):
+            room.value = (stop - start + (_LINE - 1)) & -_LINE
+    return where(start == load(fed + Extent.TWIN), 0, room.value)

@@ -1,0 +1,83 @@
+"""Holds back the partitions that lie inside the bodies of If, Loop and Scan nodes.
+
+ORT offers a body, and has our part of it compiled, before it shows the node that owns the body.
+If we then claim that node whole, the body's fused nodes are undone and never built.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nxrt.graph import Graph, Initializer, Node
+
+if TYPE_CHECKING:
+    from nxrt.abi.backend import Compiled
+
+
+class _Deferred:
+    """ORT asks for a fused node's state only if the node survives partitioning."""
+
+    def __init__(self, compute: int, build: Callable[[], Compiled]) -> None:
+        self.compute, self._build = compute, functools.cache(build)
+
+    @property
+    def state(self) -> int:
+        return self._build().state
+
+
+def _copied(constant: Initializer) -> Initializer:
+    values = constant.read().copy()
+    return dataclasses.replace(constant, read=lambda: values)
+
+
+def _owned(graph: Graph) -> Graph:
+    for each in graph.all_graphs():
+        each.constants = {name: _copied(constant) for name, constant in each.constants.items()}
+    return graph
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._fused: dict[str, Graph] = {}
+        """By name, which ORT makes the op type of the fused node."""
+
+    def defer(self, graph: Graph, compute: int, build: Callable[[Graph], Compiled]) -> Compiled:
+        name, fused = graph.name, self._fused
+        fused[name] = _owned(graph)
+        return _Deferred(compute, lambda: build(fused.pop(name)))
+
+    def restore(self, graph: Graph) -> Graph:
+        """The same nodes in the same order, with every body as the model has it."""
+        return _with_bodies(graph, self._fused.get)
+
+    def absorb(self, graph: Graph) -> Graph:
+        """`restore` for a graph that is claimed, and so takes the place of those inside it."""
+        return _with_bodies(graph, lambda name: self._fused.pop(name, None))
+
+
+def _with_bodies(graph: Graph, find: Callable[[str], Graph | None]) -> Graph:
+    return dataclasses.replace(graph, nodes=[_restored(node, find) for node in graph.nodes])
+
+
+def _restored(node: Node, find: Callable[[str], Graph | None]) -> Node:
+    bodies = {name: _unfused(body, node, find) for name, body in node.bodies.items()}
+    return dataclasses.replace(node, attributes=node.attributes | bodies) if bodies else node
+
+
+def _unfused(body: Graph, parent: Node, find: Callable[[str], Graph | None]) -> Graph:
+    nodes: list[Node] = []
+    types, constants = dict(body.types), dict(body.constants)
+    for node in body.nodes:
+        original = find(node.op_type) if node.assigned_to else None
+        if original is None:
+            nodes.append(_restored(node, find))
+        else:
+            nodes += original.nodes
+            types.update(item for item in original.types.items() if item[0] not in body.types)
+            constants.update(original.constants)
+    outer = set(parent.implicit_inputs)
+    own = {name: x for name, x in constants.items() if not (x.is_outer and name in outer)}
+    return dataclasses.replace(body, nodes=nodes, types=types, constants=own)

@@ -1,0 +1,89 @@
+"""A debug mode in which a kernel that leaves one of its buffers ends the process at once.
+
+Each buffer, be it workspace, a weight, an input or an output, lies between two pages that cannot
+be touched, hard against one of them. What has not been written yet reads as NaN or -1.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Sequence
+
+from nxrt.bytecode import Op, State
+from nxrt.compiler.steps import Launch, Wave
+from nxrt.compiler.storage import Buffer
+from nxrt.errors import NxrtError
+from nxrt.runtime.assembler import Assembler, buffers_of
+
+VARIABLE = "NXRT_GUARD_PAGES"
+_SIDES = "after", "before"
+_POISON = 0xFF
+_NO_ACCESS = 0
+
+
+def chosen_side() -> str:
+    """Which end of each buffer touches its guard page. Empty unless the mode is on."""
+    side = os.environ.get(VARIABLE, "")
+    if side and side not in _SIDES:
+        raise NxrtError(f"unknown value {side!r} for {VARIABLE}; valid values: {', '.join(_SIDES)}")
+    return side
+
+
+class GuardingAssembler(Assembler):
+    def __init__(self, side: str) -> None:
+        super().__init__()
+        self._side = side
+        self._moved: dict[object, int] = {}
+
+    def _identity(self, buffer: Buffer) -> object:
+        """The scheduler may stand for one input by several buffers."""
+        if buffer.kind in ("input", "output"):
+            return buffer.kind, buffer.position, self.frame.depth
+        return buffer
+
+    def _bytes(self, buffer: Buffer) -> int:
+        size = buffer.size * buffer.dtype.itemsize if buffer.data is None else buffer.data.nbytes
+        return self.dim(size)
+
+    def _own_buffers(self, waves: Sequence[Wave]) -> list[Buffer]:
+        """A body's inputs and outputs are buffers of the graph around it."""
+        kinds = ("workspace", "weight") + ("input", "output") * (self.frame.depth == 0)
+        return list({self._identity(x): x for x in buffers_of(waves) if x.kind in kinds}.values())
+
+    def base(self, buffer: Buffer) -> int:
+        return self._moved.get(self._identity(buffer)) or super().base(buffer)
+
+    def _put_items(self, register: int, launch: Launch) -> None:
+        """Inputs and outputs have moved apart here, so every copy is needed."""
+        self.set(register, launch.items)
+
+    def workspace(self, waves: Sequence[Wave]) -> None:
+        page, spans = self.dim(mmap.PAGESIZE), []
+        end = page
+        for buffer in self._own_buffers(waves):
+            room = self.rounded_up(self._bytes(buffer), mmap.PAGESIZE)
+            spans.append((buffer, end, room))
+            end = self.computed(Op.ADD, self.computed(Op.ADD, end, room), page)
+        area = self.computed(Op.WORKSPACE, end, self.frame.depth)
+        self.call(State.mprotect, area, end, self.dim(_NO_ACCESS))
+        for buffer, offset, room in spans:
+            self._place(buffer, self.computed(Op.ADD, area, offset), room)
+
+    def _place(self, buffer: Buffer, start: int, room: int) -> None:
+        self.call(State.mprotect, start, room, self.dim(mmap.PROT_READ | mmap.PROT_WRITE))
+        self.call(State.memset, start, self.dim(_POISON), room)
+        size = self._bytes(buffer)
+        if self._side == "after":
+            slack = self.computed(Op.ADD, room, self.computed(Op.MULTIPLY, size, self.dim(-1)))
+            start = self.computed(Op.ADD, start, slack)
+        if buffer.kind in ("input", "weight"):
+            self.call(State.memmove, start, super().base(buffer), size)
+        self._moved[self._identity(buffer)] = start
+
+    def run(self, waves: Sequence[Wave]) -> None:
+        super().run(waves)
+        for buffer in self._own_buffers(waves):
+            if buffer.kind == "output":
+                real = super().base(buffer)
+                self.call(State.memmove, real, self.base(buffer), self._bytes(buffer))
