@@ -7,12 +7,18 @@ from nxrt._session import get_ep_name, get_ep_names, get_library_path, register,
 from nxrt._version import VERSION
 
 if TYPE_CHECKING:
+    from nxrt.tools.benchmarking import bench
+    from nxrt.tools.checking import check
+    from nxrt.tools.explaining import explain
     from nxrt.tools.profiling import profile
 
 __version__ = VERSION
 
 __all__ = [
     "__version__",
+    "bench",
+    "check",
+    "explain",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
@@ -24,6 +30,9 @@ __all__ = [
 
 # These are imported on first use, which keeps `import nxrt` light.
 _MODULES = {
+    "bench": "nxrt.tools.benchmarking",
+    "check": "nxrt.tools.checking",
+    "explain": "nxrt.tools.explaining",
     "profile": "nxrt.tools.profiling",
 }
 

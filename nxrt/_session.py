@@ -27,6 +27,7 @@ _EP_NAME = "NxrtExecutionProvider"
 _CPU_EP_NAME = "CPUExecutionProvider"
 _EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME}
 _DECLINES_SHOWN = 20
+_COMPLAINTS = "fallback to CPU EP has been explicitly disabled", "Unable to compile any nodes"
 # A model with no nodes: IR version 8, a graph named "g" and opset 17.
 _EMPTY_MODEL = b"\x08\x08\x3a\x03\x12\x01g\x42\x02\x10\x11"
 
@@ -53,7 +54,18 @@ def get_library_path() -> str:
     global _library
     with _lock:
         if _library is None:
-            _library = Library([Backend(_EP_NAME, "nxrt", VERSION, _create_provider)])
+            _library = Library(
+                [
+                    Backend(
+                        _EP_NAME,
+                        "nxrt",
+                        VERSION,
+                        _create_provider,
+                        trace_provider=_trace_provider,
+                        judge=_judge,
+                    )
+                ]
+            )
         return _library.path
 
 
@@ -100,14 +112,21 @@ def session(
         raise ValueError(f"unknown device {device!r}; valid devices: {valid}")
     given = {name: as_text(value) for name, value in provider_options.items()}
     Options.parse(given)
-    source = _path_or_bytes(model)
+    source = path_or_bytes(model)
     register()
+    with explaining_declines():
+        return _create_session(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
+
+
+@contextmanager
+def explaining_declines() -> Iterator[None]:
+    """Adds nxrt's reasons to ORT's complaint that nodes were left to it."""
     providers: list[Any] = []
     token = _new_providers.set(providers)
     try:
-        return _create_session(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
+        yield
     except Exception as error:
-        if providers and "fallback to CPU EP has been explicitly disabled" in str(error):
+        if providers and any(complaint in str(error) for complaint in _COMPLAINTS):
             raise type(error)(f"{error}\n{_list_declines(providers[-1].declined)}") from None
         raise
     finally:
@@ -133,6 +152,12 @@ def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> P
     _new_providers.get([]).append(provider)
     wrap = _interceptor.get()
     return wrap(provider) if wrap else provider
+
+
+def _judge(info: str) -> str:
+    from nxrt.compiled.verdicts import judge
+
+    return judge(info).verdict
 
 
 def _trace_provider(provider: Provider, trace: Trace) -> Provider:
@@ -211,7 +236,7 @@ def _ort_version() -> tuple[int, ...]:
     return tuple(map(int, ort.__version__.split(".")[:2]))
 
 
-def _path_or_bytes(model: object) -> str | bytes:
+def path_or_bytes(model: object) -> str | bytes:
     if isinstance(model, str | os.PathLike):
         return os.fsdecode(model)
     if isinstance(model, bytes | bytearray | memoryview):

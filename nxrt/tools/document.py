@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -69,6 +70,7 @@ class Folded:
 
     summary: str
     blocks: Sequence[Block]
+    anchor: str = ""
 
 
 Block = Text | Heading | Facts | Table | Code | Figure | Folded
@@ -147,13 +149,24 @@ def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else "…" + text[1 - width :]
 
 
+def clip(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def one_line(message: str) -> str:
+    """An error's message, without the prefix that ORT gives to all of its own."""
+    return " ".join(re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message).split())
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def tally(names: Iterable[str], limit: int = 6) -> str:
-    """Such as "MatMul, 2 Add", in order of appearance."""
-    parts = [name if n == 1 else f"{n} {name}" for name, n in Counter(names).items()]
+def tally(names: Iterable[str], limit: int = 6, by_count: bool = False) -> str:
+    """Such as "MatMul, 2 Add", in order of appearance unless `by_count`."""
+    counts = Counter(names)
+    pairs = counts.most_common() if by_count else counts.items()
+    parts = [name if n == 1 else f"{n} {name}" for name, n in pairs]
     return ", ".join(parts[:limit]) + ", …" * (len(parts) > limit)
 
 

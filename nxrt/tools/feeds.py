@@ -3,22 +3,68 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nxrt.dtypes import Array
-from nxrt.errors import NxrtError
-from nxrt.tools.document import shape_text
+from nxrt.tools.document import one_line, shape_text
+from nxrt.tools.models import InputError
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _DEFAULT_SIZE = 64
 
 
-class InputError(NxrtError, ValueError):
-    """A model, a file or an input that a tool cannot use."""
+@dataclass(frozen=True)
+class FromFile:
+    """Stands for an input's name, as a key of feeds, when the user gave only a file."""
+
+    path: str
+    stored_name: str = ""
+
+    def choose(self, required: list[str], known: Collection[str]) -> str:
+        stem = Path(self.path).stem
+        for name in (self.stored_name, stem):
+            if name in known:
+                return name
+        # ONNX's test data sets number their files.
+        if (number := re.fullmatch(r"input_(\d+)", stem)) and int(number[1]) < len(required):
+            return required[int(number[1])]
+        if len(required) == 1:
+            return required[0]
+        raise InputError(
+            f"cannot tell which input {self.path!r} is: write NAME={self.path}, "
+            f"where the model's inputs are {_listed(required)}"
+        )
+
+
+@dataclass(frozen=True)
+class Inputs:
+    values: dict[str, Any]
+    generated: list[str]
+
+    def __str__(self) -> str:
+        shown = [
+            f"{name} {shape_text(getattr(x, 'shape', None))}"
+            + " (generated)" * (name in self.generated and len(self.generated) < len(self.values))
+            for name, x in self.values.items()
+        ]
+        text = ", ".join(shown[:8]) + ", …" * (len(shown) > 8) or "none"
+        return text + ", generated" * (0 < len(self.generated) == len(self.values))
+
+    def run(self, session: Any) -> list[Any]:
+        try:
+            return list(session.run(None, self.values))
+        except Exception as error:
+            if not self.generated:
+                raise
+            raise InputError(
+                f"the model fails on these inputs: {self}. Supply real ones, or other sizes. "
+                f"The cause: {one_line(str(error))}"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -41,8 +87,8 @@ class Declared:
 
 
 def complete(
-    session: Any, feeds: Mapping[str, Any] | None, dims: Mapping[str, int] | None = None
-) -> dict[str, Any]:
+    session: Any, feeds: Mapping[Any, Any] | None, dims: Mapping[str, int] | None = None
+) -> Inputs:
     """`feeds`, checked against the session's inputs, plus seeded values for those left out."""
     required, optional = (
         # ORT shows an unknown rank as a scalar's.
@@ -52,19 +98,16 @@ def complete(
     inputs, sizes = required | optional, dict(dims or {})
     _check_dims(sizes, list(required.values()))
     given = {}
-    for name, value in (feeds or {}).items():
+    for key, value in (feeds or {}).items():
+        name = key.choose(list(required), inputs) if isinstance(key, FromFile) else key
         if name not in inputs:
-            known = ", ".join(map(repr, required)) or "none"
-            raise InputError(f"the model has no input {name!r}; its inputs are {known}")
+            raise InputError(f"the model has no input {name!r}; its inputs are {_listed(required)}")
+        if name in given:
+            raise InputError(f"the input {name!r} is given twice")
         given[name] = _checked(inputs[name], value, sizes)
-    missing = [declared for name, declared in required.items() if name not in given]
     generator = np.random.default_rng(0)
-    return given | {declared.name: _draw(declared, sizes, generator) for declared in missing}
-
-
-def summary(feeds: Mapping[str, Any]) -> str:
-    arrays = (f"{name} {shape_text(getattr(x, 'shape', None))}" for name, x in feeds.items())
-    return ", ".join(arrays) or "none"
+    drawn = {name: _draw(x, sizes, generator) for name, x in required.items() if name not in given}
+    return Inputs(given | drawn, list(drawn))
 
 
 def random_array(shape: tuple[int, ...], dtype: np.dtype[Any], generator: Any) -> Array:
@@ -73,6 +116,10 @@ def random_array(shape: tuple[int, ...], dtype: np.dtype[Any], generator: Any) -
         return np.asarray(generator.standard_normal(shape, np.float32)).astype(dtype)
     high = 256 if dtype == np.uint8 else 2
     return np.asarray(generator.integers(0, high, shape)).astype(dtype)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"
 
 
 def _check_dims(dims: Mapping[str, int], inputs: list[Declared]) -> None:
@@ -84,8 +131,7 @@ def _check_dims(dims: Mapping[str, int], inputs: list[Declared]) -> None:
     )
     for name, size in dims.items():
         if name not in free:
-            known = ", ".join(map(repr, free)) or "none"
-            raise InputError(f"the model has no dimension {name!r}; its free ones are {known}")
+            raise InputError(f"the model has no dimension {name!r}; its free ones are {_listed(free)}")
         if not isinstance(size, int | np.integer) or size < 0:
             raise InputError(f"the dimension {name!r} must be a whole number, not {size!r}")
 

@@ -1,14 +1,30 @@
-"""The models that users hand to the tools."""
+"""Opens the models that users hand to the tools, and says plainly what is wrong with one."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from nxrt import _session
+from nxrt.abi import guard
+from nxrt.compiler.declines import NodeKey, key_of
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph
 
 if TYPE_CHECKING:
     import onnx
+    import onnxruntime as ort
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+class InputError(NxrtError, ValueError):
+    """A model, a file or an input that a tool cannot use."""
 
 
 def model_name(model: Model) -> str:
@@ -16,3 +32,100 @@ def model_name(model: Model) -> str:
         return os.path.basename(os.fsdecode(model))
     name = getattr(getattr(model, "graph", None), "name", "")
     return name if name and isinstance(name, str) else "a model"
+
+
+def session_options(threads: int = 0) -> ort.SessionOptions:
+    """ORT logs nothing, since a tool reports each failure itself."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    return options
+
+
+def claimed_nodes(session: Any) -> tuple[int, int]:
+    """How many nodes ORT gave to nxrt, and how many there are."""
+    parts = session.get_provider_graph_assignment_info()
+    counts = [(part.ep_name in _session.get_ep_names(), len(part.get_nodes())) for part in parts]
+    return sum(n for is_ours, n in counts if is_ours), sum(n for _, n in counts)
+
+
+def check_file(path: str, role: str) -> None:
+    try:
+        with open(path, "rb") as file:
+            head = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise InputError(f"cannot read the {role} {path!r}: {error.strerror}") from None
+    if head == _LFS_POINTER:
+        raise InputError(f"the {role} {path!r} is a Git LFS pointer: run `git lfs pull`")
+    if not head:
+        raise InputError(f"the {role} {path!r} is empty")
+
+
+@contextmanager
+def opening(model: Model) -> Iterator[None]:
+    """Goes around the creation of a session, and replaces ORT's error if a file is to blame."""
+    path = os.fsdecode(model) if isinstance(model, str | os.PathLike) else None
+    if path is not None:
+        check_file(path, "model")
+    try:
+        yield
+    except Exception as error:
+        if path is not None and not isinstance(error, NxrtError):
+            _check_contents(path)
+        raise
+
+
+def _check_contents(path: str) -> None:
+    import onnx
+    from google.protobuf.message import DecodeError
+    from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.HasField("graph") and model.ir_version):
+        raise InputError(f"{path!r} is not an ONNX model, or is cut short") from None
+    stored = (ExternalDataInfo(x) for x in model.graph.initializer if uses_external_data(x))
+    for info in stored:
+        weights = os.path.join(os.path.dirname(path), info.location)
+        check_file(weights, "weights file")
+        if os.path.getsize(weights) < (info.offset or 0) + (info.length or 0):
+            raise InputError(f"the weights file {weights!r} is cut short") from None
+
+
+class DryProvider:
+    """Claims as the real provider does, but compiles nothing. Its session cannot run."""
+
+    def __init__(self, provider: Any, compiled: Callable[[Graph], None]) -> None:
+        self.real, self._compiled = provider, compiled
+        self._refusal = guard.status_callback(_refuse_to_run, 3)
+        self.saw_main_graph = False
+        self.in_bodies: set[NodeKey] = set()
+        """The nodes inside `If`, `Loop` and `Scan`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    def claim(self, graph: Graph) -> Any:
+        if graph.is_subgraph:
+            self.in_bodies.update(map(key_of, graph.nodes))
+        self.saw_main_graph |= not graph.is_subgraph
+        return self.real.claim(graph)
+
+    def compile(self, graphs: Sequence[Graph], *_: object) -> list[Any]:
+        for graph in graphs:
+            self._compiled(self.real.with_types(graph))
+        return [SimpleNamespace(compute=self._refusal.address, state=1) for _ in graphs]
+
+
+def _refuse_to_run(*_: int) -> None:
+    raise NxrtError("this session only describes its model")
+
+
+def described(model: Model, options: Mapping[str, Any]) -> Any:
+    """A session that is good for asking about the model's inputs."""
+    with opening(model), _session.intercepted(lambda real: DryProvider(real, lambda graph: None)):
+        return _session.session(model, session_options(threads=1), **options)

@@ -13,12 +13,12 @@ from typing import Any
 
 from nxrt.compiler.steps import Wave
 from nxrt.target import core_count
-from nxrt.tools import feeds as feeding
-from nxrt.tools import limits, work
+from nxrt.tools import charts, limits, markup, work
 from nxrt.tools.document import (
     Block,
     Cell,
     Facts,
+    Figure,
     Folded,
     Heading,
     Meter,
@@ -31,7 +31,7 @@ from nxrt.tools.document import (
     shorten,
     tally,
 )
-from nxrt.tools.models import Model, model_name
+from nxrt.tools.models import InputError, Model, model_name
 from nxrt.tools.recording import Samples, record
 
 _ROWS_SHOWN = 30
@@ -108,6 +108,8 @@ class Profile(Report):
             f"Inputs: {self.inputs}.",
             "faint",
         )
+        if graphical:
+            yield from self._timeline()
         alike: dict[object, list[TimedStep]] = defaultdict(list)
         for step in self.steps:
             alike[step.name, step.op_types].append(step)
@@ -124,6 +126,23 @@ class Profile(Report):
         if graphical:
             every = self._table([[step] for step in self.steps])
             yield Folded(f"All {counted(len(self.steps), 'step')}, in order", [every])
+
+    def _timeline(self) -> Iterator[Block]:
+        kinds = [step.name.lstrip("0123456789 ").split()[0].rstrip(",") for step in self.steps]
+        colours = {kind: markup.colour(i) for i, kind in enumerate(sorted(set(kinds) - {"ORT"}))}
+        colours |= {"ORT": markup.GREY} if "ORT" in kinds else {}
+        bars = [
+            charts.Bar(
+                step.seconds,
+                (step.gflops or 0) / self.peak_gflops,
+                colours[kind],
+                f"{step.name}: {duration(step.seconds)}, {figure(step.gflops or 0)} GFLOP/s, "
+                f"from {', '.join(step.nodes[:3])}",
+            )
+            for step, kind in zip(self.steps, kinds, strict=True)
+        ]
+        yield Heading("The run from left to right: each step's time, and its share of peak GFLOP/s")
+        yield Figure(charts.timeline(bars, colours))
 
     def _table(self, groups: Sequence[Sequence[TimedStep]]) -> Table:
         total = sum(step.seconds for step in self.steps) or 1.0
@@ -162,7 +181,7 @@ def profile(
     """
     threads = core_count() if threads is None else threads
     if threads < 1 or (runs is not None and runs < 1):
-        raise ValueError("threads and runs must be at least 1")
+        raise InputError("threads and runs must be at least 1")
     # Before the session exists, since its idle threads spin.
     peaks = limits.fma_peak_gflops(threads), limits.memory_peak_gbps(threads)
     recording = record(model, feeds, dims, threads, runs, options)
@@ -173,7 +192,7 @@ def profile(
     ]
     return Profile(
         model_name(model),
-        feeding.summary(recording.feeds),
+        str(recording.inputs),
         threads,
         len(recording.run_seconds),
         statistics.median(recording.run_seconds),

@@ -25,6 +25,7 @@ from nxrt.runtime.tracing import TracingProvider, Visit
 from nxrt.shape.dim import Atom
 from nxrt.tools import feeds as feeding
 from nxrt.tools import work
+from nxrt.tools.models import claimed_nodes, opening, session_options
 
 _WARM_UP_RUNS = 3
 _MIN_RUNS, _MAX_RUNS, _MAX_RUNS_WITH_ORT = 3, 2000, 30
@@ -54,7 +55,7 @@ class Samples:
 
 @dataclass
 class Recording:
-    feeds: dict[str, Any]
+    inputs: feeding.Inputs
     run_seconds: list[float]
     waves: list[tuple[Wave, work.Sizes, Samples]]
     ort_nodes: list[tuple[str, str, Samples]]
@@ -110,24 +111,21 @@ def record(
     runs: int | None,
     options: Mapping[str, Any],
 ) -> Recording:
-    import onnxruntime
-
-    settings, recorder = onnxruntime.SessionOptions(), _Recorder()
-    settings.intra_op_num_threads, settings.enable_profiling = threads, True
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    settings, recorder = session_options(threads), _Recorder()
+    settings.enable_profiling = True
     with tempfile.TemporaryDirectory(prefix="nxrt-profile-") as folder:
         settings.profile_file_prefix = os.path.join(folder, "ort")
-        with _session.intercepted(recorder.wrap):
+        with opening(model), _session.intercepted(recorder.wrap):
             session = _session.session(model, settings, **options)
-        parts = session.get_provider_graph_assignment_info()
-        is_mixed = any(part.ep_name not in _session.get_ep_names() for part in parts)
+        claimed, total = claimed_nodes(session)
+        is_mixed = claimed < total
         if not is_mixed:
             session.end_profiling()
         fed = feeding.complete(session, feeds, dims)
         for _ in range(_WARM_UP_RUNS):
-            session.run(None, fed)
+            fed.run(session)
         recorder.visits.clear()
-        spans = _run(session, fed, runs, _MAX_RUNS_WITH_ORT if is_mixed else _MAX_RUNS)
+        spans = _run(session, fed.values, runs, _MAX_RUNS_WITH_ORT if is_mixed else _MAX_RUNS)
         trace = Path(session.end_profiling()).read_bytes() if is_mixed else b"[]"
     return Recording(
         fed,

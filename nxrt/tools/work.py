@@ -59,6 +59,10 @@ def source_nodes(wave: Wave) -> list[Node]:
     return list(dict.fromkeys(found))
 
 
+def launches_in(wave: Wave) -> Iterator[Launch]:
+    yield from wave
+
+
 def _heaviest_first(wave: Wave) -> list[Launch]:
     return sorted(wave, key=lambda launch: -dim.typical(launch.items) * dim.typical(launch.cycles))
 

@@ -1,0 +1,284 @@
+"""`nxrt.explain`: what a session would claim, and why it would leave the rest."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from nxrt import _session, graph, target
+from nxrt.compiler.declines import key_of
+from nxrt.options import Options, as_text, names_of
+from nxrt.tools import picture
+from nxrt.tools.document import (
+    Block,
+    Cell,
+    Code,
+    Facts,
+    Folded,
+    Heading,
+    Report,
+    Table,
+    Text,
+    byte_size,
+    clip,
+    counted,
+    one_line,
+    shorten,
+    tally,
+)
+from nxrt.tools.folding import Placed
+from nxrt.tools.models import DryProvider, InputError, Model, model_name, opening, session_options
+from nxrt.tools.steps import Step, Value, plan_of
+
+if TYPE_CHECKING:
+    import onnxruntime as ort
+
+_ROWS_SHOWN = 20
+_KERNELS_SHOWN = 12
+
+# A reason with a colon gives its own advice.
+_ADVICE = {
+    "has no lowering": "leave it to ORT, or export the model without this op",
+    "must be a fixed size": "fix that size with `add_free_dimension_override_by_name`",
+    "control input|only at run time": "make that input an initializer",
+    "attribute": "leave it to ORT, or export the model without this attribute",
+    "": "leave it to ORT, or change the node",
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op_type: str
+    domain: str
+
+
+@dataclass(frozen=True)
+class DeclinedNode(Node):
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Partition(Report):
+    """Nodes that ORT replaces with one call to nxrt."""
+
+    index: int
+    nodes: list[Node]
+    inputs: list[Value]
+    outputs: list[Value]
+    steps: list[Step] | None
+    """None if they depend on the value of an input, and so are planned at the first run."""
+    workspace_bytes: int | str | None
+    """For intermediate results: a number, or a formula over the free dimensions."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **{key: list(map(asdict, getattr(self, key))) for key in ("nodes", "inputs", "outputs")},
+            "steps": self.steps
+            and [{"name": x.name, "nodes": x.nodes, "op_types": x.op_types} for x in self.steps],
+            "workspace_bytes": self.workspace_bytes,
+        }
+
+    @property
+    def _title(self) -> str:
+        return f"Partition {self.index}"
+
+    def _blocks(self, graphical: bool) -> Iterator[Block]:
+        values = [("input", x) for x in self.inputs] + [("output", x) for x in self.outputs]
+        rows = [[Text(role, "faint"), x.name, clip(str(x), 160)] for role, x in values]
+        yield Table(("", "Value", "Type"), rows)
+        if self.steps is None:
+            yield Text("Its steps depend on the value of an input: the first run plans them.")
+            return
+        yield Text(f"Workspace: {_workspace_text(self.workspace_bytes, 400)}", "faint")
+        yield Table(
+            (">Step", "Kernels", "Ops", "From node"),
+            [
+                [str(i), clip(x.name, 80), tally(x.op_types), _example(x.nodes)]
+                for i, x in enumerate(self.steps)
+            ],
+        )
+        if graphical:
+            yield from _generated_code(self.steps)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    """The nodes are those that ORT offers, after its basic optimisations."""
+
+    model: str
+    partitions: list[Partition]
+    declined: list[DeclinedNode]
+    failure: str | None
+    """Why a real session would fail, such as a declined node that ORT cannot run either."""
+    _placed: list[Placed] = field(repr=False)
+    _unmatched: list[str] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "partitions": [partition.to_dict() for partition in self.partitions],
+            "declined": list(map(asdict, self.declined)),
+            "failure": self.failure,
+        }
+
+    @property
+    def _title(self) -> str:
+        return f"What nxrt claims of {self.model}"
+
+    def _blocks(self, graphical: bool) -> Iterator[Block]:
+        claimed = sum(len(partition.nodes) for partition in self.partitions)
+        steps = sum(len(partition.steps or ()) for partition in self.partitions)
+        yield Facts(
+            [
+                (f"{claimed:,} of {claimed + len(self.declined):,}", "nodes claimed"),
+                _fact(len(self.partitions), "partition"),
+                _fact(steps, "fused step"),
+                (f"{len(self.declined):,}", "left to ORT"),
+            ]
+        )
+        if self.failure:
+            yield Text(f"A session would fail: {self.failure}", "bad")
+        if self._unmatched:
+            yield Text(f"The options name ops that no node has: {', '.join(self._unmatched)}", "bad")
+        if graphical and self._placed:
+            yield from picture.draw(self._placed)
+        if self.declined:
+            yield Heading("Left to ORT, by reason")
+            yield from _capped(_declines_table(self.declined), "reason", graphical)
+        if self.partitions:
+            yield Heading("Partitions")
+            yield from _capped(_partitions_table(self.partitions), "partition", graphical)
+        if graphical:
+            details = [_folded(partition) for partition in self.partitions]
+            yield from details if len(details) <= 4 else [Folded("Each one's steps", details)]
+
+
+def explain(
+    model: Model, sess_options: ort.SessionOptions | None = None, **options: Any
+) -> Explanation:
+    """Takes the arguments of `nxrt.session`, and reports on that session. Compiles no kernel."""
+    providers: list[DryProvider] = []
+    partitions: list[Partition] = []
+    members: list[list[graph.Node]] = []
+
+    def add_partition(fused: graph.Graph) -> None:
+        nodes = [Node(node.name, node.op_type, node.domain) for node in fused.nodes]
+        plan = plan_of(fused, target.host())
+        partitions.append(Partition(len(partitions), nodes, **vars(plan)))
+        members.append(fused.nodes)
+
+    def wrap(real: object) -> DryProvider:
+        providers.append(DryProvider(real, add_partition))
+        return providers[-1]
+
+    failure = None
+    try:
+        with opening(model), _session.intercepted(wrap):
+            _session.session(model, sess_options or session_options(threads=1), **options)
+    except Exception as error:
+        if isinstance(error, InputError) or not providers or not providers[-1].saw_main_graph:
+            raise
+        failure = one_line(str(error).partition("\nnxrt declined:")[0])
+    left = providers[-1].declined if providers else []
+    declined = [
+        DeclinedNode(x.node.name, x.node.op_type, x.node.domain, _with_advice(x.reason))
+        for x in left
+    ]
+    placed = [Placed(node, index) for index, nodes in enumerate(members) for node in nodes]
+    placed += [Placed(x.node, None, y.reason) for x, y in zip(left, declined, strict=True)]
+    unmatched = _unmatched(options, [each.node for each in placed])
+    placed = [each for each in placed if key_of(each.node) not in providers[-1].in_bodies]
+    return Explanation(model_name(model), partitions, declined, failure, placed, unmatched)
+
+
+def _unmatched(options: dict[str, Any], nodes: Sequence[graph.Node]) -> list[str]:
+    filters = {key: as_text(options[key]) for key in ("include_ops", "exclude_ops") if key in options}
+    parsed = Options.parse(filters)
+    named = {*(parsed.include_ops or ()), *(parsed.exclude_ops or ())}
+    return sorted(named.difference(*map(names_of, nodes)))
+
+
+def _with_advice(reason: str) -> str:
+    unquoted = _without_names(reason)
+    if ": " in unquoted:
+        return reason
+    return f"{reason}: {next(text for key, text in _ADVICE.items() if re.search(key, unquoted))}"
+
+
+def _without_names(reason: str) -> str:
+    return re.sub(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""", "'…'", reason)
+
+
+def _fact(count: int, noun: str) -> tuple[str, str]:
+    number, _, label = counted(count, noun).partition(" ")
+    return number, label
+
+
+def _example(names: Sequence[str]) -> Text:
+    return Text(shorten(next(iter(names), ""), 40), "faint")
+
+
+def _declines_table(declined: Sequence[DeclinedNode]) -> Table:
+    groups: dict[str, list[DeclinedNode]] = defaultdict(list)
+    for node in declined:
+        groups[_without_names(node.reason)].append(node)
+    rows: list[list[Cell]] = [
+        [
+            f"{len(nodes):,}",
+            tally((node.op_type for node in nodes), limit=4),
+            nodes[0].reason if len({node.reason for node in nodes}) == 1 else reason,
+            _example([node.name for node in nodes]),
+        ]
+        for reason, nodes in sorted(groups.items(), key=lambda group: -len(group[1]))
+    ]
+    return Table((">Nodes", "Ops", "Reason", "First node"), rows)
+
+
+def _partitions_table(partitions: Sequence[Partition]) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            str(x.index),
+            f"{len(x.nodes):,}",
+            "at run time" if x.steps is None else f"{len(x.steps):,}",
+            tally((node.op_type for node in x.nodes), limit=4, by_count=True),
+            f"{len(x.inputs)} → {len(x.outputs)}",
+            _workspace_text(x.workspace_bytes, 44),
+        ]
+        for x in partitions
+    ]
+    return Table((">#", ">Nodes", ">Steps", "Commonest ops", ">In → out", "Workspace"), rows)
+
+
+def _capped(table: Table, noun: str, graphical: bool) -> Iterator[Block]:
+    yield Table(table.columns, table.rows[:_ROWS_SHOWN])
+    if rest := table.rows[_ROWS_SHOWN:]:
+        more = counted(len(rest), f"more {noun}")
+        yield Folded(more, [Table(table.columns, rest)]) if graphical else Text(more, "faint")
+
+
+def _workspace_text(size: int | str | None, width: int) -> str:
+    if isinstance(size, str):
+        return f"{clip(size, width)} B"
+    return "" if size is None else byte_size(size)
+
+
+def _folded(partition: Partition) -> Folded:
+    summary = f"{partition._title}: inputs, outputs, steps and code"
+    return Folded(summary, list(partition._blocks(graphical=True)))
+
+
+def _generated_code(steps: Sequence[Step]) -> Iterator[Block]:
+    """Hand-written kernels are left out: reading them would import Numba."""
+    users: dict[str, list[int]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        if source := "\n\n".join(kernel.source for kernel in step._kernels if kernel.source):
+            users[source].append(number)
+    for source, numbers in list(users.items())[:_KERNELS_SHOWN]:
+        which = f"step{'s' * (len(numbers) > 1)} {clip(', '.join(map(str, numbers)), 60)}"
+        yield Folded(f"Generated Python of {which}", [Code(source)])
+    if len(users) > _KERNELS_SHOWN:
+        yield Text("For the other steps, read `partition.steps[i].source`.", "faint")

@@ -1,0 +1,141 @@
+"""The fused steps of a partition, planned but not compiled."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from nxrt.compiler import cpu
+from nxrt.compiler.arena import Arena
+from nxrt.compiler.lowering import lower_graph
+from nxrt.compiler.memory import plan_workspace
+from nxrt.compiler.steps import Kernel, Wave, closures_in
+from nxrt.compiler.weights import Weights
+from nxrt.graph import Graph, ValueType
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+from nxrt.shape.guards import NeedsValue
+from nxrt.target import Target
+from nxrt.tools import work
+from nxrt.tools.document import shape_text
+
+
+class Listing(str):
+    """Code, which a notebook shows as it is instead of in quotes."""
+
+    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
+        printer.text(str(self))  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Value:
+    """An input or an output of a partition. A size is a number, a formula, or None if unknown."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{shape_text(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """Kernels that run together, with no barrier between them."""
+
+    name: str
+    nodes: tuple[str, ...]
+    op_types: tuple[str, ...]
+    _kernels: tuple[Kernel, ...] = field(repr=False)
+    _target: Target = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        """The Python of its kernels, both generated and hand-written."""
+        return Listing("\n\n".join(k.source or _written_source(k) for k in self._kernels))
+
+    @property
+    def llvm_ir(self) -> str:
+        """Optimised. Asking for it compiles the kernels."""
+        return Listing("\n".join(map(str, self._modules())))
+
+    @property
+    def assembly(self) -> str:
+        from nxrt.kernels import build
+
+        return Listing("\n".join(build.assembly(x, self._target) for x in self._modules()))
+
+    def _modules(self) -> Iterator[object]:
+        from nxrt.runtime import cache
+
+        return (cache.optimized_module(kernel, self._target) for kernel in self._kernels)
+
+
+def _written_source(kernel: Kernel) -> str:
+    module, _, name = kernel.name.partition(":")
+    return inspect.getsource(getattr(importlib.import_module(f"nxrt.kernels.{module}"), name))
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: list[Value]
+    outputs: list[Value]
+    steps: list[Step] | None
+    workspace_bytes: int | str | None
+
+
+def plan_of(graph: Graph, target: Target) -> Plan:
+    inputs = [_declared(name, graph.types[name]) for name in graph.inputs]
+    try:
+        lowered = lower_graph(graph)
+    except NeedsValue:
+        return Plan(inputs, [_declared(x, graph.types[x]) for x in graph.outputs], None, None)
+    waves = cpu.plan(lowered.outputs, Weights(Arena()), target)
+    outputs = [
+        Value(name, str(tensor.dtype), tuple(map(_shown, tensor.shape)))
+        for name, tensor in zip(graph.outputs, lowered.outputs, strict=True)
+    ]
+    return Plan(inputs, outputs, [_step(wave, target) for wave in waves], _workspace(waves))
+
+
+def _step(wave: Wave, target: Target) -> Step:
+    nodes = work.source_nodes(wave)
+    closures = (x for launch in work.launches_in(wave) for x in closures_in(launch.closure))
+    return Step(
+        work.describe(wave, _shown),
+        tuple(node.name or node.label for node in nodes),
+        tuple(node.op_type for node in nodes),
+        tuple(dict.fromkeys(closure.kernel for closure in closures)),
+        target,
+    )
+
+
+def _workspace(waves: Sequence[Wave]) -> int | str:
+    slots = plan_workspace(waves)
+    return _shown(sum(functools.reduce(dim.maximum, slot.byte_sizes) for slot in slots))
+
+
+def _declared(name: str, declared: ValueType) -> Value:
+    shape = declared.shape and tuple(
+        _bare(size) if isinstance(size, str) else size for size in declared.shape
+    )
+    return Value(name, str(declared.dtype or declared.description), shape)
+
+
+def _shown(size: Dim) -> int | str:
+    return size if isinstance(size, int) else _bare(str(size))
+
+
+def _bare(formula: str) -> str:
+    """Partitioning wraps each size that it hands on in parentheses."""
+    formula = re.sub(r"(?<![\w])\(([\w.\[\]]+)\)", r"\1", formula)
+    if formula.startswith("(") and formula.endswith(")"):
+        depths = itertools.accumulate((c == "(") - (c == ")") for c in formula[:-1])
+        if all(depths):
+            return _bare(formula[1:-1])
+    return formula
