@@ -8,7 +8,7 @@ from nxrt.ops.arguments import require_rank
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
-from nxrt.shape.guards import require, static
+from nxrt.shape.guards import pin, require
 from nxrt.shape.rules import normalize_axis
 
 
@@ -67,7 +67,7 @@ def ReverseSequence(
 
 @op()
 def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    count = static(indices.shape[-1], "the last axis of the indices") if indices.rank else 0
+    count = pin(indices.shape[-1]) if indices.rank else 0
     if not 0 <= batch_dims < indices.rank or not 1 <= count <= x.rank - batch_dims:
         raise ShapeError(f"indices of rank {indices.rank} do not suit data of rank {x.rank}")
     indices = p.with_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "indices")
