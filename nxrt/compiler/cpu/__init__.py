@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nxrt.compiler.attention import recognise_attention
 from nxrt.compiler.control import annotate
 from nxrt.compiler.cpu.expand import Expander
-from nxrt.compiler.cpu.launches import launch_for
+from nxrt.compiler.cpu.launches import launches_for
 from nxrt.compiler.rewrite import rewrite
 from nxrt.compiler.schedule import Scheduler
 from nxrt.compiler.steps import Wave
@@ -30,5 +30,9 @@ def _plan_graph(outputs: Sequence[Tensor], weights: Weights, target: Target) -> 
     scheduler = Scheduler(weights)
     scheduler.schedule(outputs, places)
     plan_body = functools.partial(_plan_graph, weights=weights, target=target)
-    launches = (annotate(launch_for(step, target), step, plan_body) for step in scheduler.steps)
+    launches = (
+        annotate(launch, step, plan_body)
+        for step in scheduler.steps
+        for launch in launches_for(step, target)
+    )
     return form_waves([launch for launch in launches if launch.items != 0])

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import cast
 
+from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
-from nxrt.compiler.cpu.loops import loop_launch, origins, tile_function
+from nxrt.compiler.cpu.loops import loop_launch
 from nxrt.compiler.cpu.operands import address_of, finishing, walk_table, weight_address
 from nxrt.compiler.cpu.winograd import Winograd, winograd_launch
 from nxrt.compiler.fused import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
-from nxrt.compiler.indexing import Affine, Axis, Loop, combine, merge_axes, sizes
-from nxrt.compiler.nest import positions
+from nxrt.compiler.indexing import Affine, Axis, combine, merge_axes, sizes
 from nxrt.compiler.scalars import Load, reachable
 from nxrt.compiler.steps import Address, Argument, Launch, bind
 from nxrt.compiler.storage import Buffer
@@ -101,34 +101,6 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     return Launch(closure, items, cycles, finish.errors, finish.nodes, step.a.buffer)
 
 
-def _attention(step: AttentionStep, target: Target) -> Launch:
-    dtype = step.product.dtype
-    q, k, v = step.query.position, step.key.position, step.value.position
-    batch = merge_axes(step.batch, positions(step.logits))
-    keys, queries = Loop(tuple(step.keys.leaves()) or (step.keys,)), Loop((step.queries,))
-    adjust, _, _ = tile_function(step.logits, dtype, batch, [keys], queries, target)
-    finish = finishing(step.epilogue, dtype, target)
-    arguments = (
-        *(adjust, finish.closure),
-        *(address_of(step.query), walk_table(step.batch, q), q.step(step.queries)),
-        *(address_of(step.key), walk_table(step.batch, k), k.step(step.keys), k.step(step.depth)),
-        *(address_of(step.value), walk_table(step.batch, v), v.step(step.keys), v.step(step.width)),
-        *sizes((step.queries, step.keys, step.depth, step.width)),
-    )
-    closure = bind(
-        "cpu.attention:attention", arguments, dtype=dtype, zero_nan=step.product.zero_nan
-    )
-    items = dim.product(sizes(step.batch)) * dim.ceil_divide(
-        step.queries.size, target.tile_columns(dtype)
-    )
-    cycles = (
-        (step.keys.size + 8) * (step.depth.size + step.width.size + 24) * target.tile_vectors // 2
-    )
-    return Launch(
-        closure, items, cycles, finish.errors, origins(step.logits, step.epilogue.store.value)
-    )
-
-
 def _call(step: CallStep) -> Launch:
     call = step.call
     results = (
@@ -141,21 +113,22 @@ def _call(step: CallStep) -> Launch:
     return Launch(closure, call.items, call.cycles, tuple(label + e for e in call.errors), nodes)
 
 
-def launch_for(step: Step, target: Target) -> Launch:
-    launch = _launch(step, target)
-    launch.step = step
-    return launch
-
-
-def _launch(step: Step, target: Target) -> Launch:
+def _launches(step: Step, target: Target) -> list[Launch]:
     match step:
         case LoopStep():
-            return loop_launch(step, target)
+            return [loop_launch(step, target)]
         case MatMulStep(product=Winograd()):
-            return winograd_launch(step, target)
+            return [winograd_launch(step, target)]
         case MatMulStep():
-            return _matmul(step, target)
+            return [_matmul(step, target)]
         case AttentionStep():
-            return _attention(step, target)
+            return attention_launches(step, target)
         case CallStep():
-            return _call(step)
+            return [_call(step)]
+
+
+def launches_for(step: Step, target: Target) -> list[Launch]:
+    """Where there are several, the sizes of each run choose one."""
+    launches = _launches(step, target)
+    launches[0].step = step
+    return launches

@@ -1,7 +1,7 @@
 """Attention in tiles, with a running softmax, so that the score matrix never exists.
 
-An item is one panel of queries. Everything is held transposed, with a query in each lane:
-softmax then needs no sums across lanes, and keys and values are read in place, at any strides.
+An item is a few panels of queries, which share each block of keys while it is in cache.
+Everything is held transposed, with a query in each lane: softmax then needs no sums across lanes.
 """
 
 from __future__ import annotations
@@ -10,98 +10,144 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import larger, less, quotient_and_remainder, where
+from nxrt.kernels.arithmetic import larger, quotient_and_remainder
+from nxrt.kernels.cpu.softmax import inverse_of, normalized, shift_for
 from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
+from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.math import exp_nonpositive
-from nxrt.kernels.memory import call_closure, full_span, load, scratch, splat, store
+from nxrt.kernels.memory import call_closure, load, scratch, store
+from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, when
 from nxrt.target import MAX_HEAD_SIZE, Target
 
-_SCORE_BYTES = 16 << 10
+_MAX_KEYS = 96
+_KEY_ROOM = 8192
+"""Elements for one block of keys that had to be transposed."""
 
 
-def attention(target: Target, dtype: DType, zero_nan: bool) -> Callable[..., int]:
-    width, number = target.tile_columns(dtype), dtype.storage.type
-    most_keys = _SCORE_BYTES // (width * dtype.itemsize)
-    head_room, score_room = MAX_HEAD_SIZE * width, most_keys * width
+def _stages(dtype: DType, width: int, zero_nan: bool) -> tuple[Callable[..., Any], ...]:
+    """A panel's state is its peak, then its total, then its sums for each channel."""
+    span, underflow = Span(width), math.log(np.finfo(dtype.storage).smallest_subnormal) - 1
+
+    @lanewise
+    def fill(rows: Pointer, count: Value, number: Value) -> None:
+        with loop(0, count) as row:
+            store(rows + row * width, number.to(dtype), span)
+
+    @lanewise
+    def weigh(scores: Pointer, keys: Value, state: Pointer, channels: Value) -> Value:
+        """Turn scores into weights. Gives False, with nothing changed, if all would be 0."""
+        earlier, zeros = load(state, span), keys.constant(0, dtype).spread(width)
+        highest, probe = Variable(zeros - math.inf), Variable(zeros)
+        with loop(0, keys) as key:
+            row = load(scores + key * width, span)
+            highest.value, probe.value = larger(highest.value, row), probe.value + row
+        peak = larger(earlier, highest.value)
+        shift = shift_for(peak)
+        counts = any_lane((highest.value - shift > underflow) | (probe.value != probe.value))
+        counts |= any_lane(peak == math.inf)
+        with when(counts):
+            total = Variable(load(state + width, span))
+            with when(any_lane((peak > earlier) & (earlier > -math.inf))):
+                decay = exp_nonpositive(earlier - shift)
+                total.value *= decay
+                with loop(2, channels + 2) as row:
+                    store(state + row * width, load(state + row * width, span) * decay, span)
+            with loop(0, keys) as key:
+                weights = exp_nonpositive(load(scores + key * width, span) - shift)
+                store(scores + key * width, weights, span)
+                total.value += weights
+            store(state, peak, span)
+            store(state + width, total.value, span)
+        return counts
+
+    @lanewise
+    def normalize(state: Pointer, channels: Value, keys: Value) -> None:
+        total = load(state + width, span)
+        inverse = inverse_of(total, keys)
+        with loop(2, channels + 2) as row:
+            sums = state + row * width
+            store(sums, normalized(load(sums, span), total, inverse, zero_nan), span)
+
+    return fill, weigh, normalize
+
+
+def attention(target: Target, dtype: DType, zero_nan: bool, vectors: int) -> Callable[..., int]:
+    target = target.with_tile(vectors)
+    width, tile_rows = target.tile_columns(dtype), target.tile_rows
+    head_room, score_room = 2 * MAX_HEAD_SIZE * width, _MAX_KEYS * width
     multiply, transpose = panel_product(target, prefetching=False), transposer(target, dtype)
+    fill, weigh, normalize = _stages(dtype, width, zero_nan)
 
     def kernel(
         start: int, stop: int, adjust: Any, finish: Any,
         q: Any, q_batches: Any, q_stride: int,
         k: Any, k_batches: Any, k_stride: int, k_step: int,
         v: Any, v_batches: Any, v_stride: int, v_step: int,
-        queries: int, keys: int, depth: int, channels: int,
+        queries: int, keys: int, depth: int, channels: int, block_queries: int,
     ) -> int:  # fmt: skip
-        panel, scores, mixed = scratch(q, head_room), scratch(q, score_room), scratch(q, head_room)
-        key_offsets, channel_offsets = scratch(adjust, most_keys), scratch(adjust, MAX_HEAD_SIZE)
-        block_keys = ceil_divide(max(keys, 1), ceil_divide(max(keys, 1), most_keys))
+        panels, states = scratch(q, head_room), scratch(q, head_room)
+        scores, copied = scratch(q, score_room), scratch(q, _KEY_ROOM)
+        key_offsets, channel_offsets = scratch(adjust, _MAX_KEYS), scratch(adjust, MAX_HEAD_SIZE)
+        # Keys that lie across memory would crowd into a few cache sets.
+        turns_keys = k_stride == 1 and k_step != 1
+        most_keys = min(_MAX_KEYS, _KEY_ROOM // max(depth, 1) & -8)
+        block_keys = ceil_divide(keys + 1, ceil_divide(max(keys, 1), most_keys))
+        unit = 8 if turns_keys else tile_rows
+        block_keys = min(ceil_divide(block_keys, unit) * unit, most_keys)
         for key in range(block_keys):
-            key_offsets[key] = key * k_stride
+            key_offsets[key] = key * (depth if turns_keys else k_stride)
         for channel in range(channels):
             channel_offsets[channel] = channel * v_step
-        one_run, span = key_offsets, full_span(width)
-        zeros, lowest = splat(number(0), span), splat(number(-math.inf), span)
+        one_run = key_offsets
 
         for item in range(start, stop):
-            batch, block = quotient_and_remainder(item, ceil_divide(queries, width))
-            first = block * width
-            count = min(width, queries - first)
+            batch, block = quotient_and_remainder(item, ceil_divide(queries, block_queries))
+            first = block * block_queries
+            count = min(block_queries, queries - first)
+            q_matrix = q + (offset_at(q_batches, batch) + first * q_stride)
             k_matrix, v_matrix = k + offset_at(k_batches, batch), v + offset_at(v_batches, batch)
-            if count < width:
-                for line in range(depth):
-                    store(panel + line * width, zeros, span)
-            transpose(
-                panel,
-                width,
-                q + (offset_at(q_batches, batch) + first * q_stride),
-                q_stride,
-                count,
-                depth,
-            )
-            for channel in range(channels):
-                store(mixed + channel * width, zeros, span)
+            for lane in range(0, count, width):
+                panel, state = panels + lane * depth, states + lane * (channels + 2)
+                fill(panel, depth if count - lane < width else 0, 0.0)
+                used = min(width, count - lane)
+                transpose(panel, width, q_matrix + lane * q_stride, q_stride, used, depth)
+                fill(state, 1, -math.inf)
+                fill(state + width, channels + 1, 0.0)
 
-            peak, total = lowest, zeros
             for top in range(0, keys, block_keys):
                 height = min(block_keys, keys - top)
-                multiply(
-                    scores, width, False, k_matrix + top * k_stride, key_offsets, height, k_step,
-                    one_run, 1, depth, panel, panel,
-                )  # fmt: skip
-                call_closure(adjust, scores, width, batch, top, top + height, first, first + count)
-                earlier_peak = peak
-                for key in range(height):
-                    peak = larger(peak, load(scores + key * width, span))
-                # While every score so far is masked out, the weights must come to 0, not NaN.
-                shift = where(less(lowest, peak), peak, zeros)
-                if top:
-                    decay = exp_nonpositive(earlier_peak - shift)
-                    total *= decay
-                    for channel in range(channels):
-                        sums = mixed + channel * width
-                        store(sums, load(sums, span) * decay, span)
-                for key in range(height):
-                    weights = exp_nonpositive(load(scores + key * width, span) - shift)
-                    store(scores + key * width, weights, span)
-                    total += weights
-                values = v_matrix + top * v_stride
-                multiply(
-                    mixed, width, True, values, channel_offsets, channels, v_stride,
-                    one_run, 1, height, scores, scores,
-                )  # fmt: skip
+                block_of_keys, step = k_matrix + top * k_stride, k_step
+                if turns_keys:
+                    transpose(copied, depth, block_of_keys, k_step, depth, height)
+                    block_of_keys, step = copied, 1
+                for lane in range(0, count, width):
+                    panel, state = panels + lane * depth, states + lane * (channels + 2)
+                    multiply(
+                        scores, width, False, block_of_keys, key_offsets, height, step,
+                        one_run, 1, depth, panel, panel,
+                    )  # fmt: skip
+                    left, right = first + lane, first + min(lane + width, count)
+                    call_closure(adjust, scores, width, batch, top, top + height, left, right)
+                    if weigh(scores, height, state, channels):
+                        multiply(
+                            state + 2 * width, width, True, v_matrix + top * v_stride,
+                            channel_offsets, channels, v_stride, one_run, 1, height, scores, scores,
+                        )  # fmt: skip
 
-            scale = number(1) / total if keys else zeros
-            for channel in range(channels):
-                result = load(mixed + channel * width, span) * scale
-                if zero_nan:
-                    result = where(less(zeros, total), result, zeros)
-                store(mixed + channel * width, result, span)
-            transpose(panel, channels, mixed, width, channels, count)
-            error = call_closure(finish, panel, channels, batch, first, first + count, 0, channels)
-            if error:
-                return error
+            for lane in range(0, count, width):
+                state, used = states + lane * (channels + 2), min(width, count - lane)
+                normalize(state, channels, keys)
+                transpose(panels, channels, state + 2 * width, width, channels, used)
+                left = first + lane
+                error = call_closure(
+                    finish, panels, channels, batch, left, left + used, 0, channels
+                )
+                if error:
+                    return error
         return 0
 
     return kernel

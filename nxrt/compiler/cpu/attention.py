@@ -1,0 +1,92 @@
+"""Launches attention: in panels of queries, or query by query when there are only a few."""
+
+from __future__ import annotations
+
+from nxrt.compiler.cpu.blocking import even_share
+from nxrt.compiler.cpu.loops import origins, tile_function
+from nxrt.compiler.cpu.operands import Finishing, address_of, finishing, walk_table
+from nxrt.compiler.fused import AttentionStep
+from nxrt.compiler.indexing import Axis, Loop, merge_axes, sizes
+from nxrt.compiler.nest import positions
+from nxrt.compiler.scalars import Load
+from nxrt.compiler.steps import Argument, Closure, Launch, bind
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+from nxrt.target import MAX_HEAD_SIZE, Target, core_count
+
+_WIDEST_PANEL = 32
+"""A wider one leaves too many lanes idle at the end of a sequence."""
+_MAX_BLOCK_QUERIES = 128
+_BLOCKS_PER_CORE = 6
+
+
+def _matrices(step: AttentionStep, load: Load, *axes: Axis) -> tuple[Argument, ...]:
+    strides = (load.position.step(axis) for axis in axes)
+    return address_of(load), walk_table(step.batch, load.position), *strides
+
+
+def _adjustment(step: AttentionStep, rows: Axis, columns: Axis, target: Target) -> Closure:
+    """The function that turns a block of scores into logits."""
+    batch = merge_axes(step.batch, positions(step.logits))
+    loops = [Loop((rows,))], Loop((columns,))
+    return tile_function(step.logits, step.product.dtype, batch, *loops, target)[0]
+
+
+def _in_panels(step: AttentionStep, finish: Finishing, target: Target) -> tuple[Closure, Dim, Dim]:
+    dtype, batch = step.product.dtype, dim.product(sizes(step.batch))
+    queries, keys, depth, channels = sizes((step.queries, step.keys, step.depth, step.width))
+    vectors = min(target.tile_vectors, _WIDEST_PANEL // target.lanes(dtype))
+    width = vectors * target.lanes(dtype)
+    fitting = 2 * MAX_HEAD_SIZE // dim.maximum(depth, channels + 2) * width
+    parts = dim.ceil_divide(_BLOCKS_PER_CORE * core_count(), dim.maximum(batch, 1))
+    most = dim.minimum(dim.minimum(fitting, _MAX_BLOCK_QUERIES), queries // parts + width - 1)
+    block_queries = even_share(queries, most, width)
+    arguments = (
+        *(_adjustment(step, step.keys, step.queries, target), finish.closure),
+        *_matrices(step, step.query, step.queries),
+        *_matrices(step, step.key, step.keys, step.depth),
+        *_matrices(step, step.value, step.keys, step.width),
+        *(queries, keys, depth, channels, block_queries),
+    )
+    options = {"dtype": dtype, "zero_nan": step.product.zero_nan, "vectors": vectors}
+    cycles = (keys + 8) * (depth + channels + 24) * block_queries // (2 * target.lanes(dtype))
+    items = batch * dim.ceil_divide(queries, block_queries)
+    return bind("cpu.attention:attention", arguments, **options), items, cycles
+
+
+def _by_query(step: AttentionStep, finish: Finishing, target: Target) -> tuple[Closure, Dim, Dim]:
+    dtype = step.product.dtype
+    queries, keys, depth, channels = sizes((step.queries, step.keys, step.depth, step.width))
+    arguments = (
+        *(_adjustment(step, step.queries, step.keys, target), finish.closure),
+        *_matrices(step, step.query, step.queries),
+        *_matrices(step, step.key, step.keys),
+        *_matrices(step, step.value, step.keys),
+        *(queries, keys, depth, channels),
+    )
+    closure = bind("cpu.decoding:decoding", arguments, dtype=dtype, zero_nan=step.product.zero_nan)
+    cycles = (keys + 8) * (8 + 2 * (depth + channels) // target.lanes(dtype))
+    return closure, dim.product(sizes(step.batch)) * queries, cycles
+
+
+def _has_few_queries(step: AttentionStep, target: Target) -> Dim:
+    """Self-attention without a cache is tiny when its queries are few: one kernel will do."""
+    steps = step.key.position.step(step.depth), step.value.position.step(step.width)
+    if steps != (1, 1) or step.queries.size == step.keys.size:
+        return 0
+    return dim.at_most(step.queries.size, target.lanes(step.product.dtype) // 2)
+
+
+def attention_launches(step: AttentionStep, target: Target) -> list[Launch]:
+    """In any one run, only one of them has items."""
+    finish, few = (
+        finishing(step.epilogue, step.product.dtype, target),
+        _has_few_queries(step, target),
+    )
+    nodes = origins(step.logits, step.epilogue.store.value)
+    launches = []
+    for plan, chosen in ((_in_panels, 1 - few), (_by_query, few)):
+        if chosen != 0:
+            closure, items, cycles = plan(step, finish, target)
+            launches.append(Launch(closure, items * chosen, cycles, finish.errors, nodes))
+    return launches
