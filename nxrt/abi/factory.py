@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
 from collections.abc import Sequence
 
-from nxrt.abi import api, guard
+from nxrt.abi import api, context, guard
 from nxrt.abi.api import ort, read_words, write_word
 from nxrt.abi.backend import Backend
 from nxrt.abi.ep import Ep
 from nxrt.abi.generated import OrtHardwareDeviceType
+from nxrt.abi.gpu.backend import GpuBackend
+from nxrt.abi.gpu.devices import Devices
 from nxrt.abi.structs import Struct
 from nxrt.abi.stub import load_stub
 from nxrt.errors import NxrtError
@@ -42,7 +45,7 @@ class Library:
 
 
 class Factory:
-    """Offers the CPU as a device, and owns the `Ep` of each live session."""
+    """Offers the CPU or the backend's GPUs as devices, and owns the `Ep` of each live session."""
 
     def __init__(self, backend: Backend, no_op: int) -> None:
         self._backend, self._no_op = backend, no_op
@@ -56,8 +59,11 @@ class Factory:
         vtable.implement("GetSupportedDevices", self._get_supported_devices, must_finish=True)
         vtable.implement("CreateEp", self._create_ep, must_finish=True)
         vtable.implement("ReleaseEp", self._release_ep, must_finish=True)
+        validate = functools.partial(context.validate, backend)
+        vtable.implement("ValidateCompiledModelCompatibilityInfo", validate)
         for member in ("CreateAllocator", "CreateDataTransfer", "CreateSyncStreamForDevice"):
             vtable.implement(member, _create_nothing, must_finish=True)
+        self._gpus = Devices(backend, vtable, no_op) if isinstance(backend, GpuBackend) else None
         # Sessions that die while Python finalises must not call into it. Theirs is the only
         # release callback that is not native already.
         atexit.register(vtable.set, "ReleaseEp", no_op)
@@ -85,7 +91,12 @@ class Factory:
         logger: int,
         result: int,
     ) -> None:
-        ep = Ep(self._backend, _read_config(session_options), logger, self._no_op)
+        config = _read_config(session_options)
+        if self._gpus:
+            config |= self._gpus.selection(metadata, device_count)
+        ep = Ep(self._backend, config, logger, self._no_op)
+        if self._gpus:
+            self._gpus.equip(ep.vtable)
         write_word(result, ep.vtable.address)
         self._eps[ep.vtable.address] = ep
 

@@ -53,16 +53,18 @@ def constant(signature: str, value: int) -> Callback:
 def guarded(
     signature: str, function: Callable[..., object], *, must_finish: bool = False
 ) -> Callback:
-    """Wraps a function whose native form returns an `OrtStatus` or nothing.
+    """Wraps a function whose native form returns an `OrtStatus`, nothing, or its own result.
 
-    An exception becomes a status. So does Ctrl-C, which is raised again once ORT has returned.
-    With `must_finish`, Ctrl-C starts the function again instead: it must be short and repeatable.
+    An exception becomes a status, or else is printed and gives 0. So does Ctrl-C, which is raised
+    again once ORT has returned. With `must_finish`, Ctrl-C starts the function again instead: it
+    must be short and repeatable.
     """
-    returns_status = {"status": True, "void": False}[split_signature(signature)[0]]
+    kind = split_signature(signature)[0]
+    returns_status, returns_result = kind == "status", kind not in ("status", "void")
 
     def failure(message: bytes) -> Iterator[int | None]:
         if not returns_status:
-            return itertools.repeat(None)
+            return itertools.repeat(0 if returns_result else None)
         # ORT_EP_FAIL would make ORT's Python layer move the session to the CPU provider for good.
         return lazy_calls(create_status, OrtErrorCode.ORT_FAIL.value, message)
 
@@ -74,8 +76,8 @@ def guarded(
                 traceback.print_exception(error)
             return zip(failure(encode_message(describe(error))), [None], strict=False)
         if must_finish:
-            function(*arguments)
-            return zip([None], postponed(error), strict=False)
+            answer = function(*arguments)
+            return zip([answer if returns_result else None], postponed(error), strict=False)
         return zip(failure(_INTERRUPTED), postponed(error), strict=False)
 
     # Ready beforehand, for a second Ctrl-C that arrives during `recover`.
@@ -85,8 +87,8 @@ def guarded(
     def entry(*arguments: int) -> Any:
         try:
             try:
-                function(*arguments)
-                return None
+                answer = function(*arguments)
+                return answer if returns_result else None
             except BaseException as error:
                 ending = recover(error, arguments)
             # A call to `next` would end in a check for signals, and raise what it had postponed.

@@ -1,0 +1,65 @@
+"""What this package needs from the code that drives a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from nxrt.abi.backend import Backend
+
+NVIDIA = 0x10DE
+"""The PCI vendor, by which ORT tells kinds of device memory apart."""
+SELECTED_KEY = "nxrt.selected_gpu"
+"""A config entry that a new provider gets: the ordinal of the GPU that ORT allocates on."""
+
+Direction = Literal["upload", "download", "within"]
+
+
+class Memory(Protocol):
+    def allocate(self, size: int) -> int:
+        """0 if there is no room, as for `reserve`."""
+
+    def reserve(self, size: int) -> int:
+        """For a block that lives long, and so is neither rounded up nor pooled."""
+
+    def free(self, address: int) -> None: ...
+
+    def trim(self) -> None:
+        """Returns idle blocks to the driver."""
+
+
+class Gpu(Protocol):
+    """Streams and events are the driver's handles. Stream 0 is the default one."""
+
+    ordinal: int
+    name: str
+    bus_id: str
+    is_simulated: bool
+
+    @property
+    def memory(self) -> Memory: ...
+
+    def copy(self, direction: Direction, to: int, source: int, size: int, stream: int) -> None: ...
+
+    def create_stream(self) -> int: ...
+
+    def destroy_stream(self, stream: int) -> None: ...
+
+    def synchronize(self, stream: int) -> None: ...
+
+    def create_event(self) -> int: ...
+
+    def destroy_event(self, event: int) -> None: ...
+
+    def record(self, event: int, stream: int) -> None: ...
+
+    def wait_in_stream(self, event: int, stream: int) -> None: ...
+
+    def wait_on_host(self, event: int) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuBackend(Backend):
+    find_gpus: Callable[[], Sequence[Gpu]]
+    """In order of their ordinals, and the same ones at every call. It must not raise."""
