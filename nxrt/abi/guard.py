@@ -25,6 +25,7 @@ from nxrt.errors import NxrtError
 
 # Callbacks see every pointer as an int, NULL included.
 _CALLBACK_TYPES = C_TYPES | dict.fromkeys(("ptr", "str", "status"), ctypes.c_size_t)
+_FRAMES_SHOWN = 8
 _INTERRUPTED = b"nxrt was interrupted"
 
 
@@ -105,4 +106,7 @@ def describe(error: Exception) -> str:
     """An NxrtError's message alone. Anything else is a bug, and comes with its traceback."""
     if isinstance(error, NxrtError):
         return str(error)
-    return "internal error in nxrt:\n" + "".join(traceback.format_exception(error)).rstrip()
+    # ORT cuts a long message short, so the cause and the innermost frames come first.
+    cause = "".join(traceback.format_exception_only(error)).rstrip()
+    details = "".join(traceback.format_exception(error, limit=-_FRAMES_SHOWN)).rstrip()
+    return f"internal error in nxrt: {cause}\n{details}"

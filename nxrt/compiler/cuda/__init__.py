@@ -1,0 +1,1 @@
+"""The GPU's half of the compiler: layouts, the choice of kernels, and their generated source."""

@@ -1,0 +1,80 @@
+"""Rewrites products and convolutions into the forms that the GPU's kernels take."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from nxrt import primitives as p
+from nxrt.compiler.rewrite import rewrite
+from nxrt.compiler.weights import Weights
+from nxrt.dtypes import Array
+from nxrt.primitives import tensor as t
+from nxrt.primitives.tensor import Tensor, walk
+from nxrt.primitives.views import buffered
+from nxrt.shape.dim import Dim, product, typical
+
+_FUSIBLE = t.Constant, t.Fill, t.Iota, t.View, t.Reshape, t.Map
+
+
+def _bytes(x: Tensor) -> int:
+    return typical(x.size) * x.dtype.itemsize
+
+
+def _is_quantized(x: Tensor) -> bool:
+    """Whether `x` is an elementwise function of constants that are much smaller than it."""
+    parts = walk([x], stop=lambda part: not isinstance(part, _FUSIBLE))
+    if not parts or not all(isinstance(s, _FUSIBLE) for part in parts for s in part.inputs):
+        return False
+    stored = sum(_bytes(part) for part in parts if isinstance(part, t.Constant))
+    computed = max((_bytes(part) for part in parts if isinstance(part, t.Map)), default=0)
+    return 0 < 3 * stored <= 2 * min(computed, _bytes(x))
+
+
+def _no_element(index: int) -> Dim:
+    raise AssertionError("control values are read before planning")
+
+
+class Expander:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._disguised: dict[str, Tensor] = {}
+        self.quantized: dict[int, Array] = {}
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        if isinstance(x, t.MatMul):
+            a, b = x.inputs
+            operands = buffered(a), self._right_operand(b)
+            return t.MatMul(x.dtype, x.shape, operands, x.batch_rank, x.depth_rank)
+        return _convolution(x) if isinstance(x, t.Conv) else None
+
+    def _right_operand(self, x: Tensor) -> Tensor:
+        """Quantized weights stay packed in memory, and are unpacked as a tile is loaded."""
+        return rewrite([x], self._disguise)[0] if _is_quantized(x) else buffered(x)
+
+    def _disguise(self, x: Tensor) -> Tensor | None:
+        """What depends on an input is never folded."""
+        if not isinstance(x, t.Constant):
+            return None
+        if x.key not in self._disguised:
+            position = -1 - len(self.quantized)
+            self.quantized[position] = self._weights.packed(x, x.key)
+            self._disguised[x.key] = t.Input(x.dtype, x.shape, (), position, _no_element)
+        return self._disguised[x.key]
+
+
+def _convolution(x: t.Conv) -> Tensor:
+    """A product with the patches of a padded, channels-last image, which are never stored."""
+    image, weights = (p.move_axis(source, 1, -1) for source in x.inputs)
+    patches = p.sliding_windows(image, 1, x.windows, dense=True)
+    groups, rank = x.groups, len(x.windows)
+    filters, *window, channels = weights.shape
+    filters, space = cast(int, filters) // groups, patches.shape[: rank + 1]
+    patches = p.reshape(patches, (*patches.shape[:-1], groups, channels))
+    weights = p.move_axis(p.reshape(weights, (groups, filters, product(window) * channels)), 1, 2)
+    if channels == 1 and groups > 1:
+        taps = p.reshape(p.move_axis(weights, 1, 0), (*window, groups, filters))
+        y = p.reduce("add", patches * buffered(taps), range(rank + 1, 2 * rank + 1))
+    else:
+        operands = p.move_axis(patches, -2, 0), buffered(weights)
+        y = p.move_axis(t.MatMul(x.dtype, (groups, *space, filters), operands, 1, rank + 1), 0, -2)
+    return p.move_axis(p.reshape(y, (*space, groups * filters)), -1, 1)

@@ -1,0 +1,35 @@
+"""Says which lowered nodes have no CUDA form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from nxrt.graph import Node
+from nxrt.primitives import tensor as t
+from nxrt.primitives.operations import OPERATIONS
+from nxrt.primitives.tensor import Tensor, walk
+
+# By exact class: a primitive that is added later is declined until it is listed here.
+_PRIMITIVES = {
+    *(t.Input, t.Constant, t.Fill, t.Iota, t.View, t.Reshape, t.Map, t.Reduce, t.Take),
+    *(t.Assemble, t.Buffered, t.MatMul, t.Conv, t.Scores, t.Attention),
+}
+
+
+def _obstacle(x: Tensor) -> str | None:
+    if type(x) not in _PRIMITIVES:
+        is_kernel = type(x) is t.Call
+        return f"{'its kernel is written' if is_kernel else 'it is implemented'} for the CPU alone"
+    if isinstance(x, t.Map) and x.op not in OPERATIONS:
+        return "its function is compiled for the CPU alone"
+    return None
+
+
+def refusal(values: Mapping[str, Tensor], node: Node) -> str | None:
+    """For a node that the CPU provider would claim. `values` are the graph's lowered values."""
+    results = [values.get(name) for name in node.outputs if name]
+    read = [values.get(name) for name in node.reads]
+    if any(x is None or (isinstance(x, t.Input) and x not in read) for x in results):
+        return "it has no CUDA form until a run supplies its control inputs: make them constant"
+    own = walk([x for x in results if x is not None], stop=lambda x: x.origin is not node)
+    return next((f"it has no CUDA form: {why}" for x in own if (why := _obstacle(x))), None)

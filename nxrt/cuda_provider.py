@@ -1,0 +1,46 @@
+"""The CUDA provider of one session. It claims what the CPU's would, less what has no CUDA form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from nxrt.abi.backend import Compiled
+from nxrt.abi.gpu.backend import SELECTED_KEY
+from nxrt.compiler.cuda import support
+from nxrt.compiler.partition import find_claims
+from nxrt.graph import Graph
+from nxrt.options import OptionError, Options
+from nxrt.provider import Provider
+from nxrt.runtime import cuda
+from nxrt.runtime.cuda.partition import CudaPartition
+
+_DEVICE_ID_KEY = f"ep.{cuda.EP_NAME.lower()}.device_id"
+
+
+class CudaProvider(Provider):
+    def __init__(self, session_config: Mapping[str, str], log: Callable[[str], None]) -> None:
+        config, selected = dict(session_config), session_config[SELECTED_KEY]
+        if (asked := config.pop(_DEVICE_ID_KEY, selected)) != selected:
+            raise OptionError(
+                f"device_id is {asked}, but the device given to ORT is GPU {selected}"
+            )
+        super().__init__(Options.from_session_config(config, cuda.EP_NAME), config, log)
+        [self._device] = (device for device in cuda.devices() if str(device.ordinal) == selected)
+        self.cuda_partitions: list[CudaPartition] = []
+
+    def claim(self, graph: Graph) -> list[list[int]]:
+        usual = self.refusal
+        claims = find_claims(graph, True)
+        nodes = (node for partition in claims.partitions for node in partition)
+        reasons = {node: support.refusal(claims.values, node) for node in nodes}
+        self.refusal = lambda node: usual(node) or reasons.get(node)
+        try:
+            return super().claim(graph)
+        finally:
+            self.refusal = usual
+
+    def compile(self, graphs: Sequence[Graph]) -> list[Compiled]:
+        built = [CudaPartition(self.with_types(x), self._device, self._arena) for x in graphs]
+        self._types.clear()
+        self.cuda_partitions += built
+        return list(built)

@@ -1,0 +1,84 @@
+"""Turns a kernel's factory and generated source into PTX, machine code or a simulated kernel."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import linecache
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numba.cuda import types
+from numba.np.numpy_support import from_dtype
+
+from nxrt.dtypes import DType
+from nxrt.kernels.cuda import operations
+from nxrt.kernels.cuda.tracing import inlined
+
+_NAMES = {
+    **{dtype.name: getattr(np, dtype.name) for dtype in DType if not dtype.is_narrow_float},
+    "inf": math.inf,
+    "nan": math.nan,
+    "__name__": __name__,
+}
+
+
+def _define(source: str) -> SimpleNamespace:
+    """The device functions in `source`."""
+    filename = f"<nxrt_cuda_{hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(True), filename
+    called = {name: operations.find(name) for name in set(re.findall(r"(\w+)\(", source))}
+    namespace = _NAMES | {name: function for name, function in called.items() if function}
+    defined: dict[str, Any] = {}
+    exec(compile(source, filename, "exec"), namespace, defined)
+    return SimpleNamespace(**{name: inlined(function) for name, function in defined.items()})
+
+
+def instantiate(name: str, source: str, options: Mapping[str, Any]) -> Callable[..., None]:
+    """`name` is `module:factory` under `nxrt.kernels`."""
+    module, _, factory = name.partition(":")
+    make = getattr(importlib.import_module(f"nxrt.kernels.{module}"), factory)
+    kernel = make(_define(source), **options)
+    kernel.threads = options["threads"]
+    return kernel
+
+
+def simulated(kernel: Callable[..., None]) -> Any:
+    return cuda.jit(kernel)
+
+
+def _numba_type(parameter: DType | None) -> Any:
+    if parameter is None:
+        return types.int64
+    storage = np.dtype(f"u{parameter.itemsize}") if parameter.is_narrow_float else parameter.storage
+    return types.CPointer(from_dtype(storage))
+
+
+def ptx(
+    kernel: Any, parameters: Sequence[DType | None], entry: str, capability: tuple[int, int]
+) -> str:
+    """Numba flattens the tuple, so each of `parameters` is one 64-bit parameter of `entry`."""
+    signature = (types.Tuple([_numba_type(parameter) for parameter in parameters]),)
+    text, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=kernel.threads)
+    [mangled] = re.findall(r"\.entry\s+([\w$]+)", text)
+    return text.replace(mangled, entry)
+
+
+def assemble(text: str, capability: tuple[int, int]) -> bytes:
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        data = text.encode()
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "nxrt")
+        nvjitlink.complete(linker)
+        image = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, image)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(image)

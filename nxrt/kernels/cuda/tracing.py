@@ -1,0 +1,124 @@
+"""Makes a function on `Value`s callable from a CUDA kernel, so both devices share their maths.
+
+For a GPU it is traced into the kernel. The simulator runs kernels as Python, so there it is
+traced into a small function for the CPU, once for each set of types.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+from numba import cuda
+from numba.cuda import config, types
+from numba.cuda.extending import intrinsic
+from numba.np.numpy_support import as_dtype, from_dtype
+
+from nxrt import dtypes
+from nxrt.dtypes import DType
+from nxrt.kernels.cuda import nvvm
+from nxrt.kernels.values import Value, llvm_type, tracing_for
+
+IS_SIMULATED = bool(config.ENABLE_CUDASIM)
+
+Traced = Callable[..., Value]
+Kind = tuple[DType, bool]
+"""An argument's type, and whether the argument is that type itself instead of a value."""
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A device function. Unless it is inlined, compiling one asks the driver for a current GPU."""
+    return cuda.jit(function, device=True, inline="always")
+
+
+@functools.cache
+def on_device(function: Traced) -> Any:
+    return _for_simulator(function) if IS_SIMULATED else _for_gpu(function)
+
+
+def _trace(function: Traced, builder: Any, kinds: Sequence[Kind], operands: Sequence[Any]) -> Value:
+    pairs = zip(kinds, operands, strict=True)
+    return function(*(d if is_type else Value(builder, x, d) for (d, is_type), x in pairs))
+
+
+def _start_function(parameters: Sequence[Any]) -> Any:
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "traced")
+    return ir.IRBuilder(function.append_basic_block())
+
+
+def _for_gpu(function: Traced) -> Any:
+    def trace(builder: Any, kinds: Sequence[Kind], operands: Sequence[Any]) -> Value:
+        with tracing_for(nvvm.TARGET):
+            return _trace(function, nvvm.Builder(builder), kinds, operands)
+
+    @functools.cache
+    def result_type(kinds: tuple[Kind, ...]) -> Any:
+        builder = _start_function([llvm_type(dtype) for dtype, _ in kinds])
+        return from_dtype(trace(builder, kinds, builder.function.args).dtype.storage)
+
+    def definition(typing_context: Any, *arguments: Any) -> Any:
+        arguments = tuple(map(types.unliteral, arguments))
+        kinds = tuple(map(_kind_in_numba, arguments))
+
+        def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            operands = [builder.extract_value(packed[0], i) for i in range(len(kinds))]
+            return trace(builder, kinds, operands).llvm
+
+        return result_type(kinds)(types.StarArgTuple.from_types(arguments)), emit
+
+    definition.__name__ = function.__name__
+    return intrinsic(definition)
+
+
+def _kind_in_numba(kind: Any) -> Kind:
+    is_type = isinstance(kind, types.NumberClass)
+    return dtypes.from_numpy(as_dtype(kind.instance_type if is_type else kind)), is_type
+
+
+def _for_simulator(function: Traced) -> Callable[..., Any]:
+    @functools.cache
+    def compiled(*classes: Any) -> tuple[Any, Any]:
+        kinds = [
+            (dtypes.from_numpy(x[0] if isinstance(x, tuple) else x), isinstance(x, tuple))
+            for x in classes
+        ]
+        return _compile_for_host(function, kinds)
+
+    def call(*arguments: Any) -> Any:
+        native, result = compiled(*((x,) if isinstance(x, type) else type(x) for x in arguments))
+        parts = (b"" if isinstance(x, type) else np.asarray(x).tobytes() for x in arguments)
+        words = ctypes.create_string_buffer(b"".join(part.ljust(8, b"\0") for part in parts))
+        native(words)
+        return np.frombuffer(words, result, 1)[0]
+
+    return call
+
+
+def _compile_for_host(function: Traced, kinds: Sequence[Kind]) -> tuple[Any, Any]:
+    """A function that finds each argument in one word of a buffer, and leaves its result first."""
+    word = ir.IntType(64)
+    builder = _start_function([word.as_pointer()])
+
+    def slot(position: int, dtype: DType) -> Any:
+        address = builder.gep(builder.function.args[0], [word(position)])
+        return builder.bitcast(address, llvm_type(dtype).as_pointer())
+
+    operands = [builder.load(slot(i, dtype), align=1) for i, (dtype, _) in enumerate(kinds)]
+    result = _trace(function, builder, kinds, operands)
+    stored = result.to(DType.uint8) if result.dtype is DType.bool_ else result
+    builder.store(stored.llvm, slot(0, stored.dtype), align=1)
+    builder.ret_void()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=1, jit=True
+    )
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(builder.module)), machine)
+    native: Any = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("traced"))
+    native.engine = engine
+    return native, result.dtype.storage

@@ -1,0 +1,56 @@
+"""Finds the GPUs that the CUDA provider can use. This imports neither Numba nor the compiler."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from nxrt.errors import NxrtError
+
+if TYPE_CHECKING:
+    from nxrt.runtime.cuda.device import Device
+
+EP_NAME = "NxrtCudaExecutionProvider"
+_INSTALL = "install it with `pip install 'onnxruntime-ep-numba[cuda]'`"
+
+
+def devices() -> tuple[Device, ...]:
+    """No devices unless everything that they need is there."""
+    return _search()[0] if _has_extra() else ()
+
+
+def missing() -> list[str]:
+    """What keeps the CUDA provider from offering a device: nothing, if it offers one."""
+    problems = [] if _has_extra() else [f"numba-cuda is not installed: {_INSTALL}"]
+    return problems + list(_search()[1])
+
+
+@functools.cache
+def _has_extra() -> bool:
+    return importlib.util.find_spec("numba_cuda") is not None
+
+
+def _is_set(variable: str) -> bool:
+    """As Numba reads its switches."""
+    try:
+        return int(os.environ.get(variable, "0")) != 0
+    except ValueError:
+        return False
+
+
+@functools.cache
+def _search() -> tuple[tuple[Device, ...], tuple[str, ...]]:
+    if _is_set("NUMBA_DISABLE_CUDA"):
+        return (), ("CUDA is turned off by NUMBA_DISABLE_CUDA",)
+    if _is_set("NUMBA_ENABLE_CUDASIM"):
+        from nxrt.runtime.cuda.simulated import SimulatedDevice
+
+        return (SimulatedDevice(),), ()
+    from nxrt.runtime.cuda.hardware import find_hardware
+
+    try:
+        return find_hardware(), ()
+    except NxrtError as error:
+        return (), (str(error),)

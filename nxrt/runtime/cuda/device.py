@@ -1,0 +1,34 @@
+"""What a partition needs of a GPU, real or simulated, beyond what ORT does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from nxrt.abi.gpu.backend import Gpu
+
+if TYPE_CHECKING:
+    from nxrt.compiler.cuda.geometry import Geometry
+    from nxrt.compiler.steps import Kernel
+    from nxrt.dtypes import Array
+
+
+class Grid(NamedTuple):
+    """One launch, with its sizes worked out."""
+
+    function: Any
+    """What `Device.load` gave."""
+    blocks: int
+    first_word: int
+    """Where its parameters start, among those of all launches."""
+
+
+class Device(Gpu, Protocol):
+    @property
+    def geometry(self) -> Geometry: ...
+
+    def load(self, kernel: Kernel) -> Any:
+        """Compiles a kernel unless it is known. It stays loaded for the process."""
+
+    def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
+        """Each parameter of a kernel is one of the int64 `words`."""

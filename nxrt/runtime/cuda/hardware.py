@@ -1,0 +1,158 @@
+"""A real GPU. It works in the driver's primary context, which PyTorch and CuPy use too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nxrt.abi.gpu.backend import Direction
+from nxrt.compiler.cuda.geometry import HARDWARE
+from nxrt.dtypes import Array
+from nxrt.errors import NxrtError
+from nxrt.runtime.cuda import driver
+from nxrt.runtime.cuda.device import Grid
+from nxrt.runtime.cuda.driver import Driver, DriverError, handle_from, number_from, text_from
+from nxrt.runtime.cuda.pool import Pool
+
+if TYPE_CHECKING:
+    from nxrt.compiler.steps import Kernel
+
+_OLDEST_DRIVER = 12000
+_OLDEST_CAPABILITY = 7, 5
+
+
+def find_hardware() -> tuple[HardwareDevice, ...]:
+    """At least one GPU, or an error that says what is missing. No context is created yet."""
+    api = Driver()
+    if (version := number_from(api.cuDriverGetVersion)) < _OLDEST_DRIVER:
+        raise NxrtError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, "
+            f"and nxrt needs {_OLDEST_DRIVER // 1000}.0 or newer"
+        )
+    try:
+        api.cuInit(0)
+        count = number_from(api.cuDeviceGetCount)
+    except DriverError as error:
+        if error.code != driver.NO_DEVICE:
+            raise
+        count = 0
+    found = [HardwareDevice(api, ordinal) for ordinal in range(count)]
+    if not found:
+        raise NxrtError("the NVIDIA driver sees no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    usable = tuple(device for device in found if device.capability >= _OLDEST_CAPABILITY)
+    if not usable:
+        oldest = ".".join(map(str, _OLDEST_CAPABILITY))
+        raise NxrtError(f"{found[0].name} is too old: nxrt needs compute capability {oldest}")
+    return usable
+
+
+class HardwareDevice:
+    is_simulated = False
+    geometry = HARDWARE
+
+    def __init__(self, api: Driver, ordinal: int) -> None:
+        self._api, self.ordinal = api, ordinal
+        self._device = device = number_from(api.cuDeviceGet, ordinal)
+        self._process = os.getpid()
+        self.name = text_from(api.cuDeviceGetName, device)
+        self.bus_id = text_from(api.cuDeviceGetPCIBusId, device)
+        self.capability = (
+            number_from(api.cuDeviceGetAttribute, driver.CAPABILITY_MAJOR, device),
+            number_from(api.cuDeviceGetAttribute, driver.CAPABILITY_MINOR, device),
+        )
+        self.memory = Pool(self._allocate, functools.partial(self._destroy, api.cuMemFree_v2))
+        self._functions: dict[Kernel, int] = {}
+        self._copiers = {
+            "upload": api.cuMemcpyHtoDAsync_v2,
+            "download": api.cuMemcpyDtoHAsync_v2,
+            "within": api.cuMemcpyDtoDAsync_v2,
+        }
+
+    @functools.cached_property
+    def _context(self) -> int:
+        return handle_from(self._api.cuDevicePrimaryCtxRetain, self._device)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[Driver]:
+        """Leaves the calling thread's own context as it was."""
+        if os.getpid() != self._process:
+            raise NxrtError("CUDA cannot be used after a fork: start the process with 'spawn'")
+        self._api.cuCtxPushCurrent_v2(self._context)
+        try:
+            yield self._api
+        finally:
+            handle_from(self._api.cuCtxPopCurrent_v2)
+
+    def _destroy(self, function: Any, handle: int) -> None:
+        """This fails only in a context that is lost, and all that was in it is gone anyway."""
+        with contextlib.suppress(NxrtError), self._current():
+            function(handle)
+
+    def _allocate(self, size: int) -> int:
+        try:
+            with self._current() as api:
+                return handle_from(api.cuMemAlloc_v2, size)
+        except DriverError as error:
+            if error.code != driver.OUT_OF_MEMORY:
+                raise
+            return 0
+
+    def copy(self, direction: Direction, to: int, source: int, size: int, stream: int) -> None:
+        with self._current():
+            self._copiers[direction](to, source, size, stream)
+
+    def create_stream(self) -> int:
+        """A blocking stream: it waits for what other libraries put on the default one."""
+        with self._current() as api:
+            return handle_from(api.cuStreamCreate, 0)
+
+    def destroy_stream(self, stream: int) -> None:
+        self._destroy(self._api.cuStreamDestroy_v2, stream)
+
+    def synchronize(self, stream: int) -> None:
+        with self._current() as api:
+            api.cuStreamSynchronize(stream)
+
+    def create_event(self) -> int:
+        with self._current() as api:
+            return handle_from(api.cuEventCreate, driver.EVENT_DISABLE_TIMING)
+
+    def destroy_event(self, event: int) -> None:
+        self._destroy(self._api.cuEventDestroy_v2, event)
+
+    def record(self, event: int, stream: int) -> None:
+        with self._current() as api:
+            api.cuEventRecord(event, stream)
+
+    def wait_in_stream(self, event: int, stream: int) -> None:
+        with self._current() as api:
+            api.cuStreamWaitEvent(stream, event, 0)
+
+    def wait_on_host(self, event: int) -> None:
+        with self._current() as api:
+            api.cuEventSynchronize(event)
+
+    def load(self, kernel: Kernel) -> int:
+        from nxrt.runtime.cuda import binaries
+
+        if kernel not in self._functions:
+            image = binaries.cubin(kernel, self.capability)
+            with self._current() as api:
+                module = handle_from(api.cuModuleLoadData, image)
+                entry = binaries.entry_name(kernel).encode()
+                self._functions[kernel] = handle_from(api.cuModuleGetFunction, module, entry)
+        return self._functions[kernel]
+
+    def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
+        # The driver takes the address of each parameter, and copies the values at once.
+        pointers = words.ctypes.data + words.itemsize * np.arange(words.size, dtype=np.uint64)
+        table, threads = pointers.ctypes.data, self.geometry.threads
+        with self._current() as api:
+            for function, blocks, first_word in grids:
+                parameters = table + pointers.itemsize * first_word
+                api.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)

@@ -1,0 +1,151 @@
+"""One fused node on a GPU: its weights, its variants, and its `Compute`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+
+from nxrt.abi import guard
+from nxrt.abi.gpu import context as ort_context
+from nxrt.abi.values import tensor_layout
+from nxrt.compiler.arena import Arena
+from nxrt.compiler.cuda.plan import plan
+from nxrt.compiler.lowering import Feed, lower_graph
+from nxrt.compiler.weights import Weights
+from nxrt.dtypes import Array
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph
+from nxrt.runtime.cuda.device import Device
+from nxrt.runtime.cuda.driver import DriverError
+from nxrt.runtime.cuda.variant import Binding, Variant
+from nxrt.runtime.partition import MAX_VARIANTS
+from nxrt.shape.guards import NeedsValue
+
+_MAX_BINDINGS = 256
+_ZERO = ctypes.c_int64(0)
+
+Uploads = dict[int, tuple[Array, int]]
+"""Each weight and its address on the device, by the weight's `id`."""
+
+
+def _release(device: Device, uploads: Uploads) -> None:
+    for _, address in uploads.values():
+        device.memory.free(address)
+    device.memory.trim()
+
+
+class CudaPartition:
+    state = 1
+
+    def __init__(self, graph: Graph, device: Device, arena: Arena) -> None:
+        """Copies what it needs of the graph's constants before it returns."""
+        self.graph, self._device, self._weights = graph, device, Weights(arena)
+        self.variants: list[Variant] = []
+        self._bindings: dict[tuple[tuple[int, ...], ...], Binding] = {}
+        self._uploads: Uploads = {}
+        self._lock = threading.Lock()
+        weakref.finalize(self, _release, device, self._uploads).atexit = False
+        # A weak reference, so that the weights go with the session and not at the next collection.
+        this = weakref.proxy(self)
+        self._callback = guard.status_callback(lambda _, __, context: this._compute(context), 3)
+        self.compute = self._callback.address
+        with contextlib.suppress(NeedsValue):
+            self._add_variant(None)
+        for initializer in graph.constants.values():
+            self._weights.keep(initializer)
+
+    @property
+    def _where(self) -> str:
+        return f"the partition that ends with {self.graph.nodes[-1].label}"
+
+    def _no_room(self, size: int, purpose: str) -> NxrtError:
+        return NxrtError(
+            f"{self._where}: cannot allocate {size:,} bytes of GPU memory for {purpose}"
+        )
+
+    def _upload(self, weight: Array) -> int:
+        if weight.size and id(weight) not in self._uploads:
+            device = self._device
+            if not (address := device.memory.reserve(weight.nbytes)):
+                raise self._no_room(weight.nbytes, "weights")
+            try:
+                device.copy("upload", address, weight.ctypes.data, weight.nbytes, 0)
+                device.synchronize(0)
+            except BaseException:
+                device.memory.free(address)
+                raise
+            self._uploads[id(weight)] = weight, address
+        return self._uploads[id(weight)][1] if weight.size else 0
+
+    def _add_variant(self, feeds: Sequence[Feed] | None) -> Variant:
+        lowered = lower_graph(self.graph, feeds)
+        planned = plan(lowered.outputs, self._weights, self._device.geometry)
+        self.variants.append(Variant(lowered, planned, self._device, self._upload))
+        if len(self.variants) > MAX_VARIANTS:
+            del self.variants[1]
+        return self.variants[-1]
+
+    def _binding(self, feeds: Sequence[Feed]) -> Binding:
+        shapes = tuple(feed.shape for feed in feeds)
+        known = self._bindings.get(shapes)
+        if known and all(feeds[i].element(j) == x for (i, j), x in known.controls.items()):
+            return known
+        with self._lock:
+            binding = next(filter(None, (variant.bind(feeds) for variant in self.variants)), None)
+            binding = binding or self._add_variant(feeds).bind(feeds)
+            assert binding, "a new variant does not accept the inputs it was built for"
+            if len(self._bindings) >= _MAX_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            self._bindings[shapes] = binding
+        return binding
+
+    def _read(self, address: int, size: int, stream: int) -> int:
+        """A signed integer in device memory, once the stream has run."""
+        content = ctypes.create_string_buffer(size)
+        try:
+            self._device.copy("download", ctypes.addressof(content), address, size, stream)
+        finally:
+            self._device.synchronize(stream)
+        return int.from_bytes(content.raw, "little", signed=True)
+
+    def _feed(self, tensor: int, address: int, stream: int) -> Feed:
+        dtype, shape = tensor_layout(tensor)
+        assert dtype is not None
+        size = dtype.itemsize
+        return Feed(shape, functools.cache(lambda i: self._read(address + i * size, size, stream)))
+
+    def _compute(self, context: int) -> None:
+        stream = ort_context.stream_of(context)
+        inputs = [ort_context.input_of(context, i) for i in range(len(self.graph.inputs))]
+        addresses = list(map(ort_context.data_address, inputs))
+        try:
+            pairs = zip(inputs, addresses, strict=True)
+            binding = self._binding([self._feed(*pair, stream) for pair in pairs])
+            for position, shape in enumerate(binding.output_shapes):
+                output = ort_context.new_output(context, position, shape)
+                addresses.append(ort_context.data_address(output))
+            self._run(binding, addresses, stream)
+        except OverflowError:
+            raise NxrtError(f"{self._where}: a tensor is too large for a GPU") from None
+        except DriverError as error:
+            raise NxrtError(f"{self._where}: {error}") from None
+
+    def _run(self, binding: Binding, tensors: Sequence[int], stream: int) -> None:
+        device = self._device
+        if not (workspace := device.memory.allocate(binding.workspace_bytes)):
+            raise self._no_room(binding.workspace_bytes, "workspace")
+        try:
+            if binding.errors:
+                device.copy("upload", workspace, ctypes.addressof(_ZERO), 8, stream)
+            device.launch(binding.grids, binding.words(workspace, tensors), stream)
+            if binding.errors and (code := self._read(workspace, 8, stream)):
+                raise NxrtError(binding.errors[code - 1])
+        finally:
+            try:
+                device.synchronize(stream)
+            finally:
+                device.memory.free(workspace)

@@ -1,0 +1,60 @@
+"""Keeps freed device memory for the next request, since the driver's allocator is slow."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable
+
+_SMALLEST = 512
+_CLASS_BITS = 3
+"""Sizes round up to one of eight classes between two powers of two."""
+
+
+def _size_class(size: int) -> int:
+    step = max(1 << max(size.bit_length() - 1 - _CLASS_BITS, 0), _SMALLEST)
+    return -(-size // step) * step
+
+
+class Pool:
+    """It takes no lock, because a collection may free a tensor in the middle of any call here."""
+
+    def __init__(self, obtain: Callable[[int], int], give_back: Callable[[int], None]) -> None:
+        """`obtain` gives 0 if there is no room."""
+        self._obtain, self._give_back = obtain, give_back
+        self._idle: dict[int, list[int]] = defaultdict(list)
+        self.in_use: dict[int, int | None] = {}
+        """The size class of each block that is handed out, or None if it is not to be pooled."""
+
+    def allocate(self, size: int) -> int:
+        size = _size_class(size)
+        try:
+            address = self._idle[size].pop()
+        except IndexError:
+            address = self.reserve(size)
+        if address:
+            self.in_use[address] = size
+        return address
+
+    def reserve(self, size: int) -> int:
+        if not 0 < size < 2**63:
+            return 0
+        if not (address := self._obtain(size)):
+            self.trim()
+            address = self._obtain(size)
+        if address:
+            self.in_use[address] = None
+        return address
+
+    def free(self, address: int) -> None:
+        if address in self.in_use:
+            if (size := self.in_use.pop(address)) is None:
+                self._give_back(address)
+            else:
+                self._idle[size].append(address)
+
+    def trim(self) -> None:
+        for blocks in list(self._idle.values()):
+            with contextlib.suppress(IndexError):
+                while True:
+                    self._give_back(blocks.pop())

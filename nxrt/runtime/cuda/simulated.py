@@ -1,0 +1,139 @@
+"""A GPU on numba-cuda's simulator, which runs each CUDA thread as a Python thread.
+
+Its addresses are unreadable on the host, its fresh memory holds NaNs, and a kernel that touches
+anything but a live block fails. So a missed copy shows, as it would on hardware.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import mmap
+import sys
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nxrt.abi.gpu.backend import Direction
+from nxrt.compiler.cuda.geometry import SIMULATED
+from nxrt.dtypes import Array, DType
+from nxrt.errors import NxrtError
+from nxrt.runtime.cuda.device import Grid
+from nxrt.runtime.cuda.pool import Pool
+
+if TYPE_CHECKING:
+    from nxrt.compiler.steps import Kernel
+
+CAPACITY = 1 << 30
+_NO_ACCESS = 0
+_SWITCH_SECONDS = 1e-5
+"""The simulator polls its threads, and would hold up each barrier for Python's usual 5 ms."""
+
+
+class _Memory:
+    def __init__(self) -> None:
+        self._blocks: dict[int, tuple[Array, mmap.mmap]] = {}
+
+    def allocate(self, size: int) -> int:
+        if size + sum(content.size for content, _ in list(self._blocks.values())) > CAPACITY:
+            return 0
+        # The mapping only reserves the addresses. The extra byte keeps neighbours apart.
+        reserved = mmap.mmap(-1, size + 1, prot=_NO_ACCESS)
+        address: int = np.frombuffer(reserved, np.uint8).ctypes.data
+        self._blocks[address] = np.full(size, 0xFF, np.uint8), reserved
+        return address
+
+    def free(self, address: int) -> None:
+        del self._blocks[address]
+
+    def find(self, address: int, size: int) -> tuple[Array, int]:
+        """The block that holds these bytes, and where they start in it."""
+        for start, (content, _) in list(self._blocks.items()):
+            if start <= address <= start + content.size - size:
+                return content, address - start
+        raise NxrtError(f"{address:#x} is not in the simulated GPU's memory")
+
+    def host_address(self, address: int, size: int) -> int:
+        content, offset = self.find(address, size)
+        return int(content.ctypes.data + offset)
+
+
+class _Pointer:
+    """Kernels index it like a C pointer, but only within the block that it points into."""
+
+    def __init__(self, memory: _Memory, address: int, dtype: DType) -> None:
+        self._memory, self._address = memory, address
+        self._kind = np.dtype(f"u{dtype.itemsize}") if dtype.is_narrow_float else dtype.storage
+
+    @functools.cached_property
+    def _block(self) -> tuple[Array, int]:
+        content, offset = self._memory.find(self._address, 0)
+        return content[: content.size - content.size % self._kind.itemsize].view(self._kind), offset
+
+    def _element(self, index: int) -> Array:
+        elements, offset = self._block
+        position = offset // self._kind.itemsize + int(index)
+        if not 0 <= position < elements.size:
+            raise NxrtError(f"a kernel touched element {position} of a block of {elements.size}")
+        return elements[position : position + 1]
+
+    def __getitem__(self, index: int) -> Any:
+        return self._element(index)[0]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._element(index)[0] = value
+
+
+class SimulatedDevice:
+    """Work is done as it is issued, so streams and events are only names."""
+
+    ordinal, name, bus_id = 0, "numba-cuda simulator", ""
+    is_simulated = True
+    geometry = SIMULATED
+
+    def __init__(self) -> None:
+        self._memory = _Memory()
+        self.memory = Pool(self._memory.allocate, self._memory.free)
+        self._handles = itertools.count(1)
+        self._one_kernel = threading.Lock()
+
+    def copy(self, direction: Direction, to: int, source: int, size: int, stream: int) -> None:
+        if direction != "download":
+            to = self._memory.host_address(to, size)
+        if direction != "upload":
+            source = self._memory.host_address(source, size)
+        ctypes.memmove(to, source, size)
+
+    def create_stream(self) -> int:
+        return next(self._handles)
+
+    create_event = create_stream
+
+    def _do_nothing(self, *handles: int, **named: int) -> None:
+        pass
+
+    destroy_stream = destroy_event = synchronize = _do_nothing
+    record = wait_in_stream = wait_on_host = _do_nothing
+
+    def load(self, kernel: Kernel) -> Any:
+        from nxrt.kernels.cuda import build
+
+        function = build.instantiate(kernel.name, kernel.source, dict(kernel.options))
+        return build.simulated(function), kernel.parameters
+
+    def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
+        with self._one_kernel:
+            usual = sys.getswitchinterval()
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            try:
+                for (function, kinds), blocks, first_word in grids:
+                    arguments = tuple(
+                        word if kind is None else _Pointer(self._memory, word, kind)
+                        for kind, word in zip(kinds, words[first_word:].tolist(), strict=False)
+                    )
+                    function[blocks, self.geometry.threads](arguments)
+            finally:
+                sys.setswitchinterval(usual)
