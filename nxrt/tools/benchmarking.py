@@ -170,5 +170,7 @@ def _cells(reference: Mapping[str, Any], row: Mapping[str, Any]) -> list[Cell]:
         "" if row["error"] is None else f"{row['error']:.1e}",
         # Rounded down, so that 100% means every node.
         "" if claimed is None else f"{int(100 * claimed)}%",
-        Text("" if claimed is None else "cached", "faint") if compiling is None else time(compiling),
+        Text("" if claimed is None else "cached", "faint")
+        if compiling is None
+        else time(compiling),
     ]

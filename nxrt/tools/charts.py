@@ -40,7 +40,13 @@ def timeline(bars: Sequence[Bar], legend: Mapping[str, str]) -> str:
         y = top + height * (1 - share)
         parts.append(element("path", d=f"M{left} {y}h{span}", class_="grid"))
         parts.append(_label(f"{share:.0%}", left - 6, y + 4, "end"))
-    for share, anchor in ((0, "start"), (0.25, "middle"), (0.5, "middle"), (0.75, "middle"), (1, "end")):
+    for share, anchor in (
+        (0, "start"),
+        (0.25, "middle"),
+        (0.5, "middle"),
+        (0.75, "middle"),
+        (1, "end"),
+    ):
         moment = duration(total * share) if share else "0"
         parts.append(_label(moment, left + span * share, top + height + 15, anchor))
     x = float(left)
@@ -78,7 +84,9 @@ def ratios(rows: Sequence[Ratio], legend: Mapping[str, str]) -> str:
         parts += [
             text_element("text", label, x=left - 16, y=y + 4, text_anchor="end"),
             element("rect", x=start, y=y - 7, width=end - start, height=14, fill=row.colour),
-            element("path", d=f"M{low:.1f} {y - 3}v6m0 -3H{high:.1f}m0 -3v6", stroke="currentColor"),
+            element(
+                "path", d=f"M{low:.1f} {y - 3}v6m0 -3H{high:.1f}m0 -3v6", stroke="currentColor"
+            ),
             _label(f"{row.median:.2f}×", max(high, end) + 6, y + 4, "start"),
         ]
     return _chart(bottom + 22, parts)

@@ -93,15 +93,14 @@ class Report(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained `.html` page, `.json` or `.txt`."""
-        writers = {
-            ".html": self._page,
-            ".json": lambda: to_json(self.to_dict()),
-            ".txt": self.__str__,
-        }
         suffix = Path(path).suffix.lower()
-        if suffix not in writers:
-            raise ValueError(f"cannot save to {os.fspath(path)!r}: use {', '.join(writers)}")
-        Path(path).write_text(writers[suffix]() + "\n", encoding="utf-8")
+        if suffix not in SUFFIXES:
+            raise ValueError(f"cannot save to {os.fspath(path)!r}: use {', '.join(SUFFIXES)}")
+        if suffix == ".json":
+            content = to_json(self.to_dict())
+        else:
+            content = self._page() if suffix == ".html" else str(self)
+        Path(path).write_text(content + "\n", encoding="utf-8")
 
     def __repr__(self) -> str:
         from nxrt.tools import terminal
@@ -122,6 +121,25 @@ class Report(ABC):
         from nxrt.tools import markup
 
         return markup.page(self._title, self._repr_html_())
+
+
+@dataclass(frozen=True, repr=False)
+class Plain(Report):
+    """A report that is written out already."""
+
+    title: str
+    blocks: Sequence[Block]
+    data: dict[str, Any]
+
+    @property
+    def _title(self) -> str:
+        return self.title
+
+    def _blocks(self, graphical: bool) -> Iterable[Block]:
+        return self.blocks
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.data
 
 
 def to_json(data: object) -> str:

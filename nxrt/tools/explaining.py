@@ -76,7 +76,9 @@ class Partition(Report):
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **{key: list(map(asdict, getattr(self, key))) for key in ("nodes", "inputs", "outputs")},
+            **{
+                key: list(map(asdict, getattr(self, key))) for key in ("nodes", "inputs", "outputs")
+            },
             "steps": self.steps
             and [{"name": x.name, "nodes": x.nodes, "op_types": x.op_types} for x in self.steps],
             "workspace_bytes": self.workspace_bytes,
@@ -143,7 +145,9 @@ class Explanation(Report):
         if self.failure:
             yield Text(f"A session would fail: {self.failure}", "bad")
         if self._unmatched:
-            yield Text(f"The options name ops that no node has: {', '.join(self._unmatched)}", "bad")
+            yield Text(
+                f"The options name ops that no node has: {', '.join(self._unmatched)}", "bad"
+            )
         if graphical and self._placed:
             yield from picture.draw(self._placed)
         if self.declined:
@@ -196,7 +200,9 @@ def explain(
 
 
 def _unmatched(options: dict[str, Any], nodes: Sequence[graph.Node]) -> list[str]:
-    filters = {key: as_text(options[key]) for key in ("include_ops", "exclude_ops") if key in options}
+    filters = {
+        key: as_text(options[key]) for key in ("include_ops", "exclude_ops") if key in options
+    }
     parsed = Options.parse(filters)
     named = {*(parsed.include_ops or ()), *(parsed.exclude_ops or ())}
     return sorted(named.difference(*map(names_of, nodes)))

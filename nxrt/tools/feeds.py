@@ -131,7 +131,9 @@ def _check_dims(dims: Mapping[str, int], inputs: list[Declared]) -> None:
     )
     for name, size in dims.items():
         if name not in free:
-            raise InputError(f"the model has no dimension {name!r}; its free ones are {_listed(free)}")
+            raise InputError(
+                f"the model has no dimension {name!r}; its free ones are {_listed(free)}"
+            )
         if not isinstance(size, int | np.integer) or size < 0:
             raise InputError(f"the dimension {name!r} must be a whole number, not {size!r}")
 

@@ -68,7 +68,11 @@ def _is_shape(value: object) -> bool:
 
 
 def _one_node(
-    op: str, operands: Sequence[Any], dtype: np.dtype[Any], attributes: Mapping[str, Any], opset: int
+    op: str,
+    operands: Sequence[Any],
+    dtype: np.dtype[Any],
+    attributes: Mapping[str, Any],
+    opset: int,
 ) -> tuple[bytes, dict[str, Any]]:
     from onnx import helper, numpy_helper
 

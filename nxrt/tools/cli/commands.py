@@ -1,0 +1,185 @@
+"""One function for each command. It gives a report, and whether all went well."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+import nxrt
+from nxrt.options import Options
+from nxrt.tools import feeds as feeding
+from nxrt.tools.cli import files
+from nxrt.tools.document import (
+    Block,
+    Heading,
+    Plain,
+    Report,
+    Table,
+    Text,
+    byte_size,
+    clip,
+    counted,
+    type_text,
+)
+from nxrt.tools.models import InputError, claimed_nodes, model_name, opening, session_options
+
+Outcome = tuple[Report, bool]
+
+_VALUES_SHOWN = 6
+
+
+def explain(arguments: Namespace) -> Outcome:
+    found = nxrt.explain(arguments.model, **_options(arguments))
+    if not arguments.steps or arguments.json or arguments.save:
+        return found, not found.failure
+    blocks = list(found._blocks(graphical=False))
+    for partition in found.partitions:
+        blocks += [Heading(partition._title), *partition._blocks(graphical=False)]
+    return Plain(found._title, blocks, found.to_dict()), not found.failure
+
+
+def run(arguments: Namespace) -> Outcome:
+    feeds, settings = _feeds(arguments), session_options(arguments.threads or 0)
+    with opening(arguments.model):
+        session = nxrt.session(arguments.model, settings, **_options(arguments))
+    inputs = feeding.complete(session, feeds, _dims(arguments))
+    names = [output.name for output in session.get_outputs()]
+    outputs = dict(zip(names, inputs.run(session), strict=True))
+    if arguments.output:
+        files.write_outputs(arguments.output, outputs)
+    described = [
+        {"name": name, "type": type_text(value), "first_values": _first_values(value)}
+        for name, value in outputs.items()
+    ]
+    rows = [[name, type_text(value), _preview(value)] for name, value in outputs.items()]
+    claimed, total = claimed_nodes(session)
+    blocks: list[Block] = [
+        Table(("Output", "Type", "Values"), rows),
+        Text(f"nxrt ran {claimed:,} of {counted(total, 'node')}. Inputs: {inputs}.", "faint"),
+    ]
+    data = {"inputs": str(inputs), "claimed": claimed, "nodes": total, "outputs": described}
+    return Plain(f"Outputs of {model_name(arguments.model)}", blocks, data), True
+
+
+def check(arguments: Namespace) -> Outcome:
+    found = nxrt.check(
+        arguments.model,
+        _feeds(arguments),
+        dims=_dims(arguments),
+        tolerance=arguments.tolerance,
+        **_options(arguments),
+    )
+    return found, found.ok
+
+
+def bench(arguments: Namespace) -> Outcome:
+    found = nxrt.bench(
+        arguments.model,
+        _feeds(arguments) or None,
+        dims=dict(arguments.dim) or None,
+        shapes=arguments.shape or None,
+        dtypes=arguments.dtype or "float32",
+        attributes=dict(arguments.attribute) or None,
+        opset=arguments.opset,
+        threads=arguments.threads,
+        engines=arguments.engine or ("ort", "nxrt"),
+        seconds=arguments.seconds,
+        **_options(arguments),
+    )
+    return found, not any(row["failure"] for row in found.rows)
+
+
+def profile(arguments: Namespace) -> Outcome:
+    found = nxrt.profile(
+        arguments.model,
+        _feeds(arguments),
+        dims=_dims(arguments),
+        threads=arguments.threads,
+        runs=arguments.runs,
+        **_options(arguments),
+    )
+    if arguments.trace:
+        found.save_trace(arguments.trace)
+    return found, True
+
+
+def compile(arguments: Namespace) -> Outcome:
+    options = {"cpu": arguments.cpu, "embed": arguments.embed, **_options(arguments)}
+    with opening(arguments.model):
+        paths = nxrt.compile(arguments.model, arguments.output, **options)
+    sizes = {str(path): path.stat().st_size for path in paths}
+    table = Table(("File", ">Size"), [[path, byte_size(size)] for path, size in sizes.items()])
+    data = {"files": [{"path": path, "bytes": size} for path, size in sizes.items()]}
+    return Plain(f"Compiled {model_name(arguments.model)}", [table], data), True
+
+
+def ops(arguments: Namespace) -> Outcome:
+    from nxrt.tools import operators
+
+    rows, names = operators.table(), {name.lower() for name in arguments.names}
+    if unknown := names.difference(*({x.name.lower(), x.op_type.lower()} for x in rows)):
+        raise InputError(f"nxrt knows no op {min(unknown)!r}: `nxrt ops` lists those it supports")
+    if names:
+        rows = [row for row in rows if names & {row.name.lower(), row.op_type.lower()}]
+    else:
+        rows = [row for row in rows if bool(row.declined) == arguments.declined]
+    cells = [
+        [x.name, ", ".join(map(str, x.versions)), x.declined or operators.describe_types(x.dtypes)]
+        for x in rows
+    ]
+    table = Table(("Op", "Versions", "Types, or why it is declined"), cells)
+    succeeded = not (names and any(row.declined for row in rows))
+    return Plain(counted(len(rows), "op"), [table], {"ops": list(map(asdict, rows))}), succeeded
+
+
+def cache(arguments: Namespace) -> Outcome:
+    from nxrt.runtime import store
+
+    clears = arguments.action == "clear"
+    found = store.clear() if clears else store.summary()
+    held = f"{counted(found.entries, 'file')}, {byte_size(found.bytes)}"
+    line = f"Deleted {held}." if clears else f"{held} of at most {byte_size(found.limit_bytes)}."
+    data = asdict(found) | {"folder": str(found.folder), "cleared": clears}
+    return Plain(f"Kernel cache in {found.folder}", [Text(line)], data), True
+
+
+def doctor(arguments: Namespace) -> Outcome:
+    from nxrt.tools.cli.doctor import examine
+
+    findings = examine()
+    rows = [[x.subject, x.status, x.detail] for x in findings]
+    is_well = all(finding.status != "broken" for finding in findings)
+    data = {"ok": is_well, "findings": list(map(asdict, findings))}
+    return Plain(f"nxrt {nxrt.__version__}", [Table(("Part", "State", ""), rows)], data), is_well
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    options = dict(arguments.option)
+    # Checked here, or a key could be taken for one of the tool's own parameters.
+    Options.parse({key: value for key, value in options.items() if key != "device"})
+    return options | ({"strict": True} if arguments.strict else {})
+
+
+def _feeds(arguments: Namespace) -> dict[Any, Any]:
+    return files.read_inputs(arguments.input)
+
+
+def _dims(arguments: Namespace) -> dict[str, int]:
+    for name, sizes in arguments.dim:
+        if len(sizes) > 1:
+            raise InputError(f"--dim {name} takes one size here: only `nxrt bench` sweeps")
+    return {name: size for name, [size] in arguments.dim}
+
+
+def _first_values(value: object) -> list[Any] | None:
+    return list(value.flat[:_VALUES_SHOWN].tolist()) if isinstance(value, np.ndarray) else None
+
+
+def _preview(value: object) -> str:
+    if not isinstance(value, np.ndarray):
+        return clip(repr(value), 80)
+    texts = (f"{x:.5g}" if isinstance(x, float) else repr(x) for x in _first_values(value) or ())
+    return " ".join(texts) + " …" * (value.size > _VALUES_SHOWN)

@@ -1,0 +1,106 @@
+"""Tests each part of the installation."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nxrt import _session, target
+from nxrt.errors import NxrtError
+from nxrt.tools.document import byte_size, counted, one_line
+from nxrt.tools.models import session_options
+
+Status = Literal["ok", "missing", "broken"]
+"""nxrt works without a part that is missing."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    status: Status
+    detail: str
+
+
+def examine() -> list[Finding]:
+    return [
+        _finding("Platform", _platform),
+        _finding("Packages", _packages),
+        _finding("ONNX Runtime", _runtime),
+        _finding("CPU", _processor),
+        _finding("Kernel cache", _cache, otherwise="missing"),
+        _finding("Test run", _test_run),
+        _finding("CUDA", _cuda, otherwise="missing"),
+    ]
+
+
+def _finding(subject: str, test: Callable[[], str], otherwise: Status = "broken") -> Finding:
+    try:
+        return Finding(subject, "ok", test())
+    except Exception as error:
+        return Finding(subject, otherwise, one_line(str(error)))
+
+
+def _platform() -> str:
+    described = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    if sys.platform != "linux":
+        raise NxrtError(f"{described}: nxrt needs Linux")
+    return described
+
+
+def _packages() -> str:
+    """Importing them shows a mismatch between their versions, which their metadata does not."""
+    names = "numba", "llvmlite", "numpy", "onnx"
+    return ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names)
+
+
+def _runtime() -> str:
+    import onnxruntime
+
+    wheels = sorted(set(importlib.metadata.packages_distributions().get("onnxruntime", ())))
+    if len(wheels) > 1:
+        raise NxrtError(
+            f"{' and '.join(wheels)} overwrite each other: uninstall them all, and install one"
+        )
+    _session.register()
+    return f"{onnxruntime.__version__}, with {', '.join(_session.get_ep_names())} registered"
+
+
+def _processor() -> str:
+    return f"{target.host().name}, {counted(target.core_count(), 'core')}"
+
+
+def _cache() -> str:
+    from nxrt.runtime import store
+
+    try:
+        found = store.summary()
+    except OSError as error:
+        raise NxrtError(f"{error}: set NXRT_CACHE_DIR, or each process compiles anew") from None
+    return f"{found.folder}, {byte_size(found.bytes)}"
+
+
+def _test_run() -> str:
+    import onnx.parser
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Mul(x, x) }'
+    )
+    x = np.arange(100, dtype=np.float32)
+    [y] = _session.session(model, session_options(), strict=True).run(None, {"x": x})
+    if not np.array_equal(y, x * x):
+        raise NxrtError("a kernel gave wrong values: run `nxrt cache clear`")
+    return "a kernel ran through ORT and gave the right values"
+
+
+def _cuda() -> str:
+    from nxrt.runtime import cuda
+
+    if lacking := cuda.missing():
+        raise NxrtError("; ".join(lacking))
+    return 'usable with device="cuda"'
