@@ -15,7 +15,7 @@ from nxrt.abi import api
 from nxrt.abi.backend import Backend, Provider
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
-from nxrt.options import DISABLE_FALLBACK_KEY, Options, as_text
+from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
 
 if TYPE_CHECKING:
     import onnx
@@ -109,7 +109,7 @@ def session(
     """
     if device not in _EP_NAMES_BY_DEVICE:
         valid = ", ".join(_EP_NAMES_BY_DEVICE)
-        raise ValueError(f"unknown device {device!r}; valid devices: {valid}")
+        raise OptionError(f"unknown device {device!r}; valid devices: {valid}")
     given = {name: as_text(value) for name, value in provider_options.items()}
     Options.parse(given)
     source = path_or_bytes(model)

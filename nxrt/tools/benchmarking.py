@@ -127,7 +127,10 @@ def bench(
 
 
 def _engine(label: str, options: Mapping[str, object]) -> Engine:
-    engine = parse_engine(label)
+    try:
+        engine = parse_engine(label)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     if not engine.installed:
         raise InputError(f"the engine {label!r} needs `pip install {engine.package}`")
     if not isinstance(engine, Nxrt):

@@ -16,7 +16,7 @@ from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.graph import Graph, Node
 from nxrt.tools import feeds as feeding
 from nxrt.tools.bench.accuracy import relative_error
-from nxrt.tools.document import Block, Report, Table, Text, one_line, shape_text
+from nxrt.tools.document import Block, Report, Table, Text, one_line, type_text
 from nxrt.tools.models import InputError, Model, model_name, opening, session_options
 
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2}
@@ -90,8 +90,8 @@ class Check(Report):
             return "The outputs match."
         if (node := self.first_mismatch) is not None:
             return (
-                f"The first node that differs is the {node.op_type} {node.name!r}: with it on nxrt, "
-                f"the error goes from {node.error_before:.1e} to {node.error:.1e}. "
+                f"The first node that differs is the {node.op_type} {node.name!r}: with it on "
+                f"nxrt, the error goes from {node.error_before:.1e} to {node.error:.1e}. "
                 f"exclude_ops={node.op_type} leaves it to ORT."
             )
         if self.claimed:
@@ -202,9 +202,7 @@ def _compare(name: str, actual: Any, expected: Any, tolerance: float | None) -> 
     error = math.inf
     if [(x.dtype, x.shape) for x in ours] == [(x.dtype, x.shape) for x in theirs]:
         error = max(map(_error, ours, theirs), default=0.0)
-    is_tensor = isinstance(expected, np.ndarray)
-    kind = f"{expected.dtype}{shape_text(expected.shape)}" if is_tensor else type(expected).__name__
-    return Output(name, kind, error, tolerance)
+    return Output(name, type_text(expected), error, tolerance)
 
 
 def _error(actual: Any, expected: Any) -> float:

@@ -13,6 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+SUFFIXES = ".html", ".json", ".txt"
+
 Tone = Literal["plain", "faint", "good", "bad"]
 
 
@@ -185,7 +189,7 @@ def tally(names: Iterable[str], limit: int = 6, by_count: bool = False) -> str:
     counts = Counter(names)
     pairs = counts.most_common() if by_count else counts.items()
     parts = [name if n == 1 else f"{n} {name}" for name, n in pairs]
-    return ", ".join(parts[:limit]) + ", …" * (len(parts) > limit)
+    return ", ".join(parts[:limit]) + " …" * (len(parts) > limit)
 
 
 def figure(value: float) -> str:
@@ -209,3 +213,9 @@ def shape_text(shape: Iterable[object] | None) -> str:
     if shape is None:
         return "[…]"
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def type_text(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{'string' if value.dtype == object else value.dtype}{shape_text(value.shape)}"
+    return f"a sequence of {len(value)}" if isinstance(value, list) else type(value).__name__

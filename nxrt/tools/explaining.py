@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from nxrt import _session, graph, target
+from nxrt import _session, graph
 from nxrt.compiler.declines import key_of
 from nxrt.options import Options, as_text, names_of
 from nxrt.tools import picture
@@ -29,8 +28,10 @@ from nxrt.tools.document import (
     shorten,
     tally,
 )
+from nxrt.tools.feeds import check_dims
 from nxrt.tools.folding import Placed
 from nxrt.tools.models import DryProvider, InputError, Model, model_name, opening, session_options
+from nxrt.tools.reasons import advised, without_names
 from nxrt.tools.steps import Step, Value, plan_of
 
 if TYPE_CHECKING:
@@ -38,15 +39,6 @@ if TYPE_CHECKING:
 
 _ROWS_SHOWN = 20
 _KERNELS_SHOWN = 12
-
-# A reason with a colon gives its own advice.
-_ADVICE = {
-    "has no lowering": "leave it to ORT, or export the model without this op",
-    "must be a fixed size": "fix that size with `add_free_dimension_override_by_name`",
-    "control input|only at run time": "make that input an initializer",
-    "attribute": "leave it to ORT, or export the model without this attribute",
-    "": "leave it to ORT, or change the node",
-}
 
 
 @dataclass(frozen=True)
@@ -95,7 +87,7 @@ class Partition(Report):
         if self.steps is None:
             yield Text("Its steps depend on the value of an input: the first run plans them.")
             return
-        yield Text(f"Workspace: {_workspace_text(self.workspace_bytes, 400)}", "faint")
+        yield Text(f"Workspace: {_workspace_text(self.workspace_bytes)}", "faint")
         yield Table(
             (">Step", "Kernels", "Ops", "From node"),
             [
@@ -162,16 +154,23 @@ class Explanation(Report):
 
 
 def explain(
-    model: Model, sess_options: ort.SessionOptions | None = None, **options: Any
+    model: Model,
+    sess_options: ort.SessionOptions | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    **options: Any,
 ) -> Explanation:
-    """Takes the arguments of `nxrt.session`, and reports on that session. Compiles no kernel."""
+    """Takes the arguments of `nxrt.session`, and reports on that session. Compiles no kernel.
+
+    With the sizes in `dims`, a workspace is a number instead of a formula.
+    """
     providers: list[DryProvider] = []
     partitions: list[Partition] = []
     members: list[list[graph.Node]] = []
 
     def add_partition(fused: graph.Graph) -> None:
         nodes = [Node(node.name, node.op_type, node.domain) for node in fused.nodes]
-        plan = plan_of(fused, target.host())
+        plan = plan_of(fused, providers[-1].real._target, dims or {})
         partitions.append(Partition(len(partitions), nodes, **vars(plan)))
         members.append(fused.nodes)
 
@@ -182,15 +181,16 @@ def explain(
     failure = None
     try:
         with opening(model), _session.intercepted(wrap):
-            _session.session(model, sess_options or session_options(threads=1), **options)
+            session = _session.session(model, sess_options or session_options(threads=1), **options)
+        check_dims(session, dims or {})
     except Exception as error:
         if isinstance(error, InputError) or not providers or not providers[-1].saw_main_graph:
             raise
         failure = one_line(str(error).partition("\nnxrt declined:")[0])
     left = providers[-1].declined if providers else []
     declined = [
-        DeclinedNode(x.node.name, x.node.op_type, x.node.domain, _with_advice(x.reason))
-        for x in left
+        DeclinedNode(x.node.name, x.node.op_type, x.node.domain, reason)
+        for x, reason in zip(left, advised(left), strict=True)
     ]
     placed = [Placed(node, index) for index, nodes in enumerate(members) for node in nodes]
     placed += [Placed(x.node, None, y.reason) for x, y in zip(left, declined, strict=True)]
@@ -208,34 +208,27 @@ def _unmatched(options: dict[str, Any], nodes: Sequence[graph.Node]) -> list[str
     return sorted(named.difference(*map(names_of, nodes)))
 
 
-def _with_advice(reason: str) -> str:
-    unquoted = _without_names(reason)
-    if ": " in unquoted:
-        return reason
-    return f"{reason}: {next(text for key, text in _ADVICE.items() if re.search(key, unquoted))}"
-
-
-def _without_names(reason: str) -> str:
-    return re.sub(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""", "'…'", reason)
-
-
 def _fact(count: int, noun: str) -> tuple[str, str]:
     number, _, label = counted(count, noun).partition(" ")
     return number, label
 
 
 def _example(names: Sequence[str]) -> Text:
-    return Text(shorten(next(iter(names), ""), 40), "faint")
+    return Text(shorten(next(iter(names), ""), 32), "faint")
+
+
+def _ops_text(op_types: Sequence[str]) -> str:
+    return op_types[0] if len(set(op_types)) == 1 else tally(op_types, limit=3, by_count=True)
 
 
 def _declines_table(declined: Sequence[DeclinedNode]) -> Table:
     groups: dict[str, list[DeclinedNode]] = defaultdict(list)
     for node in declined:
-        groups[_without_names(node.reason)].append(node)
+        groups[without_names(node.reason)].append(node)
     rows: list[list[Cell]] = [
         [
             f"{len(nodes):,}",
-            tally((node.op_type for node in nodes), limit=4),
+            _ops_text([node.op_type for node in nodes]),
             nodes[0].reason if len({node.reason for node in nodes}) == 1 else reason,
             _example([node.name for node in nodes]),
         ]
@@ -252,7 +245,9 @@ def _partitions_table(partitions: Sequence[Partition]) -> Table:
             "at run time" if x.steps is None else f"{len(x.steps):,}",
             tally((node.op_type for node in x.nodes), limit=4, by_count=True),
             f"{len(x.inputs)} → {len(x.outputs)}",
-            _workspace_text(x.workspace_bytes, 44),
+            "depends on the sizes"
+            if isinstance(x.workspace_bytes, str)
+            else _workspace_text(x.workspace_bytes),
         ]
         for x in partitions
     ]
@@ -266,9 +261,9 @@ def _capped(table: Table, noun: str, graphical: bool) -> Iterator[Block]:
         yield Folded(more, [Table(table.columns, rest)]) if graphical else Text(more, "faint")
 
 
-def _workspace_text(size: int | str | None, width: int) -> str:
+def _workspace_text(size: int | str | None) -> str:
     if isinstance(size, str):
-        return f"{clip(size, width)} B"
+        return f"{clip(size, 400)} bytes"
     return "" if size is None else byte_size(size)
 
 

@@ -90,13 +90,9 @@ def complete(
     session: Any, feeds: Mapping[Any, Any] | None, dims: Mapping[str, int] | None = None
 ) -> Inputs:
     """`feeds`, checked against the session's inputs, plus seeded values for those left out."""
-    required, optional = (
-        # ORT shows an unknown rank as a scalar's.
-        {x.name: Declared(x.name, x.type, tuple(x.shape) or None) for x in found}
-        for found in (session.get_inputs(), session.get_overridable_initializers())
-    )
-    inputs, sizes = required | optional, dict(dims or {})
-    _check_dims(sizes, list(required.values()))
+    check_dims(session, dims or {})
+    required = _declared(session.get_inputs())
+    inputs, sizes = required | _declared(session.get_overridable_initializers()), dict(dims or {})
     given = {}
     for key, value in (feeds or {}).items():
         name = key.choose(list(required), inputs) if isinstance(key, FromFile) else key
@@ -122,10 +118,15 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def _check_dims(dims: Mapping[str, int], inputs: list[Declared]) -> None:
+def _declared(inputs: Iterable[Any]) -> dict[str, Declared]:
+    # ORT shows an unknown rank as a scalar's.
+    return {x.name: Declared(x.name, x.type, tuple(x.shape) or None) for x in inputs}
+
+
+def check_dims(session: Any, dims: Mapping[str, int]) -> None:
     free = dict.fromkeys(
         declared.label(axis)
-        for declared in inputs
+        for declared in _declared(session.get_inputs()).values()
         for axis, size in enumerate(declared.shape or ())
         if not isinstance(size, int)
     )

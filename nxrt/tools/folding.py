@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from nxrt.graph import Node
 
-MAX_GROUPS = 24
+MAX_GROUPS = 28
 _GROUP_SIZE = 64
 
 
@@ -57,9 +56,10 @@ def in_running_order(placed: Sequence[Placed]) -> list[Placed]:
     return order
 
 
-def scope(placed: Sequence[Placed]) -> str:
-    """The path that exporters put before node names, as far as all of these share it."""
-    return os.path.commonprefix([each.node.name for each in placed]).rpartition("/")[0]
+def _shared_modules(a: Placed, b: Placed) -> int:
+    """Exporters put a path before each node's name."""
+    pairs = zip(a.node.name.split("/")[:-1], b.node.name.split("/")[:-1], strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def fold(order: Sequence[Placed]) -> list[list[Placed]]:
@@ -85,6 +85,6 @@ def _cut_costs(order: Sequence[Placed]) -> dict[int, tuple[bool, int, int]]:
         changes[last + 1] -= 1
     crossing = list(itertools.accumulate(changes))
     return {
-        i: (a.partition == b.partition, crossing[i], scope([a, b]).count("/"))
+        i: (a.partition == b.partition, crossing[i], _shared_modules(a, b))
         for i, (a, b) in enumerate(itertools.pairwise(order), 1)
     }

@@ -66,9 +66,15 @@ def _rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
     return rows
 
 
+def _wish(spot: Spot, neighbours: list[Spot]) -> float:
+    """A box follows other boxes if it can, which keeps a chain straight beside a long edge."""
+    boxes = [other for other in neighbours if other.width and spot.width]
+    return statistics.fmean(other.x for other in boxes or neighbours or [spot])
+
+
 def _settle(line: list[Spot], side: str) -> None:
     """Moves each spot as near to its neighbours on one side as the others in its row allow."""
-    wanted = {spot: statistics.fmean(x.x for x in getattr(spot, side) or [spot]) for spot in line}
+    wanted = {spot: _wish(spot, getattr(spot, side)) for spot in line}
     line.sort(key=lambda spot: (round(wanted[spot]), spot.x))
     offsets, end = [], 0.0
     for spot in line:
@@ -77,7 +83,7 @@ def _settle(line: list[Spot], side: str) -> None:
     # Spots that would overlap move as one block, to the weighted mean of their wishes.
     blocks: list[tuple[float, float, int]] = []
     for spot, offset in zip(line, offsets, strict=True):
-        shift, weight, count = wanted[spot] - offset, 1 + spot.width, 1
+        shift, weight, count = wanted[spot] - offset, 1 + spot.width**2, 1
         while blocks and blocks[-1][0] >= shift:
             other_shift, other_weight, other_count = blocks.pop()
             shift = (shift * weight + other_shift * other_weight) / (weight + other_weight)

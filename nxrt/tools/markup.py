@@ -24,7 +24,17 @@ from nxrt.tools.document import (
 )
 
 GREY = "#8a8f98"
-_COLOURS = "#3b82f6", "#f08c1a", "#17a673", "#b061e0", "#e5527e", "#14a8c2", "#bda800"
+_COLOURS = (
+    "#3b82f6",
+    "#f08c1a",
+    "#17a673",
+    "#b061e0",
+    "#e5527e",
+    "#14a8c2",
+    "#bda800",
+    "#7c6cf0",
+    "#6aa832",
+)
 
 _STYLE = """
 .nxrt{font:13px/1.45 system-ui,sans-serif;max-width:1000px;text-align:left}
@@ -38,14 +48,15 @@ _STYLE = """
 .nxrt .facts>div{padding:6px 14px;border-radius:6px;background:#8a8f981f}
 .nxrt .facts b{display:block;font-size:18px}
 .nxrt .scroll{overflow:auto;margin:6px 0}
-.nxrt .graph{max-height:640px;border:1px solid #8a8f9844;border-radius:6px;padding:8px}
-.nxrt .graph svg{display:block;margin:auto;max-width:none}
+.nxrt .graph{border:1px solid #8a8f9844;border-radius:6px;padding:8px}
+.nxrt .graph svg{display:block;margin:auto}
 .nxrt .scroll table{border-collapse:collapse;width:100%;margin:0;font-size:inherit;color:inherit;
  table-layout:auto}
 .nxrt .scroll table tr{background:none}
 .nxrt .scroll table :is(td,th){padding:4px 14px 4px 0;text-align:left;vertical-align:top;
  border-bottom:1px solid #8a8f9833;overflow-wrap:break-word;max-width:420px}
 .nxrt .scroll table .number{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
+.nxrt td .faint{white-space:nowrap}
 .nxrt .meter{display:inline-block;width:48px;height:7px;margin-left:6px;border-radius:2px;
  background:#8a8f9833;overflow:hidden}
 .nxrt .meter span{display:block;height:100%;background:#3b82f6}
@@ -53,7 +64,7 @@ _STYLE = """
 .nxrt .strip div{overflow:hidden;white-space:nowrap;text-align:center;font-size:11px;
  line-height:22px;flex-basis:0}
 .nxrt summary{display:list-item;cursor:pointer;padding:2px 0;overflow-wrap:anywhere}
-.nxrt details>div{margin-left:14px}
+.nxrt details>div{margin-left:14px;scroll-margin-top:60px}
 .nxrt pre{font:12px/1.4 ui-monospace,monospace;margin:0;padding:8px;background:#8a8f981a;
  color:inherit;white-space:pre}
 .nxrt svg text{fill:currentColor;font-size:12px}
@@ -87,11 +98,13 @@ def text_element(tag: str, text: str, **attributes: object) -> str:
     return element(tag, _escape(text), **attributes)
 
 
-def scrolling_svg(width: float, height: float, margin: int, *children: str) -> str:
-    width, height = round(width) + 2 * margin, round(height) + 2 * margin
-    box = f"{-margin} {-margin} {width} {height}"
-    drawing = element("svg", *children, width=width, height=height, viewBox=box)
-    return element("div", drawing, class_="scroll graph")
+def framed_svg(width: float, height: float, *children: str, scrolls: bool) -> str:
+    """A drawing that does not scroll shrinks to fit a narrow page."""
+    width, height = round(width) + 4, round(height) + 4
+    fit = "max-width:none" if scrolls else "max-width:100%;min-width:640px;height:auto"
+    size = {"width": width, "height": height, "viewBox": f"-2 -2 {width} {height}"}
+    drawing = element("svg", *children, **size, style=fit)
+    return element("div", drawing, class_="scroll graph", style="max-height:640px" * scrolls)
 
 
 def strip(parts: Sequence[tuple[float, str, str, str]]) -> str:

@@ -7,19 +7,17 @@ import importlib
 import inspect
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nxrt.compiler import cpu
 from nxrt.compiler.arena import Arena
 from nxrt.compiler.lowering import lower_graph
 from nxrt.compiler.memory import plan_workspace
 from nxrt.compiler.steps import Kernel, Wave, closures_in
-from nxrt.compiler.weights import Weights
 from nxrt.graph import Graph, ValueType
+from nxrt.runtime.planner import Planner
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim
-from nxrt.shape.guards import NeedsValue
+from nxrt.shape.dim import Atom, Dim
 from nxrt.target import Target
 from nxrt.tools import work
 from nxrt.tools.document import shape_text
@@ -89,18 +87,17 @@ class Plan:
     workspace_bytes: int | str | None
 
 
-def plan_of(graph: Graph, target: Target) -> Plan:
+def plan_of(graph: Graph, target: Target, dims: Mapping[str, int]) -> Plan:
     inputs = [_declared(name, graph.types[name]) for name in graph.inputs]
-    try:
-        lowered = lower_graph(graph)
-    except NeedsValue:
+    planned = Planner(graph, target, Arena(), keeps_plans=True).plan_ahead()
+    if planned is None:
         return Plan(inputs, [_declared(x, graph.types[x]) for x in graph.outputs], None, None)
-    waves = cpu.plan(lowered.outputs, Weights(Arena()), target)
+    lowered, waves = lower_graph(graph), planned.waves
     outputs = [
         Value(name, str(tensor.dtype), tuple(map(_shown, tensor.shape)))
         for name, tensor in zip(graph.outputs, lowered.outputs, strict=True)
     ]
-    return Plan(inputs, outputs, [_step(wave, target) for wave in waves], _workspace(waves))
+    return Plan(inputs, outputs, [_step(wave, target) for wave in waves], _workspace(waves, dims))
 
 
 def _step(wave: Wave, target: Target) -> Step:
@@ -115,9 +112,17 @@ def _step(wave: Wave, target: Target) -> Step:
     )
 
 
-def _workspace(waves: Sequence[Wave]) -> int | str:
-    slots = plan_workspace(waves)
-    return _shown(sum(functools.reduce(dim.maximum, slot.byte_sizes) for slot in slots))
+def _workspace(waves: Sequence[Wave], dims: Mapping[str, int]) -> int | str:
+    def symbol(atom: Atom) -> int:
+        if _bare(atom.name) not in dims:
+            raise work.UnknownSize
+        return dims[_bare(atom.name)]
+
+    total = sum(functools.reduce(dim.maximum, slot.byte_sizes) for slot in plan_workspace(waves))
+    try:
+        return work.sizes_given(symbol)(total)
+    except work.UnknownSize:
+        return _shown(total)
 
 
 def _declared(name: str, declared: ValueType) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,15 +53,21 @@ def model_cases(
 def op_cases(
     op: str, shapes: Sequence[Any], dtypes: Any, attributes: Mapping[str, Any], opset: int
 ) -> Iterator[Case]:
-    for dtype, operands in itertools.product(map(np.dtype, listed(dtypes)), listed(shapes)):
-        if dtype.kind not in "fiub":
-            raise InputError(f"cannot generate {dtype} inputs")
+    for dtype, operands in itertools.product(map(_dtype, listed(dtypes)), listed(shapes)):
         if not isinstance(operands, list | tuple):
             raise InputError(f"shapes must be a list of cases, such as [(64, 1024)], not {shapes}")
         operands = [operands] if _is_shape(operands) else operands
         model, feeds = _one_node(op, operands, dtype, attributes, opset)
         sizes = " ".join(shape_text(getattr(x, "shape", x)) for x in operands if x is not None)
         yield Case(f"{dtype} {sizes}", {"dtype": str(dtype), "shapes": sizes}, model, feeds)
+
+
+def _dtype(given: Any) -> np.dtype[Any]:
+    with contextlib.suppress(TypeError):
+        if np.dtype(given).kind in "fiub":
+            dtype: np.dtype[Any] = np.dtype(given)
+            return dtype
+    raise InputError(f"{given!r} is not one of NumPy's float, integer or bool types")
 
 
 def _is_shape(value: object) -> bool:

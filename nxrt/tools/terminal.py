@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import shutil
+import sys
 from collections.abc import Iterable
 
 from rich import box, table, text
@@ -37,9 +38,12 @@ def draw(title: str, blocks: Iterable[Block]) -> Group:
     return Group(*parts)
 
 
-def console() -> Console:
-    """For standard output. A pipe has no edge to wrap at, so it gets wide lines."""
-    return Console(width=_width(), highlight=False)
+def show(drawing: RenderableType) -> None:
+    if sys.stdout.isatty():
+        Console().print(drawing)
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(as_text(drawing).encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def as_text(drawing: RenderableType) -> str:
@@ -49,6 +53,7 @@ def as_text(drawing: RenderableType) -> str:
 
 
 def _width() -> int:
+    """A pipe has no edge to wrap at, so it gets wide lines."""
     return shutil.get_terminal_size((_PIPED_WIDTH, 0)).columns
 
 

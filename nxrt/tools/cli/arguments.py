@@ -34,6 +34,7 @@ def parser() -> argparse.ArgumentParser:
         return added
 
     explain = command("explain", "show what nxrt claims, and why it declines the rest", _model)
+    _repeated(explain, ("--dim",), _dimension, "NAME=SIZE", "a size at which to give workspaces")
     explain.add_argument("--steps", action="store_true", help="list each partition's steps")
     run = command("run", "run a model once", _model, _inputs, _threads)
     run.add_argument("--output", type=_new_file, metavar="FILE.npz", help="save the outputs")

@@ -32,7 +32,7 @@ _VALUES_SHOWN = 6
 
 
 def explain(arguments: Namespace) -> Outcome:
-    found = nxrt.explain(arguments.model, **_options(arguments))
+    found = nxrt.explain(arguments.model, dims=_dims(arguments), **_options(arguments))
     if not arguments.steps or arguments.json or arguments.save:
         return found, not found.failure
     blocks = list(found._blocks(graphical=False))
