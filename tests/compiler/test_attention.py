@@ -84,6 +84,17 @@ def test_keys_may_be_stored_transposed():
     check_fused(parse(text), *given, kernels=["attention"])
 
 
+def test_keys_may_have_no_contiguous_axis():
+    text = """g (float[S, 8] q, float[8, T, 2] pairs, float[T, 8] v) => (y) {
+        k = Gather<axis = 2>(pairs, one)
+        s = MatMul(q, k)
+        p = Softmax(s)
+        y = MatMul(p, v)
+    }"""
+    given = {"q": random(9, 8), "pairs": random(8, 11, 2), "v": random(11, 8)}
+    check_fused(parse(text, one=np.int64(1)), given, kernels=["attention"])
+
+
 def test_probabilities_that_are_an_output_survive():
     text = """g (float[S, 8] q, float[8, T] k, float[T, 8] v) => (y, p) {
         s = MatMul(q, k)

@@ -75,6 +75,12 @@ def _stages(dtype: DType, width: int, zero_nan: bool) -> tuple[Callable[..., Any
     return fill, weigh, normalize
 
 
+@lanewise
+def _copy(out: Pointer, x: Pointer, stride: Value, step: Value, rows: Value, length: Value) -> None:
+    with loop(0, rows) as row, loop(0, length) as i:
+        store(out + row * length + i, load(x + row * stride + i * step))
+
+
 def attention(target: Target, dtype: DType, zero_nan: bool, vectors: int) -> Callable[..., int]:
     target = target.with_tile(vectors)
     width, tile_rows = target.tile_columns(dtype), target.tile_rows
@@ -93,7 +99,7 @@ def attention(target: Target, dtype: DType, zero_nan: bool, vectors: int) -> Cal
         scores, copied = scratch(q, score_room), scratch(q, _KEY_ROOM)
         key_offsets, channel_offsets = scratch(adjust, _MAX_KEYS), scratch(adjust, MAX_HEAD_SIZE)
         # Keys that lie across memory would crowd into a few cache sets.
-        turns_keys = k_stride == 1 and k_step != 1
+        turns_keys = k_step != 1
         most_keys = min(_MAX_KEYS, _KEY_ROOM // max(depth, 1) & -8)
         block_keys = ceil_divide(keys + 1, ceil_divide(max(keys, 1), most_keys))
         unit = 8 if turns_keys else tile_rows
@@ -120,14 +126,16 @@ def attention(target: Target, dtype: DType, zero_nan: bool, vectors: int) -> Cal
 
             for top in range(0, keys, block_keys):
                 height = min(block_keys, keys - top)
-                block_of_keys, step = k_matrix + top * k_stride, k_step
-                if turns_keys:
+                block_of_keys = k_matrix + top * k_stride
+                if turns_keys and k_stride == 1:
                     transpose(copied, depth, block_of_keys, k_step, depth, height)
-                    block_of_keys, step = copied, 1
+                elif turns_keys:
+                    _copy(copied, block_of_keys, k_stride, k_step, height, depth)
+                block_of_keys = copied if turns_keys else block_of_keys
                 for lane in range(0, count, width):
                     panel, state = panels + lane * depth, states + lane * (channels + 2)
                     multiply(
-                        scores, width, False, block_of_keys, key_offsets, height, step,
+                        scores, width, False, block_of_keys, key_offsets, height, 1,
                         one_run, 1, depth, panel, panel,
                     )  # fmt: skip
                     left, right = first + lane, first + min(lane + width, count)
