@@ -49,15 +49,13 @@ def test_branches_keep_constants_of_the_same_name_apart():
     check(model, *({"c": c, "x": random(2)} for c in (TRUE, FALSE)))
 
 
-def test_a_constant_of_one_branch_hides_an_outer_one_from_it_alone():
+def test_a_name_in_two_scopes_means_what_it_means_to_ort():
     text = """g (bool c, float[2] x) => (float[2] y) {
         y = If(c) <
             then_branch = yes () => (a) <float[2] k = {1, 2}> { a = Add(x, k) },
             else_branch = no () => (b) { b = Add(x, k) }>
     }"""
-    session, x = nxrt_session(parse(text, k=np.float32([30, 40]))), np.zeros(2, np.float32)
-    assert session.run(None, {"c": TRUE, "x": x})[0].tolist() == [1, 2]
-    assert session.run(None, {"c": FALSE, "x": x})[0].tolist() == [30, 40]
+    check(parse(text, k=np.float32([30, 40])), *({"c": c, "x": random(2)} for c in (TRUE, FALSE)))
 
 
 def test_a_condition_on_sizes_may_change_the_rank():
@@ -323,7 +321,7 @@ DECLINED = {
             still = Identity(on) t = Tanh(v) longer = Concat<axis = 0>(t, x)
         }>
     }""",
-    "depends on a condition in its body": """g (int64 n, float[N] x) => (float[N] z, float[K, N] y) {
+    "depends on a condition": """g (int64 n, float[N] x) => (float[N] z, float[K, N] y) {
         z, y = Loop(n, "", x) <body = body (int64 i, bool on, float[N] v) => (more, t, seen) {
             t = Tanh(v) total = ReduceSum<keepdims = 0>(t) more = Less(one, total) seen = Neg(t)
         }>
