@@ -36,19 +36,30 @@ def _safe_divisor(b: Value) -> Value:
     return values.where((b == 0) | (b == -1) if b.dtype.kind == "int" else b == 0, 1, b)
 
 
+def _quotient(a: Value, b: Value) -> Value:
+    """Neither x86 nor NEON divides vectors of integers. A float with bits to spare truncates exactly."""
+    if a.dtype.itemsize == 8 or a.count is None:
+        return a // b
+    wide = DType.float64 if a.dtype.itemsize == 4 else DType.float32
+    return (a.to(wide) / b.to(wide)).to(a.dtype)
+
+
 @lanewise
 def divide(a: Value, b: Value) -> Value:
     """Integers truncate and wrap. Callers report a zero divisor."""
     if a.dtype.is_float:
         return a / b
-    quotient = a // _safe_divisor(b)
+    quotient = _quotient(a, _safe_divisor(b))
     return values.where(b == -1, -a, quotient) if a.dtype.kind == "int" else quotient
 
 
 @lanewise
 def fmod(a: Value, b: Value) -> Value:
     """The remainder with the sign of `a`."""
-    return a % (b if a.dtype.is_float else _safe_divisor(b))
+    if a.dtype.is_float:
+        return a % b
+    divisor = _safe_divisor(b)
+    return a - _quotient(a, divisor) * divisor
 
 
 @lanewise
@@ -68,17 +79,23 @@ def absolute(x: Value) -> Value:
     return abs(x)
 
 
+def _or_nan(result: Value, b: Value) -> Value:
+    """NaN where `b` is. Setting every bit is cheaper than a blend."""
+    if not b.dtype.is_float:
+        return result
+    bits = DType.int32 if b.dtype is DType.float32 else DType.int64
+    return (result.bits(bits) | -(b != b).to(bits)).bits(b.dtype)
+
+
 @lanewise
 def maximum(a: Value, b: Value) -> Value:
     """NaN if either is. Cheapest when `b` is a constant."""
-    larger = values.where(b > a, b, a)
-    return values.where(b != b, b, larger) if a.dtype.is_float else larger
+    return _or_nan(values.where(b > a, b, a), b)
 
 
 @lanewise
 def minimum(a: Value, b: Value) -> Value:
-    smaller = values.where(b < a, b, a)
-    return values.where(b != b, b, smaller) if a.dtype.is_float else smaller
+    return _or_nan(values.where(b < a, b, a), b)
 
 
 @lanewise

@@ -28,7 +28,7 @@ def log_softmax_terms(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The two statistics of a row that LogSoftmax subtracts, in the order that loses least."""
     peak = p.reduce("larger", x, axes)
     # The peak's own 1 stays out of the sum, where it would swallow the small terms.
-    is_peak = p.equal(x - peak, 0)
+    is_peak = p.equal(x, peak)
     others = p.reduce("add", p.where(is_peak, 0, p.apply("exp_nonpositive", x - peak)), axes)
     ties = p.reduce("add", p.cast(is_peak, x.dtype), axes) - 1
     return peak, p.apply("log1p", others + ties)

@@ -219,3 +219,16 @@ def test_other_versions_and_domains(op_type, inputs, attributes):
 def test_refusals_name_the_node_and_the_cause(op_type, inputs, attributes, message):
     with pytest.raises(Exception, match=f"{op_type} node 'subject': .*{message}"):
         run(op_type, *inputs, symbolic=True, **attributes)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.int32, np.uint32])
+def test_division_is_exact_next_to_a_multiple(dtype):
+    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
+    b = rng.integers(limits.min, limits.max, 3000) >> rng.integers(0, limits.bits, 3000)
+    b[b == 0] = 1
+    a = (limits.max // b * b + np.array([[-1], [0], [1]])).clip(limits.min, limits.max)
+    a = np.concatenate([a, -a]) if limits.min else a
+    assert_same(
+        run("Div", a.astype(dtype), b.astype(dtype)), ((a - np.fmod(a, b)) // b).astype(dtype)
+    )
+    assert_same(run("Mod", a.astype(dtype), b.astype(dtype)), (a % b).astype(dtype))
