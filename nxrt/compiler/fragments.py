@@ -1,14 +1,111 @@
-"""Finds the parts of a partly claimed graph that are better left to ORT."""
+"""Finds the parts of a partly claimed graph that are better left to ORT.
+
+Gains and losses are both counted in bytes of memory traffic, at typical sizes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 
 from nxrt.graph import Graph, Node
-from nxrt.primitives.tensor import Tensor
+from nxrt.primitives import tensor as t
+from nxrt.primitives.tensor import Tensor, walk
+from nxrt.shape.dim import product, typical
+
+_NODE_BYTES = 8 << 10
+"""What ORT spends on starting one node."""
+_TERMS_PER_BYTE = 40
+"""A product gains about a tenth of its time: a byte's worth for this many multiply-adds."""
+_JOINED_BY_ORT = frozenset(
+    {
+        *("AveragePool", "Conv", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"),
+        *("DequantizeLinear", "QLinearConv", "QuantizeLinear"),
+    }
+)
+"""ORT fuses these with their neighbours, or keeps a layout of its own between them."""
+_FREE_IN_ORT = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+"""There their result shares its input's memory, but a partition's output is always a copy."""
+
+
+def _bytes(x: Tensor) -> int:
+    return typical(x.size) * x.dtype.itemsize
+
+
+class _Edges:
+    def __init__(self, graph: Graph) -> None:
+        self.outputs = set(graph.outputs)
+        self.producer = {name: node for node in graph.nodes for name in node.outputs if name}
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for name in node.reads:
+                self.readers[name].append(node)
+
+    def neighbours(self, node: Node) -> Iterator[tuple[str, Node]]:
+        yield from ((name, self.producer[name]) for name in node.reads if name in self.producer)
+        yield from ((name, x) for name in node.outputs if name for x in self.readers[name])
+
+
+def _fragments(graph: Graph, declined: Collection[Node], edges: _Edges) -> Iterator[list[Node]]:
+    seen = set(declined)
+    for first in graph.nodes:
+        if first not in seen:
+            seen.add(first)
+            found = [first]
+            for node in found:
+                for _, other in edges.neighbours(node):
+                    if other not in seen:
+                        seen.add(other)
+                        found.append(other)
+            yield found
+
+
+def _primitives(node: Node, values: Mapping[str, Tensor]) -> list[Tensor]:
+    results = (values[name] for name in node.outputs if name in values)
+    return walk(results, stop=lambda x: x.origin is not node)
+
+
+def _terms(x: Tensor) -> int:
+    if isinstance(x, t.Conv):
+        return typical(x.size * product(x.inputs[1].shape[1:]))
+    return typical(x.size * x.source.shape[-1]) if isinstance(x, t.MatMul) else 0
+
+
+def _losing_border(nodes: list[Node], edges: _Edges, values: Mapping[str, Tensor]) -> Node | None:
+    """If the fragment loses on the whole, the node of ORT's at its costliest border."""
+    members, gain = set(nodes), (len(nodes) - 1) * _NODE_BYTES
+    losses: dict[str, tuple[int, Node]] = {}
+    own = {node: _primitives(node, values) for node in nodes}
+    convolves = any(isinstance(x, t.Conv) for tensors in own.values() for x in tensors)
+    for node, tensors in own.items():
+        gain += sum(map(_terms, tensors)) // _TERMS_PER_BYTE
+        only_renames = node.op_type in _FREE_IN_ORT
+        passes_through = only_renames and edges.producer.get(node.reads[0]) not in members
+        for name in node.outputs:
+            stays = name and name not in edges.outputs and members.issuperset(edges.readers[name])
+            if stays and name in values and not (only_renames or convolves):
+                gain += 2 * _bytes(values[name])
+        for name, other in edges.neighbours(node):
+            if other in members or name not in values:
+                continue
+            x = values[name]
+            copies = passes_through and name in node.outputs
+            if copies or other.op_type in _JOINED_BY_ORT or (convolves and x.rank > 2):
+                losses[name] = 2 * _bytes(x), other
+    if sum(size for size, _ in losses.values()) <= gain:
+        return None
+    return max(losses.values(), key=lambda pair: pair[0])[1]
 
 
 def losing_fragments(
     graph: Graph, declined: Collection[Node], values: Mapping[str, Tensor]
 ) -> dict[Node, str]:
-    return {}
+    edges, reasons = _Edges(graph), {}
+    for nodes in _fragments(graph, declined, edges):
+        if (other := _losing_border(nodes, edges, values)) is not None:
+            reason = (
+                f"it would lose more at its border with ORT's {other.op_type} than it gains: "
+                "set claim=all to take it anyway"
+            )
+            reasons.update(dict.fromkeys(nodes, reason))
+    return reasons
