@@ -15,7 +15,10 @@ from nxrt.abi import api
 from nxrt.abi.backend import Backend, Provider
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
+from nxrt.abi.gpu.backend import GpuBackend
+from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
+from nxrt.runtime import cuda
 
 if TYPE_CHECKING:
     import onnx
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 
 _EP_NAME = "NxrtExecutionProvider"
 _CPU_EP_NAME = "CPUExecutionProvider"
-_EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME}
+_EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME, "cuda": cuda.EP_NAME}
 _DECLINES_SHOWN = 20
 _COMPLAINTS = "fallback to CPU EP has been explicitly disabled", "Unable to compile any nodes"
 # A model with no nodes: IR version 8, a graph named "g" and opset 17.
@@ -63,7 +66,10 @@ def get_library_path() -> str:
                         _create_provider,
                         trace_provider=_trace_provider,
                         judge=_judge,
-                    )
+                    ),
+                    GpuBackend(
+                        cuda.EP_NAME, "nxrt", VERSION, _create_cuda_provider, find_gpus=cuda.devices
+                    ),
                 ]
             )
         return _library.path
@@ -111,7 +117,7 @@ def session(
         valid = ", ".join(_EP_NAMES_BY_DEVICE)
         raise OptionError(f"unknown device {device!r}; valid devices: {valid}")
     given = {name: as_text(value) for name, value in provider_options.items()}
-    Options.parse(given)
+    Options.parse({name: given[name] for name in given if (device, name) != ("cuda", "device_id")})
     source = path_or_bytes(model)
     register()
     with explaining_declines():
@@ -148,7 +154,16 @@ def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> P
     options = Options.from_session_config(config, _EP_NAME)
     from nxrt.provider import Provider
 
-    provider = Provider(options, config, log)
+    return _announce(Provider(options, config, log))
+
+
+def _create_cuda_provider(config: Mapping[str, str], log: Callable[[str], None]) -> Provider:
+    from nxrt.cuda_provider import CudaProvider
+
+    return _announce(CudaProvider(config, log))
+
+
+def _announce(provider: Provider) -> Provider:
     _new_providers.get([]).append(provider)
     wrap = _interceptor.get()
     return wrap(provider) if wrap else provider
@@ -177,8 +192,9 @@ def _create_session(
 ) -> ort.InferenceSession:
     import onnxruntime as ort
 
+    chosen = [_choose_device(ep_name, provider_options.get("device_id"))]
     options = ort.SessionOptions() if sess_options is None else _copy_options(sess_options)
-    options.add_provider_for_devices(_devices(ep_name)[:1], provider_options)
+    options.add_provider_for_devices(chosen, provider_options)
     if _config_entry(options, DISABLE_FALLBACK_KEY) == "1":
         strict = True
     elif strict:
@@ -196,7 +212,7 @@ def _create_session(
         providers = [(ep_name, provider_options), _CPU_EP_NAME]
         return ort.InferenceSession(source, sess_options, providers, enable_fallback=0)
     if not sess_options.has_providers():
-        sess_options.add_provider_for_devices(_devices(ep_name)[:1], provider_options)
+        sess_options.add_provider_for_devices(chosen, provider_options)
     return ort.InferenceSession(source, sess_options, enable_fallback=0)
 
 
@@ -228,6 +244,15 @@ def _devices(ep_name: str) -> list[Any]:
     import onnxruntime as ort
 
     return [device for device in ort.get_ep_devices() if device.ep_name == ep_name]
+
+
+def _choose_device(ep_name: str, device_id: str | None) -> Any:
+    devices = {device.ep_options.get("device_id"): device for device in _devices(ep_name)}
+    if not devices:
+        raise NxrtError(f"there is no CUDA device: {'; '.join(cuda.missing())}")
+    if device_id is not None and device_id not in devices:
+        raise OptionError(f"unknown device_id {device_id}; valid values: {', '.join(devices)}")
+    return devices.get(device_id) or next(iter(devices.values()))
 
 
 def _ort_version() -> tuple[int, ...]:

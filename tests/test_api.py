@@ -29,7 +29,8 @@ def seen():
 
 def test_the_public_names():
     assert all(hasattr(nxrt, name) for name in nxrt.__all__)
-    assert nxrt.get_ep_names() == [nxrt.get_ep_name()] == ["NxrtExecutionProvider"]
+    assert nxrt.get_ep_name() == "NxrtExecutionProvider"
+    assert nxrt.get_ep_names() == ["NxrtExecutionProvider", "NxrtCudaExecutionProvider"]
     nxrt.register()
     [device] = [each for each in ort.get_ep_devices() if each.ep_name == nxrt.get_ep_name()]
     assert (device.ep_vendor, device.ep_metadata["version"]) == ("nxrt", nxrt.__version__)
