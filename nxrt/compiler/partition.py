@@ -29,6 +29,8 @@ class Claims:
     declined: list[Declined]
     types: dict[str, ValueType]
     """What we know of each value: often more than the model declares."""
+    values: dict[str, Tensor] = field(default_factory=dict)
+    """The primitives of each value, for a device that cannot run them all."""
 
 
 @dataclass
@@ -101,12 +103,12 @@ def _group(graph: Graph, findings: _Findings) -> list[list[Node]]:
     """Put each node in the earliest phase that its inputs allow.
 
     Our phases are even and ORT's odd. No path returns to an earlier phase, so every phase is
-    convex and no two depend on each other.
+    convex and no two depend on each other. ORT goes first, so no two of ours could be merged.
     """
     producers: dict[str, Node] = {}
     phases: dict[Node, int] = {}
     for node in graph.nodes:
-        phase = 0
+        phase = -1
         for name in node.reads:
             if (producer := producers.get(name)) is not None:
                 is_cut = (name, node) in findings.cuts or bool({producer, node} & findings.waiting)
@@ -150,4 +152,4 @@ def find_claims(
         if findings.count() == before:
             break
     declined = [Declined(n, findings.reasons[n]) for n in graph.nodes if n in findings.reasons]
-    return Claims(partitions, declined, graph.types)
+    return Claims(partitions, declined, graph.types, values)

@@ -1,0 +1,210 @@
+"""Sizes, scalars, initializers and optional values, which the core handles for every op."""
+
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+
+from nxrt.runtime import cache, partition
+from tests.support import (
+    Fixed,
+    assert_close,
+    check,
+    mixed_session,
+    nxrt_session,
+    on_ort,
+    on_reference,
+    one_node,
+    parse,
+    random,
+    recorded_plans,
+)
+
+BLOCK = """g (float[B, S, 8] x, float[B, S] mask) => (float[B, ?] y, float[B, S, S] weights) {
+    q = MatMul(x, w)
+    k = Transpose<perm = [0, 2, 1]>(x)
+    scores = MatMul(q, k)
+    column = Unsqueeze(mask, one)
+    masked = Add(scores, column)
+    weights = Softmax(masked)
+    mixed = MatMul(weights, x)
+    batch = Shape<end = 1>(x)
+    length = Shape<start = 1, end = 2>(x)
+    width = Mul(length, eight)
+    flat = Concat<axis = 0>(batch, width)
+    y = Reshape<allowzero = 1>(mixed, flat)
+}"""
+
+
+def block():
+    return parse(BLOCK, w=random(8, 8), one=np.array([1]), eight=np.array([8]))
+
+
+def block_feeds(batch, length):
+    return {"x": random(batch, length, 8), "mask": random(batch, length)}
+
+
+def block_by_numpy(_, feeds):
+    x = feeds["x"]
+    powers = np.exp((x @ random(8, 8) @ x.swapaxes(1, 2) + feeds["mask"][:, None]).astype("d"))
+    weights = (powers / powers.sum(-1, keepdims=True)).astype("f")
+    return [(weights @ x).reshape(len(x), 8 * x.shape[1]), weights]
+
+
+def test_a_new_size_compiles_and_plans_nothing():
+    session = nxrt_session(block())
+    with recorded_plans() as plans, mock.patch.object(cache, "addresses") as link:
+        for sizes in ((2, 5), (1, 1), (0, 3), (3, 0), (0, 0), (1, 70), (9, 1)):
+            feeds = block_feeds(*sizes)
+            assert_close(session.run(None, feeds), block_by_numpy(None, feeds))
+    assert not plans
+    assert not link.called
+
+
+def test_scalars_pass_in_and_out():
+    model = parse(
+        """g (float a, float[N] x) => (float total, float[N] y, float same, float folded) {
+            y = Mul(x, a) total = ReduceSum<keepdims = 0>(y) same = Identity(a) folded = Neg(k)
+        }""",
+        k=np.float32(3),
+    )
+    check(model, *({"a": random(), "x": random(n)} for n in (5, 1, 0)))
+
+
+def test_a_size_that_is_always_zero():
+    model = parse("""g (float[0, 3] x, float[N, 3] z) => (float[?, 3] y, float[3, 3] p) {
+        t = Tanh(x) y = Concat<axis = 0>(t, z) u = Transpose(t) p = MatMul(u, x)
+    }""")
+    results = nxrt_session(model).run(None, {"x": random(0, 3), "z": random(2, 3)})
+    assert_close(results, [random(2, 3), np.zeros((3, 3), np.float32)])
+
+
+def test_omitted_optional_inputs_and_outputs_keep_their_positions():
+    check(*one_node("Clip", random(9), None, np.array(0.25, np.float32)))
+    text = """g (float[N, 6] x) => (float[N, 6] y, float[N, 1] inverse) {
+        y, "", inverse = LayerNormalization(x, scale) }"""
+    check(parse(text, scale=random(6)), {"x": random(4, 6)})
+
+
+def test_an_initializer_that_is_an_input_can_be_overridden():
+    text = "g (float[N, 4] x, float[4, 6] w, int64[1] shape) => (float[?] y) {"
+    model = parse(text + "p = MatMul(x, w) y = Reshape(p, shape) }", w=random(4, 6), shape=[-1])
+    usual = {"x": random(2, 4)}
+    check(model, usual, usual | {"w": random(4, 6, seed=1), "shape": np.array([12])}, usual)
+
+
+def test_weights_in_an_external_file_outlive_it(tmp_path):
+    model = parse(
+        "g (float[N, M] x) => (float[N, 64] y) { p = MatMul(x, w) y = Add(p, b) }",
+        w=random(64, 64),
+        b=random(64),
+    )
+    feeds, path = {"x": random(3, 64)}, tmp_path / "model.onnx"
+    wanted = on_ort(model, feeds)
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    session = nxrt_session(path)
+    (tmp_path / "weights").write_bytes(b"")
+    assert_close(session.run(None, feeds), wanted)
+
+
+@pytest.mark.parametrize(
+    ("opset", "op_type", "inputs", "attributes"),
+    [
+        (11, "Softmax", [], {"axis": 1}),
+        (13, "Softmax", [], {"axis": 1}),
+        (11, "ReduceSum", [], {"axes": [1]}),
+        (13, "ReduceSum", [Fixed([1])], {}),
+        (9, "Slice", [], {"starts": [1], "ends": [3], "axes": [2]}),
+        (13, "Slice", [Fixed([1]), Fixed([3]), Fixed([2])], {}),
+    ],
+)
+def test_an_op_means_what_its_opset_says(opset, op_type, inputs, attributes):
+    check(*one_node(op_type, random(2, 3, 4), *inputs, opset=opset, **attributes))
+
+
+def test_a_broadcast_may_appear_on_a_later_run():
+    model = parse("g (float[A, B] a, float[C, D] b) => (float[?, ?] y) { y = Sub(a, b) }")
+    session = nxrt_session(model)
+    with recorded_plans() as plans:
+        for a, b in (((3, 20), (3, 20)), ((1, 20), (3, 1)), ((3, 1), (1, 1)), ((0, 5), (1, 5))):
+            feeds = {"a": random(*a), "b": random(*b, seed=1)}
+            assert_close(session.run(None, feeds), [feeds["a"] - feeds["b"]])
+    assert not plans
+
+
+def test_inputs_may_contradict_a_name_that_they_share():
+    model = parse(
+        "g (float[N] a, float[N] b) => (float[N] y, float[N] z) { y = Sub(a, b) z = Neg(b) }"
+    )
+    session = check(
+        model, *({"a": random(a), "b": random(b, seed=1)} for a, b in ((4, 4), (4, 1), (1, 9)))
+    )
+    with pytest.raises(Fail, match=r"Sub node 'sub0': shapes \[\[4\], \[3\]\] do not broadcast"):
+        session.run(None, {"a": random(4), "b": random(3)})
+
+
+def test_a_value_may_contradict_its_declared_shape():
+    model = parse("""g (float[N] x) => (float[?, ?] y) <int64[1, 2] places> {
+        places = NonZero(x) real = Cast<to = 1>(places) y = Neg(real) }""")
+    session, provider = mixed_session(model, claim="all")
+    assert len(provider.partitions) == 1
+    for count in (2, 50, 0, 1):
+        wanted = -np.arange(count, dtype=np.float32)[None]
+        assert_close(session.run(None, {"x": np.ones(count, np.float32)}), [wanted])
+
+
+def test_a_shape_error_names_the_node_and_the_session_keeps_working():
+    session, provider = mixed_session(block(), strict=True)
+    for _ in range(2):
+        with pytest.raises(Fail, match=r"Add node 'add4': shapes .*\[2, 5, 5\], \[2, 1, 4\]"):
+            session.run(None, block_feeds(2, 5) | {"mask": random(2, 4)})
+        feeds = block_feeds(2, 5)
+        assert_close(session.run(None, feeds), on_reference(block(), feeds))
+    assert "Nxrt" in session.get_providers()[0]
+    assert len(provider.partitions[0].variants) == 1
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shape", "message"),
+    [
+        ("Expand", [-4, 3], r"Expand node 'subject': .*\[-4, 3\]"),
+        ("Reshape", [-3, -1], r"Reshape node 'subject': cannot reshape \[1, 3\] to \[-3, -1\]"),
+        ("Reshape", [2**32 + 3, 2**32], "'subject': .*overflows 64 bits"),
+        ("Expand", [2**62, 3], "'subject': .*overflows 64 bits"),
+        ("Expand", [2**56, 3], "(?i)failed to allocate"),
+    ],
+)
+def test_negative_and_huge_sizes_are_refused(op_type, shape, message):
+    model, feeds = one_node(op_type, random(1, 3), np.array([1, 3]))
+    session = nxrt_session(model)
+    with pytest.raises(Exception, match=message):
+        session.run(None, feeds | {"x1": np.array(shape)})
+    assert_close(session.run(None, feeds), [feeds["x0"]])
+
+
+def test_a_workspace_that_cannot_be_had_is_an_error():
+    model = parse(
+        """g (float[1, 8] x, int64[2] shape) => (float[1, 8] y) {
+            rows = Expand(x, shape) a = MatMul(rows, w) b = Transpose(a) c = MatMul(b, a)
+            y = MatMul(x, c)
+        }""",
+        w=random(8, 8),
+    )
+    feeds = {"x": random(1, 8), "shape": np.array([3, 8])}
+    session = check(model, feeds)
+    with pytest.raises(Fail, match=r"cannot allocate [\d,]+ bytes of workspace"):
+        session.run(None, feeds | {"shape": np.array([2**50, 8])})
+    assert_close(session.run(None, feeds), on_ort(model, feeds))
+
+
+def test_only_so_many_variants_are_kept(monkeypatch):
+    monkeypatch.setattr(partition, "MAX_VARIANTS", 3)
+    model = parse("g (float[2] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")
+    model.graph.output[0].type.tensor_type.elem_type = 1
+    session, provider = mixed_session(model, strict=True)
+    for axis in (0, 1, -1, -2, 1, 0, -1):
+        results = session.run(None, {"x": random(2), "axes": np.array([axis])})
+        assert_close(results, [np.expand_dims(random(2), axis)])
+    assert len(provider.partitions[0].variants) == 3
