@@ -7,6 +7,7 @@ from nxrt._session import get_ep_name, get_ep_names, get_library_path, register,
 from nxrt._version import VERSION
 
 if TYPE_CHECKING:
+    from nxrt._compiled import compatibility, compile
     from nxrt.tools.benchmarking import bench
     from nxrt.tools.checking import check
     from nxrt.tools.explaining import explain
@@ -18,6 +19,8 @@ __all__ = [
     "__version__",
     "bench",
     "check",
+    "compatibility",
+    "compile",
     "explain",
     "get_ep_name",
     "get_ep_names",
@@ -30,6 +33,8 @@ __all__ = [
 
 # These are imported on first use, which keeps `import nxrt` light.
 _MODULES = {
+    "compatibility": "nxrt._compiled",
+    "compile": "nxrt._compiled",
     "bench": "nxrt.tools.benchmarking",
     "check": "nxrt.tools.checking",
     "explain": "nxrt.tools.explaining",

@@ -1,47 +1,106 @@
-"""The CPU provider of one session: claims nodes, then compiles the partitions."""
+"""The CPU provider of one session: claims nodes, then compiles the partitions.
+
+The compiler is imported only where it is used: a compiled model loads without it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from nxrt import target
+from nxrt.abi import backend
 from nxrt.abi.backend import Compiled
 from nxrt.compiler.arena import Arena
-from nxrt.compiler.declines import Declines
-from nxrt.compiler.partition import Declined, find_claims
-from nxrt.graph import Graph, ValueType
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph, Node, ValueType
 from nxrt.options import Options
 from nxrt.runtime import cache
 from nxrt.runtime.bodies import Bodies
-from nxrt.runtime.partition import Partition, executor_kernels
+from nxrt.runtime.partition import Part, Partition, executor_kernels
 from nxrt.runtime.planner import Planner
 from nxrt.runtime.slots import RunSlots
+
+if TYPE_CHECKING:
+    from nxrt.compiled.export import Export
+    from nxrt.compiled.loading import Loader
+    from nxrt.compiler.declines import Declines
+    from nxrt.compiler.partition import Declined
+
+_NOT_SHAPING = {"claim", "include_ops", "exclude_ops", "cpu", "stored_code"}
+"""Any other option may shape a program, so a compiled model records it."""
 
 
 class Provider:
     def __init__(
         self, options: Options, session_config: Mapping[str, str], log: Callable[[str], None]
     ) -> None:
-        self._options, self._log = options, log
-        self._target = dataclasses.replace(
-            target.host(), rounds_products=options.precision == "bf16"
-        )
+        self._options, self._config, self._log = options, session_config, log
+        self._name = session_config[backend.NAME_KEY]
+        self._exports = session_config.get("ep.context_enable") == "1"
+        self._shaping = _shaping_options(session_config, self._name)
+        self._target = self._target_for(options.cpu)
         self._slots, self._arena = RunSlots(), Arena()
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""
         self._bodies, self._is_in_body = Bodies(), False
+        self._declined: list[Declined] = []
+        self._left_by_model: list[Node] = []
         self.keeps_plans = False
         """Set by a profiler before `compile`: each variant is then planned, and keeps its waves."""
         self.refusal = options.refusal
-        self._declines = Declines()
-        self.declined: list[Declined] = []
         self.partitions: list[Partition] = []
+        self.export: Export | None = None
+
+    def _target_for(self, cpu: str | None) -> target.Target:
+        if cpu is not None and cpu not in target.LEVELS:
+            raise NxrtError(f"unknown CPU level {cpu!r}; valid levels: {', '.join(target.LEVELS)}")
+        level = target.host() if cpu is None else target.LEVELS[cpu]
+        if not (self._exports or _can_run(level)):
+            raise NxrtError(
+                f"code for {cpu} cannot run on this machine: only nxrt.compile can build for it"
+            )
+        precision = Options.parse(self._shaping).precision
+        return dataclasses.replace(level, rounds_products=precision == "bf16")
+
+    @property
+    def declined(self) -> list[Declined]:
+        from nxrt.compiler.partition import Declined
+
+        reason = "the compiled model leaves it to ORT: pass claim=all to compile it now"
+        return [Declined(node, reason) for node in self._left_by_model] or self._declined
+
+    @functools.cached_property
+    def _declines(self) -> Declines:
+        from nxrt.compiler.declines import Declines
+
+        return Declines()
 
     def claim(self, graph: Graph) -> list[list[int]]:
-        graph, self._is_in_body = self._bodies.restore(graph), graph.is_subgraph
+        self._is_in_body = graph.is_subgraph
+        free = {node: position for position, node in enumerate(graph.nodes) if not node.assigned_to}
+        stored = [[free.pop(node)] for node in list(free) if backend.is_context(node, self._name)]
+        if self._exports and (graph.is_subgraph or self.export):
+            # ORT writes EPContext nodes for the main graph only, and from one `Compile` only.
+            return []
+        is_compiled = stored or self._config[backend.MODEL_COMPATIBILITY_KEY]
+        if is_compiled and not (free and self._options.claim == "all"):
+            if stored:
+                self._left_by_model = list(free)
+            return stored
+        nodes = list(graph.nodes)
+        for [position] in stored:
+            nodes[position] = dataclasses.replace(nodes[position], assigned_to=self._name)
+        return stored + self._claim_source(dataclasses.replace(graph, nodes=nodes))
+
+    def _claim_source(self, graph: Graph) -> list[list[int]]:
+        from nxrt.compiler.partition import find_claims
+
+        graph = self._bodies.restore(graph)
         claims = find_claims(graph, self._options.claim == "all", self.refusal)
-        self.declined = self._declines.update(graph, claims)
+        self._declined = self._declines.update(graph, claims)
         for each in claims.declined:
             if not each.node.assigned_to:
                 self._log(f"nxrt declined {each.node.label}: {each.reason}")
@@ -53,16 +112,51 @@ class Provider:
     def compile(self, graphs: Sequence[Graph]) -> list[Compiled]:
         graphs = [self.with_types(self._bodies.absorb(graph)) for graph in graphs]
         self._types.clear()
-        if self._is_in_body:
+        stored = [graph for graph in graphs if backend.is_context(graph.nodes[0], self._name)]
+        if self._is_in_body and not stored:
             compute, _ = cache.addresses(executor_kernels(), self._target).values()
             return [self._bodies.defer(graph, compute, self._build) for graph in graphs]
-        return [self._build(graph) for graph in graphs]
+        parts = self._load(stored) if stored else {}
+        parts = {graph: parts.get(graph) or self._plan(graph) for graph in graphs}
+        if self._exports:
+            from nxrt.compiled.export import Export
 
-    def _build(self, graph: Graph) -> Partition:
-        planner = Planner(graph, self._target, self._arena, self.keeps_plans)
+            self.export = Export(list(parts.values()), self._target, self._shaping, self._config)
+        return [self._link(graph, part) for graph, part in parts.items()]
+
+    def _planner(self, graph: Graph, level: target.Target) -> Planner:
+        return Planner(graph, level, self._arena, self.keeps_plans)
+
+    def _plan(self, graph: Graph) -> Part:
+        planner = self._planner(graph, self._target)
         first = planner.plan_ahead()
         planner.keep_constants()
-        self.partitions.append(Partition(planner, self._slots, first))
+        return Part(planner, first, graph.inputs, graph.outputs)
+
+    def _load(self, graphs: Sequence[Graph]) -> dict[Graph, Part]:
+        from nxrt.compiled.loading import Loader
+
+        loader = Loader(graphs, self._config)
+        self._shaping = loader.options | self._shaping
+        self._target = self._target_for(self._options.cpu)
+        return {graph: self._load_one(graph, loader) for graph in graphs}
+
+    def _load_one(self, graph: Graph, loader: Loader) -> Part:
+        source, level = loader.source(graph), loader.stored_level(graph, self._shaping)
+        is_wanted = self._options.stored_code == "use" and self._options.cpu in (None, level)
+        if level and is_wanted and not self._exports:
+            return loader.restored(graph, self._planner(source, self._target_for(level)))
+        return loader.rebuilt(graph, self._planner(source, self._target))
+
+    def _build(self, graph: Graph) -> Partition:
+        return self._link(graph, self._plan(graph))
+
+    def _link(self, fused: Graph, part: Part) -> Partition:
+        if not _can_run(part.planner.target):
+            # The session that compiled for another machine builds its own code if it is run.
+            planner = self._planner(part.planner.graph, self._target_for(None))
+            part = dataclasses.replace(part, planner=planner, first=None)
+        self.partitions.append(Partition(part, fused, self._slots))
         return self.partitions[-1]
 
     def with_types(self, graph: Graph) -> Graph:
@@ -75,3 +169,13 @@ class Provider:
             if name in inputs and (node.label, name) in self._types
         }
         return dataclasses.replace(graph, types=graph.types | known)
+
+
+def _shaping_options(config: Mapping[str, str], provider_name: str) -> dict[str, str]:
+    prefix = f"ep.{provider_name.lower()}."
+    given = {key.removeprefix(prefix): config[key] for key in config if key.startswith(prefix)}
+    return {name: given[name] for name in sorted(given.keys() - _NOT_SHAPING)}
+
+
+def _can_run(level: target.Target) -> bool:
+    return any(level.name == each.name for each in target.runnable())

@@ -48,7 +48,6 @@ class Ep:
         self.vtable.answer("GetName", backend.name)
         self.vtable.implement("GetCapability", self._get_capability)
         self.vtable.implement("Compile", self._compile)
-        self._export: Export | None = None
         self._info = context.InfoGetter(self._commit)
         self.vtable.set("GetCompiledModelCompatibilityInfo", self._info.address)
         self._trace = Trace(self.vtable, no_op)
@@ -57,9 +56,13 @@ class Ep:
         """Drops the weights now: the callbacks tie this object into a cycle."""
         self._logger = 0
         self._fused.clear()
-        if self._export:
-            self._export.discard()
-        self._provider = self._export = None
+        if export := self._export:
+            export.discard()
+        self._provider = None
+
+    @property
+    def _export(self) -> Export | None:
+        return getattr(self._provider, "export", None)
 
     def _log(
         self, message: str, level: OrtLoggingLevel = OrtLoggingLevel.ORT_LOGGING_LEVEL_INFO
@@ -143,11 +146,10 @@ class Ep:
             self._fused[info.address] = info, compiled
             write_word(infos, info.address, index)
         if self._config.get("ep.context_enable") == "1":
-            self._write_context_nodes(provider, handles[1], context_nodes)
+            self._write_context_nodes(handles[1], context_nodes)
 
-    def _write_context_nodes(self, provider: Provider, fused: Sequence[int], result: int) -> None:
-        self._export = export = getattr(provider, "export", None)
-        if export is None:
+    def _write_context_nodes(self, fused: Sequence[int], result: int) -> None:
+        if (export := self._export) is None:
             raise NxrtError(f"{self._backend.name} cannot write a compiled model")
         self._info.text.value = export.compatibility.encode()
         for index, (node, fused_node) in enumerate(zip(export.nodes, fused, strict=True)):

@@ -56,7 +56,7 @@ def optimized_module(kernel: Kernel, target: Target) -> Any:
 def _compile(kernel: Kernel, symbol: str, target: Target) -> bytes:
     from nxrt.kernels import build
 
-    code = build.object_code(optimized_module(kernel, target), target)
+    code: bytes = build.object_code(optimized_module(kernel, target), target)
     if sources.are_unchanged(*_modules_behind(kernel)):
         store.write(symbol, code)
     return code

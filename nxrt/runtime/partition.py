@@ -6,6 +6,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,8 +14,9 @@ import numpy as np
 from nxrt import bytecode
 from nxrt.abi import api, guard
 from nxrt.bytecode import Event, Fed, State
-from nxrt.dtypes import DType
+from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
+from nxrt.graph import Graph
 from nxrt.runtime import cache
 from nxrt.runtime.planner import Planned, Planner
 from nxrt.runtime.slots import RunSlots, libc_address
@@ -75,16 +77,34 @@ def _read_feed(entry: int, dtype: DType | None) -> Feed:
     return Feed(tuple(_words(words[Fed.SHAPE], words[Fed.RANK])), element)
 
 
+@dataclass(frozen=True)
+class Part:
+    """A partition that is planned, and not yet linked."""
+
+    planner: Planner
+    first: Planned | None
+    """Without it, the first run builds a variant."""
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    """The names that ORT's graph has for the planner's outputs, as `inputs` are for its inputs."""
+    executor: Sequence[str] = ()
+    """The executor's symbols, if a compiled model has brought its code."""
+
+
+def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
+    positions = {name: position for position, name in enumerate(among)}
+    return np.array([positions[name] for name in names], np.int64)
+
+
 class Partition:
-    def __init__(
-        self,
-        planner: Planner,
-        slots: RunSlots,
-        first: Planned | None,
-        executor: Sequence[Kernel | str] = (),
-    ) -> None:
-        """Without a `first` variant, the first run builds one."""
+    def __init__(self, part: Part, fused: Graph, slots: RunSlots) -> None:
+        """`fused` lists the inputs and outputs in the order of ORT's kernel context."""
+        planner, executor = part.planner, part.executor or executor_kernels()
         self.graph, self.target = planner.graph, planner.target
+        self._orders = (
+            _positions(part.inputs, fused.inputs),
+            _positions(part.outputs, fused.outputs),
+        )
         self.variants: list[Variant] = []
         self._retired: list[Variant] = []
         self._planner, self._slots = planner, slots
@@ -93,13 +113,14 @@ class Partition:
         # A weak reference, so that the weights go with the session and not at the next collection.
         this = weakref.proxy(self)
         self._callback = guard.status_callback(lambda *words: this._report(*words), 4)
-        compute, run_task = cache.addresses(executor or executor_kernels(), self.target).values()
+        compute, run_task = cache.addresses(executor, self.target).values()
         self._state = np.zeros(len(State), np.int64)
         self._state[State.INPUT_COUNT], self._state[State.CORES] = (
             len(self.graph.inputs),
             core_count(),
         )
         self._state[State.SLOTS], self._state[State.REPORT] = slots.address, self._callback.address
+        self._state[[State.INPUT_ORDER, State.OUTPUT_ORDER]] = [x.ctypes.data for x in self._orders]
         self._state[State.RUN_TASK] = run_task
         for word in list(State)[State.RUN_TASK + 1 :]:
             find = api.function_address if word.name[0].isupper() else libc_address
@@ -107,8 +128,8 @@ class Partition:
         self.compute: int = compute
         self.state: int = self._state.ctypes.data
 
-        if first:
-            self._add_variant(first)
+        if part.first:
+            self._add_variant(part.first)
 
     def _add_variant(self, planned: Planned) -> None:
         variant = Variant(planned, self.target)

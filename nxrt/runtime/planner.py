@@ -27,7 +27,7 @@ class Planned:
 class Planner:
     def __init__(self, graph: Graph, target: Target, arena: Arena, keeps_plans: bool) -> None:
         self.graph, self.target = graph, target
-        self._arena, self._keeps_plans = arena, keeps_plans
+        self._arena, self.keeps_plans = arena, keeps_plans
         self.restore: Callable[[Weights], None] | None = None
         """Enters the weights that a compiled model holds already packed."""
 
@@ -47,7 +47,7 @@ class Planner:
 
         lowered = lower_graph(self.graph, feeds)
         waves = cpu.plan(lowered.outputs, self.weights, self.target)
-        return Planned(assemble(lowered, waves), waves if self._keeps_plans else ())
+        return Planned(assemble(lowered, waves), waves if self.keeps_plans else ())
 
     def plan_ahead(self) -> Planned | None:
         """The variant for every size, or None if its structure depends on a run's values."""

@@ -1,0 +1,1 @@
+"""Compiled (EPContext) models. docs/compiled-models.md describes their format."""

@@ -1,0 +1,110 @@
+"""The output of a session that compiles its model: EPContext nodes, and perhaps a side file."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from nxrt.abi.backend import MODEL_PATH_KEY, ContextNode
+from nxrt.compiled.writer import ModelWriter
+from nxrt.errors import NxrtError
+from nxrt.runtime.partition import Part
+from nxrt.target import Target
+
+MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)
+"""An ONNX file must stay under 2 GiB."""
+
+
+class Export:
+    """The side file appears only on `commit`, when ORT is about to save the model."""
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        target: Target,
+        options: Mapping[str, str],
+        config: Mapping[str, str],
+    ) -> None:
+        self._side_file = _side_file_for(config)
+        self._draft: Path | None = None
+        prefix = config.get("ep.context_node_name_prefix", "")
+        named = {f"{prefix}nxrt_{number}": part for number, part in enumerate(parts)}
+        with self._opened() as file:
+            writer = ModelWriter(file, target)
+            for name, part in named.items():
+                writer.add(name, part.planner, part.first.program if part.first else None)
+            identity, info = writer.finish(options)
+            payload = self._payload(file)
+        self.compatibility = str(info)
+        self.nodes = []
+        for number, (name, part) in enumerate(named.items()):
+            is_main = self._side_file is not None or number == 0
+            attributes: dict[str, int | str | memoryview] = {
+                "main_context": int(is_main),
+                "embed_mode": int(self._side_file is None),
+                "partition_name": name,
+                "notes": identity,
+                "ep_sdk_version": info.release,
+                "hardware_architecture": info.cpu,
+            }
+            if is_main:
+                attributes["ep_cache_context"] = payload
+            self.nodes.append(ContextNode(part.inputs, part.outputs, attributes))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        if self._side_file is None:
+            yield io.BytesIO()
+            return
+        if self._side_file.is_dir():
+            raise NxrtError(f"cannot write {self._side_file}: a folder is in the way")
+        self._draft = draft = self._side_file.with_name(f".nxrt-{os.urandom(8).hex()}.tmp")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+        except BaseException as error:
+            self.discard()
+            if isinstance(error, OSError):
+                raise NxrtError(f"cannot write {self._side_file}: {error.strerror}") from None
+            raise
+
+    def _payload(self, file: BinaryIO) -> memoryview:
+        if self._side_file is not None:
+            return memoryview(bytearray(os.fsencode(self._side_file.name)))
+        assert isinstance(file, io.BytesIO)
+        if len(content := file.getbuffer()) > MAX_EMBEDDED_BYTES:
+            raise NxrtError(
+                f"{len(content):,} bytes of weights and code are too many to embed in a model. "
+                "Compile to a file, without embedding"
+            )
+        return content
+
+    def commit(self) -> None:
+        # Renaming leaves an older file's pages to the processes that have it mapped.
+        if self._draft and self._side_file and self._draft.exists():
+            self._draft.replace(self._side_file)
+
+    def discard(self) -> None:
+        if self._draft:
+            with contextlib.suppress(OSError):
+                self._draft.unlink()
+
+
+def _side_file_for(config: Mapping[str, str]) -> Path | None:
+    """None means embedded, which is also the answer for a model that goes to no file."""
+    if config.get("ep.context_embed_mode") == "1":
+        return None
+    if output := config.get("ep.context_file_path"):
+        stem = os.path.splitext(output)[0]
+    elif config.get(MODEL_PATH_KEY) and "session.disable_model_compile" not in config:
+        # ModelCompiler always sets that entry. A session without it writes beside its source.
+        stem = f"{os.path.splitext(config[MODEL_PATH_KEY])[0]}_ctx"
+    else:
+        return None
+    return Path(f"{stem}_nxrt.bin").absolute()

@@ -1,0 +1,107 @@
+"""Turns a model's EPContext nodes back into partitions, with their stored code if it may be used."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from nxrt.abi.backend import MODEL_PATH_KEY
+from nxrt.compiled.archive import damaged
+from nxrt.compiled.nodes import Archives
+from nxrt.compiled.reader import StoredModel
+from nxrt.compiled.verdicts import Info, judge, user_ops
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph
+from nxrt.options import OptionError, Options
+from nxrt.runtime.partition import Part
+from nxrt.runtime.planner import Planned, Planner
+
+FAIL_ON_SUBOPTIMAL_KEY = "session.fail_on_suboptimal_compiled_model"
+
+
+class Loader:
+    """Opens and judges the archives behind `fused`: graphs that hold one EPContext node each."""
+
+    def __init__(self, fused: Sequence[Graph], config: Mapping[str, str]) -> None:
+        path = config.get(MODEL_PATH_KEY) or config.get("ep.context_file_path", "")
+        self._archives = Archives((graph.nodes[0] for graph in fused), path)
+        self.options: dict[str, str] = {}
+        """The options that shaped the stored code, as far as this release knows them."""
+        for model in self._archives.models:
+            _enforce(model.info, config.get(FAIL_ON_SUBOPTIMAL_KEY) == "1")
+            self.options |= _known_options(model)
+
+    def stored_level(self, fused: Graph, shaping: Mapping[str, str]) -> str | None:
+        """The CPU level of the node's code, if that code is valid here under these options."""
+        model = self._archives.behind(fused.nodes[0])
+        usable = Info.parse(model.info).usable_target
+        is_same = Options.parse(_known_options(model)) == Options.parse(shaping)
+        return usable.name if usable and is_same else None
+
+    def source(self, fused: Graph) -> Graph:
+        """The graph that the node stands for, less any outputs that ORT has optimised away."""
+        [node] = fused.nodes
+        graph = self._archives.behind(node).graph(_name_of(fused))
+        for ours, theirs in (graph.inputs, node.inputs), (graph.outputs, node.outputs):
+            dtypes = [fused.types[name].dtype if name else None for name in theirs]
+            if dtypes != [graph.types[name].dtype for name in ours]:
+                raise damaged(f"the inputs or outputs of {node.label} have been changed")
+        pairs = zip(graph.outputs, node.outputs, strict=True)
+        return dataclasses.replace(
+            graph, outputs=tuple(ours for ours, theirs in pairs if theirs in fused.outputs)
+        )
+
+    def rebuilt(self, fused: Graph, planner: Planner) -> Part:
+        """Uses none of the stored code."""
+        first = planner.plan_ahead()
+        planner.keep_constants()
+        return _part(fused, planner, first)
+
+    def restored(self, fused: Graph, planner: Planner) -> Part:
+        """Only for a planner whose target is the `stored_level`."""
+        [node] = fused.nodes
+        model = self._archives.behind(node)
+        executor, program = model.executor, model.restore(_name_of(fused), planner)
+        if (
+            planner.keeps_plans
+            or len(planner.graph.outputs) != len(node.outputs)
+            or user_ops(planner.graph)
+        ):
+            return _part(fused, planner, planner.plan_ahead(), executor)
+        return _part(fused, planner, Planned(program) if program else None, executor)
+
+
+def _known_options(model: StoredModel) -> dict[str, str]:
+    known = {}
+    for name, value in model.options.items():
+        with contextlib.suppress(OptionError):
+            Options.parse({name: value})
+            known[name] = value
+    return known
+
+
+def _name_of(fused: Graph) -> str:
+    return str(fused.nodes[0].attributes.get("partition_name"))
+
+
+def _part(
+    fused: Graph, planner: Planner, first: Planned | None, executor: Sequence[str] = ()
+) -> Part:
+    [node] = fused.nodes
+    outputs = [name for name in node.outputs if name and name in fused.outputs]
+    return Part(planner, first, node.reads, outputs, executor)
+
+
+def _enforce(info: str, must_be_optimal: bool) -> None:
+    """ORT's Python API never asks for the verdict."""
+    found = judge(info)
+    if found.verdict == "not_applicable":
+        raise damaged("its compatibility string is not nxrt's")
+    if found.verdict == "unsupported":
+        raise NxrtError(f"the compiled model is unsupported: {found.reason}")
+    if found.verdict != "optimal" and must_be_optimal:
+        raise NxrtError(
+            f"the compiled model is not optimal: {found.reason}. "
+            f"Compile it again on this machine with nxrt.compile, or unset {FAIL_ON_SUBOPTIMAL_KEY}"
+        )

@@ -1,0 +1,82 @@
+"""Finds the archive behind each of a model's EPContext nodes."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from nxrt.compiled.archive import damaged
+from nxrt.compiled.reader import StoredModel
+from nxrt.dtypes import Array
+from nxrt.errors import NxrtError
+from nxrt.graph import Initializer, Node
+
+
+class Archives:
+    """Those of one model, each opened once. `model_path` is empty if there is none."""
+
+    def __init__(self, nodes: Iterable[Node], model_path: str) -> None:
+        self._models: dict[object, StoredModel] = {}
+        for node in nodes:
+            identity, payload = (
+                node.attributes.get("notes"),
+                node.attributes.get("ep_cache_context"),
+            )
+            if identity in self._models or not node.attributes.get("main_context", 1):
+                continue
+            if not isinstance(payload, Initializer):
+                raise damaged(f"{node.label} has no ep_cache_context")
+            content = payload.read()
+            if not node.attributes.get("embed_mode", 1):
+                content = _map(_side_file(os.fsdecode(content.tobytes()), model_path))
+            model = self._models[identity] = StoredModel(content)
+            if model.identity != identity:
+                raise damaged(f"{node.label} and its data come from different compiles")
+
+    @property
+    def models(self) -> list[StoredModel]:
+        return list(self._models.values())
+
+    def behind(self, node: Node) -> StoredModel:
+        if (identity := node.attributes.get("notes")) not in self._models:
+            raise damaged(f"the node that holds the data of {node.label} is missing")
+        return self._models[identity]
+
+
+def _side_file(name: str, model_path: str) -> Path:
+    if not model_path:
+        raise NxrtError(
+            f"the compiled model keeps its data in {name!r:.200}, and was loaded from memory. "
+            "Load it by path, or give its path as the session config entry ep.context_file_path"
+        )
+    model, relative = Path(model_path), PurePath(name)
+    if "\0" not in name and not relative.is_absolute() and ".." not in relative.parts:
+        path = Path(os.path.realpath(model.parent / relative))
+        # A download cache may link the model and its side file into one other folder.
+        folders = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
+        if any(map(path.is_relative_to, folders)):
+            return path
+    raise NxrtError(
+        f"the compiled model's side file {name!r:.200} lies outside the model's folder. "
+        "Keep the two files together, under the names that they were compiled with"
+    )
+
+
+def _map(path: Path) -> Array:
+    """Read-only and shared, so that the workers on a machine hold its pages once."""
+    try:
+        if path.exists() and not path.is_file():
+            raise NxrtError(f"the compiled model's side file {path} is not a regular file")
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:
+                return np.empty(0, np.uint8)
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        raise NxrtError(
+            f"cannot read the compiled model's side file {path} ({error.strerror}). "
+            "Copy it along with the model"
+        ) from None

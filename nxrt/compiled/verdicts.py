@@ -1,0 +1,146 @@
+"""The compatibility string of a compiled model, and what it means on this machine."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import quote, unquote
+
+from nxrt import target
+from nxrt._version import VERSION
+from nxrt.compiled.archive import FORMAT, newer_format
+from nxrt.errors import Decline, NxrtError
+from nxrt.graph import Graph
+from nxrt.runtime import sources
+
+PREFIX = "nxrt;"
+
+Verdict = Literal["optimal", "prefer_recompilation", "unsupported", "not_applicable"]
+
+
+@dataclass(frozen=True)
+class Compatibility:
+    """Whether a compiled model suits this machine."""
+
+    verdict: Verdict
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.verdict.replace('_', ' ')}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Info:
+    release: str
+    cpu: str
+    code: str
+    """The digest of everything that the stored code depends on."""
+    needs: tuple[str, ...] = ()
+    """The ops, as `domain::type`, whose code is not nxrt's own."""
+
+    def __str__(self) -> str:
+        needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
+        fields = f"release={self.release};cpu={self.cpu};code={self.code};needs={needs}"
+        return f"{PREFIX}format={FORMAT};{fields}"
+
+    @classmethod
+    def parse(cls, text: str) -> Info:
+        """A later release may add fields, which are ignored. The error is the cause and remedy."""
+        fields = dict(field.partition("=")[::2] for field in text.split(";")[1:])
+        is_numbered = re.fullmatch(r"[1-9][0-9]{0,8}", fields.get("format", ""))
+        if is_numbered and int(fields["format"]) > FORMAT:
+            raise NxrtError(newer_format(int(fields["format"])))
+        if not is_numbered or not fields.keys() >= {"release", "cpu", "code", "needs"}:
+            raise NxrtError("its compatibility string is damaged. Compile the source model again")
+        names = filter(None, fields["needs"].split(","))
+        needs = tuple(unquote(name, errors="surrogateescape") for name in names)
+        return cls(fields["release"], fields["cpu"], fields["code"], needs)
+
+    @classmethod
+    def here(cls, cpu: target.Target, needs: Iterable[str]) -> Info:
+        return cls(VERSION, cpu.name, code_digest(), tuple(sorted(set(needs))))
+
+    @property
+    def usable_target(self) -> target.Target | None:
+        """What the stored code was built for, if it may run in this process."""
+        levels = {level.name: level for level in executable_levels()}
+        return levels.get(self.cpu) if self.code == code_digest() else None
+
+
+def code_digest() -> str:
+    """Guard pages change what a program does, so they count too."""
+    return sources.package_digest(os.environ.get("NXRT_GUARD_PAGES", ""))[:32]
+
+
+def executable_levels() -> list[target.Target]:
+    """Best first, and none above the one that `NXRT_CPU` names."""
+    best, levels = target.host(), target.runnable()
+    return [best, *levels[[level.name for level in levels].index(best.name) + 1 :]]
+
+
+def user_ops(graph: Graph) -> set[str]:
+    """The ops in the graph that are now defined outside nxrt."""
+    if "nxrt.ops.registry" not in sys.modules:
+        return set()
+    from nxrt.ops import registry
+
+    found, nodes = set(), (node for each in graph.all_graphs() for node in each.nodes)
+    for node in {(node.domain, node.op_type, node.version): node for node in nodes}.values():
+        try:
+            if not _is_built_in(registry.find(node).function):
+                found.add(f"{node.domain}::{node.op_type}")
+        except Decline:
+            continue
+    return found
+
+
+def _is_built_in(function: object) -> bool:
+    function = getattr(function, "func", function)  # A partial names no module of its own.
+    return function.__module__.startswith("nxrt.ops.")
+
+
+def _is_defined(need: str) -> bool:
+    from nxrt.ops import registry
+
+    domain, _, op_type = need.rpartition("::")
+    return not all(_is_built_in(op.function) for op in registry.OPS.get((domain, op_type), []))
+
+
+def _names(needs: Iterable[str]) -> str:
+    return ", ".join(need.removeprefix("::") for need in needs)
+
+
+def judge(text: str) -> Compatibility:
+    if not text.startswith(PREFIX):
+        return Compatibility("not_applicable", "it was not compiled by nxrt")
+    try:
+        info, best = Info.parse(text), target.host()
+    except NxrtError as error:
+        return Compatibility("unsupported", str(error))
+    if missing := [need for need in info.needs if not _is_defined(need)]:
+        return Compatibility(
+            "unsupported",
+            f"it needs user-defined code for {_names(missing)}, which this process lacks. "
+            "Import the module or load the plugin that defines it before creating the session",
+        )
+    if drawback := _drawback(info, best):
+        return Compatibility("prefer_recompilation", drawback)
+    return Compatibility("optimal", f"it loads as it is, with code for {info.cpu}")
+
+
+def _drawback(info: Info, best: target.Target) -> str | None:
+    again = "so it is compiled again at each load"
+    if info.code != code_digest():
+        maker = "another build of nxrt" if info.release == VERSION else f"nxrt {info.release}"
+        return f"it holds code from {maker} and this is {VERSION}, {again}"
+    if info.usable_target is None:
+        return f"it holds code for {info.cpu}, which cannot run on {best.name}, {again}"
+    if info.cpu != best.name:
+        return f"it holds code for {info.cpu}, and code for {best.name} would be faster here"
+    if info.needs:
+        return f"the user-defined code for {_names(info.needs)} is compiled at each load"
+    return None

@@ -1,0 +1,118 @@
+"""Writes partitions into an archive: their source for every release, their code for this one."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from nxrt.compiled import objects
+from nxrt.compiled.archive import Span, Writer, to_json
+from nxrt.compiled.constants import ConstantWriter
+from nxrt.compiled.graphs import write_graph
+from nxrt.compiled.verdicts import Info, user_ops
+from nxrt.compiler.steps import Kernel
+from nxrt.compiler.weights import Packed
+from nxrt.dtypes import Array
+from nxrt.graph import Initializer
+from nxrt.primitives.tensor import Tensor, walk
+from nxrt.runtime import cache
+from nxrt.runtime.executable import Program
+from nxrt.runtime.partition import executor_kernels
+from nxrt.runtime.planner import Planner
+from nxrt.target import Target
+
+_SMALL_BYTES = 16 << 10
+"""A derived weight up to this size is stored. A larger one is derived again at load."""
+
+
+class ModelWriter:
+    def __init__(self, file: BinaryIO, target: Target) -> None:
+        self._archive, self._target = Writer(file), target
+        self._constants = ConstantWriter(self._archive)
+        self._partitions: dict[str, dict[str, Any]] = {}
+        self._kernels: dict[str, Kernel] = {}
+        self._needs: set[str] = set()
+
+    def add(self, name: str, planner: Planner, program: Program | None) -> None:
+        holders = planner.weights.holders
+        graph = write_graph(
+            planner.graph, lambda each: self._constants.add(each, holders.get(each))
+        )
+        entries = planner.weights.entries
+        code = {"weights": [self._weight(key, entries[key]) for key in entries], "program": None}
+        needs = user_ops(planner.graph)
+        if program is not None:
+            kernels = [each for each in program.kernels.values() if isinstance(each, Kernel)]
+            storable = [self._symbol(each) for each in kernels if cache.is_storable(each)]
+            if not needs and len(storable) == len(kernels):
+                code["program"] = self._program(program, [each.array for each in entries.values()])
+        self._needs |= needs
+        self._partitions[name] = {"graph": graph, "code": self._archive.add(to_json(code))}
+
+    def finish(self, options: Mapping[str, str]) -> tuple[str, Info]:
+        """Compiles the kernels. Gives the archive's identity, and its compatibility string."""
+        executor = [self._symbol(kernel) for kernel in executor_kernels()]
+        codes = cache.object_codes(self._kernels, self._target)
+        kernels = {symbol: self._archive.add(codes[symbol]) for symbol in self._kernels}
+        info = Info.here(self._target, self._needs)
+        index = {
+            "info": str(info),
+            "options": dict(options),
+            "constants": self._constants.entries,
+            "partitions": self._partitions,
+            "code": self._archive.add(to_json({"kernels": kernels, "executor": executor})),
+        }
+        return self._archive.finish(index), info
+
+    def _symbol(self, kernel: Kernel) -> str:
+        symbol = cache.symbol_of(kernel, self._target)
+        self._kernels[symbol] = kernel
+        return symbol
+
+    def _weight(self, key: object, packed: Packed) -> dict[str, Any]:
+        entry = {"key": objects.encode(key, lambda _: None)}
+        array, span = packed.array, self._archive.find(packed.array)
+        if span is None and array.nbytes > _SMALL_BYTES and packed.tensor is not None:
+            with contextlib.suppress(objects.Unstorable):
+                return entry | {"recipe": self._recipe(packed.tensor)}
+        return entry | {"array": _described(array, span or self._archive.add(array))}
+
+    def _recipe(self, root: Tensor) -> list[Any]:
+        """The tensors that `root` is computed from, each naming its inputs by position."""
+        positions = {tensor: position for position, tensor in enumerate(walk([root]))}
+
+        def special(value: object) -> Any:
+            if isinstance(value, Initializer):
+                return {"constant": self._constants.add(value)}
+            if isinstance(value, Tensor) and value in positions:
+                return {"tensor": positions[value]}
+            return None
+
+        return [objects.encode(dataclasses.replace(x, origin=None), special) for x in positions]
+
+    def _program(self, program: Program, weights: list[Array]) -> Any:
+        starts = sorted((each.ctypes.data, n) for n, each in enumerate(weights) if each.size)
+
+        def special(value: object) -> Any:
+            if isinstance(value, Kernel):
+                return {"kernel": self._symbol(value)}
+            if not isinstance(value, np.ndarray):
+                return None
+            if position := bisect.bisect(starts, (value.ctypes.data, len(weights))):
+                start, number = starts[position - 1]
+                if (offset := value.ctypes.data - start) < weights[number].nbytes:
+                    return {"weight": [number, offset, value.dtype.str, value.shape, value.strides]}
+            if not value.flags.c_contiguous:
+                raise objects.Unstorable("a strided array")
+            return {"array": _described(value, self._archive.add(value))}
+
+        return objects.encode(program, special)
+
+
+def _described(array: Array, span: Span) -> list[Any]:
+    return [span, array.dtype.str, array.shape]
