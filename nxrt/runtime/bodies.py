@@ -27,6 +27,10 @@ class _Deferred:
     def state(self) -> int:
         return self._build().state
 
+    @property
+    def hooks(self) -> dict[str, int]:
+        return getattr(self._build(), "hooks", {})
+
 
 def _copied(constant: Initializer) -> Initializer:
     values = constant.read().copy()

@@ -143,7 +143,8 @@ def test_an_unknown_guard_side_is_an_error(monkeypatch):
 
 @pytest.mark.slow
 def test_a_tensor_of_over_two_to_the_31_elements():
-    model = parse("""g (uint8[N, M] x, int64[2] rows) => (uint8[N, M] y, uint8[2, M] picked, uint8 top)
+    model = parse("""g (uint8[N, M] x, int64[2] rows)
+        => (uint8[N, M] y, uint8[2, M] picked, uint8 top)
         { y = Add(x, x) picked = Gather(y, rows) top = ReduceMax<keepdims = 0>(x) }""")
     x = np.zeros((2**15 + 1, 2**16 + 3), np.uint8)  # Untouched pages take no memory.
     x[0, 1], x[2**15, 7], x[-1, -1] = 1, 2, 3
