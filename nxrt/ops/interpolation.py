@@ -14,13 +14,13 @@ RADIUS = {"linear": 1, "cubic": 2}
 
 
 def filter_weight(mode: str, offset: Tensor, cubic_a: float = -0.75) -> Tensor:
-    """The weight of a sample that lies `offset` from the wanted point."""
+    """The weight of a sample that lies `offset` from the wanted point. NaN weighs nothing."""
     x, a = abs(offset), cubic_a
     if mode == "linear":
-        return p.maximum(1 - x, 0)
+        return p.apply("larger", 0, 1 - x)
     near = ((a + 2) * x - (a + 3)) * x * x + 1
     far = a * (x - 1) * (x - 2) * (x - 2)
-    return p.where(x >= 2, 0, p.where(x > 1, far, near))
+    return p.where(x < 2, p.where(x > 1, far, near), 0)
 
 
 def clamped_index(position: Tensor, length: Dim) -> Tensor:

@@ -8,6 +8,7 @@ work is spent on the zeros that a textbook transposed convolution inserts.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape, product
 from nxrt.shape.guards import pin
 from nxrt.shape.window import Window, slide, unslide
+
+_FEW_FILTERS = 16
+"""Fewer leave a product's vectors partly empty."""
+_MAX_APART = 4
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,11 @@ class _Phases:
 class _Axis:
     """One spatial axis, cut into groups of `stride` outputs."""
 
-    def __init__(self, window: Window, length: Dim) -> None:
+    def __init__(self, window: Window, length: Dim, apart: bool = False) -> None:
         self.length, self.stride = length, window.stride
         common = math.gcd(window.stride, window.dilation)
         self.tap_step, self.input_step = window.stride // common, window.dilation // common
-        self.phases = _phases(window)
+        self.phases = _phases(window, apart)
         self.lag = max(run.lag for run in self.phases)
         first = window.before // window.stride
         self.skipped = window.before - first * window.stride
@@ -53,7 +58,7 @@ class _Axis:
         """How to pad the input, so that it holds `lag + groups` elements."""
 
 
-def _phases(window: Window) -> list[_Phases]:
+def _phases(window: Window, apart: bool) -> list[_Phases]:
     taps: list[list[int]] = [[] for _ in range(window.stride)]
     for tap in range(window.size):
         taps[tap * window.dilation % window.stride].append(tap)
@@ -63,6 +68,7 @@ def _phases(window: Window) -> list[_Phases]:
         new = _Phases(1, len(own), last, last * window.dilation // window.stride)
         if (
             runs
+            and not apart
             and ((run := runs[-1]).taps, run.lag) == (new.taps, new.lag)
             and (not own or last == run.last_tap + run.count)
         ):
@@ -130,6 +136,60 @@ def _convolve_phases(
     return p.reshape(y, (*y.shape[:-2], groups * outputs))
 
 
+def _by_phases(x: Tensor, weights: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
+    channels = weights.shape[0] * weights.shape[2]
+    # The phases of the last axis lie side by side in memory. Those of the others would have to be
+    # copied into place, unless each is a convolution of its own.
+    apart = (
+        weights.shape[0] == 1
+        and pin(channels) * windows[-1].stride >= _FEW_FILTERS
+        and math.prod(w.stride for w in windows[:-1]) <= _MAX_APART
+    )
+    axes = [
+        _Axis(window, length, apart and d < len(windows))
+        for d, (window, length) in enumerate(zip(windows, lengths, strict=True), 1)
+    ]
+    margins = (0, 0), *(axis.margins for axis in axes), (0, 0)
+    padded = p.pad_or_crop(p.move_axis(x, 1, -1), margins, dense=True)
+    block = functools.partial(_convolve_phases, padded, weights, axes)
+    return p.move_axis(_interleave(axes, x.shape[:1], (channels,), x.dtype, block), -1, 1)
+
+
+def _add_phases(padded: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases]) -> Tensor:
+    """One block of `_interleave`, from `[batch, channels, *kernel, *positions]`."""
+    rank, pairs = len(axes), list(zip(axes, runs, strict=True))
+    taps = range(2 + 2 * rank, 2 + 3 * rank)
+    space = (size for axis, run in pairs for size in (axis.groups, run.count))
+    terms = p.view(
+        padded,
+        (*padded.shape[:2], *space, *(run.taps for run in runs)),
+        [
+            *({0: 1}, {1: 1}),
+            *({3 + 2 * d: 1, taps[d]: -axis.tap_step} for d, axis in enumerate(axes)),
+            *({2 + 2 * d: 1, taps[d]: axis.input_step} for d, axis in enumerate(axes)),
+        ],
+        (0, 0, *(run.last_tap for run in runs), *(axis.lag - run.lag for axis, run in pairs)),
+    )
+    return p.reduce("maximum" if padded.dtype is DType.bool_ else "add", terms, taps, keep=False)
+
+
+def _add_patches(patches: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
+    """From `[batch, channels, *kernel, *positions]` to `[batch, channels, *lengths]`."""
+    axes = list(map(_Axis, windows, lengths))
+    margins = *((0, 0),) * (2 + len(axes)), *(axis.margins for axis in axes)
+    block = functools.partial(_add_phases, p.pad_or_crop(patches, margins), axes)
+    return _interleave(axes, patches.shape[:2], (), patches.dtype, block)
+
+
+def _by_patches(x: Tensor, weights: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
+    """With the positions as its columns, the product fills the vectors however few the filters."""
+    (groups, inputs, outputs, *sizes), batch, counts = weights.shape, x.shape[0], x.shape[2:]
+    filters = p.move_axis(p.reshape(weights, (groups, inputs, outputs * product(sizes))), 1, 2)
+    patches = p.matmul(filters, p.reshape(x, (batch, groups, inputs, product(counts))))
+    patches = p.reshape(patches, (batch, groups * outputs, *sizes, *counts))
+    return _add_patches(patches, windows, lengths)
+
+
 @op()
 def ConvTranspose(
     x: Tensor,
@@ -153,40 +213,14 @@ def ConvTranspose(
     windows, lengths = unslide(
         x.shape[2:], sizes, strides, dilations, pads, auto_pad, output_padding, wanted
     )
-    axes = list(map(_Axis, windows, lengths))
     wide = x.dtype.compute
     weights = p.cast(p.with_shape(weights, (inputs, outputs, *sizes), "W"), wide)
     weights = p.reshape(weights, (group, inputs // group, outputs, *sizes))
     image = p.cast(p.with_shape(x, (x.shape[0], inputs, *x.shape[2:]), "the input"), wide)
-    margins = (0, 0), *(axis.margins for axis in axes), (0, 0)
-    padded = p.pad_or_crop(p.move_axis(image, 1, -1), margins, dense=True)
-    y = _interleave(
-        axes,
-        x.shape[:1],
-        (group * outputs,),
-        wide,
-        lambda runs: _convolve_phases(padded, weights, axes, runs),
-    )
-    y = with_bias(p.move_axis(y, -1, 1), None if bias is None else p.cast(bias, wide))
+    is_narrow = outputs * math.prod(w.stride for w in windows) < min(_FEW_FILTERS, inputs // group)
+    y = (_by_patches if is_narrow else _by_phases)(image, weights, windows, lengths)
+    y = with_bias(y, None if bias is None else p.cast(bias, wide))
     return p.cast(y, x.dtype)
-
-
-def _add_phases(padded: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases]) -> Tensor:
-    """One block of `_interleave`, from `[batch, channels, *kernel, *positions]`."""
-    rank, pairs = len(axes), list(zip(axes, runs, strict=True))
-    taps = range(2 + 2 * rank, 2 + 3 * rank)
-    space = (size for axis, run in pairs for size in (axis.groups, run.count))
-    terms = p.view(
-        padded,
-        (*padded.shape[:2], *space, *(run.taps for run in runs)),
-        [
-            *({0: 1}, {1: 1}),
-            *({3 + 2 * d: 1, taps[d]: -axis.tap_step} for d, axis in enumerate(axes)),
-            *({2 + 2 * d: 1, taps[d]: axis.input_step} for d, axis in enumerate(axes)),
-        ],
-        (0, 0, *(run.last_tap for run in runs), *(axis.lag - run.lag for axis, run in pairs)),
-    )
-    return p.reduce("maximum" if padded.dtype is DType.bool_ else "add", terms, taps, keep=False)
 
 
 @op()
@@ -205,10 +239,5 @@ def Col2Im(
     windows = slide(lengths, sizes, strides, dilations, pads)
     counts, leading = [w.count for w in windows], (x.shape[0], x.shape[1] // product(sizes))
     x = p.with_shape(x, (leading[0], leading[1] * product(sizes), product(counts)), "the input")
-    axes = list(map(_Axis, windows, lengths))
-    margins = *((0, 0),) * (2 + len(axes)), *(axis.margins for axis in axes)
-    padded = p.pad_or_crop(
-        p.reshape(p.cast(x, x.dtype.compute), (*leading, *sizes, *counts)), margins
-    )
-    y = _interleave(axes, leading, (), padded.dtype, lambda runs: _add_phases(padded, axes, runs))
-    return p.cast(y, x.dtype)
+    patches = p.reshape(p.cast(x, x.dtype.compute), (*leading, *sizes, *counts))
+    return p.cast(_add_patches(patches, windows, lengths), x.dtype)

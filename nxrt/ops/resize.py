@@ -28,6 +28,8 @@ _CROP = "tf_crop_and_resize"
 _CENTRED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 _TRANSFORMS = *_CENTRED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", _CROP
 _ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
+_TIE = 1e-6
+"""As in ORT, a coordinate this near to a half counts as one."""
 
 
 @dataclass(frozen=True)
@@ -145,8 +147,8 @@ def _nearest_index(axis: _Axis, method: _Method) -> Tensor:
         rounding = "ceil" if pin(axis.scale[0]) < pin(axis.scale[1]) else "floor"
     whole = p.apply("ceil" if rounding == "ceil" else "floor", at)
     if rounding.startswith("round"):
-        is_up = at - whole > 0.5 if rounding == "round_prefer_floor" else at - whole >= 0.5
-        whole = p.where(is_up, whole + 1, whole)
+        half = 0.5 + _TIE if rounding == "round_prefer_floor" else 0.5 - _TIE
+        whole = p.where(at - whole >= half, whole + 1, whole)
     return buffered(clamped_index(whole, axis.old), dense_axes=1)
 
 
