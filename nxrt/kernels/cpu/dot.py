@@ -39,6 +39,12 @@ def _instruction(name: str, like: Value, *operands: Value) -> Value:
     return like.holding(call_llvm(like.builder, name, [], like.llvm.type, arguments))
 
 
+def _pinned(total: Value) -> Value:
+    """Hides where a sum came from. LLVM would regroup integer sums until they spill."""
+    signature = ir.FunctionType(total.llvm.type, [total.llvm.type])
+    return total.holding(total.builder.asm(signature, "", "=v,0", [total.llvm], side_effect=True))
+
+
 @dataclass(frozen=True)
 class Dot:
     """Multiplies `a` by a panel of `b`. Narrow types go `group` at a time, in 32-bit words."""
@@ -78,7 +84,7 @@ class Dot:
         if self.a is DType.int16 and "sse3" in features:
             operands = (_as_lanes(x, DType.int16) for x in (factor, columns))
             name = _PAIR_INSTRUCTIONS[self.target.vector_bytes]
-            return total + _instruction(f"x86.{name}", total, *operands)
+            return _pinned(total + _instruction(f"x86.{name}", total, *operands))
         b = DType.int16 if self.a is DType.int16 else self.b
         for position in range(self.group):
             total += _part(factor, self.a, position) * _part(columns, b, position)
