@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from nxrt.abi.backend import Compiled
 from nxrt.abi.gpu.backend import SELECTED_KEY
 from nxrt.compiler.cuda import support
-from nxrt.compiler.partition import find_claims
 from nxrt.graph import Graph
 from nxrt.options import OptionError, Options
 from nxrt.provider import Provider
@@ -29,10 +28,7 @@ class CudaProvider(Provider):
         self.cuda_partitions: list[CudaPartition] = []
 
     def claim(self, graph: Graph) -> list[list[int]]:
-        usual = self.refusal
-        claims = find_claims(graph, True)
-        nodes = (node for partition in claims.partitions for node in partition)
-        reasons = {node: support.refusal(claims.values, node) for node in nodes}
+        usual, reasons = self.refusal, support.refusals(graph)
         self.refusal = lambda node: usual(node) or reasons.get(node)
         try:
             return super().claim(graph)

@@ -101,11 +101,11 @@ class Launcher:
             return self._elements(store, loops, 1 if folds else _EACH)
         rest = [loop for loop in loops if loop not in rows]
         writer = Writer([_count(rows)], self.errors)
-        with writer.function("run_row", {"row": rows}, "lane", "is_live", "slots", lanes=lanes):
-            with writer.loop(rest, shared=True):
-                writer.store(
-                    store.buffer, store.position, writer.stored_form(store.value), "is_live"
-                )
+        with (
+            writer.function("run_row", {"row": rows}, "lane", "is_live", "slots", lanes=lanes),
+            writer.loop(rest, shared=True),
+        ):
+            writer.store(store.buffer, store.position, writer.stored_form(store.value), "is_live")
         blocks = ceil_divide(_count(rows), self._threads // lanes) * dim.minimum(_count(rest), 1)
         return self._launch("loops:rows", writer, blocks, lanes=lanes)
 
@@ -114,15 +114,13 @@ class Launcher:
         if not folds:
             return 1
         fold = max(folds, key=lambda fold: typical(_count(fold.over)))
-        length = typical(_count(fold.over))
-        if length <= min(_SHORT_FOLD, self._warp) and typical(_count(loops)) <= length * typical(
-            _count(rows)
-        ):
+        length, row_count, total = (typical(_count(part)) for part in (fold.over, rows, loops))
+        if length <= min(_SHORT_FOLD, self._warp) and total <= length * row_count:
             return 1
         row_axes = [axis for loop in rows for axis in loop.axes]
-        if rows == loops and _runs_along(main_read(fold.operands[0]), row_axes, fold.over):
-            if length <= 2 * self._warp or typical(_count(rows)) >= _MANY_ROWS:
-                return 1
+        runs_down = rows == loops and _runs_along(main_read(fold.operands[0]), row_axes, fold.over)
+        if runs_down and (length <= 2 * self._warp or row_count >= _MANY_ROWS):
+            return 1
         return self._warp if length <= self._warp**2 else self._threads
 
     def _elements(self, store: Store, loops: list[Loop], each: int) -> Launch:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nxrt.graph import Node
+from nxrt.compiler.partition import find_claims
+from nxrt.graph import Graph, Node
 from nxrt.primitives import tensor as t
 from nxrt.primitives.operations import OPERATIONS
 from nxrt.primitives.tensor import Tensor, walk
@@ -18,15 +19,23 @@ _PRIMITIVES = {
 
 def _obstacle(x: Tensor) -> str | None:
     if type(x) not in _PRIMITIVES:
-        is_kernel = type(x) is t.Call
-        return f"{'its kernel is written' if is_kernel else 'it is implemented'} for the CPU alone"
+        return "its kernel is written for the CPU alone"
     if isinstance(x, t.Map) and x.op not in OPERATIONS:
         return "its function is compiled for the CPU alone"
     return None
 
 
-def refusal(values: Mapping[str, Tensor], node: Node) -> str | None:
-    """For a node that the CPU provider would claim. `values` are the graph's lowered values."""
+def refusals(graph: Graph) -> dict[Node, str | None]:
+    """Why the GPU cannot run a node, where that is not just because it does not lower."""
+    claims = find_claims(graph, True)
+    reasons = {node: _refusal(claims.values, node) for part in claims.partitions for node in part}
+    for node in graph.nodes:
+        if any(isinstance(value, Graph) for value in node.attributes.values()):
+            reasons[node] = "it has no CUDA form: ORT runs control flow, and the GPU its bodies"
+    return reasons
+
+
+def _refusal(values: Mapping[str, Tensor], node: Node) -> str | None:
     results = [values.get(name) for name in node.outputs if name]
     read = [values.get(name) for name in node.reads]
     if any(x is None or (isinstance(x, t.Input) and x not in read) for x in results):

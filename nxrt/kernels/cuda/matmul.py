@@ -41,7 +41,7 @@ def tiled(
     """A square of threads keeps `each` by `each` sums apiece, over slabs in shared memory."""
     left, right, finish = generated.left, generated.right, generated.finish
     kind, side = dtype.storage.type, math.isqrt(threads)
-    tile = side * each
+    tile, count = side * each, each * each
     slab_shape = side, tile + 1  # The odd length spreads a column over the memory banks.
 
     def kernel(arguments: Any) -> None:
@@ -84,11 +84,11 @@ def tiled(
             cuda.syncthreads()
 
         # A long `finish` is not unrolled. Indexing `sums` from it would cost them their registers.
-        results = cuda.local.array(each * each, kind)
+        results = cuda.local.array(count, kind)
         for i in range(each):
             for j in range(each):
                 results[i * each + j] = sums[i, j]
-        for i in range(each * each):
+        for i in range(count):
             at_row, at_column = top + row + i // each * side, start + column + i % each * side
             if at_row < rows and at_column < columns:
                 finish(arguments, batch, at_row, at_column, results[i])

@@ -1,0 +1,291 @@
+"""Stands in for NVIDIA's driver, under the prototypes and constants of the real cuda.h.
+
+It is as strict as the documentation allows. Work waits in its stream until something synchronises
+with it, device addresses cannot be read on the host, and each call needs the right context.
+"""
+
+import ctypes
+import itertools
+import re
+import threading
+import traceback
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from cuda.pathfinder import find_nvidia_header_directory
+
+from nxrt.runtime.cuda import binaries, driver
+from tests.cuda.mock import ptx
+
+_HEADER = Path(find_nvidia_header_directory("cudart"), "cuda.h").read_text()
+_CONSTANTS = {
+    name: int(value, 0) for name, value in re.findall(r"\n\s+(CU\w+)\s*= (0x\w+|\d+)\b", _HEADER)
+}
+_SCALARS = {"int": ctypes.c_int, "unsigned": ctypes.c_uint, "size_t": ctypes.c_size_t}
+_SCALARS |= dict.fromkeys(("CUdevice", "CUresult", "CUdevice_attribute"), ctypes.c_int)
+_GLOBAL = 1 << 60
+_FAULTS = {1: "ILLEGAL_ADDRESS", 2: "MISALIGNED_ADDRESS", 3: "LAUNCH_FAILED"}
+
+
+class Failure(Exception):
+    """Its argument is the name of a CUresult, without the prefix."""
+
+
+def _require(condition, error):
+    if not condition:
+        raise Failure(error)
+
+
+def _prototype(symbol):
+    """The name in C source of an exported symbol, and its type."""
+    name = symbol.removesuffix("_v2")
+    renamed = re.search(rf"#define {name}\s+(?:__CUDA_API_PT\w+\()?(\w+)", _HEADER)
+    assert symbol == (renamed[1] if renamed else name), f"cuda.h has no {symbol}"
+    parameters = re.search(rf"CUresult CUDAAPI {name}\(([^)]*)\)", _HEADER)[1].split(",")
+    kinds = (
+        ctypes.c_uint64 if "*" in text else _SCALARS.get(text.split()[0], ctypes.c_uint64)
+        for text in parameters
+    )
+    return name, ctypes.CFUNCTYPE(ctypes.c_int, *kinds)
+
+
+def _put(address, value, kind=ctypes.c_uint64):
+    kind.from_address(address).value = value
+
+
+@dataclass(eq=False)
+class Gpu:
+    capability: tuple = (9, 0)
+    capacity: int = 4 << 30
+    blocks: dict = field(default_factory=dict)
+    default_stream: deque = field(default_factory=deque)
+    is_retained: bool = False
+    fault: str = ""
+    """A fault in a kernel fails every later call."""
+
+
+class MockDriver:
+    def __init__(self, gpus, version=12040):
+        self.gpus, self.version = gpus, version
+        self.calls, self.mistakes = Counter(), []
+        self.failing = {}
+        """The error that a function is to give."""
+        self.copies = []
+        """The function, size and stream of each."""
+        self.objects = {}
+        self.modules = []
+        self._handles = itertools.count(0x7F00_0000_1000, 8)
+        self._threads, self._lock = threading.local(), threading.RLock()
+        self._kept = []
+
+    def install(self):
+        """Also has each cubin replaced by its PTX, once it has assembled."""
+        driver.open_library = lambda: self
+        toolchain = binaries._toolchain()
+        binaries._toolchain = lambda: [*toolchain, "ptx for a mock"]
+        from nxrt.kernels.cuda import build
+
+        assemble = build.assemble
+
+        def checked_ptx(text, capability):
+            assert assemble(text, capability).startswith(b"\x7fELF")
+            return text.encode()
+
+        build.assemble = checked_ptx
+        return self
+
+    def __getitem__(self, symbol):
+        name, prototype = _prototype(symbol)
+
+        def call(*arguments):
+            try:
+                with self._lock:
+                    self.calls[name] += 1
+                    _require(name not in self.failing, self.failing.get(name))
+                    getattr(self, name)(*arguments)
+            except Failure as failure:
+                if name not in self.failing and "INVALID" in failure.args[0]:
+                    self.mistakes.append(f"{name}: {failure}")
+                return _CONSTANTS[f"CUDA_ERROR_{failure}"]
+            except Exception:
+                self.mistakes.append(traceback.format_exc())
+                traceback.print_exc()
+                return _CONSTANTS["CUDA_ERROR_UNKNOWN"]
+            return 0
+
+        self._kept.append(callback := prototype(call))
+        function = ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.cast(callback, ctypes.c_void_p).value)
+        function.__name__ = symbol
+        return function
+
+    @property
+    def contexts(self):
+        return vars(self._threads).setdefault("stack", [])
+
+    @property
+    def _gpu(self):
+        _require(self.contexts, "INVALID_CONTEXT")
+        gpu = self.contexts[-1]
+        _require(not gpu.fault, gpu.fault)
+        return gpu
+
+    def _new(self, out, kind, **parts):
+        handle = next(self._handles)
+        self.objects[handle] = SimpleNamespace(
+            kind=kind, gpu=parts.pop("gpu", None) or self._gpu, **parts
+        )
+        _put(out, handle)
+
+    def _object(self, handle, kind, anywhere=False):
+        item = self.objects.get(handle)
+        _require(
+            item and item.kind == kind and (anywhere or item.gpu is self._gpu), "INVALID_HANDLE"
+        )
+        return item
+
+    def _queue(self, stream):
+        return self._object(stream, "stream").queue if stream else self._gpu.default_stream
+
+    def _bytes(self, gpu, address, size):
+        for start, block in gpu.blocks.items():
+            if start <= address <= start + block.size - size:
+                return block[address - start :][:size]
+        raise Failure("INVALID_VALUE")
+
+    def cuInit(self, flags):
+        _require(self.gpus, "NO_DEVICE")
+
+    def cuDriverGetVersion(self, out):
+        _put(out, self.version, ctypes.c_int)
+
+    def cuGetErrorName(self, code, out):
+        [name] = (x for x, value in _CONSTANTS.items() if value == code and "CUDA_ERROR" in x)
+        self._kept.append(text := ctypes.create_string_buffer(name.encode()))
+        _put(out, ctypes.addressof(text))
+
+    def cuDeviceGetCount(self, out):
+        _require(self.calls["cuInit"], "NOT_INITIALIZED")
+        _put(out, len(self.gpus), ctypes.c_int)
+
+    def cuDeviceGet(self, out, ordinal):
+        _put(out, ordinal, ctypes.c_int)
+
+    def cuDeviceGetName(self, out, room, device):
+        (ctypes.c_char * room).from_address(out).value = b"Mock GPU %d" % device
+
+    def cuDeviceGetPCIBusId(self, out, room, device):
+        (ctypes.c_char * room).from_address(out).value = b"0000:F%d:00.0" % device
+
+    def cuDeviceGetAttribute(self, out, attribute, device):
+        names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
+        values = dict(zip(map(_CONSTANTS.get, names), self.gpus[device].capability, strict=True))
+        _put(out, values[attribute], ctypes.c_int)
+
+    def cuDevicePrimaryCtxRetain(self, out, device):
+        self.gpus[device].is_retained = True
+        self._new(out, "context", gpu=self.gpus[device])
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(self._object(context, "context", anywhere=True).gpu)
+
+    def cuCtxPopCurrent(self, out):
+        _require(self.contexts, "INVALID_CONTEXT")
+        self.contexts.pop()
+
+    def cuMemAlloc(self, out, size):
+        gpu = self._gpu
+        _require(size, "INVALID_VALUE")
+        _require(size + sum(x.size for x in gpu.blocks.values()) <= gpu.capacity, "OUT_OF_MEMORY")
+        room = np.full(size + 256, 0xFF, np.uint8)
+        block = room[-room.ctypes.data % 256 :][:size]
+        gpu.blocks[_GLOBAL + block.ctypes.data] = block
+        _put(out, _GLOBAL + block.ctypes.data)
+
+    def cuMemFree(self, address):
+        _require(self._gpu.blocks.pop(address, None) is not None, "INVALID_VALUE")
+
+    def _copy(self, name, to, source, stream):
+        self.copies.append((name, to.size, stream))
+        self._queue(stream).append(lambda: np.copyto(to, source))
+
+    def cuMemcpyHtoDAsync(self, to, source, size, stream):
+        self._copy("upload", self._bytes(self._gpu, to, size), _host(source, size), stream)
+
+    def cuMemcpyDtoHAsync(self, to, source, size, stream):
+        self._copy("download", _host(to, size), self._bytes(self._gpu, source, size), stream)
+
+    def cuMemcpyDtoDAsync(self, to, source, size, stream):
+        self._copy("within", *(self._bytes(self._gpu, x, size) for x in (to, source)), stream)
+
+    def cuStreamCreate(self, out, flags):
+        assert flags == _CONSTANTS["CU_STREAM_DEFAULT"]
+        self._new(out, "stream", queue=deque())
+
+    def cuStreamDestroy(self, stream):
+        _drain(self._queue(stream))
+        del self.objects[stream]
+
+    def cuStreamSynchronize(self, stream):
+        _drain(self._queue(stream))
+
+    def cuEventCreate(self, out, flags):
+        assert flags == _CONSTANTS["CU_EVENT_DISABLE_TIMING"]
+        self._new(out, "event", queue=deque())
+
+    def cuEventDestroy(self, event):
+        self._object(event, "event")
+        del self.objects[event]
+
+    def cuEventRecord(self, event, stream):
+        self._object(event, "event").queue = self._queue(stream)
+
+    def cuEventSynchronize(self, event):
+        _drain(self._object(event, "event").queue)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        earlier = self._object(event, "event").queue
+        self._object(stream, "stream", anywhere=True).queue.append(lambda: _drain(earlier))
+
+    def cuModuleLoadData(self, out, image):
+        text = ctypes.string_at(image).decode()
+        _require(".target sm_{}{}\n".format(*self._gpu.capability) in text, "NO_BINARY_FOR_GPU")
+        self.modules.append(text)
+        self._new(out, "module", text=text)
+
+    def cuModuleGetFunction(self, out, module, name):
+        text = self._object(module, "module").text
+        entry = re.search(rf"\.entry {ctypes.string_at(name).decode()}\(([^)]*)\)", text)
+        _require(entry, "NOT_FOUND")
+        kinds = re.findall(r"\.param \.(\w+)", entry[1])
+        assert set(kinds) == {"u64"}
+        threads = int(re.search(r"\.maxntid (\d+)", text)[1])
+        self._new(out, "function", text=text, run=None, count=len(kinds), threads=threads)
+
+    def cuLaunchKernel(self, handle, x, y, z, threads, height, depth, shared, stream, table, extra):
+        function, gpu = self._object(handle, "function"), self._gpu
+        _require(0 < x < 2**31 and 0 < threads <= function.threads, "INVALID_VALUE")
+        assert (y, z, height, depth, shared, extra) == (1, 1, 1, 1, 0, 0)
+        pointers = (ctypes.c_uint64 * function.count).from_address(table)
+        words = np.array([ctypes.c_uint64.from_address(p).value for p in pointers], np.uint64)
+        function.run = function.run or ptx.load(function.text)
+
+        def run():
+            spans = np.array(sorted((a, a + b.size) for a, b in gpu.blocks.items()), np.uint64)
+            if fault := function.run(x, threads, words.ctypes.data, spans.ctypes.data, len(spans)):
+                gpu.fault = _FAULTS[fault]
+                raise Failure(gpu.fault)
+
+        self._queue(stream).append(run)
+
+
+def _host(address, size):
+    _require(0 < address < _GLOBAL, "INVALID_VALUE")
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+def _drain(queue):
+    while queue:
+        queue.popleft()()

@@ -1,0 +1,52 @@
+"""Runs models on the CUDA provider, and proves that it ran them."""
+
+import os
+
+import onnxruntime as ort
+
+import nxrt
+from nxrt.abi.gpu.backend import NVIDIA
+from nxrt.runtime import cuda
+from tests.support import assert_close, assignment, on_ort, session_options
+
+IS_SIMULATED = os.environ["NXRT_TEST_GPU"] == "simulator"
+
+
+def sized(simulated, real):
+    """Either size passes the edge of a tile or a block of its device."""
+    return simulated if IS_SIMULATED else real
+
+
+def cuda_session(model, optimize=False, **options):
+    session = nxrt.session(
+        model, session_options(1, optimize), device="cuda", strict=True, **options
+    )
+    assert list(assignment(session)) == [cuda.EP_NAME]
+    return session
+
+
+def planned(model, **options):
+    """A session, and the partitions of its provider."""
+    providers = []
+    with nxrt._session.intercepted(lambda provider: providers.append(provider) or provider):
+        session = cuda_session(model, **options)
+    return session, providers[0].cuda_partitions
+
+
+def kernel_names(partitions):
+    launches = (x for partition in partitions for x in partition.variants[0].plan.launches)
+    return [launch.closure.kernel.name.rpartition(":")[2] for launch in launches]
+
+
+def check(model, *feed_sets, oracle=on_ort, tolerance=None, **options):
+    """Compares each run with the oracle, and gives the names of the kernels."""
+    assert feed_sets
+    session, partitions = planned(model, **options)
+    for feeds in feed_sets:
+        assert_close(session.run(None, feeds), oracle(model, feeds), tolerance)
+    return kernel_names(partitions) if all(x.variants for x in partitions) else []
+
+
+def on_gpu(array, device_id=0):
+    nxrt.register()
+    return ort.OrtValue.ortvalue_from_numpy(array, "gpu", device_id, NVIDIA)

@@ -1,0 +1,230 @@
+"""Those marked `thorough` are left to the slow tests where kernels must really be compiled."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+
+from tests.cuda.on_device.support import IS_SIMULATED, check, cuda_session, planned, sized
+from tests.support import Fixed, assert_close, on_ort, on_reference, one_node, parse, random
+
+thorough = (lambda test: test) if IS_SIMULATED else pytest.mark.slow
+
+
+def test_a_chain_of_maps_is_one_kernel_for_every_size():
+    model = parse("""g (float[n, m] x, float[k] b) => (float[n, m] y) {
+        shifted = Add(x, b)  curved = Tanh(shifted)  y = Mul(curved, x) }""")
+    sizes = [(sized(7, 301), 5, 5), (3, 6, 1), (1, 1, 1), (0, 5, 5)]
+    feeds = [{"x": random(n, m), "b": random(k)} for n, m, k in sizes]
+    assert check(model, *feeds) == ["elements"]
+
+
+@thorough
+def test_views_and_pieces():
+    model = parse(
+        """g (float[n, 3, m] x) => (float[?, ?, ?] y) {
+        turned = Transpose<perm = [2, 0, 1]>(x)
+        back = Slice(turned, last, before, first, last)
+        y = Concat<axis = 2>(turned, back) }""",
+        last=[-1], before=[-1000], first=[0],
+    )  # fmt: skip
+    check(model, {"x": random(2, 3, sized(5, 211))}, {"x": random(1, 3, 1)})
+
+
+@pytest.mark.parametrize("length", [sized(4, 70), sized(11, 1300)], ids=["warp", "block"])
+def test_softmax_and_normalization_take_one_kernel_each(length):
+    model = parse(
+        f"""g (float[n, {length}] x, float[n, {length}] z) => (float[n, ?] y, float[n, ?] p) {{
+        y = LayerNormalization(x, scale, bias)  p = Softmax(z) }}""",
+        scale=random(length), bias=random(length, seed=1),
+    )  # fmt: skip
+    z = random(sized(3, 9), length, seed=2)
+    z[0, 1:] = -np.inf
+    assert check(model, {"x": random(*z.shape), "z": z}) == ["rows", "rows"]
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("op", "dtype", "axes"),
+    [
+        ("ReduceSum", np.float64, [0, 2]),
+        ("ReduceMax", np.int8, [2]),
+        ("ReduceMin", np.bool_, [1, 2]),
+        ("ReduceSum", np.int64, [0]),
+        ("ReduceLogSumExp", np.float16, [0, 1, 2]),
+    ],
+)
+def test_reductions(op, dtype, axes):
+    x = random(3, 2, sized(5, 70), dtype=dtype)
+    check(*one_node(op, x, Fixed(axes), symbolic=True), oracle=on_reference)
+
+
+def test_a_sum_of_nothing_is_zero():
+    model, feeds = one_node("ReduceSum", random(3, 0), Fixed([1]), symbolic=True)
+    check(model, feeds, {"x0": random(0, 3)})
+
+
+def test_a_product_takes_its_epilogue_and_picks_a_kernel_by_its_rows():
+    depth, columns = sized((5, 9), (37, 70))
+    model = parse(
+        f"""g (float[n, {depth}] x, float[n, {columns}] r) => (float[n, ?] y) {{
+        product = MatMul(x, w)  biased = Add(product, b)  bent = Relu(biased)  y = Add(bent, r) }}""",
+        w=random(depth, columns), b=random(columns),
+    )  # fmt: skip
+    feeds = [{"x": random(n, depth), "r": random(n, columns)} for n in (0, 1, 6, sized(11, 67))]
+    assert check(model, *feeds) == ["few_rows", "tiled"]
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("dtype", "left", "right"),
+    [
+        (np.float64, (2, 1, 9, 3), (2, 3, 10)),
+        (np.float16, (9, 5), (5, 9)),
+        (np.int32, (2, 5), (5, 9)),
+        (np.float32, (9, 5), (5,)),
+        (np.float32, (9, 0), (0, 9)),
+    ],
+)
+def test_products_of_two_inputs(dtype, left, right):
+    a, b = random(*left, dtype=dtype), random(*right, dtype=dtype)
+    check(*one_node("MatMul", a, b), oracle=on_reference)
+
+
+@thorough
+def test_transposed_operands_and_infinities_beside_the_edge_of_a_tile():
+    a, b = random(3, 9), np.abs(random(10, 3))
+    a[2, 8] = np.inf
+    check(*one_node("Gemm", a, b, Fixed(random(10)), transA=1, transB=1, alpha=0.5))
+
+
+@thorough
+def test_bfloat16_products_sum_in_float32():
+    model = parse(
+        f"""g (float[9, 7] x, float[7, 9] w) => (float[9, 9] y) {{
+        a = Cast<to = {TensorProto.BFLOAT16}>(x)  b = Cast<to = {TensorProto.BFLOAT16}>(w)
+        product = MatMul(a, b)  y = Cast<to = 1>(product) }}"""
+    )
+    x, w = (random(*s).astype(ml_dtypes.bfloat16).astype(np.float32) for s in ((9, 7), (7, 9)))
+    check(model, {"x": x, "w": w}, oracle=lambda *_: [x @ w], tolerance=2**-8)
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("image", "weights", "attributes"),
+    [
+        ((2, 4, 5, 4), (6, 2, 2, 3), {"group": 2, "strides": [2, 1], "pads": [1, 0, 0, 2]}),
+        ((1, 3, 4, 4), (6, 1, 3, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),
+        ((1, 2, 14), (9, 2, 3), {"dilations": [2]}),
+    ],
+)
+def test_convolutions(image, weights, attributes):
+    inputs = random(*image), Fixed(random(*weights)), Fixed(random(weights[0]))
+    check(*one_node("Conv", *inputs, **attributes))
+
+
+def test_a_small_cnn():
+    wide, side = sized((3, 4), (20, 13))
+    model = parse(
+        """g (float[n, 2, h, w] x) => (float[n, 3] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)  b = Relu(a)
+        c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+        d = Conv(c, w2)  e = Add(c, d)  f = GlobalAveragePool(e)  g = Flatten(f)
+        y = Gemm<transB = 1>(g, w3) }""",
+        w1=random(wide, 2, 3, 3), b1=random(wide), w2=random(wide, wide, 1, 1), w3=random(3, wide),
+    )  # fmt: skip
+    check(model, {"x": random(1, 2, side, side + 1)})
+
+
+def test_a_small_transformer_block():
+    head, length = sized((3, 3), (40, 35))
+    width = 2 * head
+    model = parse(
+        f"""g (int64[b, n] ids, float[b, 1, 1, n] mask) => (float[b, n, {width}] y) {{
+        x = Gather(table, ids)
+        q0 = MatMul(x, wq)  q1 = Reshape(q0, split)  q = Transpose<perm = [0, 2, 1, 3]>(q1)
+        k0 = MatMul(x, wk)  k1 = Reshape(k0, split)  k = Transpose<perm = [0, 2, 3, 1]>(k1)
+        v0 = MatMul(x, wv)  v1 = Reshape(v0, split)  v = Transpose<perm = [0, 2, 1, 3]>(v1)
+        scores = MatMul(q, k)  scaled = Mul(scores, scale)  masked = Add(scaled, mask)
+        p = Softmax(masked)  heads = MatMul(p, v)
+        turned = Transpose<perm = [0, 2, 1, 3]>(heads)  joined = Reshape(turned, join)
+        bent = Gelu(joined)  sum = Add(x, bent)  y = LayerNormalization(sum, gain) }}""",
+        table=random(11, width), split=[0, 0, 2, head], join=[0, 0, width], gain=random(width),
+        scale=np.float32(0.1),
+        **{name: random(width, width, seed=i) / 3 for i, name in enumerate(("wq", "wk", "wv"))},
+    )  # fmt: skip
+    mask = np.zeros((2, 1, 1, length), np.float32)
+    mask[1, ..., :-1] = -np.inf  # so that a whole first tile of keys is masked
+    assert "attention" in check(model, {"ids": random(2, length, dtype=np.int64), "mask": mask})
+
+
+@thorough
+@pytest.mark.parametrize(
+    "guard", ["p = Identity(raw)", "bad = IsNaN(raw) p = Where(bad, zero, raw)"]
+)
+def test_attention_on_a_fully_masked_row_and_on_no_keys(guard):
+    model = parse(
+        f"""g (double[n, d] q, double[d, m] k, double[m, e] v, double[n, m] mask) => (double[n, e] y) {{
+        scores = MatMul(q, k)  masked = Add(scores, mask)  raw = Softmax(masked)
+        {guard}  y = MatMul(p, v) }}""",
+        zero=0.0,
+    )
+    feeds = [
+        {name: random(*shape, dtype=np.float64) for name, shape in shapes.items()}
+        for shapes in ({"q": (3, 2), "k": (2, m), "v": (m, 3), "mask": (3, m)} for m in (3, 0))
+    ]
+    feeds[0]["mask"][1] = -np.inf
+    assert "attention" in check(model, *feeds, oracle=on_reference)
+
+
+def test_int4_weights_stay_packed():
+    depth, columns, block = sized((16, 10, 8), (96, 70, 32))
+    blocks = depth // block
+    model = parse(
+        f"""g (float[n, {depth}] x) => (float[n, {columns}] y) {{
+        shifted = BitShift<direction = "RIGHT">(packed, shifts)  codes = BitwiseAnd(shifted, low)
+        wide = Cast<to = 1>(codes)  centred = Sub(wide, eight)  scaled = Mul(centred, scales)
+        rows = Reshape(scaled, matrix)  w = Transpose(rows)  y = MatMul(x, w) }}""",
+        packed=(random(columns, blocks, block // 2, 1, dtype=np.int8) * 13).view(np.uint8),
+        shifts=np.array([0, 4], np.uint8), low=np.uint8(15), eight=np.float32(8),
+        scales=random(columns, blocks, 1, 1), matrix=[columns, depth],
+    )  # fmt: skip
+    session, [partition] = planned(model)
+    for rows in (1, 9):
+        feeds = {"x": random(rows, depth)}
+        assert_close(session.run(None, feeds), on_ort(model, feeds))
+    plan = partition.variants[0].plan
+    assert [launch.closure.kernel.name for launch in plan.launches] == [
+        "cuda.matmul:few_rows",
+        "cuda.matmul:tiled",
+    ]
+    assert sum(weight.nbytes for weight, _ in partition._uploads.values()) <= depth * columns + 16
+
+
+@pytest.mark.parametrize("bad", [5, -6, 2**62])
+def test_a_bad_index_is_an_error_and_the_session_lives(bad):
+    model = parse("""g (float[5, 3] x, int64[n] i) => (float[n, 3] y, float[3] total) {
+        y = Gather(x, i)  total = ReduceMax<keepdims = 0>(y, zero) }""", zero=[0])  # fmt: skip
+    session, x = cuda_session(model), random(5, 3)
+    with pytest.raises(Fail, match=r"gather0.*an index is out of range"):
+        session.run(None, {"x": x, "i": np.array([0, bad, 1])})
+    feeds = {"x": x, "i": np.array([4, -5])}
+    assert_close(session.run(None, feeds), on_ort(model, feeds))
+
+
+@thorough
+def test_an_integer_division_by_zero_is_an_error():
+    model, feeds = one_node("Div", np.array([7, -7], np.int32), np.array([2, 2], np.int32))
+    session = cuda_session(model)
+    assert session.run(None, feeds)[0].tolist() == [3, -3]
+    with pytest.raises(Fail, match="integer division by zero"):
+        session.run(None, feeds | {"x1": np.array([2, 0], np.int32)})
+
+
+def test_control_inputs_are_read_back_at_every_run():
+    model = parse("g (float[1, 3] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }")
+    feeds = [{"x": random(1, 3), "shape": np.array([rows, 1])} for rows in (2, 4, 2)]
+    check(model, *feeds)
+    with pytest.raises(Fail, match=r"expand0.*broadcast"):
+        cuda_session(model).run(None, {"x": random(1, 3), "shape": np.array([2, 2])})
