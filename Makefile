@@ -9,7 +9,7 @@ demo: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 -m "not slow"
 
-test-full: test .venv/.installed-hub .venv/.installed-export
+test-full: test .venv/.installed-browser .venv/.installed-hub .venv/.installed-export
 	$(BIN)/pytest -m slow
 
 lint: .venv/.installed-dev

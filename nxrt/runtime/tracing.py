@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +16,11 @@ import numpy as np
 from nxrt import bytecode
 from nxrt.abi import guard
 from nxrt.abi.api import decode, ort
+from nxrt.abi.backend import Compiled
 from nxrt.abi.profiler import Span, Trace
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
+from nxrt.graph import Graph
 from nxrt.runtime.partition import Partition, Variant
 
 _NativeCompute = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 3)
@@ -36,24 +40,49 @@ class Visit:
     """ORT's kernel context, which is valid only until the listener returns."""
 
 
-class Traced:
-    """Runs a partition that keeps its plans, one run at a time, and reports each to `listen`."""
+class TracingProvider:
+    """Stands between ORT and a provider, so that each run of a partition reaches `listen`."""
 
-    def __init__(self, partition: Partition, listen: Callable[[Visit], None]) -> None:
-        self._partition, self._listen = partition, listen
-        self._native = _NativeCompute(partition.compute)
-        self._timings: dict[Variant, Array] = {}
-        self._lock = threading.Lock()
-        self._callback = guard.status_callback(self._compute, 3)
-        self.compute: int = self._callback.address
-        self.state: int = partition.state
+    def __init__(self, provider: Any, listen: Callable[[Visit], None]) -> None:
+        self._provider, self._listen = provider, listen
+        provider.keeps_plans = True
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._partition, name)
+        return getattr(self._provider, name)
+
+    def compile(self, graphs: Sequence[Graph]) -> list[Compiled]:
+        partitions = self._provider.partitions
+        return [_Traced(each, partitions, self._listen) for each in self._provider.compile(graphs)]
+
+
+class _Traced:
+    """Lets one run at a time through, since a variant has one table of timings."""
+
+    def __init__(
+        self, compiled: Compiled, partitions: list[Partition], listen: Callable[[Visit], None]
+    ) -> None:
+        self._compiled, self._partitions, self._listen = compiled, partitions, listen
+        self._native = _NativeCompute(compiled.compute)
+        self._timings: dict[Variant, Array] = {}
+        self._lock = threading.Lock()
+        # A weak reference, so that the weights go with the session.
+        this = weakref.proxy(self)
+        self._callback = guard.status_callback(lambda *words: this._compute(*words), 3)
+        self.compute: int = self._callback.address
+
+    @property
+    def state(self) -> int:
+        return self._compiled.state
+
+    @functools.cached_property
+    def _partition(self) -> Partition:
+        """Found late: one in the body of a loop is built only when ORT asks for its state."""
+        return next(each for each in self._partitions if each.state == self.state)
 
     def _compute(self, this: int, state: int, context: int) -> None:
         with self._lock:
-            self._timings = {each: self._cleared(each) for each in self._partition.variants}
+            planned = (each for each in self._partition.variants if each.waves)
+            self._timings = {each: self._cleared(each) for each in planned}
             start = time.monotonic_ns()
             status = self._native(this, state, context)
             end = time.monotonic_ns()
@@ -72,23 +101,6 @@ class Traced:
             variant.header[bytecode.Variant.TIMINGS] = timings.ctypes.data
         timings.fill(0)
         return timings
-
-
-class TracingProvider:
-    """Stands between ORT and a provider, so that each run of a partition reaches `listen`."""
-
-    def __init__(self, provider: Any, listen: Callable[[Visit], None]) -> None:
-        self._provider, self._listen = provider, listen
-        provider.keeps_plans = True
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._provider, name)
-
-    def compile(self, *arguments: Any) -> list[Any]:
-        return [
-            Traced(each, self._listen) if isinstance(each, Partition) else each
-            for each in self._provider.compile(*arguments)
-        ]
 
 
 def report_to(trace: Trace, visit: Visit) -> None:

@@ -46,9 +46,10 @@ class Benchmark(Report):
         pairs = [(self.rows[i - i % count], row) for i, row in enumerate(self.rows) if i % count]
         if graphical and any(row["speedup"] for _, row in pairs):
             yield Figure(self._chart())
-        columns = ["Case", ">Threads", f">{reference}", "Engine", ">Time", ">Speed-up"]
-        columns += [">Quartiles", ">Error", ">Claimed", ">Compile"]
-        yield Table(columns, [_cells(*pair) for pair in pairs])
+        for engine in self._engines[1:]:
+            columns = ["Case", ">Threads", f">{reference}", f">{engine}", ">Speed-up"]
+            columns += [">Quartiles", ">Error", ">Claimed", ">Compile"]
+            yield Table(columns, [_cells(x, y) for x, y in pairs if y["engine"] == engine])
         for row in self.rows:
             if row["failure"]:
                 yield Text(f"{row['engine']} failed on {row['case']}: {row['failure']}", "bad")
@@ -72,7 +73,9 @@ class Benchmark(Report):
             for row in self.rows
             if row["speedup"]
         ]
-        legend = {f"{name} over {self._engines[0]}": paint for name, paint in colours.items()}
+        legend = {
+            f"speed-up of {name} over {self._engines[0]}": paint for name, paint in colours.items()
+        }
         return charts.ratios(bars, legend)
 
 
@@ -166,7 +169,6 @@ def _cells(reference: Mapping[str, Any], row: Mapping[str, Any]) -> list[Cell]:
         row["case"],
         str(row["threads"]),
         time(reference["seconds"]),
-        row["engine"],
         time(row["seconds"]),
         f"{speedup:.2f}×" if speedup else "",
         Text(f"{row['speedup_low']:.2f}–{row['speedup_high']:.2f}" if speedup else "", "faint"),

@@ -62,7 +62,7 @@ class Partition(Report):
     inputs: list[Value]
     outputs: list[Value]
     steps: list[Step] | None
-    """None if they depend on the value of an input, and so are planned at the first run."""
+    """None if they depend on the value of an input, so that a run plans them, and for a GPU."""
     workspace_bytes: int | str | None
     """For intermediate results: a number, or a formula over the free dimensions."""
 
@@ -85,7 +85,7 @@ class Partition(Report):
         rows = [[Text(role, "faint"), x.name, clip(str(x), 160)] for role, x in values]
         yield Table(("", "Value", "Type"), rows)
         if self.steps is None:
-            yield Text("Its steps depend on the value of an input: the first run plans them.")
+            yield Text("No steps to show: they depend on the value of an input, or run on a GPU.")
             return
         yield Text(f"Workspace: {_workspace_text(self.workspace_bytes)}", "faint")
         yield Table(
@@ -170,7 +170,8 @@ def explain(
 
     def add_partition(fused: graph.Graph) -> None:
         nodes = [Node(node.name, node.op_type, node.domain) for node in fused.nodes]
-        plan = plan_of(fused, providers[-1].real._target, dims or {})
+        target = None if options.get("device") == "cuda" else providers[-1].real._target
+        plan = plan_of(fused, target, dims or {})
         partitions.append(Partition(len(partitions), nodes, **vars(plan)))
         members.append(fused.nodes)
 
@@ -242,7 +243,7 @@ def _partitions_table(partitions: Sequence[Partition]) -> Table:
         [
             str(x.index),
             f"{len(x.nodes):,}",
-            "at run time" if x.steps is None else f"{len(x.steps):,}",
+            "?" if x.steps is None else f"{len(x.steps):,}",
             tally((node.op_type for node in x.nodes), limit=4, by_count=True),
             f"{len(x.inputs)} → {len(x.outputs)}",
             "depends on the sizes"

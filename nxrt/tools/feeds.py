@@ -100,7 +100,7 @@ def complete(
             raise InputError(f"the model has no input {name!r}; its inputs are {_listed(required)}")
         if name in given:
             raise InputError(f"the input {name!r} is given twice")
-        given[name] = _checked(inputs[name], value, sizes)
+        given[name] = _checked(inputs[name], value, sizes, dims or {})
     generator = np.random.default_rng(0)
     drawn = {name: _draw(x, sizes, generator) for name, x in required.items() if name not in given}
     return Inputs(given | drawn, list(drawn))
@@ -139,7 +139,7 @@ def check_dims(session: Any, dims: Mapping[str, int]) -> None:
             raise InputError(f"the dimension {name!r} must be a whole number, not {size!r}")
 
 
-def _checked(declared: Declared, value: Any, sizes: dict[str, int]) -> Any:
+def _checked(declared: Declared, value: Any, sizes: dict[str, int], dims: Mapping[str, int]) -> Any:
     """Adds to `sizes` the free dimensions that the value settles."""
     if declared.dtype is None:
         return value
@@ -156,7 +156,10 @@ def _checked(declared: Declared, value: Any, sizes: dict[str, int]) -> Any:
         )
     for axis, size in enumerate(shape):
         if not isinstance(size, int):
-            sizes.setdefault(declared.label(axis), array.shape[axis])
+            label, fed = declared.label(axis), array.shape[axis]
+            if dims.get(label, fed) != fed:
+                raise InputError(f"{where} has {label} = {fed}, not {dims[label]}")
+            sizes.setdefault(label, fed)
     # ORT would read another byte order as its own.
     return np.asarray(array, declared.dtype, order="C")
 

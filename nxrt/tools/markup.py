@@ -56,7 +56,7 @@ _STYLE = """
 .nxrt .scroll table :is(td,th){padding:4px 14px 4px 0;text-align:left;vertical-align:top;
  border-bottom:1px solid #8a8f9833;overflow-wrap:break-word;max-width:420px}
 .nxrt .scroll table .number{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
-.nxrt td .faint{white-space:nowrap}
+.nxrt td>span{white-space:nowrap}
 .nxrt .meter{display:inline-block;width:48px;height:7px;margin-left:6px;border-radius:2px;
  background:#8a8f9833;overflow:hidden}
 .nxrt .meter span{display:block;height:100%;background:#3b82f6}

@@ -13,6 +13,7 @@ from nxrt.abi import guard
 from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
+from nxrt.runtime.bodies import Bodies
 
 if TYPE_CHECKING:
     import onnx
@@ -102,6 +103,7 @@ class DryProvider:
     def __init__(self, provider: Any, compiled: Callable[[Graph], None]) -> None:
         self.real, self._compiled = provider, compiled
         self._refusal = guard.status_callback(_refuse_to_run, 3)
+        self._bodies, self._is_in_body = Bodies(), False
         self.saw_main_graph = False
         self.in_bodies: set[NodeKey] = set()
         """The nodes inside `If`, `Loop` and `Scan`."""
@@ -110,15 +112,21 @@ class DryProvider:
         return getattr(self.real, name)
 
     def claim(self, graph: Graph) -> Any:
+        self._is_in_body = graph.is_subgraph
         if graph.is_subgraph:
             self.in_bodies.update(map(key_of, graph.nodes))
         self.saw_main_graph |= not graph.is_subgraph
-        return self.real.claim(graph)
+        return self.real.claim(self._bodies.restore(graph))
 
-    def compile(self, graphs: Sequence[Graph], *_: object) -> list[Any]:
-        for graph in graphs:
-            self._compiled(self.real.with_types(graph))
-        return [SimpleNamespace(compute=self._refusal.address, state=1) for _ in graphs]
+    def compile(self, graphs: Sequence[Graph]) -> list[Any]:
+        typed = [self.real.with_types(self._bodies.absorb(graph)) for graph in graphs]
+        if self._is_in_body:
+            return [self._bodies.defer(x, self._refusal.address, self._build) for x in typed]
+        return list(map(self._build, typed))
+
+    def _build(self, graph: Graph) -> Any:
+        self._compiled(graph)
+        return SimpleNamespace(compute=self._refusal.address, state=1)
 
 
 def _refuse_to_run(*_: int) -> None:

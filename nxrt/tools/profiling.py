@@ -151,8 +151,8 @@ class Profile(Report):
             step = _merged(group)
             rows.append(
                 [
-                    step.name,
-                    tally(step.op_types),
+                    Text(step.name),
+                    tally(step.op_types, limit=5),
                     Text(shorten(next(iter(step.nodes), ""), 24), "faint"),
                     str(len(group)),
                     duration(step.seconds),
@@ -182,6 +182,8 @@ def profile(
     threads = core_count() if threads is None else threads
     if threads < 1 or (runs is not None and runs < 1):
         raise InputError("threads and runs must be at least 1")
+    if options.get("device", "cpu") != "cpu":
+        raise InputError("only the CPU provider times its steps")
     # Before the session exists, since its idle threads spin.
     peaks = limits.fma_peak_gflops(threads), limits.memory_peak_gbps(threads)
     recording = record(model, feeds, dims, threads, runs, options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -60,7 +61,13 @@ def source_nodes(wave: Wave) -> list[Node]:
 
 
 def launches_in(wave: Wave) -> Iterator[Launch]:
-    yield from wave
+    """Those that run a kernel, in the bodies of branches and loops too."""
+    for launch in wave:
+        if launch.nested is None:
+            yield launch
+        else:
+            for inner in itertools.chain.from_iterable(launch.nested.plans):
+                yield from launches_in(inner)
 
 
 def _heaviest_first(wave: Wave) -> list[Launch]:
@@ -83,6 +90,8 @@ def _describe(launch: Launch, show: Callable[[Dim], object]) -> str:
 
 def flops(launch: Launch, sizes: Sizes) -> int:
     """A multiply-add counts as two, and any other operation on an element as one, even `exp`."""
+    if launch.nested is not None:
+        raise UnknownSize
     step, total = launch.step, 0
     if isinstance(step, MatMulStep):
         total = 2 * sizes(step.product.size * _count(step.depth))
