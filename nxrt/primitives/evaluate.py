@@ -233,7 +233,7 @@ def dims_of(tensor: Tensor) -> list[Dim]:
 def numbers_of(tensor: Tensor) -> list[Dim | float]:
     """The elements of a control tensor of any type: `Dim`s where they are whole, else floats."""
     if not tensor.dtype.is_float:
-        return dims_of(tensor)
+        return [*dims_of(tensor)]
     values = evaluate(tensor)
     if tensor.dtype is DType.bfloat16:
         values = _from_bfloat16(values)

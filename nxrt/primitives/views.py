@@ -193,7 +193,11 @@ def join_blocks(
 
 
 def sliding_windows(
-    x: Tensor, first_axis: int, windows: Sequence[Window], value: float = 0, dense: bool = False
+    x: Tensor,
+    first_axis: int,
+    windows: Sequence[Window],
+    value: Tensor | float = 0,
+    dense: bool = False,
 ) -> Tensor:
     """Turn the spatial axes, from `first_axis` on, into positions followed by window axes."""
     count, end = len(windows), first_axis + len(windows)

@@ -57,7 +57,8 @@ def test_duplicate_indices_apply_in_order_on_any_number_of_threads(reduction, wi
 
 
 def test_scatter_elements_with_expanded_indices():
-    text = """g (float[B, 9, 40] x, int64[B, E, 1] targets, float[B, E, 40] updates) => (float[B, 9, 40] y) {
+    text = """g (float[B, 9, 40] x, int64[B, E, 1] targets, float[B, E, 40] updates)
+        => (float[B, 9, 40] y) {
         shape = Shape(updates)
         indices = Expand(targets, shape)
         y = ScatterElements<axis = 1, reduction = "max">(x, indices, updates)
