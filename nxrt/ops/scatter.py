@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
-from nxrt.errors import Decline, ShapeError
+from nxrt.errors import ShapeError
 from nxrt.ops.arguments import choice, counts_of, require_rank
 from nxrt.ops.gather import element_indices
 from nxrt.ops.registry import op
@@ -58,20 +58,8 @@ def scatter(
     return p.cast(y, dtype)
 
 
-def _reduce_into(
-    x: Tensor, indices: Sequence[Tensor], updates: Tensor, reduction: str, separate: int = 0
-) -> Tensor:
-    if choice("reduction", reduction, *_COMBINE, "mean") != "mean":
-        return scatter(x, indices, updates, _COMBINE[reduction], separate)
-    if not x.dtype.is_float and (x.dtype.itemsize == 8 or x.dtype is DType.bool_):
-        raise Decline(f"a mean of {x.dtype} is not supported")
-    wide = DType.float64 if x.dtype.is_float else DType.int64
-    total = scatter(p.cast(x, wide), indices, p.cast(updates, wide), "add", separate)
-    ones = p.full(x.shape, 1, wide), p.full(updates.shape, 1, wide)
-    count = scatter(ones[0], indices, ones[1], "add", separate)
-    if not x.dtype.is_float:
-        total = p.where(total < 0, total - count + 1, total)
-    return p.cast(total / count, x.dtype)
+def _combination(reduction: str) -> str:
+    return _COMBINE[choice("reduction", reduction, *_COMBINE)]
 
 
 @op("Scatter", since=9)
@@ -92,7 +80,7 @@ def ScatterElements(
         rank -= 1
     places[axis] = p.checked_index(own, x.shape[axis])
     places = [p.reshape(place, place.shape[:rank]) for place in places[:rank]]
-    return _reduce_into(x, places, updates, reduction, separate=axis)
+    return scatter(x, places, updates, _combination(reduction), separate=axis)
 
 
 @op()
@@ -104,7 +92,7 @@ def ScatterND(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "
         p.checked_index(p.squeeze(p.narrow(indices, -1, axis, 1), [-1]), x.shape[axis])
         for axis in range(count)
     ]
-    return _reduce_into(x, places, updates, reduction)
+    return scatter(x, places, updates, _combination(reduction))
 
 
 @op()
