@@ -161,7 +161,10 @@ class Ep:
             self._export.commit()
 
     def _create_state(self, info: int, context: int, result: int) -> None:
-        write_word(result, self._fused[info][1].state)
+        compiled = self._fused[info][1]
+        write_word(result, compiled.state)
+        for member, function in getattr(compiled, "hooks", {}).items():
+            self.vtable.set(member, function)
         if not self._heap_is_trimmed:
             # By now ORT has freed the weights that we took over.
             self._heap_is_trimmed = True

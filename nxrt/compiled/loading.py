@@ -1,4 +1,4 @@
-"""Turns a model's EPContext nodes back into partitions, with their stored code if it may be used."""
+"""Turns EPContext nodes back into partitions, with their stored code if it may be used."""
 
 from __future__ import annotations
 

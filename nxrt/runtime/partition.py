@@ -17,7 +17,7 @@ from nxrt.bytecode import Event, Fed, State
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.runtime import cache
+from nxrt.runtime import cache, termination
 from nxrt.runtime.planner import Planned, Planner
 from nxrt.runtime.slots import RunSlots, libc_address
 from nxrt.target import Target, core_count
@@ -107,6 +107,8 @@ class Partition:
         )
         self.variants: list[Variant] = []
         self._retired: list[Variant] = []
+        self._asked_for: dict[int, Variant] = {}
+        """The variant that was last built for a run, by the address of that run's inputs."""
         self._planner, self._slots = planner, slots
         self._lock = threading.Lock()
 
@@ -125,6 +127,11 @@ class Partition:
         for word in list(State)[State.RUN_TASK + 1 :]:
             find = api.function_address if word.name[0].isupper() else libc_address
             self._state[word] = find(word.name)
+        self.hooks: dict[str, int] = {}
+        """What the provider's `OrtEp` must call for this partition."""
+        if any(node.bodies for node in self.graph.nodes) and (watch := termination.watch()):
+            self._state[[State.RUN_OPTIONS_KEY, State.TERMINATE_OFFSET]] = watch.key, watch.offset
+            self.hooks = watch.hooks
         self.compute: int = compute
         self.state: int = self._state.ctypes.data
 
@@ -146,7 +153,9 @@ class Partition:
             self.variants[-2].header[bytecode.Variant.NEXT] = variant.address
 
     def _report(self, event: int, a: int, b: int, c: int) -> None:
-        if event == Event.NO_VARIANT:
+        # Other runs may have pushed out the new variant before its own run could try it.
+        was_dropped = event == Event.STILL_NO_VARIANT and self._asked_for[a] not in self.variants
+        if event == Event.NO_VARIANT or was_dropped:
             entries = enumerate(self.graph.inputs)
             feeds = [
                 _read_feed(a + 8 * Fed.WORDS * i, self.graph.types[name].dtype)
@@ -154,6 +163,7 @@ class Partition:
             ]
             with self._lock:
                 self._add_variant(self._planner.plan(feeds))
+                self._asked_for[a] = self.variants[-1]
         elif event == Event.KERNEL_FAILED:
             variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
             raise NxrtError(variant.program.errors[b][c - 1])

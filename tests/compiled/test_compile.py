@@ -57,7 +57,7 @@ def test_each_node_and_weight_is_written_once(tmp_path, embed):
     "text",
     [
         "doubled = Add(weights, weights) y = MatMul(x, doubled)",
-        "p = MatMul(x, weights) back = Transpose(weights) q = MatMul(p, back) y = MatMul(q, weights)",
+        "p = MatMul(x, weights) t = Transpose(weights) q = MatMul(p, t) y = MatMul(q, weights)",
     ],
 )
 def test_a_weight_that_is_folded_or_packed_twice_is_derived_at_load(tmp_path, text):
