@@ -1,0 +1,130 @@
+"""The recurrence of RNN, GRU and LSTM.
+
+Each step multiplies the hidden state by R and applies the cell while the sums are in cache.
+Threads share a step by direction, block of the batch and panels of hidden units.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from nxrt.dtypes import DType
+from nxrt.kernels.arithmetic import quotient_and_remainder
+from nxrt.kernels.cpu.cells import Cell, Units
+from nxrt.kernels.cpu.stages import finish_task, next_task
+from nxrt.kernels.cpu.tile import ceil_divide, panel_product
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import load, scratch, store
+from nxrt.kernels.values import Pointer, Span, Value, branch, loop, when, where
+from nxrt.target import Target
+
+
+def recur(
+    target: Target, dtype: DType, cell: str, activations: tuple[Any, ...], clip: float | None,
+    variant: bool, has_peepholes: bool, panel: int, block_rows: int,
+) -> Callable[..., int]:  # fmt: skip
+    gates = {"rnn": 1, "gru": 3, "lstm": 4}[cell]
+    gru = [Cell.linear_gru] if variant else [Cell.gru_gates, Cell.gru_candidate]
+    methods = {"rnn": [Cell.rnn], "gru": gru, "lstm": [Cell.lstm]}[cell]
+    phases, lanes = len(methods), target.lanes(dtype)
+    extra_count = 1 if cell == "gru" and variant else 3
+    # The last of two phases multiplies by the last gate alone.
+    split = gates - phases + 1
+    vectors, span, sums_room = panel // lanes, Span(lanes), block_rows * gates * panel
+    heights = target.tile_heights
+    rows = heights[vectors - 1] if vectors <= len(heights) else max(8 // vectors, 1)
+    shape = dataclasses.replace(target, tile_vectors=vectors, tile_heights=(rows,) * vectors)
+    multiply = panel_product(shape, prefetching=False)
+
+    @lanewise
+    def finish(
+        direction: Value, phase: Value, is_live: Value, sums: Pointer, inputs: Pointer,
+        extras: Pointer, previous: Pointer, following: Pointer, memory: Pointer, y: Pointer,
+        count: Value, hidden: Value, padded: Value,
+    ) -> None:  # fmt: skip
+        """One panel of one row, of which `count` units exist."""
+        with loop(0, count, lanes) as j:
+            real = Span(lanes, count - j)
+            units = Units(
+                lambda gate: load(inputs + (gate * hidden + j), real),
+                lambda gate: load(sums + (gate * panel + j), span),
+                lambda gate: load(extras + (gate * padded + j), span),
+                load(previous + j, span),
+                memory + j,
+                span,
+            )
+            with branch(is_live, likely=True) as (live, ended):
+                with live:
+                    side = direction if len(activations) > 1 else direction.constant(0)
+                    for d, functions in enumerate(activations):
+                        for number, method in enumerate(methods):
+                            with when((side == d) & (phase == number)):
+                                result = method(
+                                    Cell(functions, clip, variant, has_peepholes), units
+                                )
+                                store(following + j, result, span)
+                with ended:
+                    store(following + j, units.hidden, span)
+            with when(phase == phases - 1):
+                store(y + j, where(is_live, load(following + j, span), 0), real)
+
+    def kernel(
+        start: int, stop: int, counters: Any, state: Any, memory: Any, spares: Any, y: Any,
+        inputs: Any, weights: Any, extras: Any, lengths: Any,
+        steps: int, directions: int, batch: int, hidden: int, task_panels: int, reverse: int,
+    ) -> int:  # fmt: skip
+        panels, blocks = ceil_divide(hidden, panel), ceil_divide(batch, block_rows)
+        padded, parts = panels * panel, ceil_divide(panels, task_panels)
+        per_stage, size = directions * blocks * parts, directions * batch * padded
+        sums, offsets = scratch(state, sums_room), scratch(lengths, block_rows)
+        for row in range(block_rows):
+            offsets[row] = row * padded
+        # A lone step cannot update the state in place, so a last stage copies it back.
+        stages = steps * phases + 1
+        while True:
+            task = next_task(counters, per_stage, stages)
+            if task < 0:
+                return 0
+            stage, rest = quotient_and_remainder(task, per_stage)
+            step, phase = quotient_and_remainder(stage, phases)
+            rest, part = quotient_and_remainder(rest, parts)
+            direction, block = quotient_and_remainder(rest, blocks)
+            top, bottom = block * batch // blocks, (block + 1) * batch // blocks
+            previous = spares + (1 - step % 2) * size if step else state
+            between = spares + 2 * size
+            source = between if phase else previous
+            following = spares + step % 2 * size if phase == phases - 1 else between
+            for index in range(part * task_panels, min((part + 1) * task_panels, panels)):
+                left = index * panel
+                if step == steps:
+                    for row in range(direction * batch + top, direction * batch + bottom):
+                        for i in range(row * padded + left, row * padded + left + panel):
+                            state[i] = previous[i]
+                    continue
+                for gate in range(split * phase, gates if phase else split):
+                    packed = (
+                        weights + ((direction * panels + index) * gates + gate) * hidden * panel
+                    )
+                    multiply(
+                        sums + gate * panel, gates * panel, False,
+                        source + (direction * batch + top) * padded, offsets, bottom - top, 1,
+                        offsets, 1, hidden, packed, packed,
+                    )  # fmt: skip
+                for row in range(top, bottom):
+                    is_live = step < lengths[row]
+                    time = lengths[row] - 1 - step if is_live and direction + reverse else step
+                    here = (direction * batch + row) * padded + left
+                    token = (time * batch + row) * directions + direction
+                    finish(
+                        direction, phase, is_live, sums + (row - top) * gates * panel,
+                        inputs + (token * gates * hidden + left),
+                        extras + (direction * extra_count * padded + left),
+                        previous + here, following + here, memory + here,
+                        y + (((time * directions + direction) * batch + row) * hidden + left),
+                        min(panel, hidden - left), hidden, padded,
+                    )  # fmt: skip
+            finish_task(counters)
+
+    return kernel

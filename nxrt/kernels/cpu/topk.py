@@ -1,0 +1,102 @@
+"""Finds the best elements of each row.
+
+A vector comparison passes over whatever cannot beat the worst of the best so far. The rest
+collects behind them and is merged in by a stable sort. An entry is a key, then an index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nxrt.dtypes import DType
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import load, store
+from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, repeat_while, where
+from nxrt.target import Target
+
+_ENTRY = Span(2)
+
+
+def _key(x: Value, largest: bool) -> Value:
+    """A signed integer that is greater where `x` is better."""
+    signed = DType[f"int{8 * x.dtype.itemsize}"]
+    limits, key = np.iinfo(signed.storage), x.bits(signed)
+    if x.dtype.is_float:
+        key = where(x != x, limits.max, where(key < 0, limits.min - key, key))
+    elif x.dtype.kind == "uint":
+        key ^= limits.min
+    return key if largest else ~key
+
+
+@lanewise
+def _merge(
+    out: Pointer, entries: Pointer, first: Value, middle: Value, last: Value, most: Value
+) -> None:
+    """The best `most` of two neighbouring runs. No branch depends on the keys."""
+    a, b, filled = Variable(first), Variable(middle), Variable(first)
+    end = where(last < first + most, last, first + most)
+    with repeat_while(lambda: (a.value < middle) & (b.value < last) & (filled.value < end)):
+        later = (load(entries + 2 * b.value) > load(entries + 2 * a.value)).to(DType.int64)
+        winner = a.value + ((b.value - a.value) & -later)
+        store(out + 2 * filled.value, load(entries + 2 * winner, _ENTRY), _ENTRY)
+        a.value += 1 - later
+        b.value += later
+        filled.value += 1
+    shift = where(a.value < middle, a.value, b.value) - filled.value
+    with loop(filled.value, end) as i:
+        store(out + 2 * i, load(entries + 2 * (i + shift), _ENTRY), _ENTRY)
+
+
+def top_indices(target: Target, dtype: DType, largest: bool, block: int) -> Callable[..., int]:
+    @lanewise
+    def key_at(x: Pointer) -> Value:
+        return _key(load(x), largest).to(DType.int64)
+
+    @lanewise
+    def next_contender(x: Pointer, position: Value, length: Value, threshold: Value) -> Value:
+        """Skips the whole blocks in which nothing beats `threshold`."""
+        place, is_idle = Variable(position), Variable(position == position)
+        with repeat_while(lambda: is_idle.value & (place.value + block <= length)):
+            keys = _key(load(x + place.value, Span(block)), largest)
+            is_idle.value = ~any_lane(keys > threshold.to(keys.dtype))
+            place.value += block
+        return where(is_idle.value, place.value, place.value - block)
+
+    def kernel(
+        start: int, stop: int, indices: Any, workspace: Any, x: Any,
+        length: int, count: int, room: int,
+    ) -> int:  # fmt: skip
+        entries = workspace + 4 * room * start
+        spare = entries + 2 * room
+        for item in range(start, stop):
+            row, position, ranked, threshold = x + item * length, 0, 0, 0
+            while position < length:
+                filled = ranked
+                while position < length and filled < ranked + count:
+                    if ranked:
+                        position = next_contender(row, position, length, threshold)
+                    end = min(position + block, length)
+                    for i in range(position, end):
+                        key = key_at(row + i)
+                        entries[2 * filled], entries[2 * filled + 1] = key, i
+                        filled += (key > threshold) | (ranked == 0)
+                    position = end
+                run = 1
+                while run < filled - ranked:
+                    for first in range(ranked, filled, 2 * run):
+                        middle, last = min(first + run, filled), min(first + 2 * run, filled)
+                        _merge(spare, entries, first, middle, last, count)
+                    if ranked:
+                        _merge(spare, entries, 0, ranked, ranked, count)
+                    entries, spare, run = spare, entries, 2 * run
+                _merge(spare, entries, 0, ranked, filled, count)
+                entries, spare, ranked = spare, entries, count
+                threshold = entries[2 * count - 2]
+            for i in range(count):
+                indices[item * count + i] = entries[2 * i + 1]
+        return 0
+
+    return kernel

@@ -1,0 +1,121 @@
+"""ONNX's Attention and RotaryEmbedding."""
+
+from __future__ import annotations
+
+import math
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import ShapeError
+from nxrt.ops import heads
+from nxrt.ops.inputs import expect_rank, require_both
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+from nxrt.shape.guards import assume, require
+
+
+def _by_head(x: Tensor, count: int | None, name: str) -> Tensor:
+    expect_rank(x, name, 3, 4)
+    if x.rank == 4:
+        return x
+    if not count:
+        raise ShapeError(f"{name} has rank 3, so the number of heads must be given")
+    return heads.split_heads(x, count, name)
+
+
+def _covering(mask: Tensor, keys: Dim) -> Tensor:
+    """A mask that is shorter than the keys hides the rest of them."""
+    expect_rank(mask, "attn_mask", 1, 2, 3, 4)
+    length = mask.shape[-1]
+    if assume(dim.equal(length, keys)):
+        return p.with_shape(mask, (*mask.shape[:-1], keys))
+    require(dim.less(length, keys), "attn_mask covers {} keys but there are {}", length, keys)
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * (mask.rank - 1) + [(0, keys - length)]
+    return p.pad(mask, widths, False if mask.dtype is DType.bool_ else -math.inf)
+
+
+def _reach(size: int, name: str) -> int | None:
+    if size < -1:
+        raise ShapeError(f"{name} must be -1 or more, not {size}")
+    return None if size < 0 else size
+
+
+@op(since=23)
+def Attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    nonpad_kv_seqlen: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    require_both(past_key, past_value, "past_key and past_value")
+    if past_key is not None and nonpad_kv_seqlen is not None:
+        raise ShapeError("nonpad_kv_seqlen cannot be given with past_key")
+    if qk_matmul_output_mode not in range(4):
+        raise ShapeError(f"qk_matmul_output_mode must be 0 to 3, not {qk_matmul_output_mode}")
+    q = _by_head(query, q_num_heads, "Q")
+    k = heads.append_tokens(past_key, _by_head(key, kv_num_heads, "K"), "past_key")
+    v = heads.append_tokens(past_value, _by_head(value, kv_num_heads, "V"), "past_value")
+    queries, keys = q.shape[2], k.shape[2]
+
+    bias = mask = unpadded = None
+    if attn_mask is not None and attn_mask.dtype is DType.bool_:
+        mask = _covering(attn_mask, keys)
+    elif attn_mask is not None:
+        bias = _covering(p.cast(attn_mask, query.dtype.compute), keys)
+    offset: Tensor | Dim = 0 if past_key is None else past_key.shape[2]
+    if nonpad_kv_seqlen is not None:
+        lengths = p.with_shape(nonpad_kv_seqlen, q.shape[:1], "nonpad_kv_seqlen")
+        offset, unpadded = lengths - queries, p.iota(keys, 3, 4) < p.along(lengths, 0, 4)
+    before = _reach(left_window_size, "left_window_size")
+    after = 0 if is_causal else _reach(right_window_size, "right_window_size")
+    result = heads.attend(
+        *(q, k, v),
+        scale=scale,
+        softcap=softcap,
+        bias=bias,
+        mask=heads.all_of(mask, unpadded, heads.visible_keys(queries, keys, offset, before, after)),
+        may_be_empty=any(x is not None for x in (attn_mask, unpadded, before)),
+        precision=DType.float64 if softmax_precision == DType.float64.value else None,
+    )
+    # Like ONNX's reference, mode 0 shows the scores before any cap.
+    stages = result.scaled, result.capped, result.masked, result.weights
+    y = heads.join_heads(result.output) if query.rank == 3 else result.output
+    return y, k, v, stages[qk_matmul_output_mode]
+
+
+@op(since=23)
+def RotaryEmbedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    by_head = _by_head(x, num_heads, "X")
+    rotated = rotary_embedding_dim or by_head.shape[3]
+    require(dim.equal(rotated % 2, 0), "cannot rotate an odd number of channels, {}", rotated)
+    expect_rank(cos, "cos_cache", 3 if position_ids is None else 2)
+    cos = p.with_shape(cos, (*cos.shape[:-1], rotated // 2), "cos_cache")
+    if position_ids is None:
+        y = heads.rotate(by_head, cos, sin, bool(interleaved))
+    else:
+        y = heads.rotate_at(by_head, position_ids, cos, sin, bool(interleaved))
+    return p.with_shape(heads.join_heads(y) if x.rank == 3 else y, x.shape)

@@ -1,0 +1,156 @@
+"""Ops that carry a state from token to token, and from call to call."""
+
+from __future__ import annotations
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import ShapeError
+from nxrt.ops import heads
+from nxrt.ops.arguments import choice
+from nxrt.ops.inputs import decline_given, expect_rank
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.guards import assume, require
+
+_COLUMNS_PER_ITEM = 32
+_RULES = {
+    "linear": (False, False),
+    "gated": (True, False),
+    "delta": (False, True),
+    "gated_delta": (True, True),
+}
+"""Whether each takes a decay, and a beta."""
+
+
+def recur_linearly(
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor,
+    decay: Tensor | None, beta: Tensor | None, scale: Tensor | float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output and the last state of linear attention, all in float32.
+
+    `query`, `key`, `value` and the output are `[batch, tokens, heads, width]`; the value's heads
+    are those of `state`, `[batch, heads, key width, value width]`. Each count of heads must divide
+    or be a multiple of that. `decay` holds factors, `[batch, tokens, heads, 1 or key width]`;
+    `beta`, `[batch, tokens, heads]`, selects the delta rule.
+    """
+    batch, tokens, query_heads, depth = query.shape
+    state_heads, width = value.shape[2:]
+    output_heads = dim.maximum(query_heads, state_heads)
+    items = batch * state_heads * dim.ceil_divide(width, _COLUMNS_PER_ITEM)
+    unused = p.constant([0], DType.float32)
+    factor = scale if isinstance(scale, Tensor) else p.constant(scale, DType.float32)
+    output, present, _ = p.call(
+        "linear_attention:recur",
+        [query, key, value, state, *(unused if x is None else x for x in (decay, beta)), factor],
+        [
+            (DType.float32, (batch, tokens, output_heads, width)),
+            (DType.float32, state.shape),
+            (DType.float32, (items, depth, _COLUMNS_PER_ITEM)),
+        ],
+        [
+            tokens,
+            query_heads,
+            key.shape[2],
+            state_heads,
+            depth,
+            width,
+            1 if decay is None else decay.shape[3],
+        ],
+        items=items,
+        cycles=10 * (tokens + 2) * depth,
+        options={"gated": decay is not None, "delta": beta is not None, "block": _COLUMNS_PER_ITEM},
+    )
+    return output, present
+
+
+@op(domain="com.microsoft")
+@op(since=27)
+def LinearAttention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past_state: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    update_rule: str = "gated_delta",
+    scale: float = 0.0,
+    chunk_size: int = 64,
+    state_window: int = 0,
+) -> tuple[Tensor, Tensor]:
+    decline_given(state_window=state_window)
+    choice("update_rule", update_rule, *_RULES)
+    for name, given, wanted in zip(
+        ("decay", "beta"), (decay, beta), _RULES[update_rule], strict=True
+    ):
+        if (given is not None) != wanted:
+            raise ShapeError(
+                f"update_rule {update_rule!r} {'needs' if wanted else 'takes no'} {name}"
+            )
+
+    def by_head(x: Tensor, count: dim.Dim, name: str) -> Tensor:
+        x = p.move_axis(heads.split_heads(p.cast(x, DType.float32), count, name), 1, 2)
+        return p.with_shape(x, (*query.shape[:2], *x.shape[2:]), name)
+
+    q, v = by_head(query, q_num_heads, "query"), by_head(value, kv_num_heads, "value")
+    batch, tokens, _, depth = q.shape
+    heads.share(max(q_num_heads, kv_num_heads), min(q_num_heads, kv_num_heads), "the heads")
+    expect_rank(key, "key", 3)
+    key_heads = (
+        kv_num_heads
+        if assume(dim.equal(key.shape[2], kv_num_heads * depth))
+        else key.shape[2] // depth
+    )
+    heads.share(kv_num_heads, key_heads, "kv_num_heads")
+    k = p.with_shape(by_head(key, key_heads, "key"), (batch, tokens, key_heads, depth), "key")
+    shape = (batch, kv_num_heads, depth, v.shape[3])
+    past = (
+        p.full(shape, 0, query.dtype)
+        if past_state is None
+        else p.with_shape(past_state, shape, "past_state")
+    )
+    if decay is not None:
+        decay = p.apply("exp", by_head(decay, kv_num_heads, "decay"))
+        fits = dim.either(*(dim.equal(decay.shape[3], size) for size in (1, depth)))
+        require(fits, "decay must hold 1 or {} numbers for each head", depth)
+    if beta is not None:
+        beta = p.broadcast_to(p.cast(beta, DType.float32), (batch, tokens, kv_num_heads))
+    factor = scale or heads.default_scale(depth, DType.float32)
+    y, present = recur_linearly(q, k, v, p.cast(past, DType.float32), decay, beta, factor)
+    y = p.reshape(y, (batch, tokens, y.shape[2] * y.shape[3]))
+    return p.cast(y, query.dtype), p.cast(present, past.dtype)
+
+
+@op(since=27)
+def CausalConvWithState(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past_state: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    choice("activation", activation, "none", "silu", "swish")
+    expect_rank(x, "input", 3)
+    expect_rank(weight, "weight", 3)
+    (batch, channels, length), taps, wide = x.shape, weight.shape[2], x.dtype.compute
+    require(dim.less(0, taps) * (dilation > 0), "the kernel and the dilation must be at least 1")
+    history = (batch, channels, dim.maximum(taps - 1, 0) * dilation)
+    past = (
+        p.full(history, 0, x.dtype)
+        if past_state is None
+        else p.with_shape(past_state, history, "past_state")
+    )
+    joined = p.concatenate([past, x], 2)
+    windows = p.view(joined, (batch, channels, taps, length), [{0: 1}, {1: 1}, {2: dilation, 3: 1}])
+    weight = p.move_axis(p.with_shape(weight, (channels, 1, taps), "weight"), 1, 2)
+    y = p.reduce("add", p.cast(windows, wide) * p.cast(weight, wide), [2], keep=False)
+    if bias is not None:
+        y += p.along(p.cast(p.with_shape(bias, (channels,), "bias"), wide), 1, 3)
+    if activation != "none":
+        y *= p.apply("sigmoid", y)
+    return p.cast(y, x.dtype), p.narrow(joined, 2, length, history[2])

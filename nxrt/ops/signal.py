@@ -1,0 +1,245 @@
+"""Fourier transforms, windows and mel filters. A last axis of 2 holds complex numbers."""
+
+from __future__ import annotations
+
+import math
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import ShapeError
+from nxrt.ops.arguments import scalar
+from nxrt.ops.casts import named_type
+from nxrt.ops.inputs import size_of
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+from nxrt.shape.guards import assume, require
+from nxrt.shape.rules import normalize_axis
+
+_SMOOTH = 2**20 * 3**8 * 5**6 * 7**3
+"""The kernel has butterflies for the prime factors of this, so it takes any divisor."""
+_MAX_LENGTH_BITS = 31
+_ROWS_PER_ITEM = 8
+
+
+def _real(x: Tensor | Dim) -> Tensor:
+    return p.cast(x if isinstance(x, Tensor) else p.full((), x, DType.int64), DType.float64)
+
+
+def _complex(real: Tensor, imaginary: Tensor) -> Tensor:
+    return p.concatenate([real, imaginary], -1)
+
+
+def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    return p.narrow(x, -1, 0, 1), p.narrow(x, -1, 1, 1)
+
+
+def _times(x: Tensor, y: Tensor) -> Tensor:
+    if x.shape[-1] == 1:
+        return x * y
+    (a, b), (c, d) = _parts(x), _parts(y)
+    return _complex(a * c - b * d, a * d + b * c)
+
+
+def _conjugate(x: Tensor) -> Tensor:
+    return x * p.constant([1, -1], x.dtype)
+
+
+def _roots_of_unity(powers: Tensor, order: Dim, dtype: DType) -> Tensor:
+    """`exp(-2 pi i powers / order)` for `0 <= powers < order`, exact at every quarter turn."""
+
+    def sine(quarters: Tensor) -> Tensor:
+        """Of `quarters / order` right angles, from -1 to 3 of them."""
+        folded = p.where(quarters > order, 2 * order - quarters, quarters)
+        return p.apply("sin", _real(folded) / _real(order) * (math.pi / 2))
+
+    quarters = p.unsqueeze(powers, [-1]) * 4
+    quarters = p.where(quarters > 2 * order, quarters - 4 * order, quarters)
+    cosine = sine(order - abs(quarters))
+    negated_sine = p.where(quarters < 0, sine(-quarters), -sine(quarters))
+    return p.cast(_complex(cosine, negated_sine), dtype)
+
+
+def _smooth_fft(x: Tensor, bins: Dim, inverse: bool = False) -> Tensor:
+    *outer, length, parts = x.shape
+    rows = dim.product(outer)
+    items, block = dim.ceil_divide(rows, _ROWS_PER_ITEM), dim.minimum(rows, _ROWS_PER_ITEM)
+    y, _ = p.call(
+        "fourier:transform",
+        [x, _roots_of_unity(p.iota(length), length, x.dtype)],
+        [(x.dtype, (*outer, bins, 2)), (x.dtype, (items, 4, length, block))],
+        [rows, block, length, parts, bins, int(inverse)],
+        items=items,
+        cycles=12 * length * block,
+        options={"dtype": x.dtype},
+    )
+    return y
+
+
+def _resized(x: Tensor, length: Dim) -> Tensor:
+    """The signal cut, or extended with zeros."""
+    kept = dim.minimum(x.shape[-2], length)
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    widths[-2] = 0, length - kept
+    return p.pad(p.narrow(x, -2, 0, kept), widths)
+
+
+def _chirp_fft(x: Tensor, bins: Dim, inverse: bool) -> Tensor:
+    """Bluestein's method: a transform of any length as a convolution of a power of two."""
+    length = x.shape[-2]
+    require(dim.less(length, 1 << _MAX_LENGTH_BITS), "a signal of {} samples is too long", length)
+    doublings = (dim.less(1 << i, 2 * length - 1) * (1 << i) for i in range(_MAX_LENGTH_BITS + 1))
+    padded = 1 + sum(doublings)
+
+    def chirp(i: Tensor) -> Tensor:
+        roots = _roots_of_unity(p.apply("fmod", i * i, 2 * length), 2 * length, x.dtype)
+        return _conjugate(roots) if inverse else roots
+
+    distance = p.minimum(p.iota(padded), padded - p.iota(padded))
+    response = p.where(p.unsqueeze(distance < length, [-1]), _conjugate(chirp(distance)), 0)
+    spectrum = _smooth_fft(response, padded) / p.cast(_real(padded), x.dtype)
+    signal = _smooth_fft(_resized(_times(x, chirp(p.iota(length))), padded), padded)
+    return _times(_smooth_fft(_times(signal, spectrum), bins, inverse=True), chirp(p.iota(bins)))
+
+
+def _fft(x: Tensor, onesided: bool = False, inverse: bool = False) -> Tensor:
+    """Along axis -2, unscaled."""
+    length = x.shape[-2]
+    require(dim.less(0, length), "cannot transform a signal of no samples")
+    bins = length // 2 + 1 if onesided else length
+    is_smooth = dim.either(*(dim.equal(n % length, 0) for n in (_SMOOTH, 1 << 60)))
+    return (_smooth_fft if assume(is_smooth) else _chirp_fft)(x, bins, inverse)
+
+
+def _signal(x: Tensor) -> Tensor:
+    """In its computing type, with a last axis that is known to be 1 or 2."""
+    if x.rank < 2:
+        raise ShapeError(f"a signal needs a rank of at least 2, not {x.rank}")
+    parts = 1 if assume(dim.equal(x.shape[-1], 1)) else 2
+    return p.cast(p.with_shape(x, (*x.shape[:-1], parts), "the signal"), x.dtype.compute)
+
+
+def _two_sided(half: Tensor, length: Dim) -> Tensor:
+    """The spectrum of a real signal, from its first half."""
+    half, i = _resized(half, length // 2 + 1), p.iota(length, -2, half.rank)
+    mirrored = p.take_along(half, {half.rank - 2: p.minimum(i, length - i)})
+    if half.shape[-1] == 1:
+        return mirrored
+    return p.where(i * 2 > length, _conjugate(mirrored), mirrored)
+
+
+@op(since=17)
+def DFT(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    signal, axis = _signal(x), normalize_axis(axis, x.rank)
+    if axis == x.rank - 1:
+        raise ShapeError("the last axis holds complex parts and cannot be transformed")
+    signal = p.move_axis(signal, axis, -2)
+    length = signal.shape[-2]
+    if dft_length is not None:
+        length = size_of(dft_length, "dft_length", 1)
+    elif inverse and onesided:
+        require(dim.less(1, length), "a one-sided spectrum needs 2 bins, or a dft_length")
+        length = 2 * dim.maximum(length - 1, 1)
+    if inverse and onesided:
+        y = _parts(_fft(_two_sided(signal, length), inverse=True))[0]
+    else:
+        y = _fft(_resized(signal, length), bool(onesided), bool(inverse))
+    if inverse:
+        y /= p.cast(_real(length), y.dtype)
+    return p.cast(p.move_axis(y, -2, axis), x.dtype)
+
+
+@op("DFT", since=20)
+def dft_by_input(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    [chosen] = [-2] if axis is None else p.ints_of(scalar(axis, "axis"))
+    return DFT(x, dft_length, axis=chosen, inverse=inverse, onesided=onesided)
+
+
+@op(since=17)
+def STFT(
+    x: Tensor,
+    frame_step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    if x.rank not in (2, 3):
+        raise ShapeError(f"the signal must have rank 3, not {x.rank}")
+    # PyTorch exports a real signal without its last axis, and ORT takes that.
+    signal = _signal(p.unsqueeze(x, [-1]) if x.rank == 2 else x)
+    batch, samples, parts = signal.shape
+    step, length = size_of(frame_step, "frame_step", 1), samples if window is None else window.size
+    if frame_length is not None:
+        length = size_of(frame_length, "frame_length", 1)
+    require(dim.at_most(length, samples), "a frame of {} exceeds the {} samples", length, samples)
+    count = dim.maximum(samples - length, 0) // step + 1
+    frames = p.view(signal, (batch, count, length, parts), [{0: 1}, {1: step, 2: 1}, {3: 1}])
+    if window is not None:
+        frames *= p.along(p.cast(p.with_shape(window, (length,), "window"), frames.dtype), 2, 4)
+    return p.cast(_fft(frames, bool(onesided)), x.dtype)
+
+
+def _register_window(name: str, *coefficients: float) -> None:
+    @op(name, since=17)
+    def lower(size: Tensor, *, output_datatype: int = 1, periodic: int = 1) -> Tensor:
+        length = size_of(size, "size", 0)
+        angle = _real(p.iota(length)) * math.tau / _real(length if periodic else length - 1)
+        waves = (p.apply("cos", angle * k) * c for k, c in enumerate(coefficients[1:], 1))
+        return p.cast(
+            coefficients[0] + sum(waves, _real(0)), named_type(output_datatype, "output_datatype")
+        )
+
+
+_register_window("HannWindow", 0.5, -0.5)
+_register_window("HammingWindow", 25 / 46, -21 / 46)
+_register_window("BlackmanWindow", 0.42, -0.5, 0.08)
+
+
+@op(since=17)
+def MelWeightMatrix(
+    num_mel_bins: Tensor,
+    dft_length: Tensor,
+    sample_rate: Tensor,
+    lower_edge_hertz: Tensor,
+    upper_edge_hertz: Tensor,
+    *,
+    output_datatype: int = 1,
+) -> Tensor:
+    filters, length = size_of(num_mel_bins, "num_mel_bins", 0), size_of(dft_length, "dft_length", 1)
+    rate, bins = _real(size_of(sample_rate, "sample_rate", 1)), length // 2 + 1
+
+    def bin_of(hertz: Tensor) -> Tensor:
+        return p.apply("floor", _real(length + 1) * hertz / rate)
+
+    def mel(edge: Tensor) -> Tensor:
+        """Up to a factor, which cancels."""
+        hertz = _real(scalar(edge, "an edge"))
+        inside = (hertz >= 0) & (bin_of(hertz) < _real(bins))
+        return p.apply("log1p", p.check(hertz, inside, "an edge lies outside the spectrum") / 700)
+
+    low, high = mel(lower_edge_hertz), mel(upper_edge_hertz)
+    mels = _real(p.iota(filters + 2)) * ((high - low) / _real(filters + 2)) + low
+    corners = bin_of(700 * p.apply("expm1", mels))
+    left, centre, right = (p.narrow(corners, 0, i, filters) for i in range(3))
+    row = _real(p.iota(bins, 0, 2))
+    slope = p.where(row < centre, (row - left) / (centre - left), (right - row) / (right - centre))
+    weights = p.where((left < row) & (row < right), slope, 0)
+    return p.cast(
+        p.where(p.equal(row, centre), 1, weights), named_type(output_datatype, "output_datatype")
+    )
