@@ -37,7 +37,7 @@ def _safe_divisor(b: Value) -> Value:
 
 
 def _quotient(a: Value, b: Value) -> Value:
-    """Neither x86 nor NEON divides vectors of integers. A float with bits to spare truncates exactly."""
+    """x86 and NEON divide no integer vectors. A float with bits to spare truncates exactly."""
     if a.dtype.itemsize == 8 or a.count is None:
         return a // b
     wide = DType.float64 if a.dtype.itemsize == 4 else DType.float32
