@@ -128,8 +128,10 @@ class Provider:
         return Planner(graph, level, self._arena, self.keeps_plans)
 
     def _plan(self, graph: Graph) -> Part:
+        from nxrt.compiled import plans
+
         planner = self._planner(graph, self._target)
-        first = planner.plan_ahead()
+        first = planner.plan_ahead() if self._exports else plans.plan_ahead(planner)
         planner.keep_constants()
         return Part(planner, first, graph.inputs, graph.outputs)
 

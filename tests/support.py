@@ -152,6 +152,10 @@ def check(model, *feed_sets, oracle=on_ort, tolerance=None, **options):
     return session
 
 
+def without_plan_cache():
+    return mock.patch("nxrt.compiled.plans.FEWEST_NODES", float("inf"))
+
+
 @contextmanager
 def recorded_plans():
     """Gives a list that gains the waves of each variant that is planned meanwhile."""
@@ -161,7 +165,7 @@ def recorded_plans():
         plans.append(plan(*arguments))
         return plans[-1]
 
-    with mock.patch.object(cpu, "plan", record):
+    with mock.patch.object(cpu, "plan", record), without_plan_cache():
         yield plans
 
 

@@ -68,10 +68,13 @@ class Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._size = file, 0
         self._spans: dict[bytes, Span] = {}
+        self._sizes: set[int] = set()
         self._checksums: list[int] = []
         file.write(bytes(_HEADER_BYTES))
 
-    def find(self, content: Array | bytes) -> Span | None:
+    def find(self, content: Array) -> Span | None:
+        if content.nbytes not in self._sizes:
+            return None
         return self._spans.get(hashlib.sha256(bytes_of(content)).digest())
 
     def add(self, content: Array | bytes) -> Span:
@@ -79,6 +82,7 @@ class Writer:
         key = hashlib.sha256(data).digest()
         if key not in self._spans:
             self._spans[key] = [self._size, len(data)]
+            self._sizes.add(len(data))
             self._write(data)
             self._write(memoryview(bytes(-len(data) % ALIGNMENT)))
         return self._spans[key]

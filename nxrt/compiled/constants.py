@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,10 +26,11 @@ _OFFSET = np.dtype("<i8")
 
 
 class ConstantWriter:
-    def __init__(self, archive: Writer) -> None:
-        self._archive = archive
+    def __init__(self, archive: Writer, lent: Sequence[Initializer] = ()) -> None:
+        """The `lent` constants take the first numbers, and are not written."""
+        self._archive, self._first = archive, len(lent)
         self.entries: list[dict[str, Any]] = []
-        self._numbers: dict[object, int] = {}
+        self._numbers: dict[object, int] = {each: number for number, each in enumerate(lent)}
 
     def add(self, constant: Initializer, holder: Holder | None = None) -> int:
         """The constant's number. If `holder` can be described, its array is what is written."""
@@ -36,7 +38,7 @@ class ConstantWriter:
             values = bytes_of(constant.read())
             key = constant.dtype, constant.shape, hashlib.sha256(values).digest()
             if key not in self._numbers:
-                self._numbers[key] = len(self.entries)
+                self._numbers[key] = self._first + len(self.entries)
                 self.entries.append(self._write(constant, values, holder))
             self._numbers[constant] = self._numbers[key]
         return self._numbers[constant]

@@ -34,31 +34,21 @@ class ModelWriter:
     def __init__(self, file: BinaryIO, target: Target) -> None:
         self._archive, self._target = Writer(file), target
         self._constants = ConstantWriter(self._archive)
+        self._code = CodeWriter(self._archive, self._constants, target)
         self._partitions: dict[str, dict[str, Any]] = {}
-        self._kernels: dict[str, Kernel] = {}
         self._needs: set[str] = set()
 
     def add(self, name: str, planner: Planner, program: Program | None) -> None:
         holders = planner.weights.holders
-        graph = write_graph(
-            planner.graph, lambda each: self._constants.add(each, holders.get(each))
-        )
-        entries = planner.weights.entries
-        code = {"weights": [self._weight(key, entries[key]) for key in entries], "program": None}
-        needs = user_ops(planner.graph)
-        if program is not None:
-            kernels = [each for each in program.kernels.values() if isinstance(each, Kernel)]
-            storable = [self._symbol(each) for each in kernels if cache.is_storable(each)]
-            if not needs and len(storable) == len(kernels):
-                code["program"] = self._program(program, [each.array for each in entries.values()])
-        self._needs |= needs
-        self._partitions[name] = {"graph": graph, "code": self._archive.add(to_json(code))}
+        graph = write_graph(planner.graph, lambda x: self._constants.add(x, holders.get(x)))
+        self._partitions[name] = {"graph": graph, "code": self._code.add(planner, program)}
+        self._needs |= user_ops(planner.graph)
 
     def finish(self, options: Mapping[str, str]) -> tuple[str, Info]:
         """Compiles the kernels. Gives the archive's identity, and its compatibility string."""
-        executor = [self._symbol(kernel) for kernel in executor_kernels()]
-        codes = cache.object_codes(self._kernels, self._target)
-        kernels = {symbol: self._archive.add(codes[symbol]) for symbol in self._kernels}
+        executor = [self._code.symbol(kernel) for kernel in executor_kernels()]
+        codes = cache.object_codes(self._code.kernels, self._target)
+        kernels = {symbol: self._archive.add(codes[symbol]) for symbol in self._code.kernels}
         info = Info.here(self._target, self._needs)
         index = {
             "info": str(info),
@@ -69,10 +59,31 @@ class ModelWriter:
         }
         return self._archive.finish(index), info
 
-    def _symbol(self, kernel: Kernel) -> str:
-        symbol = cache.symbol_of(kernel, self._target)
-        self._kernels[symbol] = kernel
-        return symbol
+
+class CodeWriter:
+    """Writes what `read_code` reads, and gathers the kernels that it names."""
+
+    def __init__(self, archive: Writer, constants: ConstantWriter, target: Target) -> None:
+        self._archive, self._constants, self._target = archive, constants, target
+        self.kernels: dict[str, Kernel] = {}
+        self._symbols: dict[Kernel, str] = {}
+
+    def add(self, planner: Planner, program: Program | None) -> Span:
+        """Of a program that runs a user's code, only nxrt's own kernels are kept."""
+        entries = planner.weights.entries
+        code = {"weights": [self._weight(key, entries[key]) for key in entries], "program": None}
+        if program is not None:
+            kernels = [each for each in program.kernels.values() if isinstance(each, Kernel)]
+            storable = [self.symbol(each) for each in kernels if cache.is_storable(each)]
+            if len(storable) == len(kernels) and not user_ops(planner.graph):
+                code["program"] = self._program(program, [each.array for each in entries.values()])
+        return self._archive.add(to_json(code))
+
+    def symbol(self, kernel: Kernel) -> str:
+        if kernel not in self._symbols:
+            symbol = self._symbols[kernel] = cache.symbol_of(kernel, self._target)
+            self.kernels[symbol] = kernel
+        return self._symbols[kernel]
 
     def _weight(self, key: object, packed: Packed) -> dict[str, Any]:
         entry = {"key": objects.encode(key, lambda _: None)}
@@ -100,7 +111,7 @@ class ModelWriter:
 
         def special(value: object) -> Any:
             if isinstance(value, Kernel):
-                return {"kernel": self._symbol(value)}
+                return {"kernel": self.symbol(value)}
             if not isinstance(value, np.ndarray):
                 return None
             if position := bisect.bisect(starts, (value.ctypes.data, len(weights))):

@@ -26,12 +26,17 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALL_BYTES:
-            room = _aligned(np.zeros(size + _LINE, np.uint8), _LINE)
+            room = aligned_bytes(size)
         else:
             if size > self._free.size:
                 self._free = _huge_pages(max(size, _CHUNK))
             room, self._free = self._free, _aligned(self._free[size:], _LINE)
         return room[:size].view(dtype).reshape(shape)
+
+
+def aligned_bytes(size: int) -> Array:
+    """Zeros that start on a cache line."""
+    return _aligned(np.zeros(size + _LINE, np.uint8), _LINE)[:size]
 
 
 def _aligned(room: Array, boundary: int) -> Array:

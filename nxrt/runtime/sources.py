@@ -82,13 +82,22 @@ def digest(*modules: str) -> str:
 @functools.cache
 def package_digest(salt: str) -> str:
     """Covers all of nxrt but its tools. A stored program depends on the compiler and executor."""
-    found = hashlib.sha256(salt.encode() + _toolchain())
+    files = b"".join(module.encode() + _file_digest(module) for module in _all_modules())
+    return hashlib.sha256(salt.encode() + files + _toolchain()).hexdigest()
+
+
+@functools.cache
+def _all_modules() -> list[str]:
+    found = []
     for folder, folders, files in os.walk(os.path.join(_ROOT, "nxrt")):
         folders[:] = sorted(set(folders) - {"__pycache__", "tools"})
         package = os.path.relpath(folder, _ROOT).replace(os.sep, ".")
-        for name in sorted(name for name in files if name.endswith(".py")):
-            found.update(name.encode() + _file_digest(f"{package}.{name.removesuffix('.py')}"))
-    return found.hexdigest()
+        found += [f"{package}.{name[:-3]}" for name in sorted(files) if name.endswith(".py")]
+    return found
+
+
+def package_is_unchanged() -> bool:
+    return all(_read(module) == _source(module) for module in _all_modules())
 
 
 def are_unchanged(*modules: str) -> bool:

@@ -1,0 +1,77 @@
+"""Keeps the first program of a large partition in the cache, so that a warm start plans nothing.
+
+An entry holds no graph and no large weight: it names the constants that ORT lends again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+
+import numpy as np
+
+from nxrt.compiled.archive import Archive, Writer, bytes_of, to_json
+from nxrt.compiled.constants import ConstantWriter, read_constant
+from nxrt.compiled.graphs import write_graph
+from nxrt.compiled.programs import read_code
+from nxrt.compiled.verdicts import code_digest, user_ops
+from nxrt.compiler.arena import aligned_bytes
+from nxrt.graph import Initializer
+from nxrt.runtime import loader, sources, store
+from nxrt.runtime.planner import Planned, Planner
+from nxrt.target import core_count
+
+FEWEST_NODES = 80
+"""A smaller graph is planned about as fast as its entry would be found and read."""
+
+
+def plan_ahead(planner: Planner) -> Planned | None:
+    """`planner.plan_ahead()`, or what that gave in an earlier process."""
+    size = sum(len(graph.nodes) for graph in planner.graph.all_graphs())
+    if size < FEWEST_NODES or planner.keeps_plans or user_ops(planner.graph):
+        return planner.plan_ahead()
+    name, lent = _identify(planner)
+    if (entry := store.read(name)) and (planned := _read(entry, lent, planner)):
+        return planned
+    planned = planner.plan_ahead()
+    if planned and sources.package_is_unchanged():
+        store.write(name, _write(planned, lent, planner))
+    return planned
+
+
+def _identify(planner: Planner) -> tuple[str, list[Initializer]]:
+    """The entry's name, and the graph's constants. Planning may read any of their values."""
+    numbers: dict[Initializer, int] = {}
+    graph = write_graph(planner.graph, lambda each: numbers.setdefault(each, len(numbers)))
+    graph["name"] = ""  # ORT derives it from the model's path.
+    facts = code_digest(), vars(planner.target), core_count(), [(x.dtype, x.shape) for x in numbers]
+    digest = hashlib.sha256(repr(facts).encode() + to_json(graph))
+    for constant in numbers:
+        digest.update(bytes_of(constant.read()))
+    return f"plan_{digest.hexdigest()[:40]}", list(numbers)
+
+
+def _write(planned: Planned, lent: list[Initializer], planner: Planner) -> bytes:
+    from nxrt.compiled.writer import CodeWriter
+
+    archive = Writer(file := io.BytesIO())
+    constants = ConstantWriter(archive, lent)
+    code = CodeWriter(archive, constants, planner.target)
+    span = code.add(planner, planned.program)
+    archive.finish({"code": span, "constants": constants.entries, "kernels": list(code.kernels)})
+    return file.getvalue()
+
+
+def _read(entry: bytes, lent: list[Initializer], planner: Planner) -> Planned | None:
+    """None if one of its kernels has left the cache."""
+    content = aligned_bytes(len(entry))
+    content[:] = np.frombuffer(entry, np.uint8)
+    archive = Archive(content)
+    wanted = [symbol for symbol in archive.index["kernels"] if not loader.is_loaded(symbol)]
+    codes = {symbol: code for symbol in wanted if (code := store.read(symbol))}
+    if len(codes) < len(wanted):
+        return None
+    loader.load_all(codes)
+    constants = lent + [read_constant(archive, each) for each in archive.index["constants"]]
+    program = read_code(archive, archive.index["code"], constants, planner)
+    return Planned(program) if program else None

@@ -1,0 +1,62 @@
+"""A partition's program and packed weights as JSON, for the release that wrote them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nxrt.compiled import objects
+from nxrt.compiled.archive import Archive, Span
+from nxrt.dtypes import Array
+from nxrt.graph import Initializer
+from nxrt.runtime.executable import Program
+from nxrt.runtime.planner import Planner
+
+if TYPE_CHECKING:
+    from nxrt.compiler.weights import Weights
+
+
+def read_code(
+    archive: Archive, span: Span, constants: Sequence[Initializer], planner: Planner
+) -> Program | None:
+    """Hands `planner` the packed weights, and gives the program if one was stored."""
+    code, array = archive.json(span), functools.partial(_array, archive)
+    stored = [(x["key"], array(x["array"])) for x in code["weights"] if "array" in x]
+    planner.restore = functools.partial(_enter, stored)
+    if code["program"] is None:
+        return None
+    weights = [
+        array(entry["array"]) if "array" in entry else _derive(entry, constants, planner)
+        for entry in code["weights"]
+    ]
+
+    def view(described: list[Any]) -> Array:
+        number, offset, dtype, shape, strides = described
+        return np.ndarray(shape, dtype, weights[number], offset, strides)
+
+    program: Program = objects.decode(
+        code["program"], {"kernel": str, "weight": view, "array": array}
+    )
+    return program
+
+
+def _array(archive: Archive, described: tuple[Span, str, list[int]]) -> Array:
+    span, dtype, shape = described
+    return archive.blob(span).view(dtype).reshape(shape)
+
+
+def _derive(entry: dict[str, Any], constants: Sequence[Initializer], planner: Planner) -> Array:
+    tensors: list[Any] = []
+    special = {"tensor": tensors.__getitem__, "constant": constants.__getitem__}
+    for tensor in entry["recipe"]:
+        tensors.append(objects.decode(tensor, special))
+    return planner.weights.packed(tensors[-1], *objects.decode(entry["key"], {}))
+
+
+def _enter(stored: list[tuple[Any, Array]], weights: Weights) -> None:
+    from nxrt.compiler.weights import Packed
+
+    weights.entries.update({objects.decode(key, {}): Packed(array) for key, array in stored})

@@ -1,0 +1,68 @@
+"""A large graph is planned once, and only the same graph on the same machine finds that plan."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from nxrt.compiled import plans
+from nxrt.compiler import cpu
+from nxrt.runtime import loader, store
+from tests import support
+from tests.compiled.models import WEIGHTS
+from tests.support import parse, random
+
+
+def model(weights=WEIGHTS, scale=0.5, axis=1):
+    text = f"""g (float[N, 96] x) => (float[N, 70] y) {{
+        scaled = Mul(weights, scale)
+        product = MatMul(x, scaled)
+        y = Softmax <axis = {axis}> (product)
+    }}"""
+    return parse(text, weights=weights, scale=np.float32(scale))
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Checks a model's results, and tells whether it had to be planned."""
+    entries, read, write = {}, store.read, store.write
+    monkeypatch.setattr(plans, "FEWEST_NODES", 1)
+    monkeypatch.setattr(store, "read", lambda x: entries.get(x) if "plan_" in x else read(x))
+    monkeypatch.setattr(
+        store,
+        "write",
+        lambda x, data: entries.update({x: data}) if "plan_" in x else write(x, data),
+    )
+
+    def check(model, **options):
+        feeds = ({"x": random(rows, 96)} for rows in (3, 40))
+        with mock.patch.object(cpu, "plan", wraps=cpu.plan) as plan:
+            support.check(model, *feeds, **options)
+        assert all(WEIGHTS[50, 3].tobytes() not in entry for entry in entries.values())
+        return plan.called
+
+    return check
+
+
+def test_the_same_graph_is_planned_once(planned):
+    assert [planned(model()) for _ in range(3)] == [True, False, False]
+
+
+def test_whatever_can_change_a_plan_changes_its_key(planned):
+    assert planned(model())
+    assert planned(model(scale=0.25))
+    assert planned(model(weights=WEIGHTS[::-1]))
+    assert planned(model(axis=0))
+    assert planned(model(), precision="bf16", tolerance=1e-1)
+    for name, value in ("core_count", 99), ("code_digest", "other"):
+        with mock.patch.object(plans, name, return_value=value):
+            assert planned(model())
+    assert not planned(model())
+
+
+def test_a_plan_whose_kernel_has_left_the_cache_is_made_again(planned):
+    assert planned(model())
+    with mock.patch.object(plans, "loader", is_loaded=lambda _: False, load_all=loader.load_all):
+        read = store.read
+        with mock.patch.object(store, "read", lambda x: read(x) if "plan_" in x else None):
+            assert planned(model())
