@@ -1,4 +1,4 @@
-"""Arranges an expression in loops: their order, which one is vectorised, what is hoisted."""
+"""An expression placed in loops: what is hoisted where, and what that costs."""
 
 from __future__ import annotations
 
@@ -6,8 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nxrt.compiler.indexing import Affine, Axis, Loop, merge_axes
-from nxrt.compiler.scalars import Apply, Fold, Load, MustStore, Positioned, Scalar, Tile, reachable
+from nxrt.compiler.indexing import Affine, Loop, merge_axes
+from nxrt.compiler.scalars import (
+    Apply,
+    Fold,
+    Load,
+    MustStore,
+    Positioned,
+    Scalar,
+    Slide,
+    Tile,
+    reachable,
+)
 from nxrt.primitives.operations import OPERATIONS
 from nxrt.primitives.tensor import Tensor
 from nxrt.shape import dim
@@ -17,7 +27,8 @@ _SHORTEST_VECTOR = 4
 _STORE_COST = 12
 """Writing an element and reading it back, in instructions."""
 _LAUNCH_COST = 4000
-_FEW_ITEMS, _LONG_ITEM = 8, 1 << 16
+_MOST_TAPS = 64
+"""Sliding spells out every tap of a window."""
 
 
 @dataclass(eq=False)
@@ -28,6 +39,10 @@ class Block:
     loops: tuple[Loop, ...] = ()
     """The counters that it binds."""
     vectorised: bool = False
+    blocked: bool = False
+    """Whether it runs several turns at once, each in its own registers."""
+    portion: tuple[Affine, Dim] | None = None
+    """Where it starts and how far it goes at most, if it runs only a part of its loop."""
     statements: dict[Scalar, None] = field(default_factory=dict)
     fold_bodies: dict[Fold, list[Block]] = field(default_factory=dict)
 
@@ -49,8 +64,16 @@ class Block:
         return next((block for block in self.chain() if block.vectorised), None)
 
     @property
+    def blocked_block(self) -> Block | None:
+        return next((block for block in self.chain() if block.blocked), None)
+
+    @property
+    def length(self) -> Dim:
+        return self.portion[1] if self.portion else dim.product(loop.size for loop in self.loops)
+
+    @property
     def trips(self) -> Dim:
-        return dim.product(loop.size for block in self.chain() for loop in block.loops)
+        return dim.product(block.length for block in self.chain())
 
 
 @dataclass
@@ -62,8 +85,8 @@ class Nest:
     top: Block
     item: Block
     inner: list[Block]
-    divisible: bool
-    """Whether the first inner loop, too, may be cut into separate items."""
+    divisible: int
+    """How many of the first inner loops, too, may be cut into separate items."""
 
     def blocks(self) -> Iterator[Block]:
         pending = [self.top, self.item, *self.inner]
@@ -85,35 +108,73 @@ def dominant_access(value: Scalar) -> Positioned | None:
 
 
 def positions(value: Scalar) -> list[Affine]:
-    return [node.position for node in reachable([value]) if isinstance(node, Positioned)]
+    nodes = reachable([value])
+    bounding = (position for x in nodes if isinstance(x, Fold) for position in x.bounding)
+    return [*(node.position for node in nodes if isinstance(node, Positioned)), *bounding]
 
 
-def _is_short(loop: Loop) -> bool:
+def is_short(loop: Loop) -> bool:
     return isinstance(loop.size, int) and loop.size < _SHORTEST_VECTOR
 
 
-def _fold_loops(fold: Fold) -> list[Loop]:
-    body = fold.operands[0]
-    access = dominant_access(body)
+def is_unrolled(loop: Loop) -> bool:
+    """Whether a fold does better to spell out the turns of `loop` than to give them lanes."""
+    return isinstance(loop.size, int) and loop.size <= _SHORTEST_VECTOR
+
+
+def fold_loops(fold: Fold) -> list[Loop]:
+    access = dominant_access(fold.operands[0])
     position = Affine() if access is None else access.position
     axes = sorted(fold.over, key=lambda axis: -abs(typical(position.step(axis))))
-    return merge_axes(axes, positions(body))
+    return merge_axes(axes, positions(fold))
+
+
+def longest(loops: Sequence[Loop]) -> Loop:
+    return max(loops, key=lambda loop: typical(loop.size))
+
+
+def slide_along(fold: Fold, loop: Loop) -> Slide | None:
+    """The window that `loop` moves, if its neighbouring turns can share what they read."""
+    moved = [slide for slide in fold.slides if loop.step(slide.position) != 0]
+    if len(moved) != 1:
+        return None
+    [slide], [term] = moved, fold.operands
+    stride, dilation = loop.step(slide.position), slide.position.step(slide.window)
+    if not all(isinstance(n, int) and n > 0 for n in (stride, dilation, slide.window.size)):
+        return None
+    read, *weights = term.operands or (term,)
+    assert isinstance(read, Load)
+    unit = dim.exact_quotient(read.position.step(slide.window), dilation)
+    is_plain = unit is not None and loop.step(read.position) == unit * stride
+    is_shared = not any(loop.axes[-1] in weight.axes for weight in weights)
+    return slide if is_plain and is_shared and typical(slide.window.size) <= _MOST_TAPS else None
+
+
+def _open_fold(fold: Fold, block: Block) -> Block:
+    """Give a fold its loops, and return the innermost."""
+    loops = fold_loops(fold)
+    blocked = block.blocked_block
+    if blocked and (slide := slide_along(fold, blocked.loops[0])):
+        loops.sort(key=lambda loop: slide.window in loop.axes)
+    nested = (x for x in reachable(fold.operands) if isinstance(x, Fold))
+    wide = not (
+        block.vector_block
+        or fold.slides
+        or is_unrolled(loops[-1])
+        or any(x.axes & set(fold.over) for x in nested)
+    )
+    bodies = block.fold_bodies[fold] = []
+    for loop in loops:
+        portion = fold.portion if loop is longest(loops) else None
+        bodies.append(block := Block(block, (loop,), wide and loop is loops[-1], portion=portion))
+    return block
 
 
 def _place(node: Scalar, within: Block) -> None:
     block = within.home_of(node)
     if node in block.statements:
         return
-    inner = block
-    if isinstance(node, Fold):
-        loops = _fold_loops(node)
-        has_folds = any(
-            isinstance(x, Fold) and x.axes & set(node.over) for x in reachable(node.operands)
-        )
-        wide = block.vector_block is None and not has_folds and not _is_short(loops[-1])
-        bodies = block.fold_bodies[node] = []
-        for loop in loops:
-            bodies.append(inner := Block(inner, (loop,), wide and loop is loops[-1]))
+    inner = _open_fold(node, block) if isinstance(node, Fold) else block
     for operand in node.operands:
         _place(operand, inner)
     block.statements[node] = None
@@ -126,62 +187,16 @@ def make_nest(
     shared: Sequence[Loop],
     inner: Sequence[Loop],
     vector: Loop | None,
-    divisible: bool,
+    divisible: int,
+    blocked: Loop | None = None,
 ) -> Nest:
     """`fixed` counters are set once for a call, and `shared` ones for each item."""
     top = Block(None, tuple(fixed))
     blocks = [Block(top, tuple(shared))]
     for loop in inner:
-        blocks.append(Block(blocks[-1], (loop,), loop is vector))
+        blocks.append(Block(blocks[-1], (loop,), loop is vector, loop is blocked))
     _place(value, blocks[-1])
     return Nest(value, destination, top, blocks[0], blocks[1:], divisible)
-
-
-def _choose_vector(loops: list[Loop], rows: list[Loop], folds: list[Fold]) -> Loop | None:
-    """The loop to vectorise, or None to leave the lanes to the reductions."""
-    usable = [loop for loop in loops if not _is_short(loop)] or loops
-    along_row = next((loop for loop in reversed(usable) if loop not in rows), None)
-    if not folds or not usable:
-        return usable[-1] if usable else None
-    fold = max(folds, key=lambda fold: typical(dim.product(axis.size for axis in fold.over)))
-    access, innermost = dominant_access(fold.operands[0]), _fold_loops(fold)[-1]
-    if access is not None:
-        for loop in reversed(rows):
-            if typical(loop.step(access.position)) == 1 and not _is_short(loop):
-                return loop
-        across = not _is_short(innermost) and typical(innermost.step(access.position)) == 1
-        if not across and usable[-1] in rows:
-            return usable[-1]
-    return along_row
-
-
-def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
-    """Raises `MustStore` for a tensor that these loops would compute again and again."""
-    ordered = sorted(axes, key=lambda axis: -abs(typical(destination.step(axis))))
-    loops = merge_axes(ordered, [destination, *positions(value)])
-    folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
-    rows = [loop for loop in loops if all(loop.axes[0] in fold.axes for fold in folds)]
-    rest = [loop for loop in loops if loop not in rows]
-    row_count, row_length = (typical(dim.product(x.size for x in part)) for part in (rows, rest))
-    if row_count < _FEW_ITEMS and row_length > _LONG_ITEM:
-        raise MustStore(min(folds, key=lambda fold: len(fold.axes)).tensor)
-
-    vector = _choose_vector(loops, rows, folds)
-    shared = [loop for loop in rows if loop is not vector]
-    inner = [loop for loop in rest if loop is not vector]
-    if vector is not None:
-        inner.insert(0 if vector in rows else len(inner), vector)
-        # Short loops go inside, where they write to the lines that their neighbours just did.
-        while (
-            vector in rows
-            and shared
-            and loops.index(shared[-1]) > loops.index(vector)
-            and _is_short(shared[-1])
-        ):
-            inner.insert(1, shared.pop())
-    nest = make_nest(value, destination, (), shared, inner, vector, vector in rows)
-    reject_repeats(nest)
-    return nest
 
 
 def own_cost(node: Scalar) -> int:
@@ -191,7 +206,7 @@ def own_cost(node: Scalar) -> int:
     return int(isinstance(node, Load | Fold))
 
 
-def _cost(node: Scalar, block: Block) -> int:
+def cost(node: Scalar, block: Block) -> int:
     """What one evaluation takes, leaving aside what is hoisted out of `block`."""
     total = 0
     for part in reachable([node]):
@@ -200,7 +215,7 @@ def _cost(node: Scalar, block: Block) -> int:
             if isinstance(part, Fold):
                 body = block.fold_bodies[part][-1]
                 steps = typical(body.trips) // max(typical(block.trips), 1)
-                total += steps * (1 + _cost(part.operands[0], body))
+                total += steps * (1 + cost(part.operands[0], body))
     return total
 
 
@@ -215,6 +230,6 @@ def reject_repeats(nest: Nest) -> None:
     for node in reversed(reachable([nest.value])):
         count, size = trips[node.tensor], typical(node.tensor.size)
         if node in homes and count > size:
-            wasted = (count - size) * (_cost(node, homes[node]) - 1)
+            wasted = (count - size) * (cost(node, homes[node]) - 1)
             if wasted > size * _STORE_COST + count + _LAUNCH_COST:
                 raise MustStore(node.tensor)

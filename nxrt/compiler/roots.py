@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 
+from nxrt.compiler.windows import Windowed
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import is_rearrangement
@@ -12,6 +13,8 @@ from nxrt.primitives.views import is_rearrangement
 # These bound a kernel's compile time, and the compiler's recursion.
 _MAX_DEPTH = 64
 _MAX_MEMBERS = 160
+
+_WITH_EPILOGUE = t.MatMul | t.Attention | Windowed
 
 Consumers = dict[Tensor, list[Tensor]]
 
@@ -38,7 +41,7 @@ def _epilogue_ends(
             and len({ends[reader] for reader in readers}) == 1
         )
         ends[tensor] = ends[readers[0]] if continues else tensor
-    found = {ends[tensor] for tensor in order if isinstance(tensor, t.MatMul | t.Attention)}
+    found = {ends[tensor] for tensor in order if isinstance(tensor, _WITH_EPILOGUE)}
     # A piece of a larger tensor is written straight into its place.
     return {x for x in found if [type(reader) for reader in consumers[x]] != [t.Assemble]}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,10 +19,11 @@ from nxrt.compiler.indexing import (
     unflatten,
 )
 from nxrt.compiler.storage import Buffer, Stored
+from nxrt.compiler.windows import Windowed
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
-from nxrt.shape.dim import Expr, Shape
+from nxrt.shape.dim import Dim, Expr, Shape, bounds
 
 _MAX_COPIES = 9
 """How many times one kernel may spell out the same map at different indices."""
@@ -40,7 +42,7 @@ class Scalar:
         own = self.position.axes if isinstance(self, Positioned) else frozenset()
         self.axes = own.union(*(operand.axes for operand in self.operands))
         if isinstance(self, Fold):
-            self.axes -= set(self.over)
+            self.axes = self.axes.union(*(x.axes for x in self.bounding)) - set(self.over)
 
 
 @dataclass(eq=False)
@@ -81,9 +83,43 @@ class Apply(Scalar):
 
 
 @dataclass(eq=False)
+class Stash(Positioned):
+    """Its operand, which is also left in the destination for a later pass over the row."""
+
+
+@dataclass(eq=False)
+class Reload(Positioned):
+    """What was stashed at `position`. Its operand is the fold that did so."""
+
+
+@dataclass(frozen=True)
+class Slide:
+    """As the `window` axis runs, a fold reads an axis of its input at `position`."""
+
+    window: Axis
+    position: Affine
+    length: Dim
+    margins: tuple[float, float]
+    """The furthest that it can fall before and after that axis. Such terms are left out."""
+
+    @property
+    def is_padded(self) -> bool:
+        return self.margins != (0, 0)
+
+
+@dataclass(eq=False)
 class Fold(Scalar):
     op: str
     over: tuple[Axis, ...]
+    slides: tuple[Slide, ...] = ()
+    portion: tuple[Affine, Dim] | None = None
+    """The start and the greatest length of the part of its longest loop that it covers."""
+
+    @property
+    def bounding(self) -> list[Affine]:
+        """The positions that decide which terms it takes."""
+        starts = [self.portion[0]] if self.portion else []
+        return [slide.position for slide in self.slides] + starts
 
 
 class MustStore(Exception):
@@ -106,6 +142,34 @@ def reachable(roots: Iterable[Scalar]) -> list[Scalar]:
     for root in roots:
         visit(root)
     return list(seen)
+
+
+Rebuild = Callable[[Scalar], Scalar]
+
+
+def like(model: Scalar, node: Scalar) -> Scalar:
+    """`node`, as standing for the same tensor as `model`."""
+    node.tensor = model.tensor
+    return node
+
+
+def with_operands(node: Scalar, operands: Iterable[Scalar]) -> Scalar:
+    operands = tuple(operands)
+    if operands == node.operands:
+        return node
+    return like(node, dataclasses.replace(node, operands=operands))
+
+
+def replaced(value: Scalar, rule: Callable[[Scalar, Rebuild], Scalar | None]) -> Scalar:
+    """Rewrites an expression. `rule` gets each old node, and the means to rewrite others."""
+    done: dict[Scalar, Scalar] = {}
+
+    def rebuild(node: Scalar) -> Scalar:
+        if node not in done:
+            done[node] = rule(node, rebuild) or with_operands(node, map(rebuild, node.operands))
+        return done[node]
+
+    return rebuild(value)
 
 
 Kind = TypeVar("Kind", bound=Scalar)
@@ -149,11 +213,7 @@ class ScalarBuilder:
             case t.Iota():
                 return self._node(tensor, Counted, dtype, (), index[0])
             case t.View():
-                moved = (
-                    combine(((index[axis], step) for axis, step in terms), offset)
-                    for offset, terms in zip(tensor.offsets, tensor.steps, strict=True)
-                )
-                return self.value(tensor.source, tuple(moved))
+                return self.value(tensor.source, _before_view(tensor, index))
             case t.Reshape():
                 return self.value(tensor.source, _before_reshape(tensor, index))
             case t.Buffered():
@@ -170,16 +230,42 @@ class ScalarBuilder:
                 return self._node(tensor, Apply, dtype, operands, tensor.op, tensor.detail)
             case t.Reduce():
                 return self._fold(tensor, index)
+            case Windowed():
+                return self._windowed(tensor, index)
             case t.Take():
                 return self._take(tensor, index)
         raise MustStore(tensor)
 
+    def _inside(
+        self, tensor: t.Reduce | Windowed, shape: Shape, index: Index
+    ) -> tuple[dict[int, Axis], Index]:
+        """The axes that a reduction runs over, and the index of one of its terms."""
+        axes = self._fold_axes.setdefault(tensor, {d: Axis(shape[d]) for d in tensor.axes})
+        return axes, tuple(axes[d].index() if d in axes else part for d, part in enumerate(index))
+
     def _fold(self, tensor: t.Reduce, index: Index) -> Scalar:
-        fresh = {d: Axis(tensor.source.shape[d]) for d in tensor.axes}
-        axes = self._fold_axes.setdefault(tensor, fresh)
-        inner = tuple(axes[d].index() if d in axes else part for d, part in enumerate(index))
+        axes, inner = self._inside(tensor, tensor.source.shape, index)
         body, over = self.value(tensor.source, inner), tuple(leaves(axes.values()))
         return self._node(tensor, Fold, tensor.dtype, (body,), tensor.op, over)
+
+    def _windowed(self, tensor: Windowed, index: Index) -> Scalar:
+        source, dtype = tensor.source, tensor.dtype
+        if (stored := self._find(source)) is None:
+            raise MustStore(source)
+        if not tensor.can_skip_padding(stored.strides):
+            return self.value(tensor.on_padded_copy, index)
+        axes, inner = self._inside(tensor, tensor.patches.shape, index)
+        margins = tensor.margins
+        padded = zip(_before_view(tensor.patches, inner), margins, strict=True)
+        place = tuple(combine([(part, 1)], -before) for part, (before, _) in padded)
+        term = self.value(source, place)
+        if len(tensor.inputs) > 1:
+            factors = term, self.value(tensor.inputs[1], inner)
+            products = Tensor(dtype, tensor.patches.shape, tensor.inputs, origin=tensor.origin)
+            term = self._node(products, Apply, dtype, factors, "multiply", "")
+        most = [(bounds(before)[1], bounds(after)[1]) for before, after in margins]
+        slides = tuple(Slide(axes[a], place[d], source.shape[d], most[d]) for d, a in tensor.slid)
+        return self._node(tensor, Fold, dtype, (term,), tensor.op, tuple(axes.values()), slides)
 
     def _take(self, tensor: t.Take, index: Index) -> Scalar:
         stored = self._find(tensor.source)
@@ -196,6 +282,13 @@ class ScalarBuilder:
         position = combine(affine, stored.offset)
         parts = tuple(operands), position, stored.buffer, tuple(strides)
         return self._node(tensor, Load, tensor.dtype, *parts)
+
+
+def _before_view(tensor: t.View, index: Index) -> Index:
+    return tuple(
+        combine(((index[axis], step) for axis, step in terms), offset)
+        for offset, terms in zip(tensor.offsets, tensor.steps, strict=True)
+    )
 
 
 def _before_reshape(tensor: t.Reshape, index: Index) -> Index:

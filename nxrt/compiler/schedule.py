@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from nxrt.compiler.arrange import plan_nest
 from nxrt.compiler.fused import CallStep, LoopStep, Step, Store
 from nxrt.compiler.indexing import Axis, AxisSplit, leaves
-from nxrt.compiler.nest import dominant_access, plan_nest
+from nxrt.compiler.nest import dominant_access
 from nxrt.compiler.products import attention_step, fit_epilogue, matmul_step
 from nxrt.compiler.roots import find_roots
 from nxrt.compiler.scalars import Load, MustStore, Scalar, ScalarBuilder

@@ -1,4 +1,8 @@
-"""The names that generated kernels may use."""
+"""Runs a generated kernel's source on machine values, which emits its instructions.
+
+That takes a fraction of the time that Numba needs to type the same lines, and lets a loop's
+body be emitted more than once. Numba compiles only the function around it.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +11,69 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from numba.core import types
 
 from nxrt.dtypes import DType
-from nxrt.kernels import arithmetic, memory
+from nxrt.kernels import arithmetic, iteration, memory, shuffles
 from nxrt.kernels import math as vector_math
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.several import elementwise, for_each
+from nxrt.kernels.totals import Total
+from nxrt.kernels.values import Span, Value, Variable, when
 
+
+def _functions(module: Any) -> dict[str, Any]:
+    return {name: item for name, item in vars(module).items() if callable(item)}
+
+
+_ELEMENTWISE = _functions(arithmetic) | {x: getattr(vector_math, x) for x in vector_math.__all__}
 _NAMESPACE = {
-    **{
-        name: item
-        for module in (memory, arithmetic)
-        for name, item in vars(module).items()
-        if callable(item)
-    },
-    **{name: getattr(vector_math, name) for name in vector_math.__all__},
-    **{dtype.name: getattr(np, dtype.name) for dtype in DType if not dtype.is_narrow_float},
+    **_functions(iteration),
+    **{name: for_each(item) for name, item in _functions(memory).items()},
+    **{name: elementwise(item) for name, item in _ELEMENTWISE.items()},
+    **{x: getattr(shuffles, x) for x in ("load_strided", "store", "store_every", "store_strided")},
+    **{dtype.name: dtype for dtype in DType},
+    "Total": Total,
     "inf": math.inf,
     "nan": math.nan,
-    "__name__": __name__,
 }
 
 
-def define(name: str, source: str, label: str) -> Callable[..., Any]:
-    """The function that `source` defines. Numba's errors quote it under `label`."""
-    filename, namespace = f"<{label}>", dict(_NAMESPACE)
+def _execute(source: str, label: str, namespace: dict[str, Any]) -> None:
+    filename = f"<{label}>"
     linecache.cache[filename] = len(source), None, source.splitlines(True), filename
     exec(compile(source, filename, "exec"), namespace)
+
+
+def _trace(name: str, source: str, label: str, arguments: tuple[Any, ...]) -> Value:
+    """Emit the kernel, and give its error code."""
+    zero = next(x for x in arguments if isinstance(x, Value)).constant(0)
+    error, done = Variable(zero), zero.builder.append_basic_block("done")
+
+    def require(code: int, condition: Value, span: Span | None = None) -> None:
+        with when(memory.any_false(condition, span), likely=False):
+            error.value = zero + code
+            zero.builder.branch(done)
+
+    namespace = _NAMESPACE | {
+        "literal": zero.constant,
+        "index": for_each(lambda count: zero + count),
+        "require": for_each(require),
+    }
+    _execute(source, label, namespace)
+    namespace[name](*arguments)
+    zero.builder.branch(done)
+    zero.builder.position_at_end(done)
+    return error.value
+
+
+def define(name: str, source: str, label: str) -> Callable[..., Any]:
+    """A function for Numba that does what `source` defines. Errors quote it under `label`."""
+    namespace: dict[str, Any] = {"__name__": __name__}
+    _execute(source, label, namespace)
+    code = namespace[name].__code__
+    parameters = ", ".join(code.co_varnames[: code.co_argcount])
+    namespace["body"] = lanewise(lambda *values: _trace(name, source, label, values), types.int64)
+    _execute(f"def {name}({parameters}): return body({parameters})", f"{label} entry", namespace)
     function: Callable[..., Any] = namespace[name]
     return function

@@ -108,11 +108,11 @@ def _unwrap(context: Any, builder: Any, result: Any) -> Any:
     return context.get_dummy_value() if result is None else result.llvm
 
 
-def lanewise(function: Callable[..., Any]) -> Callable[..., Any]:
+def lanewise(function: Callable[..., Any], gives: Any = None) -> Callable[..., Any]:
     """Make `function` callable from Numba code as well as from other traced functions.
 
     A parameter annotated `int` receives a compile-time constant; one that is passed a NumPy
-    scalar type receives a `DType`.
+    scalar type receives a `DType`. Naming the Numba type that it `gives` saves one trace.
     """
     parameters = inspect.signature(function).parameters.values()
     literals = {i for i, p in enumerate(parameters) if p.annotation in (int, "int")}
@@ -139,7 +139,7 @@ def lanewise(function: Callable[..., Any]) -> Callable[..., Any]:
 
         def generic(self, arguments: Any, keywords: Any) -> Any:
             kinds = [k if i in literals else types.unliteral(k) for i, k in enumerate(arguments)]
-            return None if keywords else signature(result_type(tuple(kinds)), *kinds)
+            return None if keywords else signature(gives or result_type(tuple(kinds)), *kinds)
 
     def emit(context: Any, builder: Any, call: Any, llvms: Any) -> Any:
         return _unwrap(context, builder, trace(builder, call.args, llvms))

@@ -46,7 +46,7 @@ def lane_numbers(first: Value, step: Value, span: Span) -> Value:
     return lanes + lanes.constant(range(span.count)) * step
 
 
-def _mask(span: Span) -> Value:
+def lane_mask(span: Span) -> Value:
     assert span.active is not None
     active = where(span.active < span.count, span.active, span.count)
     lanes = active.to(DType.int32).spread(span.count)
@@ -99,7 +99,7 @@ def load(pointer: Pointer, span: Span | None = None) -> Value:
             return
         zeros = result.value
         kind = zeros.llvm.type
-        arguments = [pointer.llvm, _INT32(1), _mask(span).llvm, zeros.llvm]
+        arguments = [pointer.llvm, _INT32(1), lane_mask(span).llvm, zeros.llvm]
         result.value = zeros.holding(
             call_llvm(pointer.builder, "masked.load", [kind, pointer.llvm.type], kind, arguments)
         )
@@ -178,6 +178,23 @@ def load_every(pointer: Pointer, stride: int, span: Span) -> Value:
 
 
 @lanewise
+def load_backwards(pointer: Pointer, span: Span) -> Value:
+    """`load_strided` for a stride of -1."""
+    result = Variable(_zeros(pointer, span.count))
+
+    def full() -> None:
+        result.value = _read(pointer + (1 - span.count), span.count).shuffle(
+            range(span.count)[::-1]
+        )
+
+    def partial(active: Value) -> None:
+        result.value = _read_lanes(pointer, lambda lane: -lane, span)
+
+    _by_fullness(span, full, partial)
+    return result.value
+
+
+@lanewise
 def store(pointer: Pointer, value: Value, span: Span | None = None) -> None:
     if span is None:
         return _write(pointer, value)
@@ -186,7 +203,7 @@ def store(pointer: Pointer, value: Value, span: Span | None = None) -> None:
     def partial(active: Value) -> None:
         if pointer.dtype.itemsize < 4:
             return _write_lanes(pointer, active.constant(1), lanes, active)
-        arguments = [lanes.llvm, pointer.llvm, _INT32(1), _mask(span).llvm]
+        arguments = [lanes.llvm, pointer.llvm, _INT32(1), lane_mask(span).llvm]
         overloads = [lanes.llvm.type, pointer.llvm.type]
         call_llvm(pointer.builder, "masked.store", overloads, ir.VoidType(), arguments)
         return None
@@ -194,7 +211,7 @@ def store(pointer: Pointer, value: Value, span: Span | None = None) -> None:
     return _by_fullness(span, lambda: _write(pointer, lanes), partial)
 
 
-def _write_lanes(pointer: Pointer, stride: Value, lanes: Value, active: Value) -> None:
+def _write_lanes(pointer: Pointer, stride: Value | int, lanes: Value, active: Value) -> None:
     stored = Pointer(pointer.builder, pointer.llvm, _in_memory(pointer.dtype))
     lanes = lanes.to(stored.dtype)
     with loop(0, active) as lane:
@@ -202,7 +219,7 @@ def _write_lanes(pointer: Pointer, stride: Value, lanes: Value, active: Value) -
 
 
 @lanewise
-def store_strided(pointer: Pointer, stride: Value, value: Value, span: Span) -> None:
+def store_strided(pointer: Pointer, stride: Value | int, value: Value, span: Span) -> None:
     lanes = value.spread(span.count)
 
     def full() -> None:
@@ -224,7 +241,7 @@ def active_or(value: Value, idle: Value, span: Span) -> Value:
     result = Variable(lanes)
 
     def partial(active: Value) -> None:
-        result.value = where(_mask(span), lanes, idle)
+        result.value = where(lane_mask(span), lanes, idle)
 
     _by_fullness(span, lambda: None, partial)
     return result.value
@@ -234,7 +251,7 @@ def active_or(value: Value, idle: Value, span: Span) -> Value:
 def any_false(condition: Value, span: Span | None = None) -> Value:
     failed = ~condition
     if span is not None and span.active is not None and condition.count is not None:
-        failed &= _mask(span)
+        failed &= lane_mask(span)
     return any_lane(failed)
 
 

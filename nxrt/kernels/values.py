@@ -75,6 +75,8 @@ def _arithmetic(
     floating: str | None, signed: str | None, unsigned: str | None = None
 ) -> tuple[_Operator, _Operator]:
     def operate(left: Operand, right: Operand) -> Value:
+        if hasattr(right, "__len__"):
+            return NotImplemented
         a, b = align(left, right)
         name = {"float": floating, "int": signed}.get(a.dtype.kind, unsigned or signed)
         if name is None:
@@ -249,6 +251,8 @@ class Pointer:
     dtype: DType
 
     def __add__(self, offset: Value | int) -> Pointer:
+        if hasattr(offset, "__len__"):
+            return NotImplemented
         step = offset.to(DType.int64).llvm if isinstance(offset, Value) else ir.IntType(64)(offset)
         return Pointer(self.builder, self.builder.gep(self.llvm, [step]), self.dtype)
 

@@ -9,6 +9,7 @@ from nxrt.compiler.attention import recognise_attention
 from nxrt.compiler.control import annotate
 from nxrt.compiler.cpu.expand import Expander
 from nxrt.compiler.cpu.launches import launches_for
+from nxrt.compiler.cpu.stages import in_stages
 from nxrt.compiler.rewrite import rewrite
 from nxrt.compiler.schedule import Scheduler
 from nxrt.compiler.steps import Wave
@@ -32,7 +33,7 @@ def _plan_graph(outputs: Sequence[Tensor], weights: Weights, target: Target) -> 
     plan_body = functools.partial(_plan_graph, weights=weights, target=target)
     launches = (
         annotate(launch, step, plan_body)
-        for step in scheduler.steps
+        for step in in_stages(scheduler.steps)
         for launch in launches_for(step, target)
     )
     return form_waves([launch for launch in launches if launch.items != 0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from nxrt import primitives as p
+from nxrt.compiler.cpu.depthwise import depthwise, pooling
 from nxrt.compiler.cpu.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.winograd import choose_outputs, expand_winograd
 from nxrt.dtypes import DType
@@ -30,16 +31,6 @@ def _matmul(x: t.MatMul, form: Format) -> Tensor:
     return form.restore(t.MatMul(form.sums, x.shape, operands, x.batch_rank, 1), -1, x.dtype)
 
 
-def _depthwise(x: t.Conv) -> Tensor:
-    image, weights = (p.move_axis(p.cast(s, x.dtype.compute), 1, -1) for s in x.inputs)
-    patches = p.unsqueeze(p.sliding_windows(image, 1, x.windows, dense=True), [-1])
-    rank, (filters, *window, _) = len(x.windows), weights.shape
-    weights = p.reshape(weights, (x.groups, filters // x.groups, *window))
-    weights = buffered(p.transpose(weights, (*range(2, rank + 2), 0, 1)), dense_axes=rank + 2)
-    y = p.reduce("add", patches * weights, range(rank + 1, 2 * rank + 1))
-    return p.cast(p.move_axis(p.reshape(y, (*y.shape[: rank + 1], filters)), -1, 1), x.dtype)
-
-
 def _convolution(x: t.Conv, form: Format) -> Tensor:
     """With channels last and the padding in place, each patch is a few runs of memory."""
     image, weights = (p.move_axis(operand, 1, -1) for operand in (form.a, form.b))
@@ -63,6 +54,8 @@ class Expander:
     def __call__(self, x: Tensor) -> Tensor | None:
         if isinstance(x, t.Conv):
             return self._convolution(x)
+        if isinstance(x, t.Reduce):
+            return pooling(x)
         if not isinstance(x, t.MatMul):
             return None
         if isinstance(columns := x.shape[-1], int) and columns <= _NARROW_COLUMNS:
@@ -75,7 +68,7 @@ class Expander:
     def _convolution(self, x: t.Conv) -> Tensor:
         image, weights = x.inputs
         if weights.shape[1] == 1 and x.groups > 1:
-            return _depthwise(x)
+            return depthwise(x)
         form = self._formats.choose(image, weights, Axes(1, 1, 0, may_pad=x.groups == 1))
         if x.dtype is DType.float32 and form.sums.is_float and is_constant(weights):
             outputs = choose_outputs(x, self._target, depth_group(form.a.dtype))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
-from nxrt.compiler.cpu.source import Writer
+from nxrt.compiler.arrange import crossing, shares_reads
+from nxrt.compiler.cpu.folds import Writer
 from nxrt.compiler.fused import LoopStep, Store
-from nxrt.compiler.indexing import Affine, Loop
-from nxrt.compiler.nest import Block, Nest, dominant_access, make_nest, own_cost
-from nxrt.compiler.scalars import Scalar, reachable
+from nxrt.compiler.indexing import Affine, Axis, Loop, combine
+from nxrt.compiler.nest import Block, Nest, is_short, make_nest, own_cost
+from nxrt.compiler.scalars import Fold, Load, Rebuild, Scalar, Tile, like, reachable, replaced
 from nxrt.compiler.steps import Closure, Launch, bind
 from nxrt.dtypes import DType
 from nxrt.graph import Node
@@ -17,82 +20,128 @@ from nxrt.shape.dim import Dim, typical
 from nxrt.target import Target
 
 _CHUNK_CYCLES = 2000
-_TRANSPOSE_CHUNK = 32
+_TRANSPOSED_BYTES = 256
+"""The side of the square that one item of a transposition moves."""
 _ITEM_OVERHEAD = 8
 
 
 def origins(*values: Scalar) -> tuple[Node, ...]:
-    tensors = (node.tensor for node in reachable(values))
-    found = (x.origin for x in tensors if x.inputs)
+    """The nodes that these expressions compute; for a plain copy, those that it carries out."""
+    nodes = [node for node in reachable(values) if node.tensor.inputs]
+    computed = [node for node in nodes if node.operands or not isinstance(node, Load)]
+    found = (node.tensor.origin for node in computed or nodes)
     return tuple(dict.fromkeys(origin for origin in found if origin is not None))
 
 
-def _cycles(writer: Writer, within: Block, leaving_out: Sequence[Block]) -> Dim:
-    """The cost of everything inside `within`, for one trip of the loops that are left out."""
+def _cycles(writer: Writer, lengths: Mapping[Block, Dim]) -> Dim:
+    """The cost of one item, in which some loops run for the given lengths only."""
+    nest = writer.nest
     total: Dim = 0
-    for block in writer.nest.blocks():
-        if within in block.chain():
-            loops = (loop for b in block.chain() if b not in leaving_out for loop in b.loops)
+    for block in nest.blocks():
+        if nest.item in block.chain():
+            inner = (b for b in block.chain() if b not in (nest.item, nest.top))
+            trips = dim.product(lengths.get(b, b.length) for b in inner)
             instructions = 2 + sum(map(own_cost, block.statements))
             vector = block.vector_block
-            share = 1 if vector is None or vector in leaving_out else writer.lanes(vector)
-            total += dim.product(loop.size for loop in loops) * instructions // share
+            total += (
+                trips * instructions // (1 if vector is None else 2 * writer.width(vector).lanes)
+            )
     return total
 
 
-def _transposed_loop(nest: Nest) -> Loop | None:
-    """The shared loop along which the main input is contiguous, if the lanes cut across it."""
-    access = dominant_access(nest.value)
-    if access is None or abs(typical(nest.inner[0].loops[0].step(access.position))) < 8:
-        return None
-    return next((loop for loop in nest.item.loops if loop.step(access.position) == 1), None)
+def _chunk_widths(writer: Writer) -> dict[Block, Dim]:
+    """How much of each divisible loop goes into one item."""
+    nest = writer.nest
+    cut = [x for x in nest.inner[: nest.divisible] if not (x.blocked and is_short(x.loops[0]))]
+    widths: dict[Block, Dim] = {
+        x: writer.turns(x) if x.blocked else writer.width(x).lanes * writer.width(x).registers
+        for x in cut
+    }
+    is_transposition = len(cut) == 2 and not any(
+        isinstance(x, Fold) for x in reachable([nest.value])
+    )
+    for block in reversed(cut):
+        unit = typical(widths[block])
+        lengths = {x: dim.minimum(width, x.loops[0].size) for x, width in widths.items()}
+        cycles = _cycles(writer, lengths)
+        count = _CHUNK_CYCLES // max(typical(cycles), 1)
+        if is_transposition and block.vectorised:
+            count = _TRANSPOSED_BYTES // nest.value.dtype.itemsize // unit
+        widths[block] = unit * max(count, 1)
+        if block.blocked and len(cut) == 1 and not nest.inner[-1].vectorised:
+            # Long rows are better shared out one by one.
+            widths[block] = dim.select(dim.less(cycles, 16 * _CHUNK_CYCLES), widths[block], 1)
+    return widths
+
+
+def _digits(writer: Writer, chunks: Mapping[Block, Dim]) -> dict[str, str]:
+    """The counters that an item's number stands for, slowest first, with their sizes."""
+    nest = writer.nest
+    digits = [(writer.counter(loop), writer.size(loop)) for loop in nest.item.loops]
+    for block, count in chunks.items():
+        digit = writer.name("chunk", block), writer.parameter("chunks", block, count)
+        # What the rows have in common stays in the cache if its chunk changes more slowly.
+        is_kept = len(chunks) == 1 and any(
+            shares_reads(x, nest.value) for x in nest.item.loops[-1:]
+        )
+        digits.insert(len(digits) - is_kept, digit)
+    return dict(digits)
+
+
+def _chunk_header(writer: Writer, block: Block, width: Dim | None) -> str:
+    if width is None:
+        return writer.header(block)
+    [loop] = block.loops
+    parts = writer.name("chunk", block), writer.name("chunks", block)
+    bounds = (
+        f"*share({', '.join([*parts, writer.parameter('width', block, width), writer.size(loop)])})"
+    )
+    least = min(dim.bounds(loop.size)[0], dim.bounds(width)[0])
+    return writer.header(block, bounds, least=int(max(least, 0)))
 
 
 def loop_launch(step: LoopStep, target: Target) -> Launch:
-    nest, writer = step.nest, Writer(step.nest, target)
-    digits = writer.digits(nest.item.loops)
-    items = dim.product(loop.size for loop in nest.item.loops)
-    cycles = _cycles(writer, nest.item, [nest.item])
-    bounds: tuple[str, ...] = ()
-    if nest.divisible:
-        first = nest.inner[0]
-        length, lanes = first.loops[0].size, writer.lanes(first)
-        per_vector = _cycles(writer, first, [nest.item, first])
-        chunk = lanes * max(_CHUNK_CYCLES // max(typical(per_vector), 1), 1)
-        if (fastest := _transposed_loop(nest)) is not None:
-            chunk = max(lanes, _TRANSPOSE_CHUNK)
-        if not isinstance(length, int) or length > chunk:
-            chunks, width = dim.ceil_divide(length, chunk), writer.parameter("width", 0, chunk)
-            digits.append(("chunk", writer.parameter("chunks", 0, chunks)))
-            if fastest is not None:
-                digits.append(digits.pop(nest.item.loops.index(fastest)))
-            bounds = (
-                f"chunk * {width}",
-                f"min(chunk * {width} + {width}, {writer.size(first.loops[0])})",
-            )
-            items, cycles = (
-                items * chunks,
-                per_vector * dim.ceil_divide(dim.minimum(length, chunk), lanes),
-            )
+    nest, writer = step.nest, Writer(step.nest, target, step.store.buffer)
+    widths = _chunk_widths(writer)
+    # The last chunk takes the remainder too, so that whole vectors and blocks fit in it.
+    chunks = {block: dim.maximum(block.length // width, 1) for block, width in widths.items()}
+    items = dim.product(loop.size for loop in nest.item.loops) * dim.product(chunks.values())
     # An empty result has no items, so that nothing hoisted reads from an empty input.
     for block in nest.inner:
         items *= dim.less(0, block.loops[0].size)
+    cycles = _cycles(writer, {x: dim.minimum(n, x.loops[0].size) for x, n in widths.items()})
 
-    writer.statements(nest.top)
-    writer.unravel("start", digits)
-    with writer.indented("for _ in range(start, stop):"):
-        writer.statements(nest.item)
-        if nest.inner:
-            with writer.loop(nest.inner[0], *bounds), writer.loops(nest.inner[1:]):
-                writer.store(step.store.buffer, nest.inner[-1])
-        else:
-            writer.store(step.store.buffer, nest.item)
-        writer.advance(digits)
+    digits = _digits(writer, chunks)
+    writer.statements(nest.top.statements, nest.top)
+    bounds = ", ".join(["start, stop", *digits.values()])
+    with ExitStack() as stack:
+        stack.enter_context(writer.indented(f"for [{', '.join(digits)}] in indices({bounds}):"))
+        writer.statements(nest.item.statements, nest.item)
+        for block in nest.inner:
+            stack.enter_context(writer.loop(block, _chunk_header(writer, block, widths.get(block))))
+        writer.store_result([nest.item, *nest.inner][-1])
     source = writer.function("loops", ("start", "stop"))
     closure = bind("loops", list(writer.parameters.values()), source=source)
-    return Launch(
-        closure, items, cycles + _ITEM_OVERHEAD, tuple(writer.errors), origins(nest.value)
-    )
+    errors, nodes = tuple(writer.errors), origins(step.store.value)
+    return Launch(closure, items, cycles + _ITEM_OVERHEAD, errors, nodes)
+
+
+def _tile_nest(
+    value: Scalar, position: Affine, batch: Sequence[Loop], rows: Sequence[Loop], columns: Loop
+) -> Nest:
+    *outer, row = rows or [Loop((Axis(1),))]
+
+    def pinned(node: Scalar, _: Rebuild) -> Scalar | None:
+        """Even with one column, which takes no index, the tile is read in the innermost loop."""
+        if not isinstance(node, Tile) or columns.axes[-1] in node.axes:
+            return None
+        moved = combine([(node.position, 1), (Affine(((columns.axes[-1], 1),)), 1)])
+        return like(node, dataclasses.replace(node, position=moved))
+
+    value = replaced(value, pinned)
+    reads = [x.position for x in reachable([value]) if isinstance(x, Load) and not x.operands]
+    blocked = None if is_short(row) else crossing([row], columns, [position, *reads])
+    return make_nest(value, position, batch, outer, [row, columns], columns, 0, blocked)
 
 
 def tile_function(
@@ -105,25 +154,29 @@ def tile_function(
 ) -> tuple[Closure, tuple[str, ...], int]:
     """Maps a block of a product: to memory for a `Store`, otherwise in place.
 
-    Gives the function, its error messages, and its instructions for one element.
+    Gives the function, its error messages, and its instructions for one element. The block's
+    first column must be a multiple of the lanes of a register.
     """
-    value, position = (
-        (result.value, result.position) if isinstance(result, Store) else (result, Affine())
-    )
-    nest = make_nest(value, position, batch, rows, [columns], columns, True)
-    writer, [inner] = Writer(nest, target), nest.inner
-    writer.unravel("batch", writer.digits(batch))
-    writer.statements(nest.top)
-    writer.unravel("start", writer.digits(rows))
-    with writer.indented("for row in range(stop - start):"):
-        writer.line("tile_row = tile + (row * tile_stride - first)")
-        writer.statements(nest.item)
-        with writer.loop(inner, "first", "last"):
-            if isinstance(result, Store):
-                writer.store(result.buffer, inner)
-            else:
-                writer.store_in_tile(inner)
-        writer.advance(writer.digits(rows))
+    if isinstance(result, Store):
+        nest = _tile_nest(result.value, result.position, batch, rows, columns)
+    else:
+        nest = _tile_nest(result, Affine(), batch, rows, columns)
+    writer = Writer(nest, target, result.buffer if isinstance(result, Store) else None)
+    row, column = nest.inner
+    if batch:
+        counters, sizes = (", ".join(map(name, batch)) for name in (writer.counter, writer.size))
+        writer.line(f"[{counters}] = unravel(batch, {sizes})")
+    writer.statements(nest.top.statements, nest.top)
+    counters = ", ".join([*map(writer.counter, nest.item.loops), "top, bottom, passed"])
+    sizes = ", ".join(map(writer.size, (*nest.item.loops, *row.loops)))
+    with writer.indented(f"for {counters} in runs(start, stop, {sizes}):"):
+        writer.line("corner = tile + ((passed - top) * tile_stride - first)")
+        writer.statements(nest.item.statements, nest.item)
+        turns = f"separate_blocks(top, bottom, {writer.turns(row)})" if row.blocked else ""
+        header = f"for {writer.counter(row.loops[0])} in {turns or 'counting(top, bottom)'}:"
+        across = writer.header(column, "first, last", writer.width(column).lanes)
+        with writer.loop(row, header), writer.loop(column, across):
+            writer.store_result(column)
     leading = "tile", "tile_stride", "batch", "start", "stop", "first", "last"
     closure = bind(
         "finish_tile",
@@ -131,4 +184,4 @@ def tile_function(
         direct=(dtype, *(None,) * (len(leading) - 1)),
         source=writer.function("finish_tile", leading),
     )
-    return closure, tuple(writer.errors), 2 + sum(map(own_cost, inner.statements))
+    return closure, tuple(writer.errors), 2 + sum(map(own_cost, column.statements))

@@ -1,0 +1,130 @@
+"""Chooses the order of a kernel's loops, which one has the lanes, and which one is blocked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nxrt.compiler.indexing import Affine, Axis, Loop, merge_axes
+from nxrt.compiler.nest import (
+    Nest,
+    dominant_access,
+    fold_loops,
+    is_short,
+    is_unrolled,
+    make_nest,
+    positions,
+    reject_repeats,
+    slide_along,
+)
+from nxrt.compiler.scalars import Fold, Load, MustStore, Scalar, reachable
+from nxrt.compiler.stash import with_stash
+from nxrt.shape import dim
+from nxrt.shape.dim import typical
+
+_FEW_ITEMS, _LONG_ITEM = 8, 1 << 16
+_BRIEF_ROW = 64
+"""A row this short spends more time waiting for its reductions than reading."""
+
+
+def _bounds_a_fold(loop: Loop, value: Scalar) -> bool:
+    """Whether the turns of `loop` may fold different numbers of terms."""
+    for fold in (x for x in reachable([value]) if isinstance(x, Fold)):
+        deciding = [slide.position for slide in fold.slides if slide.is_padded]
+        if any(loop.step(x) != 0 for x in (*deciding, *(fold.portion or ())[:1])):
+            return True
+    return False
+
+
+def _choose_vector(loops: list[Loop], rows: list[Loop], folds: list[Fold]) -> Loop | None:
+    """The loop to vectorise, or None to leave the lanes to the reductions."""
+    usable = [loop for loop in loops if not is_short(loop)] or loops
+    along_row = next((loop for loop in reversed(usable) if loop not in rows), None)
+    if not folds or not usable:
+        return usable[-1] if usable else None
+    fold = max(folds, key=lambda fold: typical(dim.product(axis.size for axis in fold.over)))
+    access, innermost = dominant_access(fold.operands[0]), fold_loops(fold)[-1]
+    if access is not None:
+        for loop in reversed(usable):
+            if loop in rows and typical(loop.step(access.position)) == 1 and not is_short(loop):
+                return loop
+        is_contiguous = typical(innermost.step(access.position)) == 1
+        if (fold.slides or is_unrolled(innermost) or not is_contiguous) and usable[-1] in rows:
+            return usable[-1]
+    return along_row
+
+
+def crossing(loops: Sequence[Loop], vector: Loop, accesses: Sequence[Affine]) -> Loop | None:
+    """The loop along which an access is contiguous, if the lanes cut across it."""
+    scattered = [x for x in accesses if abs(typical(vector.step(x))) > 1]
+    return next((loop for x in scattered for loop in loops if typical(loop.step(x)) == 1), None)
+
+
+def shares_reads(loop: Loop, value: Scalar) -> bool:
+    """Whether a fold reads something that all turns of `loop` have in common."""
+    for fold in (x for x in reachable([value]) if isinstance(x, Fold)):
+        reads = (x for x in reachable(fold.operands) if isinstance(x, Load))
+        if any(x.axes & set(fold.over) and loop.axes[-1] not in x.axes for x in reads):
+            return True
+    return False
+
+
+def _choose_blocked(
+    value: Scalar, destination: Affine, rows: list[Loop], rest: list[Loop], vector: Loop | None
+) -> Loop | None:
+    """The loop to run several turns of at once: they share reads, or hide each other's waits."""
+    folds = [x for x in reachable([value]) if isinstance(x, Fold)]
+    others = [loop for loop in reversed(rows) if loop is not vector]
+    if windows := [fold for fold in folds if fold.slides]:
+        sliding = (loop for loop in others if all(slide_along(x, loop) for x in windows))
+        return None if vector is None else next(sliding, None)
+    others = [loop for loop in others if not _bounds_a_fold(loop, value)]
+    if vector is None:
+        return others[0] if others and not rest else None
+    if vector in rest:
+        is_brief = isinstance(vector.size, int) and vector.size <= _BRIEF_ROW and len(rest) == 1
+        return others[0] if others and is_brief else None
+    access = dominant_access(value)
+    is_affine = access is not None and not access.operands and not folds
+    accesses = [destination, *([access.position] if access and is_affine else [])]
+    reusing = (loop for loop in others if not rest and shares_reads(loop, value))
+    return crossing(others, vector, accesses) or next(reusing, None)
+
+
+def arrange(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
+    """The loops that every fold depends on pick a row, and go outside those along it."""
+    ordered = sorted(axes, key=lambda axis: -abs(typical(destination.step(axis))))
+    loops = merge_axes(ordered, [destination, *positions(value)])
+    folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
+    rows = [loop for loop in loops if all(loop.axes[0] in fold.axes for fold in folds)]
+    rest = [loop for loop in loops if loop not in rows]
+    vector = _choose_vector([x for x in loops if not _bounds_a_fold(x, value)], rows, folds)
+    blocked = _choose_blocked(value, destination, rows, rest, vector)
+    shared = [loop for loop in rows if loop not in (vector, blocked)]
+    divisible = [loop for loop in (blocked, vector) if loop is not None and loop in rows]
+    inner = [loop for loop in rest if loop is not vector] + [x for x in rest if x is vector]
+    # Short loops go inside, where they write to the lines that their neighbours just did.
+    while (
+        vector in rows
+        and shared
+        and loops.index(shared[-1]) > loops.index(vector)
+        and is_short(shared[-1])
+    ):
+        inner.insert(0, shared.pop())
+    inner = divisible + inner
+    return make_nest(value, destination, (), shared, inner, vector, len(divisible), blocked)
+
+
+def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
+    """Raises `MustStore` for a tensor that these loops would compute again and again.
+
+    It does so too for a fold that would leave a few long rows to as few threads.
+    """
+    nest = arrange(value, destination, axes)
+    row_count = typical([nest.item, *nest.inner][nest.divisible].trips)
+    row_length = typical(dim.product(block.length for block in nest.inner[nest.divisible :]))
+    if row_count < _FEW_ITEMS and row_length > _LONG_ITEM:
+        folds = (x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes))
+        raise MustStore(min(folds, key=lambda fold: len(fold.axes)).tensor)
+    nest = with_stash(nest)
+    reject_repeats(nest)
+    return nest

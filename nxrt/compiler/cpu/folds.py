@@ -1,0 +1,114 @@
+"""Writes the reductions of a loop nest as Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import cast
+
+from nxrt.compiler.cpu.source import MapWriter, literal
+from nxrt.compiler.nest import Block, slide_along
+from nxrt.compiler.scalars import Apply, Fold, Scalar, Slide
+from nxrt.primitives.operations import identity_of
+
+_STRETCH = 512
+"""How many terms one lane may add up before they are set aside. It bounds the rounding error."""
+
+
+def _factors(fold: Fold, last: Block) -> tuple[Scalar, ...]:
+    """The term, or its two factors where one instruction can multiply and add."""
+    [term] = fold.operands
+    is_product = isinstance(term, Apply) and term.op == "multiply" and term in last.statements
+    return term.operands if fold.op == "add" and is_product else (term,)
+
+
+def _needed(fold: Fold, block: Block, last: Block) -> list[Scalar]:
+    is_fused = block is last and len(_factors(fold, last)) == 2
+    return [node for node in block.statements if not (is_fused and node in fold.operands)]
+
+
+class Writer(MapWriter):
+    def fold(self, node: Fold, block: Block, name: str) -> None:
+        bodies, total = block.fold_bodies[node], f"{name}_total"
+        identity = literal(repr(identity_of(node.op, node.dtype)), node.dtype)
+        self.line(f"{total} = Total({node.op}, {identity})")
+        self._fold_loops(node, bodies, total, self._stretched(node, bodies))
+        self.line(f"{name} = {total}.{'across_lanes' if bodies[-1].vectorised else 'result'}()")
+
+    def _stretched(self, fold: Fold, bodies: Sequence[Block]) -> tuple[Block, int] | None:
+        """The loop of a long sum to cut into stretches, and their length."""
+        if fold.op != "add" or not fold.dtype.is_float or fold.slides:
+            return None
+        room = _STRETCH
+        for body in reversed(bodies):
+            if body.vectorised:
+                room *= self.width(body).lanes * self.width(body).registers
+            if not isinstance(size := body.loops[0].size, int) or size > room:
+                return body, room
+            room //= max(size, 1)
+        return None
+
+    def _bounds(self, block: Block) -> str:
+        if block.portion is None:
+            return ""
+        [loop], (start, width) = block.loops, block.portion
+        first = self.number(start, block)
+        last = f"minimum({first} + {self.parameter('width', block, width)}, {self.size(loop)})"
+        return f"{first}, {last}"
+
+    def _fold_loops(
+        self,
+        fold: Fold,
+        bodies: Sequence[Block],
+        total: str,
+        stretched: tuple[Block, int] | None,
+        depth: int = 0,
+    ) -> None:
+        block, last = bodies[depth], bodies[-1]
+        [loop], blocked = block.loops, block.blocked_block
+        if block is last and blocked and (slide := slide_along(fold, blocked.loops[0])):
+            return self._slide(fold, slide, block, blocked, total)
+        bounds = self._bounds(block)
+        multiple = int(bool(bounds))
+        with ExitStack() as stack:
+            if stretched and block is stretched[0]:
+                whole, bounds = bounds or f"0, {self.size(loop)}", self.name("stretch", block)
+                header = f"for {bounds} in stretches({whole}, {stretched[1]}):"
+                stack.enter_context(self.indented(header))
+                stack.callback(self.line, f"{total}.settle()")
+                bounds = f"*{bounds}"
+            stack.enter_context(self.indented(self.header(block, bounds, multiple)))
+            for slide in fold.slides:
+                if slide.is_padded and slide.window in loop.axes:
+                    place, length = self.number(slide.position, block), self._length(slide)
+                    stack.enter_context(self.indented(f"with within({place}, {length}):"))
+            self.statements(_needed(fold, block, last), block)
+            if block is not last:
+                return self._fold_loops(fold, bodies, total, stretched, depth + 1)
+            span = [f"span={self.span(block)}"] * block.vectorised
+            return self._include(fold, block, total, *span)
+
+    def _include(self, fold: Fold, last: Block, total: str, *options: str) -> None:
+        factors = (self.value(factor, last) for factor in _factors(fold, last))
+        self.line(f"{total}.include({', '.join([*factors, *options])})")
+
+    def _length(self, slide: Slide) -> str:
+        return self.parameter("length", slide, slide.length)
+
+    def _slide(self, fold: Fold, slide: Slide, block: Block, blocked: Block, total: str) -> None:
+        """Read each place once, for all the turns whose windows cover it."""
+        [outer], [window] = blocked.loops, block.loops
+        dilation = cast(int, window.step(slide.position))
+        stride = outer.step(slide.position)
+        arguments: list[object] = [self.counter(outer), window.size, stride, dilation]
+        if slide.is_padded:
+            self.renamed = {outer: None, window: None}
+            arguments += [self.number(slide.position, block), self._length(slide), *slide.margins]
+        needed = _needed(fold, block, block)
+        with self.indented(f"for place, readers in sliding({', '.join(map(str, arguments))}):"):
+            self.renamed = {outer: None, window: ("place", dilation)}
+            self.statements([node for node in needed if blocked.binds(node)], block)
+            self.renamed = {}
+            with self.indented(f"for turn, {self.counter(window)} in readers:"):
+                self.statements([node for node in needed if not blocked.binds(node)], block)
+                self._include(fold, block, total, "turn=turn")

@@ -1,0 +1,99 @@
+"""Splits a reduction with too few results to share out into partial results and their total.
+
+The parts follow from the sizes alone, so the result is the same on any number of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from nxrt.compiler.arrange import arrange
+from nxrt.compiler.fused import LoopStep, Step, Store
+from nxrt.compiler.indexing import Affine, Axis, combine, flatten, sizes
+from nxrt.compiler.nest import Nest, fold_loops, longest
+from nxrt.compiler.scalars import (
+    Fold,
+    Load,
+    Rebuild,
+    Scalar,
+    like,
+    reachable,
+    replaced,
+)
+from nxrt.compiler.storage import Buffer
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim, typical
+
+_ENOUGH_ITEMS = 64
+_PART_ELEMENTS = 1 << 14
+_PART_TERMS = 256
+"""With fewer terms behind each partial result, adding those up would take noticeable time."""
+_ROW_LANES = 64
+"""About how many neighbouring results make one item, where vectors run across them."""
+
+
+def _part_count(nest: Nest, fold: Fold) -> Dim:
+    """1 where a second stage is not worth its launch."""
+    terms, results = (dim.product(sizes(axes)) for axes in (fold.over, fold.axes))
+    is_column = any(block.vectorised for block in nest.inner)
+    items = dim.ceil_divide(results, _ROW_LANES) if is_column else results
+    if not (isinstance(items, int) or is_column or typical(terms) >= 2 * _PART_ELEMENTS):
+        return 1
+    wanted = dim.ceil_divide(_ENOUGH_ITEMS, dim.maximum(items, 1))
+    if isinstance(items, int) and 4 * items > _ENOUGH_ITEMS:
+        return 1
+    most = dim.minimum(terms * results // _PART_ELEMENTS, terms // _PART_TERMS)
+    count = dim.maximum(dim.minimum(wanted, most), 1)
+    return 1 if dim.bounds(count)[1] == 1 else count
+
+
+def _split(fold: Fold, term: Scalar, count: Dim, axes: list[Axis]) -> tuple[Store, Scalar]:
+    """The store of a fold's partial results, and the fold of those."""
+    loops = fold_loops(fold)
+    loop = longest(loops)
+    unit = _ROW_LANES if loop is loops[-1] else 1
+    width = dim.maximum(dim.ceil_divide(loop.size, count * unit), 1) * unit
+    written, read = (Axis(dim.ceil_divide(loop.size, width)) for _ in range(2))
+    result = flatten([axis.index() for axis in axes], sizes(axes))
+    results = dim.product(sizes(axes))
+    dtype = fold.dtype.compute
+    buffer = Buffer(dtype, written.size * results)
+
+    def position(part: Axis) -> Affine:
+        return combine([(part.index(), results), (result, 1)])
+
+    portion = combine([(written.index(), width)]), width
+    partial = like(fold, Fold(dtype, (term,), fold.op, fold.over, portion=portion))
+    total = like(fold, Load(dtype, (), position(read), buffer))
+    if read.leaves():
+        total = like(fold, Fold(fold.dtype, (total,), fold.op, (read,)))
+    return Store(partial, (*written.leaves(), *axes), buffer, position(written)), total
+
+
+def _stages(step: LoopStep) -> list[LoopStep]:
+    nest, whole = step.nest, step.store
+    folds = [x for x in reachable([whole.value]) if isinstance(x, Fold)]
+    if len(nest.inner) > nest.divisible or any(fold.slides for fold in folds):
+        return [step]
+    rows = [axis for block in (nest.item, *nest.inner) for x in block.loops for axis in x.axes]
+    stores: list[Store] = []
+
+    def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
+        if not isinstance(node, Fold) or node.axes != set(rows):
+            return None
+        if (count := _part_count(nest, node)) == 1:
+            return None
+        store, total = _split(node, rebuild(node.operands[0]), count, rows)
+        stores.append(store)
+        return total
+
+    value = replaced(whole.value, rule)
+    if not stores:
+        return [step]
+    stores.append(Store(value, whole.axes, whole.buffer, whole.position))
+    return [LoopStep(x, arrange(x.value, x.position, x.axes)) for x in stores]
+
+
+def in_stages(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield from _stages(step) if isinstance(step, LoopStep) else [step]

@@ -1,0 +1,111 @@
+"""Keeps a row's costliest term in the destination, so that later passes need not recompute it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from nxrt.compiler.indexing import Affine, Loop, combine, flatten, sizes
+from nxrt.compiler.nest import Block, Nest, cost, make_nest
+from nxrt.compiler.scalars import (
+    Apply,
+    Fold,
+    Load,
+    Positioned,
+    Rebuild,
+    Reload,
+    Scalar,
+    Stash,
+    like,
+    reachable,
+    replaced,
+    with_operands,
+)
+
+_LEAST_SAVING = 4
+
+
+def _meanings(block: Block, known: dict[Hashable, int]) -> dict[Scalar, int]:
+    """Numbers the statements of a pass, equally in all passes that compute the same thing."""
+    [loop] = block.loops
+    numbers: dict[Scalar, int] = {}
+    for node in block.statements:
+        parts: list[Hashable] = [
+            type(node).__name__,
+            node.dtype,
+            *(numbers.get(x, x) for x in node.operands),
+        ]
+        if isinstance(node, Positioned):
+            outer = tuple(term for term in node.position.terms if term[0] not in loop.axes)
+            parts += [outer, node.position.offset, loop.step(node.position)]
+        if isinstance(node, Load):
+            parts += [node.buffer, node.strides]
+        elif isinstance(node, Apply):
+            parts += [node.op, node.detail]
+        elif isinstance(node, Fold):
+            parts.append(node)
+        numbers[node] = known.setdefault(tuple(parts), len(known))
+    return numbers
+
+
+def _place_in_row(destination: Affine, row: Loop, along: Loop) -> Affine:
+    outer = tuple(term for term in destination.terms if term[0] not in row.axes)
+    index = flatten([axis.index() for axis in along.axes], sizes(along.axes))
+    return combine([(Affine(outer, destination.offset), 1), (index, row.step(destination))])
+
+
+def with_stash(nest: Nest) -> Nest:
+    """Only a term that the destination holds exactly can be kept there."""
+    dtype = nest.value.dtype
+    vector = next((block for block in nest.inner if block.vectorised), None)
+    if vector is None or vector.loops[0].step(nest.destination) != 1 or dtype.is_narrow_float:
+        return nest
+    if len(nest.inner) != nest.divisible + 1:
+        return nest
+    last, known = nest.inner[-1], dict[Hashable, int]()
+    assert last.parent is not None
+    bodies = last.parent.fold_bodies
+    passes = {
+        fold: {number: node for node, number in _meanings(bodies[fold][0], known).items()}
+        for fold in reachable([nest.value])
+        if isinstance(fold, Fold) and fold in bodies and not fold.slides
+        if [body.loops[0].size for body in bodies[fold]] == [last.loops[0].size]
+    }
+    meanings = _meanings(last, known)
+
+    def saving(node: Scalar) -> int:
+        # Each element of the destination must have a value of its own.
+        if node.dtype is not dtype or node.axes != nest.destination.axes:
+            return 0
+        return (cost(node, last) - 1) * sum(meanings[node] in terms for terms in passes.values())
+
+    best = max(meanings, key=saving, default=None)
+    if best is None or saving(best) < _LEAST_SAVING:
+        return nest
+    twins = {
+        fold: terms[meanings[best]] for fold, terms in passes.items() if meanings[best] in terms
+    }
+    first, [row] = next(iter(twins)), last.loops
+    places = {best: nest.destination} | {
+        twin: _place_in_row(nest.destination, row, bodies[fold][0].loops[0])
+        for fold, twin in twins.items()
+    }
+
+    def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
+        if node is twins[first]:
+            term = with_operands(node, map(rebuild, node.operands))
+            return like(node, Stash(dtype, (term,), places[node]))
+        if node in places:
+            return like(node, Reload(dtype, (rebuild(first),), places[node]))
+        return None
+
+    blocked = last.blocked_block
+    return make_nest(
+        replaced(nest.value, rule),
+        nest.destination,
+        nest.top.loops,
+        nest.item.loops,
+        [block.loops[0] for block in nest.inner],
+        vector.loops[0],
+        nest.divisible,
+        None if blocked is None else blocked.loops[0],
+    )

@@ -1,0 +1,89 @@
+"""Reductions over sliding windows that read their input in place, without a padded copy."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nxrt.primitives import tensor as t
+from nxrt.primitives.operations import identity_of
+from nxrt.primitives.tensor import Tensor
+from nxrt.shape.dim import Dim, Shape, typical
+
+_FEWEST_LANES = 4
+
+
+@dataclass(eq=False, repr=False)
+class Windowed(Tensor):
+    """Folds `patches` of its first input, each times its second if it has one.
+
+    Places in the padding are left out.
+    """
+
+    op: str
+    axes: tuple[int, ...]
+    patches: t.View
+    padding: t.Assemble | None
+    """These two give the geometry only: the data comes from `inputs`."""
+    slid: tuple[tuple[int, int], ...]
+    """Each axis of the input that a window slides along, with that window's axis."""
+
+    @property
+    def margins(self) -> list[tuple[Dim, Dim]]:
+        """The padding before and after each axis of the input."""
+        if self.padding is None:
+            return [(0, 0)] * self.source.rank
+        sizes = zip(self.padding.corners[0], self.source.shape, self.padding.shape, strict=True)
+        return [(before, whole - before - size) for before, size, whole in sizes]
+
+    def can_skip_padding(self, strides: Shape) -> bool:
+        """Whether vectors can run along an axis that has none, so that all lanes skip alike."""
+        axes = zip(self.source.shape, strides, self.margins, strict=True)
+        return self.padding is None or any(
+            stride == 1 and typical(size) >= _FEWEST_LANES and margin == (0, 0)
+            for size, stride, margin in axes
+        )
+
+    @functools.cached_property
+    def on_padded_copy(self) -> Windowed:
+        assert self.padding is not None
+        copy = dataclasses.replace(self.padding, inputs=(self.source, *self.padding.inputs[1:]))
+        return dataclasses.replace(self, inputs=(copy, *self.inputs[1:]), padding=None)
+
+
+def _is_padding(x: Tensor, value: float) -> bool:
+    if not isinstance(x, t.Assemble) or isinstance(x.source, t.Fill) or 0 in x.source.shape:
+        return False
+    return all(isinstance(piece, t.Fill) and piece.value == value for piece in x.inputs[1:])
+
+
+def windowed(
+    op: str, patches: Tensor, axes: Sequence[int], weights: Tensor | None = None
+) -> Tensor | None:
+    """The reduction of `patches`, in their compute type, if they are windows that overlap."""
+    if not isinstance(patches, t.View) or not axes:
+        return None
+    source = patches.source
+    padding = source if _is_padding(source, identity_of(op, patches.dtype)) else None
+    assert padding is None or isinstance(padding, t.Assemble)
+    slid = tuple((d, a) for d, terms in enumerate(patches.steps) for a, _ in terms if a in axes)
+    if sorted(a for _, a in slid) != sorted(axes) or len(dict(slid)) != len(slid):
+        return None
+    shape = tuple(1 if d in axes else size for d, size in enumerate(patches.shape))
+    inputs = source if padding is None else source.source, *([] if weights is None else [weights])
+    result = Windowed(patches.dtype.compute, shape, inputs, op, tuple(axes), patches, padding, slid)
+    if any(margin != (0, 0) and d not in dict(slid) for d, margin in enumerate(result.margins)):
+        return None
+    is_worth_it = padding is not None or weights is not None or _overlap(result)
+    return result if is_worth_it else None
+
+
+def _overlap(x: Windowed) -> bool:
+    for d, window in x.slid:
+        steps = {axis: typical(step) for axis, step in x.patches.steps[d]}
+        reach = steps.pop(window) * typical(x.patches.shape[window])
+        if any(0 < step < reach for step in steps.values()):
+            return True
+    return False

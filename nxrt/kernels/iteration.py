@@ -1,0 +1,188 @@
+"""The loops of generated kernels. Each emits a machine loop around the body of a `for`.
+
+Some run that body more than once while tracing, to emit one version for whole vectors or
+blocks and another for what is left over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from nxrt.dtypes import DType
+from nxrt.kernels.arithmetic import minimum, quotient_and_remainder
+from nxrt.kernels.several import Progression
+from nxrt.kernels.values import (
+    Span,
+    Value,
+    Variable,
+    align,
+    branch,
+    loop,
+    repeat_while,
+    when,
+    where,
+)
+
+
+def counting(start: Value | int, stop: Value) -> Iterator[Value]:
+    with loop(start, stop) as index:
+        yield index
+
+
+def vectors(
+    start: Value | int, stop: Value, lanes: int, registers: int = 1, multiple: int = 1
+) -> Iterator[tuple[Value, Span]]:
+    """Indices with their spans. The length is known to be divisible by `multiple`."""
+    width = lanes * registers
+    whole = stop if multiple % width == 0 else stop - ((stop - start) & (width - 1))
+    with loop(start, whole, width) as index:
+        yield index, Span(width)
+    if multiple % width:
+        with loop(whole, stop, lanes) as index:
+            yield index, Span(lanes, stop - index if multiple % lanes else None)
+
+
+def overlapping(
+    start: Value | int,
+    stop: Value,
+    lanes: int,
+    registers: int = 1,
+    roomy: bool = False,
+) -> Iterator[tuple[Value, Span]]:
+    """`vectors`, but the last moves back to be full, which beats masking its idle lanes.
+
+    It stays partial if the whole range is shorter, unless that is known to be `roomy` enough.
+    """
+    if registers > 1 or not roomy:
+        whole = stop - ((stop - start) & (lanes * registers - 1))
+        yield from vectors(start, whole, lanes, registers, lanes * registers)
+    else:
+        whole = align(start, stop)[0]
+    with loop(whole, stop, lanes) as index:
+        index = minimum(index, stop - lanes)
+        if not roomy:
+            index = where(index < start, start, index)
+        yield index, Span(lanes, None if roomy else stop - index)
+
+
+def blocks(
+    start: Value | int, stop: Value, count: int, roomy: bool = False
+) -> Iterator[Progression]:
+    """`count` indices at a time. The last block moves back to fit, and so repeats some.
+
+    Fewer than `count` go one by one, unless the range is known to be `roomy` enough.
+    """
+
+    def whole() -> Iterator[Progression]:
+        with loop(start, stop, count) as index:
+            yield Progression(minimum(index, stop - count), 1, count)
+
+    if roomy:
+        yield from whole()
+        return
+    with branch(stop - start >= count) as (enough, too_few):
+        with enough:
+            yield from whole()
+        with too_few, loop(start, stop) as index:
+            yield Progression(index, 1, 1)
+
+
+def separate_blocks(start: Value, stop: Value, count: int) -> Iterator[Progression]:
+    """`blocks` that repeat no index."""
+    whole = stop - (stop - start) % count
+    with loop(start, whole, count) as index:
+        yield Progression(index, 1, count)
+    with loop(whole, stop) as index:
+        yield Progression(index, 1, 1)
+
+
+def all_at_once(count: int) -> Progression:
+    return Progression(0, 1, count)
+
+
+def stretches(start: Value | int, stop: Value, length: int) -> Iterator[tuple[Value, Value]]:
+    with loop(start, stop, length) as first:
+        yield first, minimum(first + length, stop)
+
+
+def share(part: Value, parts: Value, width: Value, size: Value) -> tuple[Value, Value]:
+    """The bounds of one part of a loop. The last part takes all that is left."""
+    return part * width, where(part + 1 == parts, size, (part + 1) * width)
+
+
+def unravel(position: Value, *sizes: Value) -> list[Value]:
+    """The index at a row-major position."""
+    digits = []
+    for size in sizes[:0:-1]:
+        position, digit = quotient_and_remainder(position, size)
+        digits.append(digit)
+    return [position, *reversed(digits)][: len(sizes)]
+
+
+def _advance(digits: Sequence[Variable], sizes: Sequence[Value]) -> None:
+    if digits:
+        digits[-1].value += 1
+        if len(digits) > 1:
+            with when(digits[-1].value == sizes[-1]):
+                digits[-1].value = sizes[-1].constant(0)
+                _advance(digits[:-1], sizes[:-1])
+
+
+def indices(start: Value, stop: Value, *sizes: Value) -> Iterator[list[Value]]:
+    """The index at each row-major position."""
+    digits = [Variable(digit) for digit in unravel(start, *sizes)]
+    with loop(start, stop):
+        yield [digit.value for digit in digits]
+        _advance(digits, sizes)
+
+
+def runs(start: Value, stop: Value, *sizes: Value) -> Iterator[list[Value]]:
+    """`indices`, a run along the last axis at a time.
+
+    Gives the other indices, the bounds of the run, and how many positions came before it.
+    """
+    *digits, first = (Variable(digit) for digit in unravel(start, *sizes))
+    position = Variable(start)
+    with repeat_while(lambda: position.value < stop):
+        length = stop - position.value
+        if digits:
+            length = minimum(length, sizes[-1] - first.value)
+        outer = (digit.value for digit in digits)
+        yield [*outer, first.value, first.value + length, position.value - start]
+        position.value += length
+        first.value = start.constant(0)
+        _advance(digits, sizes[:-1])
+
+
+@contextmanager
+def within(position: Value, length: Value) -> Iterator[None]:
+    with when(position.bits(DType.uint64) < length.bits(DType.uint64), likely=True):
+        yield
+
+
+def sliding(
+    turns: Progression,
+    window: int,
+    stride: int,
+    dilation: int,
+    *padding: Any,
+) -> Iterator[tuple[Value, list[tuple[int, int]]]]:
+    """Each place that the windows of a block cover, with the (turn, tap) pairs that read it.
+
+    With padding, pass where place 0 is in the input, the input's length, and the most that a
+    window can stick out before and after it. Places outside the input are left out.
+    """
+    readers: dict[int, list[tuple[int, int]]] = {}
+    for turn in range(len(turns)):
+        for tap in range(window):
+            readers.setdefault(turn * stride + tap * dilation, []).append((turn, tap))
+    first = turns.first * stride
+    for offset in sorted(readers):
+        with ExitStack() as stack:
+            if padding:
+                origin, length, before, after = padding
+                if offset < before or offset > max(readers) - after:
+                    stack.enter_context(within(first + offset + origin, length))
+            yield first + offset, readers[offset]

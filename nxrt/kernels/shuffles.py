@@ -1,0 +1,100 @@
+"""Loads and stores for a blocked loop whose turns are neighbours in memory.
+
+The lanes of each turn lie far apart, so a block is moved in rows and transposed in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nxrt.kernels import memory
+from nxrt.kernels.several import Packed, Several, are_adjacent, for_each, items_of
+from nxrt.kernels.values import Pointer, Span, Value
+
+_CHEAP_SHUFFLE_BYTES = 16
+"""x86 shuffles are cheapest within groups of this size."""
+
+
+def is_power_of_two(count: int) -> bool:
+    return count & (count - 1) == 0
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """Equally long vectors end to end, padded to a power of two of them."""
+    while len(vectors) > 1:
+        picks = range(2 * (vectors[0].count or 1))
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [low.shuffle(picks, high) for low, high in pairs]
+    return vectors[0]
+
+
+def _transposed_in_groups(vectors: list[Value]) -> list[Value]:
+    """With `n` vectors, transposes each square of `n` lanes, by interleaving halves."""
+    side, lanes = len(vectors), vectors[0].count or 1
+    low = [i - i % side + i % side // 2 + i % 2 * lanes for i in range(lanes)]
+    high = [i + side // 2 for i in low]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors, vectors[side // 2 :], strict=False)
+        vectors = [a.shuffle(picks, b) for a, b in pairs for picks in (low, high)]
+    return vectors
+
+
+def _square_side(pointers: Any, span: Span) -> int:
+    """How many turns to transpose together, or 1 if they must go lane by lane."""
+    if not are_adjacent(pointers):
+        return 1
+    most = min(_CHEAP_SHUFFLE_BYTES // pointers.first.dtype.itemsize, span.count)
+    return min(len(pointers) & -len(pointers), most)
+
+
+def _lane_rows(first: Pointer, stride: Value | int, span: Span) -> list[Pointer]:
+    """Where each lane's elements start. Idle lanes repeat the last active one."""
+    rows = [first]
+    for lane in range(1, span.count):
+        step = (
+            stride if span.active is None else (span.active > lane).to(span.active.dtype) * stride
+        )
+        rows.append(rows[-1] + step)
+    return rows
+
+
+def load_strided(pointers: Any, stride: Value, span: Span) -> Any:
+    if (side := _square_side(pointers, span)) == 1:
+        return for_each(memory.load_strided)(pointers, stride, span)
+    rows, turns = _lane_rows(pointers.first, stride, span), []
+    for turn in range(0, len(pointers), side):
+        pieces = [memory.load(row + turn, Span(side)) for row in rows]
+        turns += _transposed_in_groups([joined(pieces[i::side]) for i in range(side)])
+    return Several(turns)
+
+
+def store_strided(pointers: Any, stride: Value, values: Any, span: Span) -> None:
+    if (side := _square_side(pointers, span)) == 1:
+        for_each(memory.store_strided)(pointers, stride, values, span)
+        return
+    turns = [value.spread(span.count) for value in items_of(values, len(pointers))]
+    squares = [_transposed_in_groups(turns[i : i + side]) for i in range(0, len(turns), side)]
+    # An idle lane writes over the last active one's place, so go backwards.
+    rows = list(enumerate(_lane_rows(pointers.first, stride, span)))
+    for lane, row in rows if span.active is None else reversed(rows):
+        picks = range(lane - lane % side, lane - lane % side + side)
+        for number, square in enumerate(squares):
+            memory.store(row + number * side, square[lane % side].shuffle(picks), Span(side))
+
+
+def store_every(pointers: Any, stride: int, values: Any, span: Span) -> None:
+    """`store_strided` for a small constant stride. Turns that fill the gaps are interleaved."""
+    if span.active is not None or not are_adjacent(pointers) or len(pointers) != stride:
+        for_each(memory.store_strided)(pointers, stride, values, span)
+        return
+    turns = joined([value.spread(span.count) for value in items_of(values, stride)])
+    picks = [turn * span.count + lane for lane in range(span.count) for turn in range(stride)]
+    memory.store(pointers.first, turns.shuffle(picks), Span(len(picks)))
+
+
+def store(pointers: Any, values: Any, span: Span | None = None) -> None:
+    if span is None and isinstance(values, Packed) and are_adjacent(pointers):
+        memory.store(pointers.first, values.vector, Span(len(values)))
+    else:
+        for_each(memory.store)(pointers, values, span)

@@ -1,0 +1,101 @@
+"""The running results of a reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nxrt.kernels.arithmetic import multiply_add
+from nxrt.kernels.memory import lane_mask
+from nxrt.kernels.several import Packed, Several, items_of
+from nxrt.kernels.shuffles import is_power_of_two, joined
+from nxrt.kernels.values import Span, Value, Variable, where
+
+_Key = tuple[int | None, int | None]
+"""The turn of a blocked loop, and the number of lanes."""
+
+
+class Total:
+    """Has a register for each turn and each width of the terms that it comes to be given."""
+
+    def __init__(self, combine: Callable[[Value, Value], Value], identity: Value) -> None:
+        self._combine, self._identity = combine, identity
+        self._running: dict[_Key, Variable] = {}
+        self._settled: dict[_Key, Variable] = {}
+        # This block stays open until every register that it must set is known.
+        builder = identity.builder
+        self._opening, self._body = builder.basic_block, builder.append_basic_block("total")
+        builder.position_at_end(self._body)
+
+    def _register(self, registers: dict[_Key, Variable], key: _Key) -> Variable:
+        if key not in registers:
+            with self._identity.builder.goto_block(self._opening):
+                registers[key] = Variable(self._identity.spread(key[1]))
+        return registers[key]
+
+    def include(self, *factors: Any, span: Span | None = None, turn: int | None = None) -> None:
+        """Take in a term, or add the product of two. Idle lanes of `span` are left out."""
+        count = next((len(x) for x in factors if isinstance(x, Several)), None)
+        if count is not None:
+            for turn, own in enumerate(zip(*(items_of(x, count) for x in factors), strict=True)):
+                self.include(*own, span=span, turn=turn)
+            return
+        lanes = span.count if span else max(factor.count or 0 for factor in factors) or None
+        register = self._register(self._running, (turn, lanes))
+        old = register.value
+        new = multiply_add(*factors, old) if len(factors) == 2 else self._combine(old, *factors)
+        register.value = (
+            where(lane_mask(span), new, old) if span and span.active is not None else new
+        )
+
+    def settle(self) -> None:
+        """Set the terms so far aside, so that later ones are not lost beside a large sum."""
+        for key, running in self._running.items():
+            settled = self._register(self._settled, key)
+            settled.value = self._combine(settled.value, running.value)
+            running.value = self._identity
+
+    def _turns(self) -> list[Value]:
+        with self._identity.builder.goto_block(self._opening):
+            self._identity.builder.branch(self._body)
+        turns: dict[int, Value] = {}
+        registers = self._settled or self._running
+        for turn, lanes in sorted(registers, key=lambda key: -(key[1] or 0)):
+            value = registers[turn, lanes].value
+            if (wider := turns.get(turn or 0)) is not None:
+                value = self._combine(self._narrowed(wider, lanes or 1), value)
+            turns[turn or 0] = value
+        return [turns[turn] for turn in sorted(turns)]
+
+    def _narrowed(self, value: Value, lanes: int) -> Value:
+        while (count := value.count or 1) > lanes:
+            halves = value.shuffle(range(count // 2)), value.shuffle(range(count // 2, count))
+            value = self._combine(*halves)
+        return value
+
+    def _as_given(self, turns: list[Value]) -> Any:
+        return Several(turns) if len(turns) > 1 else turns[0]
+
+    def result(self) -> Any:
+        return self._as_given(self._turns())
+
+    def across_lanes(self) -> Any:
+        """The lanes of each turn combined into one scalar, always in the same order."""
+        turns = self._turns()
+        count, lanes = len(turns), turns[0].count or 1
+        if count == 1 or not is_power_of_two(count):
+            return self._as_given([self._narrowed(turn, 1).lane(0) for turn in turns])
+        return Packed(
+            joined([self._gathered(turns[i : i + lanes]) for i in range(0, count, lanes)])
+        )
+
+    def _gathered(self, turns: list[Value]) -> Value:
+        """Each round halves the number of vectors, until lane `i` holds all of turn `i`."""
+        count, lanes, block = len(turns), turns[0].count or 1, 1
+        while len(turns) > 1:
+            kept = [i + lanes if i & block else i for i in range(lanes)]
+            swapped = [i ^ block for i in kept]
+            pairs = zip(turns[::2], turns[1::2], strict=True)
+            turns = [self._combine(a.shuffle(kept, b), a.shuffle(swapped, b)) for a, b in pairs]
+            block *= 2
+        return self._narrowed(turns[0], count)
