@@ -65,7 +65,9 @@ def graph(
     def model() -> bytes:
         import onnx.parser
 
-        parsed = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> g {text}')
+        parsed = onnx.parser.parse_model(
+            f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]> g {text}'
+        )
         for constant, value in draw(constants or {}, seed=1).items():
             parsed.graph.initializer.append(onnx.numpy_helper.from_array(value, constant))
         return parsed.SerializeToString()

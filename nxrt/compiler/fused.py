@@ -45,6 +45,8 @@ class MatMulStep:
     depth: tuple[Axis, ...]
     b_axes: tuple[Axis, Axis]
     epilogue: Epilogue
+    tables: tuple[Callable[[Packing], Array], ...] = ()
+    """Any further inputs, which are constants."""
 
 
 @dataclass(frozen=True)

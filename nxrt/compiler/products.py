@@ -63,9 +63,11 @@ def matmul_step(
     product: t.MatMul,
     epilogue: Epilogue,
     expand: Expand,
-    constant: Callable[[Packing], Array] | None,
+    packer: Callable[[Tensor], Callable[[Packing], Array] | None],
 ) -> MatMulStep:
-    a, b = product.inputs
+    """`packer` gives the function that packs a tensor, if it is a constant."""
+    a, b, *rest = product.inputs
+    constant, tables = packer(b), tuple(filter(None, map(packer, rest)))
     axes = [Axis(size) for size in a.shape]
     batch, depth = axes[: product.batch_rank], axes[a.rank - product.depth_rank :]
     rows = axes[len(batch) : a.rank - len(depth)]
@@ -73,7 +75,7 @@ def matmul_step(
     operands = [(a, axes)] if constant else [(a, axes), (b, [*batch, *b_axes])]
     loads = cast(list[Load], expand(operands))
     parts = tuple(leaves(batch)), tuple(leaves(rows)), tuple(leaves(depth))
-    return MatMulStep(product, loads[0], constant or loads[1], *parts, b_axes, epilogue)
+    return MatMulStep(product, loads[0], constant or loads[1], *parts, b_axes, epilogue, tables)
 
 
 def attention_step(product: t.Attention, epilogue: Epilogue, expand: Expand) -> AttentionStep:

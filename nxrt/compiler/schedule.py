@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nxrt.compiler.arrange import plan_nest
 from nxrt.compiler.fused import CallStep, LoopStep, Step, Store
@@ -11,20 +11,30 @@ from nxrt.compiler.indexing import Axis, AxisSplit, leaves
 from nxrt.compiler.nest import dominant_access
 from nxrt.compiler.products import attention_step, fit_epilogue, matmul_step
 from nxrt.compiler.roots import find_roots
-from nxrt.compiler.scalars import Load, MustStore, Scalar, ScalarBuilder
+from nxrt.compiler.scalars import Load, MustStore, Positioned, Scalar, ScalarBuilder
 from nxrt.compiler.storage import Buffer, Stored, lay_out
-from nxrt.compiler.weights import Weights, constant_keys
+from nxrt.compiler.weights import Packing, Weights, constant_keys
+from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import is_rearrangement, permutation
 from nxrt.shape.dim import product, typical
 
 
+def _stride_along(access: Positioned, axis: Axis) -> int:
+    """An axis that a resize or a gather indexes indirectly keeps the stride that it indexes."""
+    stride = abs(typical(access.position.step(axis)))
+    if stride or not isinstance(access, Load):
+        return stride
+    indirect = zip(access.operands, access.strides, strict=True)
+    return sum(abs(typical(step)) for index, step in indirect if axis in index.axes)
+
+
 def _followed_order(value: Scalar, axes: Sequence[Axis]) -> list[int]:
     """Nest a result's axes as its main input does: a channels-last image stays that way."""
     access = dominant_access(value)
     steps = {
-        d: abs(typical(access.position.step(axis.leaves()[-1])))
+        d: _stride_along(access, axis.leaves()[-1])
         for d, axis in enumerate(axes)
         if access is not None and axis.leaves()
     }
@@ -160,13 +170,14 @@ class Scheduler:
     def _step(self, store: Store) -> Step:
         match fit_epilogue(store):
             case t.MatMul() as matmul, epilogue:
-                b = matmul.inputs[1]
-                key = self._constants.get(b)
-                pack = None if key is None else functools.partial(self._weights.packed, b, key)
-                return matmul_step(matmul, epilogue, self._expand, pack)
+                return matmul_step(matmul, epilogue, self._expand, self._packer)
             case t.Attention() as attention, epilogue:
                 return attention_step(attention, epilogue, self._expand)
         return LoopStep(store, plan_nest(store.value, store.position, store.axes))
+
+    def _packer(self, tensor: Tensor) -> Callable[[Packing], Array] | None:
+        key = self._constants.get(tensor)
+        return None if key is None else functools.partial(self._weights.packed, tensor, key)
 
     def _buffer(self, tensor: t.Buffered) -> None:
         base, grows = tensor.source, False

@@ -46,6 +46,8 @@ def can_compute(tensor: Tensor) -> bool:
     """Whether `compute` handles this primitive, given its inputs."""
     if isinstance(tensor, Constant | Iota | View | Reshape | Buffered | Take | Assemble):
         return True
+    if isinstance(tensor, Map) and tensor.op == "reinterpret":
+        return True
     if any(x.dtype.is_raw_bits for x in (tensor, *tensor.inputs)):
         return False
     if isinstance(tensor, Map):
@@ -114,6 +116,8 @@ def _map(tensor: Map, arrays: list[Array]) -> Array:
         arrays = [_pinned(a, x.dtype) for a, x in zip(arrays, tensor.inputs, strict=True)]
     if tensor.op == "check" and not arrays[1].all():
         raise ShapeError(tensor.detail)
+    if tensor.op == "reinterpret":
+        return arrays[0].view(tensor.dtype.storage)
     function = OPERATIONS[tensor.op].numeric
     if function is None:
         return arrays[0].astype(tensor.dtype.storage, copy=False)

@@ -26,6 +26,8 @@ class Panels:
     def pack(self, values: Array, arena: Arena) -> Array:
         # A batch axis that only repeats is stored once.
         values = values[tuple(slice(1 if s == 0 else None) for s in values.strides[:-2])]
+        if extra := -values.shape[-2] % self.group:
+            values = np.pad(values, [*[(0, 0)] * (values.ndim - 2), (0, extra), (0, 0)])
         *batch, depth, columns = values.shape
         whole, rest = divmod(columns, self.width)
         lines = (depth // self.group, self.group)
@@ -42,7 +44,7 @@ class Panels:
         *batch, panels, lines, width, group = packed.shape
         values = np.moveaxis(packed, (-4, -1), (-2, -3))
         values = values.reshape(*batch, lines * group, panels * width)
-        return np.broadcast_to(values[..., : shape[-1]], shape)
+        return np.broadcast_to(values[..., : shape[-2], : shape[-1]], shape)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import cast
 
 from nxrt import primitives as p
+from nxrt.compiler.cpu.blockwise import expand_blockwise
 from nxrt.compiler.cpu.depthwise import depthwise, pooling
 from nxrt.compiler.cpu.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.winograd import choose_outputs, expand_winograd
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
+from nxrt.primitives.blocks import BlockMatMul
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape.dim import product
@@ -58,6 +60,10 @@ class Expander:
             return pooling(x)
         if not isinstance(x, t.MatMul):
             return None
+        if isinstance(x, BlockMatMul):
+            packed = expand_blockwise(x, self._target, self._formats)
+            if packed is not None:
+                return packed
         if isinstance(columns := x.shape[-1], int) and columns <= _NARROW_COLUMNS:
             return _narrow_matmul(x)
         a, b = x.inputs

@@ -80,14 +80,14 @@ class Formats:
         self._target = target
         self._converted: dict[Hashable, Tensor] = {}
 
-    def _shared(self, key: Hashable, build: Callable[[], Tensor]) -> Tensor:
+    def shared(self, key: Hashable, build: Callable[[], Tensor]) -> Tensor:
         """Sibling products convert their common input once."""
         if key not in self._converted:
             self._converted[key] = build()
         return self._converted[key]
 
     def _cast(self, x: Tensor, dtype: DType) -> Tensor:
-        return self._shared((x, dtype), lambda: p.cast(x, dtype))
+        return self.shared((x, dtype), lambda: p.cast(x, dtype))
 
     def plain(self, a: Tensor, b: Tensor) -> Format:
         dtype = a.dtype.compute
@@ -142,11 +142,11 @@ class Formats:
                 a.codes,
                 a.zero.source if isinstance(a.zero, t.View) and zero is not None else a.zero,
             )
-            words = self._shared(key, lambda: _centred(a, DType.int16))
+            words = self.shared(key, lambda: _centred(a, DType.int16))
             return Format(words, weights, DType.int32, scale=scale)
         codes = a.codes
         if codes.dtype is not byte:
-            codes, zero = self._shared(codes, lambda: _flipped(a.codes, byte)), _flipped(zero, byte)
+            codes, zero = self.shared(codes, lambda: _flipped(a.codes, byte)), _flipped(zero, byte)
         depth_axes = [axis for axis in range(weights.rank) if axis != axes.b_columns]
         totals = p.reduce("add", p.cast(weights, DType.int32), depth_axes, keep=False)
         return Format(codes, weights, DType.int32, zero, p.cast(zero, DType.int32) * totals, scale)

@@ -7,6 +7,7 @@ from typing import cast
 
 from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
+from nxrt.compiler.cpu.blockwise import Blockwise, blockwise_launch
 from nxrt.compiler.cpu.loops import loop_launch
 from nxrt.compiler.cpu.operands import address_of, finishing, walk_table, weight_address
 from nxrt.compiler.cpu.winograd import Winograd, winograd_launch
@@ -119,6 +120,8 @@ def _launches(step: Step, target: Target) -> list[Launch]:
             return [loop_launch(step, target)]
         case MatMulStep(product=Winograd()):
             return [winograd_launch(step, target)]
+        case MatMulStep(product=Blockwise()):
+            return [blockwise_launch(step, target)]
         case MatMulStep():
             return [_matmul(step, target)]
         case AttentionStep():

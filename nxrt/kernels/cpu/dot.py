@@ -15,6 +15,11 @@ from nxrt.target import Target, depth_group
 
 _WIDEN = {DType.float16: widen_float16, DType.bfloat16: widen_bfloat16}
 _PAIR_INSTRUCTIONS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_BYTE_INSTRUCTIONS = {
+    16: "ssse3.pmadd.ub.sw.128",
+    32: "avx2.pmadd.ub.sw",
+    64: "avx512.pmaddubs.w.512",
+}
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -89,6 +94,37 @@ class Dot:
         for position in range(self.group):
             total += _part(factor, self.a, position) * _part(columns, b, position)
         return total
+
+
+@dataclass(frozen=True)
+class SmallCodeDot:
+    """Unsigned codes times int8, four to a lane. Without a dot product, x86 sums in int16."""
+
+    target: Target
+
+    @property
+    def _in_halves(self) -> bool:
+        return not self.target.dot_types
+
+    def zeros(self, like: Value) -> Value:
+        words = like.constant(0, DType.int32).spread(self.target.lanes(DType.int32))
+        return _as_lanes(words, DType.int16) if self._in_halves else words
+
+    def accumulate(self, total: Value, codes: Value, factor: Value) -> Value:
+        factor = factor.spread(codes.count)
+        if not self._in_halves:
+            return Dot(self.target, self.target.dot_types[0], DType.int8).accumulate(
+                total, codes, factor
+            )
+        operands = (_as_lanes(x, DType.int8) for x in (codes, factor))
+        name = _BYTE_INSTRUCTIONS[self.target.vector_bytes]
+        return _pinned(total + _instruction(f"x86.{name}", total, *operands))
+
+    def finish(self, total: Value) -> Value:
+        if not self._in_halves:
+            return total
+        name = _PAIR_INSTRUCTIONS[self.target.vector_bytes]
+        return _instruction(f"x86.{name}", _as_lanes(total, DType.int32), total, total.constant(1))
 
 
 def _part(words: Value, dtype: DType, position: int) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from nxrt.dtypes import DType
@@ -108,6 +108,23 @@ def _fetch_rows(matrix: Pointer, stride: Value, first: Value, count: Value, size
             prefetch(matrix + row * stride + offset)
 
 
+def tiles_of(
+    row_count: Value, most: int, before: Callable[[Value, Value], None] = lambda first, count: None
+) -> Iterator[list[Value]]:
+    """Emits a loop over tiles of rows. The caller's loop body is traced once for each height."""
+    tiles = ceil_divide(row_count, row_count.constant(most))
+    # Tiles differ by at most one row, so that no tile is left with too few to be efficient.
+    height, taller = quotient_and_remainder(row_count, tiles)
+    first = Variable(tiles.constant(0))
+    with loop(0, tiles) as tile:
+        count = height + (tile < taller).to(DType.int64)
+        before(first.value, count)
+        for size in range(1, most + 1):
+            with when(count == size):
+                yield [first.value + i for i in range(size)]
+        first.value += count
+
+
 def panel_product(
     target: Target, prefetching: bool, operands: tuple[DType, DType] | None = None
 ) -> Callable[..., None]:
@@ -143,21 +160,16 @@ def panel_product(
             target.tile_columns(sums.dtype),
         )
         tiles = ceil_divide(row_count, row_count.constant(target.tile_rows))
-        # Tiles differ by at most one row, so that no tile is left with too few to be efficient.
-        height, taller = quotient_and_remainder(row_count, tiles)
         step_bytes = width * dot.group * panel.dtype.itemsize
         fetch_ahead = _pacer(next_panel, step_bytes, tiles) if prefetching else lambda: None
-        first = Variable(tiles.constant(0))
-        with loop(0, tiles) as tile:
-            count = height + (tile < taller).to(DType.int64)
+
+        def fetch_streams(first: Value, count: Value) -> None:
             for matrix, stride in streams:
-                _fetch_rows(matrix, stride, first.value, count, width * sums.dtype.itemsize)
-            for size in range(1, target.tile_rows + 1):
-                with when(count == size):
-                    rows = [first.value + i for i in range(size)]
-                    starts = [a + load(row_offsets + row) for row in rows]
-                    places = [sums + row * sums_stride for row in rows]
-                    _tile(dot, places, accumulate, starts, depth, panel, fetch_ahead)
-            first.value += count
+                _fetch_rows(matrix, stride, first, count, width * sums.dtype.itemsize)
+
+        for rows in tiles_of(row_count, target.tile_rows, fetch_streams):
+            starts = [a + load(row_offsets + row) for row in rows]
+            places = [sums + row * sums_stride for row in rows]
+            _tile(dot, places, accumulate, starts, depth, panel, fetch_ahead)
 
     return multiply

@@ -1,0 +1,143 @@
+"""Runs a product straight from its block-quantized weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from nxrt import primitives as p
+from nxrt.compiler.cpu.blocking import Panels, even_share
+from nxrt.compiler.cpu.formats import Formats, is_constant
+from nxrt.compiler.cpu.operands import address_of, finishing, walk_table, weight_address
+from nxrt.compiler.fused import MatMulStep
+from nxrt.compiler.indexing import sizes
+from nxrt.compiler.scalars import Load
+from nxrt.compiler.steps import Launch, bind
+from nxrt.compiler.weights import Arena, Packing
+from nxrt.dtypes import Array, DType
+from nxrt.primitives import tensor as t
+from nxrt.primitives.blocks import BlockMatMul, BlockWeights
+from nxrt.primitives.tensor import Tensor
+from nxrt.primitives.views import buffered
+from nxrt.shape import dim
+from nxrt.target import MAX_BLOCK_BYTES, Target, core_count
+
+_ROUNDED_RUN = 32
+"""As many products of a 4-bit code and an int8 as an int16 lane can sum in pairs."""
+_INPUT_BYTES = 256 << 10
+_BLOCKS_PER_CORE = 6
+_MAX_ROWS = 96
+
+
+@dataclass(eq=False, repr=False)
+class Blockwise(t.MatMul):
+    """The inputs are `a`, then the codes, the scales and any zeros, each with columns last."""
+
+    weights: BlockWeights
+
+
+@dataclass(frozen=True)
+class UnpackedZeros:
+    """Zero points in panels, a byte each."""
+
+    width: int
+    bits: int
+    blocks: int
+    unpack = None
+
+    def pack(self, values: Array, arena: Arena) -> Array:
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)[:, None]
+        fields = (values[:, None] >> shifts) & (2**self.bits - 1)
+        return Panels(self.width).pack(fields.reshape(-1, values.shape[-1])[: self.blocks], arena)
+
+
+def _multiplies_bytes(weights: BlockWeights, target: Target) -> bool:
+    """Whether the CPU can do so without saturating."""
+    has_small_dot = bool(target.dot_types) or "ssse3" in target.features
+    return DType.uint8 in target.dot_types or (weights.bits < 8 and has_small_dot)
+
+
+def _rounded(a: Tensor, run: int, bits: int) -> Tensor:
+    shape = (*a.shape[:-1], a.shape[-1] // run * (run + 8))
+    options = {"size": run, "per_byte": 8 // bits}
+    return p.call(
+        "rounding:round_runs",
+        [a],
+        [(DType.int8, shape)],
+        [],
+        items=a.size // run,
+        cycles=run,
+        options=options,
+    )[0]
+
+
+def expand_blockwise(x: BlockMatMul, target: Target, formats: Formats) -> Tensor | None:
+    weights, per_word = x.weights, 32 // x.weights.bits
+    parts = (weights.codes, weights.scales, weights.zeros)
+    tables = [p.transpose(part, (1, 0)) for part in parts if part is not None]
+    if weights.block_size % per_word or not all(map(is_constant, tables)) or not weights.codes.size:
+        return None
+    depth = -(-cast(int, weights.codes.shape[1]) // 4) * per_word
+    run = min(weights.block_size, _ROUNDED_RUN)
+    rounds = weights.rounds_input and _multiplies_bytes(weights, target)
+
+    def prepare() -> Tensor:
+        a = p.pad(x.source, [*[(0, 0)] * (x.rank - 1), (0, depth - x.source.shape[-1])])
+        return _rounded(a, run, weights.bits) if rounds else a
+
+    is_widened = isinstance(x.source, t.Map) and x.source.op == "convert"
+    origin = x.source.source if is_widened else x.source
+    a = formats.shared((origin, depth, rounds and (run, weights.bits)), prepare)
+    return Blockwise(x.dtype, x.shape, (buffered(a, dense_axes=1), *tables), 0, 1, weights)
+
+
+def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
+    product, rounded = cast(Blockwise, step.product), step.a.dtype is DType.int8
+    assert not isinstance(step.b, Load)
+    weights, finish = product.weights, finishing(step.epilogue, DType.float32, target)
+    vectors = 2 if rounded else target.tile_vectors
+    width, per_word = vectors * target.lanes(DType.float32), 32 // weights.bits
+
+    codes = weight_address(step.b(Panels(width, 4)), DType.uint8)
+    scales = zeros = weight_address(step.tables[0](Panels(width)), weights.scales.dtype)
+    if weights.zeros is not None:
+        blocks = cast(int, weights.scales.shape[1])
+        is_packed = weights.zeros.dtype is DType.uint8
+        packing: Packing = (
+            UnpackedZeros(width, weights.bits, blocks) if is_packed else Panels(width)
+        )
+        zeros = weight_address(step.tables[1](packing), weights.zeros.dtype)
+
+    rows, columns = dim.product(sizes(step.rows)), product.shape[-1]
+    words = -(-cast(int, weights.codes.shape[1]) // 4)
+    # Every panel reads the whole block of rows again, so that block should stay in cache.
+    fitting = _INPUT_BYTES // (words * per_word * step.a.dtype.itemsize)
+    block_rows = even_share(rows, min(max(fitting, _MAX_ROWS // 2), _MAX_ROWS), 12)
+    row_blocks = dim.ceil_divide(rows, block_rows)
+    parts = dim.ceil_divide(_BLOCKS_PER_CORE * core_count(), dim.maximum(row_blocks, 1))
+    widest = dim.minimum(columns // parts + width - 1, MAX_BLOCK_BYTES // (4 * _MAX_ROWS))
+    block_columns = even_share(columns, widest, width)
+
+    arguments = (
+        *(finish.closure, address_of(step.a), walk_table(step.rows, step.a.position)),
+        *(codes, scales, zeros, rows, columns, words, block_rows, block_columns),
+    )
+    run = min(weights.block_size, _ROUNDED_RUN) if rounded else weights.block_size
+    closure = bind(
+        "cpu.blockwise:blockwise",
+        arguments,
+        vectors=vectors,
+        run_words=run // per_word,
+        rounded=rounded,
+        code=weights.code,
+        bits=weights.bits,
+        block_words=weights.block_size // per_word,
+        scale_type=weights.scales.dtype,
+        zero_type=None if weights.zeros is None else weights.zeros.dtype,
+    )
+    terms = (dim.minimum(rows, block_rows) + 3) * block_columns * words * per_word
+    cycles = terms // (target.lanes(DType.float32) * (4 if rounded else 2))
+    items = row_blocks * dim.ceil_divide(columns, block_columns)
+    return Launch(closure, items, cycles, finish.errors, finish.nodes, step.a.buffer)

@@ -1,0 +1,204 @@
+"""Products with block-quantized weights, which stay packed in memory.
+
+A few rows decode the weights in registers. More rows decode a piece of a panel once, and run the
+float microkernel on it. Rows that were rounded to int8 always multiply the codes themselves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy import float32
+
+from nxrt.dtypes import DType
+from nxrt.kernels.arithmetic import minimum, multiply_add, quotient_and_remainder
+from nxrt.kernels.cpu.codes import Coding, Panel
+from nxrt.kernels.cpu.dot import SmallCodeDot
+from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product, tiles_of
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import call_closure, load, prefetch, scratch, store
+from nxrt.kernels.native import pointer_to
+from nxrt.kernels.values import Pointer, Span, Value, Variable, branch, loop
+from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
+
+_TILE_ROWS = 4
+_MOST_DECODING_ROWS = 8
+_AHEAD_BYTES = 3 << 10
+_LINE_BYTES = 64
+
+Sums = list[list[Value]]
+"""By row, then by vector."""
+
+
+def _fetch_ahead(coding: Coding, panel: Panel, word: Value) -> None:
+    for offset in range(0, 4 * coding.width, _LINE_BYTES):
+        prefetch(panel.words + word * (4 * coding.width) + (_AHEAD_BYTES + offset))
+
+
+def _float_run(coding: Coding, panel: Panel, rows: list[Pointer], first: Value, end: Value) -> Sums:
+    """The sums over some words of one block, before their scale."""
+    zeros, nothing = coding.zeros(panel, first), first.constant(0, DType.float32)
+    copies = 2 if len(rows) * coding.vectors < 4 else 1
+    totals = [
+        [[Variable(nothing.spread(coding.lanes)) for _ in range(copies)] for _ in zeros]
+        for _ in rows
+    ]
+    with loop(first, end) as word:
+        _fetch_ahead(coding, panel, word)
+        words = coding.words(panel, word)
+        for position in range(coding.per_word):
+            columns = [
+                coding.steps(w, position, zero) for w, zero in zip(words, zeros, strict=True)
+            ]
+            for row, row_totals in zip(rows, totals, strict=True):
+                factor = load(row + word * coding.per_word + position)
+                for column, turns in zip(columns, row_totals, strict=True):
+                    total = turns[position % copies]
+                    total.value = multiply_add(factor, column, total.value)
+    return [[sum((x.value for x in rest), one.value) for one, *rest in row] for row in totals]
+
+
+def _byte_run(
+    coding: Coding, dot: SmallCodeDot, panel: Panel, rows: list[Pointer], first: Value, count: int
+) -> Sums:
+    """Likewise for a run of int8 rows. After each run come its scale and its scaled sum."""
+    size = count * coding.per_word
+    run = (first.to(DType.uint64) // count).to(DType.int64)
+    starts = [row + run * (size + 8) for row in rows]
+    totals = [[dot.zeros(first)] * coding.vectors for _ in rows]
+    per_byte, mask = 8 // coding.bits, (2**coding.bits - 1) * 0x01010101
+    for word in range(count):
+        _fetch_ahead(coding, panel, first + word)
+        words = coding.words(panel, first + word)
+        for field in range(per_byte):
+            columns = [((w >> coding.bits * field) & mask).bits(DType.int32) for w in words]
+            for start, row in zip(starts, totals, strict=True):
+                factor = load(start.reinterpreted(DType.int32) + (word * per_byte + field))
+                row[:] = map(dot.accumulate, row, columns, [factor] * len(row))
+    zeros, sums = coding.zeros(panel, first), []
+    for start, row in zip(starts, totals, strict=True):
+        scale, total = (load((start + size).reinterpreted(DType.float32) + i) for i in (0, 1))
+        products = (dot.finish(x).to(DType.float32) * scale for x in row)
+        sums.append([multiply_add(-z, total, x) for x, z in zip(products, zeros, strict=True)])
+    return sums
+
+
+def _panel_functions(target: Target, coding: Coding, run_words: int) -> tuple[Any, Any]:
+    span, dot = Span(coding.lanes), SmallCodeDot(target)
+
+    @lanewise
+    def multiply_packed(
+        sums: Pointer, sums_stride: Value, a: Pointer, row_offsets: Pointer, row_count: Value,
+        parts: tuple[Pointer, Pointer, Pointer], word_count: Value,
+    ) -> None:  # fmt: skip
+        panel, nothing = Panel(*parts), row_count.constant(0, DType.float32).spread(coding.lanes)
+        for rows in tiles_of(row_count, _TILE_ROWS):
+            starts = [a + load(row_offsets + row) for row in rows]
+            totals = [[Variable(nothing) for _ in range(coding.vectors)] for _ in rows]
+            with loop(0, word_count, run_words) as first:
+                if a.dtype is DType.int8:
+                    run = _byte_run(coding, dot, panel, starts, first, run_words)
+                else:
+                    end = minimum(first + run_words, word_count)
+                    run = _float_run(coding, panel, starts, first, end)
+                scales = coding.scales(panel, first)
+                for row_totals, row_run in zip(totals, run, strict=True):
+                    for total, part, scale in zip(row_totals, row_run, scales, strict=True):
+                        total.value = multiply_add(part, scale, total.value)
+            for row, row_totals in zip(rows, totals, strict=True):
+                for j, total in enumerate(row_totals):
+                    store(sums + row * sums_stride + j * coding.lanes, total.value, span)
+
+    @lanewise
+    def decode(
+        out: Pointer, parts: tuple[Pointer, Pointer, Pointer], first: Value, end: Value
+    ) -> None:
+        panel = Panel(*parts)
+        with loop(first, end) as word:
+            _fetch_ahead(coding, panel, word)
+            line = out + (word - first) * (coding.per_word * coding.width)
+            tables = (
+                coding.words(panel, word),
+                coding.zeros(panel, word),
+                coding.scales(panel, word),
+            )
+            for j, (words, zero, scale) in enumerate(zip(*tables, strict=True)):
+                for position in range(coding.per_word):
+                    place = line + (position * coding.width + j * coding.lanes)
+                    store(place, coding.steps(words, position, zero) * scale, span)
+
+    return multiply_packed, decode
+
+
+def blockwise(
+    target: Target, vectors: int, run_words: int, rounded: bool, **described: Any
+) -> Callable[..., int]:
+    """`described` are the fields of a `Coding`. A run of words never crosses a block."""
+    target = target.with_tile(vectors)
+    coding = Coding(lanes=target.lanes(DType.float32), vectors=vectors, **described)
+    width, per_word, block_words = coding.width, coding.per_word, coding.block_words
+    multiply_packed, decode = _panel_functions(target, coding, run_words)
+    multiply = panel_product(target, prefetching=False)
+    panel_room, block_room = COPIED_PANEL_BYTES // 4, MAX_BLOCK_BYTES // 4
+    piece_words = panel_room // (width * per_word)
+
+    @lanewise
+    def multiply_panel(
+        sums: Pointer, sums_stride: Value, a: Pointer, row_offsets: Pointer, row_count: Value,
+        parts: tuple[Pointer, Pointer, Pointer], word_count: Value,
+    ) -> None:  # fmt: skip
+        if rounded:
+            multiply_packed(sums, sums_stride, a, row_offsets, row_count, parts, word_count)
+            return
+        with branch(row_count <= _MOST_DECODING_ROWS) as (few, many):
+            with few:
+                multiply_packed(sums, sums_stride, a, row_offsets, row_count, parts, word_count)
+            with many, loop(0, word_count, piece_words) as first:
+                piece, one_run, one = (
+                    scratch(sums, panel_room),
+                    scratch(row_offsets, 1),
+                    first.constant(1),
+                )
+                end = minimum(first + piece_words, word_count)
+                decode(piece, parts, first, end)
+                store(one_run, first * per_word)
+                multiply(
+                    sums, sums_stride, first > 0, a, row_offsets, row_count, one,
+                    one_run, one, (end - first) * per_word, piece, piece,
+                )  # fmt: skip
+
+    def kernel(
+        start: int, stop: int, finish: Any, a: Any, a_rows: Any,
+        codes: Any, scales: Any, zeros: Any,
+        rows: int, columns: int, word_count: int, block_rows: int, block_columns: int,
+    ) -> int:  # fmt: skip
+        sums, row_offsets = (
+            scratch(pointer_to(0, float32), block_room),
+            scratch(finish, MAX_BLOCK_ROWS),
+        )
+        blocks, column_blocks = (
+            ceil_divide(word_count, block_words),
+            ceil_divide(columns, block_columns),
+        )
+        for item in range(start, stop):
+            row_block, column_block = quotient_and_remainder(item, column_blocks)
+            top, left = row_block * block_rows, column_block * block_columns
+            height, right = min(block_rows, rows - top), min(left + block_columns, columns)
+            for row in range(height):
+                row_offsets[row] = offset_at(a_rows, top + row)
+            for column in range(left, right, width):
+                panel = (
+                    codes + column * word_count * 4,
+                    scales + column * blocks,
+                    zeros + column * blocks,
+                )
+                multiply_panel(
+                    sums + (column - left), block_columns, a, row_offsets, height, panel, word_count
+                )
+            error = call_closure(finish, sums, block_columns, 0, top, top + height, left, right)
+            if error:
+                return error
+        return 0
+
+    return kernel

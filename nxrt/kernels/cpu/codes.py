@@ -1,0 +1,73 @@
+"""Reads block-quantized weights in registers. Each lane holds one column's 32-bit word of codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nxrt.dtypes import DType
+from nxrt.kernels import math as vector_math
+from nxrt.kernels.memory import load
+from nxrt.kernels.values import Pointer, Span, Value, where
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A few columns of weights: a line of words for each step in depth, and one of each table
+    for each block."""
+
+    words: Pointer
+    scales: Pointer
+    zeros: Pointer
+
+
+@dataclass(frozen=True)
+class Coding:
+    code: str
+    bits: int
+    block_words: int
+    scale_type: DType
+    zero_type: DType | None
+    lanes: int
+    vectors: int
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    def _line(self, table: Pointer, line: Value) -> list[Value]:
+        start = table + line * self.width
+        return [load(start + self.lanes * j, Span(self.lanes)) for j in range(self.vectors)]
+
+    def _floats(self, table: Pointer, dtype: DType, word: Value) -> list[Value]:
+        block = (word.to(DType.uint64) // self.block_words).to(DType.int64)
+        if dtype.is_narrow_float:
+            return list(map(getattr(vector_math, f"widen_{dtype}"), self._line(table, block)))
+        return [values.to(DType.float32) for values in self._line(table, block)]
+
+    def words(self, panel: Panel, word: Value) -> list[Value]:
+        return self._line(panel.words.reinterpreted(DType.uint32), word)
+
+    def scales(self, panel: Panel, word: Value) -> list[Value]:
+        return self._floats(panel.scales, self.scale_type, word)
+
+    def zeros(self, panel: Panel, word: Value) -> list[Value]:
+        if self.zero_type is not None:
+            return self._floats(panel.zeros, self.zero_type, word)
+        middle = word.constant(2 ** (self.bits - 1), DType.float32)
+        return [middle.spread(self.lanes)] * self.vectors
+
+    def steps(self, words: Value, position: int, zero: Value) -> Value:
+        """One weight from each word, before its scale."""
+        field = (words >> self.bits * position) & (2**self.bits - 1)
+        if self.code == "float8e4m3fn":
+            return vector_math.widen_float8e4m3fn(field.to(DType.uint8))
+        if self.code == "float4e2m1":
+            size = field & 7
+            # Codes 0 and 1 are 0 and 0.5; from 2 on they are a float's top bits.
+            bits = where(size < 2, (0 - size) & (126 << 23), (size << 22) + (126 << 23))
+            return (bits | (field >> 3) << 31).bits(DType.float32)
+        return field.bits(DType.int32).to(DType.float32) - zero

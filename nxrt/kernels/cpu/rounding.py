@@ -1,0 +1,47 @@
+"""Rounds the left operand of a block-quantized product to int8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nxrt.dtypes import DType
+from nxrt.kernels.arithmetic import across_add, across_maximum, rint
+from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import load, store
+from nxrt.kernels.values import Pointer, Span, where
+from nxrt.target import Target
+
+_SMALLEST_PEAK = 1e-30
+"""Below this the reciprocal could overflow, so the run counts as zeros."""
+
+
+def round_runs(target: Target, size: int, per_byte: int) -> Callable[..., int]:
+    """Each run of `size` floats becomes its bytes, then its scale and its scaled sum as floats.
+
+    The bytes come in the order in which masks take a word of weights apart.
+    """
+    span, per_word = Span(size), 4 * per_byte
+    order = [
+        word + byte * per_byte + field
+        for word in range(0, size, per_word)
+        for field in range(per_byte)
+        for byte in range(4)
+    ]
+
+    @lanewise
+    def round_run(out: Pointer, x: Pointer) -> None:
+        values = load(x, span)
+        peak = across_maximum(abs(values))
+        levels = rint(values * where(peak > _SMALLEST_PEAK, 127 / peak, 0))
+        store(out, levels.to(DType.int8).shuffle(order), span)
+        scale, after = peak / 127, (out + size).reinterpreted(DType.float32)
+        store(after, scale)
+        store(after + 1, scale * across_add(levels))
+
+    def kernel(start: int, stop: int, out: Any, x: Any) -> int:
+        for run in range(start, stop):
+            round_run(out + run * (size + 8), x + run * size)
+        return 0
+
+    return kernel
