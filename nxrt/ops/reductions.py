@@ -11,7 +11,7 @@ from nxrt.ops.casts import as_float, widen
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
-from nxrt.shape.guards import assume, require
+from nxrt.shape.guards import NeedsValue, assume, require
 from nxrt.shape.rules import normalize_axes, normalize_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
@@ -47,6 +47,16 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return p.apply("log", p.reduce("add", p.apply("exp", x - shift), axes)) + shift
 
 
+def _read_axes(given: Tensor, rank: int, keepdims: int) -> list[int]:
+    try:
+        return p.ints_of(given)
+    except NeedsValue as error:
+        dropped = 0 if keepdims else given.size
+        if isinstance(dropped, int) and dropped <= rank:
+            error.ranks = (rank - dropped,)
+        raise
+
+
 def _register(name: str, reduction: Reduction) -> None:
     @op(name)
     def lower(
@@ -57,7 +67,7 @@ def _register(name: str, reduction: Reduction) -> None:
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
-        listed = axes if given is None else p.ints_of(given)
+        listed = axes if given is None else _read_axes(given, x.rank, keepdims)
         chosen = tuple(sorted({normalize_axis(axis, x.rank) for axis in listed}))
         chosen = chosen or (() if noop_with_empty_axes else tuple(range(x.rank)))
         result = p.cast(reduction(widen(x), chosen), x.dtype)
