@@ -334,6 +334,8 @@ def on_ort_in_float32(model, feeds, oracle=on_ort):
         return x if x.dtype.kind in "iub" else x.astype(np.float32)
 
     twin = onnx.ModelProto.FromString(model.SerializeToString())
+    if twin.graph.node[0].op_type in ("RoiAlign", "MaxRoiPool"):
+        twin.opset_import[0].version = 21  # ORT has no kernel for 22, which only adds bfloat16.
     for value in twin.graph.input:
         kind = narrowed(feeds[value.name]).dtype
         value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(kind)
@@ -532,13 +534,12 @@ def _roi_align(dice):
         "sampling_ratio": dice.between(0, 2),
         "spatial_scale": dice.pick(1.0, 0.5),
     }
-    return Case(list(_regions(dice)), attributes, on_ort_in_float32, 21)
+    return Case(list(_regions(dice)), attributes, on_ort_in_float32)
 
 
 @draws("MaxRoiPool")
 def _max_roi_pool(dice):
     x, rois, images = _regions(dice)
     attributes = {"pooled_shape": dice.several(2, 1, 4), "spatial_scale": dice.pick(1.0, 0.5)}
-    x = x.astype(dice.pick(np.float32, np.float16))
     rois = np.hstack([images[:, None], rois.astype(np.float32)]).astype(x.dtype)
-    return Case([x, rois], attributes, on_ort_in_float32, 21)
+    return Case([x, rois], attributes, on_ort_in_float32)

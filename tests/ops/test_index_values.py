@@ -1,8 +1,11 @@
 """Corners of the indexing ops that random nodes seldom reach, and their old versions."""
 
+import ml_dtypes
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
+from nxrt import backend
 from tests.support import (
     Fixed,
     assert_close,
@@ -147,3 +150,17 @@ def test_resize_and_pool_between_convolutions():
     weights = {"first": random(16, 8, 1, 1), "second": random(16, 16, 2, 2)}
     model = parse(text, scales=np.float32([1, 1, 2, 2]), pads=[0, 0, 1, 1] * 2, **weights)
     check(model, {"x": random(1, 8, 5, 3)}, {"x": random(2, 8, 2, 9)})
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2fnuz", "bfloat16"])
+def test_narrow_floats_keep_their_bits(name):
+    x = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).reshape(8, -1)
+    value = numpy_helper.from_array(x[3, :1])
+    for expected, (model, feeds) in (
+        (x.T, one_node("Transpose", x)),
+        (np.pad(x, 1), one_node("Pad", x, Fixed([1] * 4))),
+        (np.pad(x, 2, "wrap"), one_node("Pad", Fixed(x), np.array([2] * 4), mode="wrap")),
+        (np.full((2, 3), x[3, 0]), one_node("ConstantOfShape", np.array([2, 3]), value=value)),
+    ):
+        [y] = backend.prepare(model).run(feeds)
+        assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, expected.shape, expected.tobytes())
