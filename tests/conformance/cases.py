@@ -20,7 +20,7 @@ _HEADER = """\
 # `python -m tests.conformance --update` rewrites the declined and unloadable ones.
 # Write a faulty one by hand: the test's own tolerance or expected value is at fault.
 """
-_NEWEST_OPSET = 28
+NEWEST_OPSET = 28
 """The last that ORT loads."""
 _RANDOM_OPS = re.compile("Random|Bernoulli|Multinomial")
 
@@ -54,7 +54,7 @@ def _is_in_scope(case):
     graph = case.model.graph
     return (
         all(dtypes.from_code(x.type.tensor_type.elem_type) for x in (*graph.input, *graph.output))
-        and all(opset.version <= _NEWEST_OPSET for opset in case.model.opset_import)
+        and all(opset.version <= NEWEST_OPSET for opset in case.model.opset_import)
         and not any(_RANDOM_OPS.match(node.op_type) for node in graph.node)
         and not re.fullmatch("test_training_dropout(_default)?(_mask)?", case.name)
     )
@@ -87,7 +87,7 @@ def _collect():
 @functools.cache
 def all_cases():
     """Collecting takes seconds, so the result is kept in the cache folder."""
-    path = folders.cache_folder() / f"node-tests-{onnx.__version__}-{_NEWEST_OPSET}.pickle"
+    path = folders.cache_folder() / f"node-tests-{onnx.__version__}-{NEWEST_OPSET}.pickle"
     if not path.exists():
         draft = path.with_suffix(f".{os.getpid()}")
         draft.write_bytes(pickle.dumps(_collect()))
