@@ -61,7 +61,7 @@ def _fragments(graph: Graph, declined: Collection[Node], edges: _Edges) -> Itera
 
 
 def _primitives(node: Node, values: Mapping[str, Tensor]) -> list[Tensor]:
-    results = (values[name] for name in node.outputs if name in values)
+    results = (values[name] for name in filter(None, node.outputs) if name in values)
     return walk(results, stop=lambda x: x.origin is not node)
 
 
@@ -81,8 +81,8 @@ def _losing_border(nodes: list[Node], edges: _Edges, values: Mapping[str, Tensor
         gain += sum(map(_terms, tensors)) // _TERMS_PER_BYTE
         only_renames = node.op_type in _FREE_IN_ORT
         passes_through = only_renames and edges.producer.get(node.reads[0]) not in members
-        for name in node.outputs:
-            stays = name and name not in edges.outputs and members.issuperset(edges.readers[name])
+        for name in filter(None, node.outputs):
+            stays = name not in edges.outputs and members.issuperset(edges.readers[name])
             if stays and name in values and not (only_renames or convolves):
                 gain += 2 * _bytes(values[name])
         for name, other in edges.neighbours(node):

@@ -48,10 +48,16 @@ def _in_panels(step: AttentionStep, finish: Finishing, target: Target) -> tuple[
         *_matrices(step, step.value, step.keys, step.width),
         *(queries, keys, depth, channels, block_queries),
     )
-    options = {"dtype": dtype, "zero_nan": step.product.zero_nan, "vectors": vectors}
+    closure = bind(
+        "cpu.attention:attention",
+        arguments,
+        dtype=dtype,
+        zero_nan=step.product.zero_nan,
+        vectors=vectors,
+    )
     cycles = (keys + 8) * (depth + channels + 24) * block_queries // (2 * target.lanes(dtype))
     items = batch * dim.ceil_divide(queries, block_queries)
-    return bind("cpu.attention:attention", arguments, **options), items, cycles
+    return closure, items, cycles
 
 
 def _by_query(step: AttentionStep, finish: Finishing, target: Target) -> tuple[Closure, Dim, Dim]:
