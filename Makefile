@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint .venv/.installed-cuda
 	$(BIN)/pytest -n 2 -m "not slow"
 
 test-full: test .venv/.installed-browser .venv/.installed-hub .venv/.installed-export

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from nxrt.abi.backend import Compiled
 from nxrt.abi.gpu.backend import SELECTED_KEY
 from nxrt.compiler.cuda import support
+from nxrt.compiler.declines import key_of
 from nxrt.graph import Graph
 from nxrt.options import OptionError, Options
 from nxrt.provider import Provider
@@ -23,15 +25,17 @@ class CudaProvider(Provider):
             raise OptionError(
                 f"device_id is {asked}, but the device given to ORT is GPU {selected}"
             )
-        super().__init__(Options.from_session_config(config, cuda.EP_NAME), config, log)
+        options = Options.from_session_config(config, cuda.EP_NAME)
+        # What "auto" leaves to ORT follows from the speed of nxrt's CPU kernels.
+        super().__init__(dataclasses.replace(options, claim="all"), config, log)
         [self._device] = (device for device in cuda.devices() if str(device.ordinal) == selected)
         self.cuda_partitions: list[CudaPartition] = []
 
-    def claim(self, graph: Graph) -> list[list[int]]:
+    def _claim_source(self, graph: Graph) -> list[list[int]]:
         usual, reasons = self.refusal, support.refusals(graph)
-        self.refusal = lambda node: usual(node) or reasons.get(node)
+        self.refusal = lambda node: usual(node) or reasons.get(key_of(node))
         try:
-            return super().claim(graph)
+            return super()._claim_source(graph)
         finally:
             self.refusal = usual
 

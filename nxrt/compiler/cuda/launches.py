@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nxrt import dtypes
 from nxrt.compiler.cuda.geometry import Geometry
-from nxrt.compiler.cuda.source import Writer, main_read, outermost_first, positions
+from nxrt.compiler.cuda.source import Writer, main_read, memory_type, outermost_first, positions
 from nxrt.compiler.fused import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
 from nxrt.compiler.indexing import Affine, Axis, Loop, flatten, leaves, merge_axes
 from nxrt.compiler.scalars import Fold, Load, Scalar, reachable
-from nxrt.compiler.steps import Launch, bind
+from nxrt.compiler.steps import Closure, Launch, bind
 from nxrt.compiler.storage import Buffer
 from nxrt.compiler.weights import ROW_MAJOR
 from nxrt.errors import NxrtError
@@ -89,7 +89,10 @@ class Launcher:
 
     def _launch(self, name: str, writer: Writer, blocks: Dim, **options: Any) -> Launch:
         options |= {"threads": self._threads, "direct": (), "source": writer.source}
-        return Launch(bind(f"cuda.{name}", writer.arguments, **options), blocks, 0)
+        closure = bind(f"cuda.{name}", writer.arguments, **options)
+        parameters = tuple(kind and memory_type(kind) for kind in closure.kernel.parameters)
+        kernel = dataclasses.replace(closure.kernel, parameters=parameters)
+        return Launch(Closure(kernel, closure.arguments), blocks, 0)
 
     def _loops(self, store: Store) -> Launch:
         axes = outermost_first(store.axes, store.position)
@@ -124,15 +127,14 @@ class Launcher:
         return self._warp if length <= self._warp**2 else self._threads
 
     def _elements(self, store: Store, loops: list[Loop], each: int) -> Launch:
-        writer, dtype = Writer([_count(loops)], self.errors), store.buffer.dtype
+        writer, dtype = Writer([_count(loops)], self.errors), memory_type(store.buffer.dtype)
         with writer.function("compute", {"index": loops}):
             writer.line(f"return {writer.stored_form(store.value)}")
         axes = [axis for loop in loops for axis in loop.axes]
         with writer.function("put", {"index": merge_axes(axes, [store.position])}, "value"):
             writer.store(store.buffer, store.position, "value")
-        held = dtypes.from_numpy(f"u{dtype.itemsize}") if dtype.is_narrow_float else dtype
         blocks = ceil_divide(_count(loops), self._threads * each)
-        return self._launch("loops:elements", writer, blocks, each=each, dtype=held)
+        return self._launch("loops:elements", writer, blocks, each=each, dtype=dtype)
 
     def _matmul(self, step: MatMulStep) -> list[Launch]:
         """Two kernels if the number of rows is symbolic. A run gives blocks to one of them."""
@@ -142,8 +144,8 @@ class Launcher:
             (b, b_batch, step.b_axes[1].leaves(), step.b_axes[0].leaves()),
         ]
         # A narrow result is a short one, transposed.
-        transposed = dim.at_most(step.b_axes[1].size, _FEW_ROWS) == 1
-        if transposed := transposed and dim.at_most(_count(step.rows), _FEW_ROWS) != 1:
+        is_short, is_narrow = (dim.at_most(_count(side[2]), _FEW_ROWS) == 1 for side in sides)
+        if transposed := is_narrow and not is_short:
             sides.reverse()
         batch, (rows, columns) = _count(step.batch), (_count(side[2]) for side in sides)
         writer = Writer([rows, columns, _count(step.depth)], self.errors)

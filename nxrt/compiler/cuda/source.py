@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from nxrt import dtypes
 from nxrt.compiler.indexing import Affine, Axis, Loop, merge_axes
 from nxrt.compiler.scalars import (
     Apply,
@@ -45,6 +46,12 @@ def main_read(value: Scalar) -> Affine:
 
 def outermost_first(axes: Sequence[Axis], position: Affine) -> list[Axis]:
     return sorted(axes, key=lambda axis: -abs(typical(position.step(axis))))
+
+
+def memory_type(dtype: DType) -> DType:
+    """Kernels load and store narrow floats and bools as unsigned bits."""
+    is_bits = dtype.is_narrow_float or dtype is DType.bool_
+    return dtypes.from_numpy(f"u{dtype.itemsize}") if is_bits else dtype
 
 
 def _literal(text: str, dtype: DType) -> str:
@@ -164,6 +171,8 @@ class Writer:
 
     def stored_form(self, node: Scalar) -> str:
         name, dtype = self.value(node), node.dtype
+        if dtype is DType.bool_:
+            return f"convert({name}, uint8)"
         if not dtype.is_narrow_float:
             return name
         return self._bits.get(name, f"narrow_{dtype.name}({name})")
@@ -190,6 +199,8 @@ class Writer:
 
     def _widened(self, text: str, dtype: DType) -> str:
         bits = self._assign(text)
+        if dtype is DType.bool_:
+            return self._assign(f"convert({bits}, bool_)")
         if not dtype.is_narrow_float:
             return bits
         name = self._assign(f"widen_{dtype.name}({bits})")
@@ -215,6 +226,9 @@ class Writer:
         if node.op == "check":
             self._check(node, operands[1])
             return operands[0]
+        if node.op == "reinterpret":
+            bits, holder = self.stored_form(node.operands[0]), memory_type(node.dtype)
+            return self._widened(f"reinterpret({bits}, {holder.name})", node.dtype)
         if node.op == "convert":
             return self._convert(node, operands[0])
         return self._assign(f"{node.op}({', '.join(operands)})")
@@ -229,8 +243,7 @@ class Writer:
         buffer, offset = node.buffer, self._assign(" + ".join(terms))
         pointer = self._parameter("x", Address(buffer), Address(buffer))
         size = self._parameter("size", buffer, buffer.size)
-        bits = f"uint{8 * buffer.dtype.itemsize}(0)"
-        zero = bits if buffer.dtype.is_narrow_float else _literal("0", buffer.dtype)
+        zero = _literal("0", memory_type(buffer.dtype))
         return f"{pointer}[{offset}] if 0 <= {offset} < {size} else {zero}"
 
     def _check(self, node: Apply, is_valid: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.compiler.partition import find_claims
 from nxrt.graph import Graph, Node
 from nxrt.primitives import tensor as t
@@ -25,14 +26,14 @@ def _obstacle(x: Tensor) -> str | None:
     return None
 
 
-def refusals(graph: Graph) -> dict[Node, str | None]:
+def refusals(graph: Graph) -> dict[NodeKey, str | None]:
     """Why the GPU cannot run a node, where that is not just because it does not lower."""
     claims = find_claims(graph, True)
     reasons = {node: _refusal(claims.values, node) for part in claims.partitions for node in part}
     for node in graph.nodes:
-        if any(isinstance(value, Graph) for value in node.attributes.values()):
+        if node.bodies:
             reasons[node] = "it has no CUDA form: ORT runs control flow, and the GPU its bodies"
-    return reasons
+    return {key_of(node): reason for node, reason in reasons.items()}
 
 
 def _refusal(values: Mapping[str, Tensor], node: Node) -> str | None:

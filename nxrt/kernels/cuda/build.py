@@ -53,10 +53,7 @@ def simulated(kernel: Callable[..., None]) -> Any:
 
 
 def _numba_type(parameter: DType | None) -> Any:
-    if parameter is None:
-        return types.int64
-    storage = np.dtype(f"u{parameter.itemsize}") if parameter.is_narrow_float else parameter.storage
-    return types.CPointer(from_dtype(storage))
+    return types.int64 if parameter is None else types.CPointer(from_dtype(parameter.storage))
 
 
 def ptx(

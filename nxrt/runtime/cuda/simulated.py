@@ -65,8 +65,7 @@ class _Pointer:
     """Kernels index it like a C pointer, but only within the block that it points into."""
 
     def __init__(self, memory: _Memory, address: int, dtype: DType) -> None:
-        self._memory, self._address = memory, address
-        self._kind = np.dtype(f"u{dtype.itemsize}") if dtype.is_narrow_float else dtype.storage
+        self._memory, self._address, self._kind = memory, address, dtype.storage
 
     @functools.cached_property
     def _block(self) -> tuple[Array, int]:

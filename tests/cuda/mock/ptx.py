@@ -59,7 +59,7 @@ class _Translator:
             return f"0x{operand[2:]}ull"
         if re.fullmatch(r"-?(\d+|0[xX][0-9a-fA-F]+)U?", operand):
             return f"{int(operand.rstrip('U'), 0) % 2**64}ull"
-        assert re.fullmatch(r"%?[a-z_]+\d*", operand) and "tid" not in operand, operand
+        assert re.fullmatch(r"%?[A-Za-z_]+\d*", operand) and "tid" not in operand, operand
         return f"t->r[{self.registers.setdefault(operand, len(self.registers))}]"
 
     def read(self, operand, kind):
@@ -266,7 +266,7 @@ def translate(ptx):
 
 
 def load(ptx):
-    """The kernel as `launch(blocks, threads, words, spans, span_count)`, which gives a fault or 0."""
+    """The kernel as `launch(blocks, threads, words, spans, span_count)`, giving a fault or 0."""
     source = translate(ptx)
     name = f"ptx_on_cpu_{hashlib.sha256(source.encode()).hexdigest()[:40]}"
     with tempfile.TemporaryDirectory() as folder:

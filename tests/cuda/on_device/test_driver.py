@@ -8,6 +8,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
+from benchmarks.cuda import chain_and_copy_seconds
 from nxrt.errors import NxrtError
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda import driver as binding
@@ -47,7 +48,7 @@ def test_the_second_gpu_gets_its_own_memory_and_code(driver):
 
 
 def test_no_copy_between_two_gpus_is_promised():
-    with pytest.raises(Exception, match="(?i)data transfer"):
+    with pytest.raises(Exception, match=r"(?i)data transfer"):
         ort.copy_tensors([on_gpu(random(4), 0)], [on_gpu(random(4), 1)])
 
 
@@ -62,7 +63,8 @@ def test_copies_use_the_stream_that_ort_passes(driver):
 
 def test_weights_upload_once_and_intermediates_stay(driver):
     model = parse(
-        "g (float[n] x) => (float[?] y) { a = Add(x, w)  b = Concat<axis = 0>(a, x)  y = Add(b, w) }",
+        """g (float[n] x) => (float[?] y) {
+        a = Add(x, w)  b = Concat<axis = 0>(a, x)  y = Add(b, w) }""",
         w=random(1),
     )
     driver.copies.clear()
@@ -111,7 +113,8 @@ def test_a_full_gpu_gets_back_the_idle_blocks(driver, monkeypatch):
     memory, gpu = cuda.devices()[0].memory, driver.gpus[0]
     memory.free(memory.allocate(1 << 20))
     monkeypatch.setattr(gpu, "capacity", sum(block.size for block in gpu.blocks.values()))
-    assert (address := memory.allocate(1 << 19))
+    address = memory.allocate(1 << 19)
+    assert address
     memory.free(address)
 
 
@@ -125,3 +128,11 @@ def test_the_driver_gets_everything_back(driver):
     kinds = {item.kind for handle, item in driver.objects.items() if handle not in before[0]}
     assert kinds <= {"context", "module", "function"}
     assert set(driver.gpus[0].blocks) <= before[1]
+
+
+def test_the_bandwidth_benchmark_times_one_kernel_against_one_copy(driver):
+    driver.copies.clear()
+    launches = driver.calls["cuLaunchKernel"]
+    chain_and_copy_seconds(1000, repeats=3)
+    assert driver.calls["cuLaunchKernel"] - launches == 1 + 4
+    assert [copy[:2] for copy in driver.copies[-4:]] == [("within", 4000)] * 4

@@ -9,7 +9,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from tests.cuda.on_device.support import IS_SIMULATED, check, cuda_session, planned, sized
 from tests.support import Fixed, assert_close, on_ort, on_reference, one_node, parse, random
 
-thorough = (lambda test: test) if IS_SIMULATED else pytest.mark.slow
+SLOW = [] if IS_SIMULATED else [pytest.mark.slow]
+thorough = SLOW[0] if SLOW else lambda test: test
 
 
 def test_a_chain_of_maps_is_one_kernel_for_every_size():
@@ -32,7 +33,11 @@ def test_views_and_pieces():
     check(model, {"x": random(2, 3, sized(5, 211))}, {"x": random(1, 3, 1)})
 
 
-@pytest.mark.parametrize("length", [sized(4, 70), sized(11, 1300)], ids=["warp", "block"])
+@pytest.mark.parametrize(
+    "length",
+    [pytest.param(sized(4, 70), marks=SLOW), sized(11, 1300)],
+    ids=["warp", "block"],
+)
 def test_softmax_and_normalization_take_one_kernel_each(length):
     model = parse(
         f"""g (float[n, {length}] x, float[n, {length}] z) => (float[n, ?] y, float[n, ?] p) {{
@@ -60,6 +65,15 @@ def test_reductions(op, dtype, axes):
     check(*one_node(op, x, Fixed(axes), symbolic=True), oracle=on_reference)
 
 
+def test_bools_and_bits_pass_through_memory():
+    model = parse("""g (bool[n] c, float16[n] x, int64[m] i) => (bool[m] y, float16[m] z) {
+        flipped = Not(c)  y = Gather(flipped, i)  z = Gather(x, i) }""")
+    x = np.array([0x7E01, 0x8000, 1], np.uint16)  # a NaN with a payload, -0 and a subnormal
+    feeds = {"c": np.array([True, False, True]), "x": x.view(np.float16), "i": np.array([1, 0, 2])}
+    y, z = cuda_session(model).run(None, feeds)
+    assert (y.tolist(), z.view(np.uint16).tolist()) == ([True, False, False], [0x8000, 0x7E01, 1])
+
+
 def test_a_sum_of_nothing_is_zero():
     model, feeds = one_node("ReduceSum", random(3, 0), Fixed([1]), symbolic=True)
     check(model, feeds, {"x0": random(0, 3)})
@@ -69,7 +83,8 @@ def test_a_product_takes_its_epilogue_and_picks_a_kernel_by_its_rows():
     depth, columns = sized((5, 9), (37, 70))
     model = parse(
         f"""g (float[n, {depth}] x, float[n, {columns}] r) => (float[n, ?] y) {{
-        product = MatMul(x, w)  biased = Add(product, b)  bent = Relu(biased)  y = Add(bent, r) }}""",
+        product = MatMul(x, w)  biased = Add(product, b)
+        bent = Relu(biased)  y = Add(bent, r) }}""",
         w=random(depth, columns), b=random(columns),
     )  # fmt: skip
     feeds = [{"x": random(n, depth), "r": random(n, columns)} for n in (0, 1, 6, sized(11, 67))]
@@ -124,6 +139,7 @@ def test_convolutions(image, weights, attributes):
     check(*one_node("Conv", *inputs, **attributes))
 
 
+@thorough
 def test_a_small_cnn():
     wide, side = sized((3, 4), (20, 13))
     model = parse(
@@ -165,7 +181,8 @@ def test_a_small_transformer_block():
 )
 def test_attention_on_a_fully_masked_row_and_on_no_keys(guard):
     model = parse(
-        f"""g (double[n, d] q, double[d, m] k, double[m, e] v, double[n, m] mask) => (double[n, e] y) {{
+        f"""g (double[n, d] q, double[d, m] k, double[m, e] v, double[n, m] mask)
+        => (double[n, e] y) {{
         scores = MatMul(q, k)  masked = Add(scores, mask)  raw = Softmax(masked)
         {guard}  y = MatMul(p, v) }}""",
         zero=0.0,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from nxrt import dtypes
+from nxrt.compiler.cuda.source import memory_type
 from nxrt.compiler.steps import Kernel
 from nxrt.dtypes import DType
 from nxrt.kernels import arithmetic
@@ -16,6 +17,9 @@ from nxrt.runtime import cuda
 from nxrt.runtime.cuda.device import Grid
 
 CONVERSIONS = [name for name in vector_math.__all__ if name.startswith(("narrow_", "widen_"))]
+FLOAT_ONLY = {"sqrt", "floor", "ceil", "rint", "copysign"}
+INTEGER_ONLY = {"invert", "integer_power", "left_shift", "right_shift"}
+INTEGER_ONLY |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
 TYPES = [DType.float32, DType.float64, DType.int64, DType.int8, DType.uint8, DType.uint16]
 
 
@@ -40,14 +44,15 @@ def calls_for(dtype):
     """For each function that takes this type: its name, the text of a call, and its arguments."""
     x = samples(dtype)
     y = np.roll(x, 7)
-    for name in [*OPERATIONS, *CONVERSIONS]:
+    for name in (name for name in [*OPERATIONS, *CONVERSIONS] if takes(name, dtype)):
         if name == "where":
             yield name, "where(less(x, y), x, y)", (x < y, x, y)
         elif name == "convert":
             target = np.int16 if dtype is DType.int64 else np.float32
             yield name, f"convert(x, {target.__name__})", (x, [target] * x.size)
-        elif name == "integer_power":
-            yield name, "integer_power(x, 3)", (x, [3] * x.size)
+        elif name == "reinterpret":
+            target = np.dtype(f"i{dtype.itemsize}").type
+            yield name, f"reinterpret(x, {target.__name__})", (x, [target] * x.size)
         elif name in CONVERSIONS:
             bits = DType.uint16 if name.endswith("16") else DType.uint8
             if dtype.is_float if name.startswith("narrow") else dtype is bits:
@@ -58,13 +63,16 @@ def calls_for(dtype):
             yield name, f"{name}({', '.join('xyx'[:count])})", (x, y, x)[:count]
 
 
+def takes(name, dtype):
+    if name in INTEGER_ONLY:
+        return not dtype.is_float
+    is_float_only = name in FLOAT_ONLY or (name in vector_math.__all__ and name not in CONVERSIONS)
+    return dtype.is_float or not is_float_only
+
+
 def expected_for(dtype):
     for name, text, arguments in calls_for(dtype):
-        function = on_cpu(name)
-        try:
-            yield name, text, np.array(list(map(function, *arguments)))
-        except (TypeError, KeyError, RuntimeError):
-            continue
+        yield name, text, np.array(list(map(on_cpu(name), *arguments)))
 
 
 def run(dtype, cases):
@@ -72,12 +80,14 @@ def run(dtype, cases):
     x = samples(dtype)
     arrays = [x, np.roll(x, 7), *(np.zeros_like(expected) for _, _, expected in cases)]
     lines = ["x = arguments[1][index]", "y = arguments[2][index]"]
-    lines += [f"arguments[{i}][index] = {text}" for i, (_, text, _) in enumerate(cases, 3)]
+    for i, (_, text, expected) in enumerate(cases, 3):
+        stored = f"convert({text}, uint8)" if expected.dtype == bool else text
+        lines.append(f"arguments[{i}][index] = {stored}")
     source = "def compute(arguments, index):\n    return 0\n\n"
     source += "\n    ".join(["def put(arguments, index, value):", *lines])
     device = cuda.devices()[0]
     options = ("dtype", DType.int64), ("each", 1), ("threads", device.geometry.threads)
-    parameters = (None, *(dtypes.from_numpy(array.dtype) for array in arrays))
+    parameters = (None, *(memory_type(dtypes.from_numpy(array.dtype)) for array in arrays))
     function = device.load(Kernel("cuda.loops:elements", parameters, 0, options, source))
     addresses = [device.memory.reserve(array.nbytes) for array in arrays]
     for array, address in zip(arrays, addresses, strict=True):
@@ -92,7 +102,7 @@ def run(dtype, cases):
 
 def test_every_operation_has_a_cuda_form():
     assert [name for name in OPERATIONS if not operations.find(name)] == ["check"]
-    covered = {name for dtype in TYPES for name, _, _ in expected_for(dtype)}
+    covered = {name for dtype in TYPES for name, _, _ in calls_for(dtype)}
     assert covered == {*OPERATIONS, *CONVERSIONS} - {"check"}
 
 

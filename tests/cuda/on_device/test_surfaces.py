@@ -9,12 +9,14 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
+from nxrt.abi import api
 from nxrt.abi.gpu import ledger
 from nxrt.abi.gpu.backend import NVIDIA
+from nxrt.abi.gpu.context import result_of
+from nxrt.abi.structs import Struct
 from nxrt.runtime import cuda
 from tests.cuda.on_device.support import IS_SIMULATED, check, cuda_session, on_gpu
 from tests.support import (
-    Fixed,
     assert_close,
     assignment,
     on_ort,
@@ -35,7 +37,7 @@ def ep_devices():
 
 
 def mixed_session():
-    session = nxrt.session(MIXED, session_options(1), device="cuda", claim="all", exclude_ops="Det")
+    session = nxrt.session(MIXED, session_options(1), device="cuda", exclude_ops="Det")
     assert assignment(session) == {
         cuda.EP_NAME: [["Neg"], ["Add"]],
         "CPUExecutionProvider": [["Det"]],
@@ -50,6 +52,31 @@ def test_each_gpu_is_one_device():
     assert {(x.device.type, x.device.vendor_id, x.ep_metadata["simulated"]) for x in devices} == {
         (ort.OrtHardwareDeviceType.GPU, NVIDIA, str(int(IS_SIMULATED)))
     }
+
+
+def test_registration_leaves_a_users_allocator_in_place():
+    nxrt.register()
+    nxrt.unregister()
+    env = result_of(api.ort.CreateEnv, 3, b"test")
+    info = result_of(api.ort.CreateMemoryInfo_V2, b"NxrtCuda", 1, NVIDIA, 0, 0, 0, 0)
+    own = Struct("OrtAllocator")
+    own.answer("Info", info)
+    api.ort.RegisterAllocator(env, own.address)
+    try:
+        nxrt.register()
+        assert result_of(api.ort.GetSharedAllocator, env, info) == own.address
+    finally:
+        api.ort.UnregisterAllocator(env, info)
+        nxrt.unregister()
+        api.ort.ReleaseEnv(env)
+
+
+def test_compiling_a_model_is_refused(tmp_path):
+    options = session_options(1)
+    options.add_session_config_entry("ep.context_enable", "1")
+    options.add_session_config_entry("ep.context_file_path", str(tmp_path / "compiled.onnx"))
+    with pytest.raises(Fail, match="cannot write a compiled model"):
+        nxrt.session(SUM, options, device="cuda")
 
 
 def test_selection_through_orts_device_api():
@@ -78,7 +105,7 @@ def test_a_graph_mixed_with_orts_cpu_provider():
     ("model", "reason"),
     [
         (
-            one_node("TopK", random(5), Fixed([2]), outputs=2)[0],
+            one_node("ScatterND", random(5), np.array([[2]]), random(1))[0],
             "no CUDA form: its kernel is written for the CPU",
         ),
         (
@@ -103,7 +130,7 @@ def test_the_bodies_of_declined_control_flow_run_on_the_gpu():
     model = parse("""g (float[2] x, int64 trips) => (float[2] y) { y = Loop(trips, , x) <
         body = b (int64 i, bool go, float[2] old) => (bool more, float[2] new) {
             more = Identity(go)  new = Add(old, x) }> }""")
-    session = nxrt.session(model, session_options(1), device="cuda", claim="all")
+    session = nxrt.session(model, session_options(1), device="cuda")
     assert any("Add" in nodes for nodes in assignment(session)[cuda.EP_NAME])
     feeds = {"x": random(2), "trips": np.array(3)}
     assert_close(session.run(None, feeds), on_ort(model, feeds))
@@ -147,7 +174,7 @@ def test_freed_memory_is_used_again():
 def test_running_out_of_memory_is_an_error_and_the_session_lives():
     model = parse("g (float[1] x, int64[1] shape) => (float[?] y) { y = Expand(x, shape) }")
     session, x = cuda_session(model), random(1)
-    with pytest.raises(Exception, match="allocate|too large"):
+    with pytest.raises(Exception, match=r"allocate|too large"):
         session.run(None, {"x": x, "shape": np.array([2**38])})
     assert session.run(None, {"x": x, "shape": np.array([2])})[0].tolist() == [x[0]] * 2
 
