@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nxrt import _session
 from nxrt.abi import guard
+from nxrt.abi.backend import is_context
 from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
@@ -125,6 +126,10 @@ class DryProvider:
         return list(map(self._build, typed))
 
     def _build(self, graph: Graph) -> Any:
+        if is_context(graph.nodes[0], _session.get_ep_name()):
+            from nxrt.compiled.loading import Loader
+
+            graph = Loader([graph], self.real._config).source(graph)
         self._compiled(graph)
         return SimpleNamespace(compute=self._refusal.address, state=1)
 

@@ -107,7 +107,7 @@ def test_in_a_browser(reports, scheme, tmp_path):
         assert (page.locator("svg g").count(), nodes.count()) == (2000, 0)
         page.locator("svg a").first.click()
         assert 0 < nodes.count() <= 140
-        overflowing = """groups => groups.filter(group =>
-            group.querySelector("text").getBBox().width > group.querySelector("rect").getBBox().width
+        overflowing = """groups => groups.filter(g =>
+            g.querySelector("text").getBBox().width > g.querySelector("rect").getBBox().width
         ).length"""
         assert nodes.evaluate_all(overflowing) == 0

@@ -91,7 +91,7 @@ def test_a_loop_is_claimed_whole_or_by_its_body():
 
 def test_unknown_ranks_point_back_to_their_cause():
     text = "g (float[N] x, int64[R] s) => (float[] y) { a = Reshape(x, s) b = Abs(a) y = Neg(b) }"
-    first, *others = nxrt.explain(parse(text)).declined
+    first, *others = nxrt.explain(parse(text), exclude_ops="Reshape").declined
     assert first.op_type == "Reshape" and len(others) == 2
     assert all("after the declined Reshape node: declare" in x.reason for x in others)
 
