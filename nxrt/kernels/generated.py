@@ -33,6 +33,7 @@ _NAMESPACE = {
     **{name: elementwise(item) for name, item in _ELEMENTWISE.items()},
     **{x: getattr(shuffles, x) for x in ("load_strided", "store", "store_every", "store_strided")},
     **{dtype.name: dtype for dtype in DType},
+    "pinned": shuffles.pinned,
     "Total": Total,
     "inf": math.inf,
     "nan": math.nan,

@@ -7,7 +7,7 @@ blocks and another for what is left over.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from nxrt.dtypes import DType
@@ -163,26 +163,28 @@ def within(position: Value, length: Value) -> Iterator[None]:
 
 
 def sliding(
-    turns: Progression,
+    turns: int,
     window: int,
     stride: int,
     dilation: int,
     *padding: Any,
-) -> Iterator[tuple[Value, list[tuple[int, int]]]]:
-    """Each place that the windows of a block cover, with the (turn, tap) pairs that read it.
+) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+    """Each place, from 0, that a block's windows cover, with the (turn, tap) pairs that read it.
 
     With padding, pass where place 0 is in the input, the input's length, and the most that a
     window can stick out before and after it. Places outside the input are left out.
     """
     readers: dict[int, list[tuple[int, int]]] = {}
-    for turn in range(len(turns)):
+    for turn in range(turns):
         for tap in range(window):
             readers.setdefault(turn * stride + tap * dilation, []).append((turn, tap))
-    first = turns.first * stride
-    for offset in sorted(readers):
-        with ExitStack() as stack:
-            if padding:
-                origin, length, before, after = padding
-                if offset < before or offset > max(readers) - after:
-                    stack.enter_context(within(first + offset + origin, length))
-            yield first + offset, readers[offset]
+    inside = sorted(readers)
+    if padding:
+        origin, length, before, after = padding
+        inside = [place for place in inside if before <= place <= max(readers) - after]
+        # These go first. LLVM moves sums down past branches, and then runs out of registers.
+        for place in sorted(readers.keys() - inside):
+            with within(origin + place, length):
+                yield place, readers[place]
+    for place in inside:
+        yield place, readers[place]

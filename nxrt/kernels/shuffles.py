@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from llvmlite import ir
+
 from nxrt.kernels import memory
 from nxrt.kernels.several import Packed, Several, are_adjacent, for_each, items_of
 from nxrt.kernels.values import Pointer, Span, Value
@@ -18,6 +20,18 @@ _CHEAP_SHUFFLE_BYTES = 16
 
 def is_power_of_two(count: int) -> bool:
     return count & (count - 1) == 0
+
+
+def pinned(pointer: Pointer) -> Pointer:
+    """The same address, hidden from LLVM.
+
+    It would otherwise give each address that follows from this one a register to advance, and
+    run out of them.
+    """
+    kind = ir.FunctionType(pointer.llvm.type, [pointer.llvm.type])
+    nothing = ir.InlineAsm(kind, "", "=r,0")
+    hidden = pointer.builder.call(nothing, [pointer.llvm], attrs=("readnone", "nounwind"))
+    return Pointer(pointer.builder, hidden, pointer.dtype)
 
 
 def joined(vectors: Sequence[Value]) -> Value:
@@ -50,7 +64,7 @@ def _square_side(pointers: Any, span: Span) -> int:
 
 def _lane_rows(first: Pointer, stride: Value | int, span: Span) -> list[Pointer]:
     """Where each lane's elements start. Idle lanes repeat the last active one."""
-    rows = [first]
+    rows = [pinned(first)]
     for lane in range(1, span.count):
         step = (
             stride if span.active is None else (span.active > lane).to(span.active.dtype) * stride

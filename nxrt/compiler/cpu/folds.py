@@ -8,7 +8,7 @@ from typing import cast
 
 from nxrt.compiler.cpu.source import MapWriter, literal
 from nxrt.compiler.nest import Block, slide_along
-from nxrt.compiler.scalars import Apply, Fold, Scalar, Slide
+from nxrt.compiler.scalars import Apply, Fold, Load, Scalar, Slide
 from nxrt.primitives.operations import identity_of
 
 _STRETCH = 512
@@ -98,17 +98,23 @@ class Writer(MapWriter):
     def _slide(self, fold: Fold, slide: Slide, block: Block, blocked: Block, total: str) -> None:
         """Read each place once, for all the turns whose windows cover it."""
         [outer], [window] = blocked.loops, block.loops
+        turns, tap = self.counter(outer), self.counter(window)
         dilation = cast(int, window.step(slide.position))
-        stride = outer.step(slide.position)
-        arguments: list[object] = [self.counter(outer), window.size, stride, dilation]
-        if slide.is_padded:
-            self.renamed = {outer: None, window: None}
-            arguments += [self.number(slide.position, block), self._length(slide), *slide.margins]
         needed = _needed(fold, block, block)
-        with self.indented(f"for place, readers in sliding({', '.join(map(str, arguments))}):"):
-            self.renamed = {outer: None, window: ("place", dilation)}
+        self.renamed = {outer: f"{turns}.first", window: "0"}
+        for load in (node for node in needed if isinstance(node, Load)):
+            line = self.name("line", load)
+            self.line(f"{line} = pinned({self.pointer(load.buffer, load.position, block)})")
+            counter, parts = ("place", dilation) if blocked.binds(load) else (tap, 1)
+            self.pointers[load] = f"{line} + {counter} * {self.step(load.position, window, parts)}"
+        arguments = [f"len({turns})", window.size, outer.step(slide.position), dilation]
+        padding = []
+        if slide.is_padded:
+            padding = [self.number(slide.position, block), self._length(slide), *slide.margins]
+        self.renamed = {}
+        listed = ", ".join(map(str, (*arguments, *padding)))
+        with self.indented(f"for place, readers in sliding({listed}):"):
             self.statements([node for node in needed if blocked.binds(node)], block)
-            self.renamed = {}
-            with self.indented(f"for turn, {self.counter(window)} in readers:"):
+            with self.indented(f"for turn, {tap} in readers:"):
                 self.statements([node for node in needed if not blocked.binds(node)], block)
                 self._include(fold, block, total, "turn=turn")

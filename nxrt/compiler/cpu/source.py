@@ -94,8 +94,10 @@ class MapWriter(Text):
         super().__init__()
         self.nest, self.target, self._destination = nest, target, destination
         self.errors: list[str] = []
-        self.renamed: Mapping[Loop, tuple[str, int] | None] = {}
-        """For a loop, another counter to use and how many of its steps make one; or none."""
+        self.renamed: Mapping[Loop, str] = {}
+        """What to write instead of a loop's counter."""
+        self.pointers: dict[Load, str] = {}
+        """The addresses that are written in a way of their own."""
         self._bits: dict[str, str] = {}
         """For a narrow float that was loaded or rounded, the variable with its exact bits."""
 
@@ -162,22 +164,18 @@ class MapWriter(Text):
         vector = block.vector_block
         return vector is not None and vector.binds(node)
 
-    def _step(self, position: Affine, loop: Loop, parts: int = 1) -> str:
+    def step(self, position: Affine, loop: Loop, parts: int = 1) -> str:
         step = loop.step(position) // parts
         if step in (0, 1):
             return str(step)
-        return self.parameter("stride", (position.terms, loop, parts), step)
+        return self.parameter("stride", step, step)
 
     def _offset(self, position: Affine, block: Block) -> list[str]:
-        terms = []
-        for loop in (loop for outer in reversed(list(block.chain())) for loop in outer.loops):
-            if loop.step(position) != 0 and (
-                own := self.renamed.get(loop, (self.counter(loop), 1))
-            ):
-                terms.append(
-                    f"{own[0]} * {self._step(position, loop, own[1])}".removesuffix(" * 1")
-                )
-        return terms
+        loops = (loop for outer in reversed(list(block.chain())) for loop in outer.loops)
+        terms = ((self.renamed.get(x, self.counter(x)), x) for x in loops if x.step(position) != 0)
+        return [
+            f"{i} * {self.step(position, x)}".removesuffix(" * 1") for i, x in terms if i != "0"
+        ]
 
     def number(self, position: Affine, block: Block) -> str:
         """A position as an int64, for the first lane."""
@@ -185,7 +183,7 @@ class MapWriter(Text):
         start = [] if offset == 0 else [self.parameter("number", offset, offset)]
         return f"index({' + '.join(start + self._offset(position, block)) or '0'})"
 
-    def _pointer(self, buffer: Buffer, position: Affine, block: Block, writes: bool = False) -> str:
+    def pointer(self, buffer: Buffer, position: Affine, block: Block, writes: bool = False) -> str:
         address = Address(buffer, position.offset, reads=not writes, writes=writes)
         base = self.parameter("out" if writes else "x", address, address)
         return " + ".join([base, *self._offset(position, block)])
@@ -199,7 +197,7 @@ class MapWriter(Text):
         if vector is None:
             return 0, "0"
         step = vector.loops[0].step(position)
-        return step, str(step) if step in _SHUFFLED_STRIDES else self._step(
+        return step, str(step) if step in _SHUFFLED_STRIDES else self.step(
             position, vector.loops[0]
         )
 
@@ -236,7 +234,7 @@ class MapWriter(Text):
                 return term
             case Reload():
                 assert self._destination is not None
-                pointer = self._pointer(self._destination, node.position, block, writes=True)
+                pointer = self.pointer(self._destination, node.position, block, writes=True)
                 return f"load({pointer}{f', {self.span(block)}' * bool(block.vector_block)})"
         assert isinstance(node, Apply)
         operands = [self.value(operand, block) for operand in node.operands]
@@ -283,11 +281,12 @@ class MapWriter(Text):
         return self._widened(f"{function}({operand})", node.dtype, name)
 
     def _load(self, node: Load, block: Block) -> str:
-        pointer, scattered = self._pointer(node.buffer, node.position, block), []
+        pointer = self.pointers.get(node) or self.pointer(node.buffer, node.position, block)
+        scattered = []
         for operand, stride in zip(node.operands, node.strides, strict=True):
             term = self.value(operand, block)
             if stride != 1:
-                term += f" * {self.parameter('stride', (node, operand, stride), stride)}"
+                term += f" * {self.parameter('stride', stride, stride)}"
             if self._is_vector(operand, block):
                 scattered.append(term)
             else:
@@ -309,7 +308,7 @@ class MapWriter(Text):
 
     def _store(self, position: Affine, value: str, block: Block) -> None:
         assert self._destination is not None
-        pointer = self._pointer(self._destination, position, block, writes=True)
+        pointer = self.pointer(self._destination, position, block, writes=True)
         step, step_name = self._lane_step(position, block)
         if block.vector_block is None:
             self.line(f"store({pointer}, {value})")
