@@ -82,7 +82,9 @@ class Partition(Report):
 
     def _blocks(self, graphical: bool) -> Iterator[Block]:
         values = [("input", x) for x in self.inputs] + [("output", x) for x in self.outputs]
-        rows = [[Text(role, "faint"), x.name, clip(str(x), 160)] for role, x in values]
+        rows: list[list[Cell]] = [
+            [Text(role, "faint"), x.name, clip(str(x), 160)] for role, x in values
+        ]
         yield Table(("", "Value", "Type"), rows)
         if self.steps is None:
             yield Text("No steps to show: they depend on the value of an input, or run on a GPU.")
@@ -201,7 +203,7 @@ def explain(
 
 
 def _unmatched(options: dict[str, Any], nodes: Sequence[graph.Node]) -> list[str]:
-    filters = {
+    filters: dict[str, str] = {
         key: as_text(options[key]) for key in ("include_ops", "exclude_ops") if key in options
     }
     parsed = Options.parse(filters)

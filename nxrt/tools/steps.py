@@ -90,7 +90,7 @@ class Plan:
 def plan_of(graph: Graph, target: Target | None, dims: Mapping[str, int]) -> Plan:
     """`target` is None for a GPU, whose steps are not shown."""
     inputs = [_declared(name, graph.types[name]) for name in graph.inputs]
-    planned = target and Planner(graph, target, Arena(), keeps_plans=True).plan_ahead()
+    planned = Planner(graph, target, Arena(), keeps_plans=True).plan_ahead() if target else None
     if target is None or planned is None:
         return Plan(inputs, [_declared(x, graph.types[x]) for x in graph.outputs], None, None)
     lowered, waves = lower_graph(graph), planned.waves

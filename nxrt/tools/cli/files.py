@@ -57,7 +57,7 @@ def _read_argument(argument: str) -> Iterator[tuple[Key, Array]]:
         arrays = dict(_read_file(os.path.expanduser(path)))
         if len(arrays) != 1:
             raise InputError(f"{path!r} holds {len(arrays)} arrays: give it without a name")
-        yield name, *arrays.values()
+        yield name, next(iter(arrays.values()))
 
 
 def _read_file(path: str) -> list[tuple[Key, Array]]:
