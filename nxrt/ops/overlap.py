@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nxrt import primitives as p
@@ -20,9 +20,11 @@ from nxrt.ops.arguments import counts_of
 from nxrt.ops.convolution import kernel_sizes, with_bias
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape, product
-from nxrt.shape.guards import pin
+from nxrt.shape.guards import assume, pin
+from nxrt.shape.rules import dense_strides
 from nxrt.shape.window import Window, slide, unslide
 
 _FEW_FILTERS = 16
@@ -51,7 +53,7 @@ class _Axis:
         self.tap_step, self.input_step = window.stride // common, window.dilation // common
         self.phases = _phases(window, apart)
         self.lag = max(run.lag for run in self.phases)
-        first = window.before // window.stride
+        self.first = first = window.before // window.stride
         self.skipped = window.before - first * window.stride
         self.groups = dim.ceil_divide(self.skipped + length, window.stride)
         self.margins = self.lag - first, first + self.groups - window.count
@@ -155,29 +157,54 @@ def _by_phases(x: Tensor, weights: Tensor, windows: Sequence[Window], lengths: S
     return p.move_axis(_interleave(axes, x.shape[:1], (channels,), x.dtype, block), -1, 1)
 
 
-def _add_phases(padded: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases]) -> Tensor:
+def _overrunning_view(
+    x: Tensor, shape: Shape, steps: Sequence[Mapping[int, Dim]], offsets: Shape
+) -> Tensor:
+    """`p.view`, where an index may pass the end of its axis and then gives some other element."""
+    strides = dense_strides(x.shape)
+    flat = {
+        axis: sum(row.get(axis, 0) * stride for row, stride in zip(steps, strides, strict=True))
+        for axis in range(len(shape))
+    }
+    start = sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
+    spans = [step * (shape[axis] - 1) for axis, step in flat.items()]
+    before = dim.maximum(-start - sum(dim.minimum(span, 0) for span in spans), 0)
+    after = dim.maximum(start + sum(dim.maximum(span, 0) for span in spans) + 1 - x.size, 0)
+    x = p.reshape(x, [x.size])
+    # Stray indices nearly always fall in a neighbouring tap, which spares a padded copy.
+    if not assume(dim.either(dim.equal(before + after, 0), dim.equal(product(shape), 0))):
+        x, start = p.pad(x, [(before, after)]), start + before
+    return p.view(x, shape, [flat], [start])
+
+
+def _add_phases(patches: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases]) -> Tensor:
     """One block of `_interleave`, from `[batch, channels, *kernel, *positions]`."""
     rank, pairs = len(axes), list(zip(axes, runs, strict=True))
     taps = range(2 + 2 * rank, 2 + 3 * rank)
     space = (size for axis, run in pairs for size in (axis.groups, run.count))
-    terms = p.view(
-        padded,
-        (*padded.shape[:2], *space, *(run.taps for run in runs)),
-        [
-            *({0: 1}, {1: 1}),
-            *({3 + 2 * d: 1, taps[d]: -axis.tap_step} for d, axis in enumerate(axes)),
-            *({2 + 2 * d: 1, taps[d]: axis.input_step} for d, axis in enumerate(axes)),
-        ],
-        (0, 0, *(run.last_tap for run in runs), *(axis.lag - run.lag for axis, run in pairs)),
+    shape = (*patches.shape[:2], *space, *(run.taps for run in runs))
+    steps: list[dict[int, Dim]] = [
+        *({0: 1}, {1: 1}),
+        *({3 + 2 * d: 1, taps[d]: -axis.tap_step} for d, axis in enumerate(axes)),
+        *({2 + 2 * d: 1, taps[d]: axis.input_step} for d, axis in enumerate(axes)),
+    ]
+    starts = [axis.first - run.lag for axis, run in pairs]
+    terms = _overrunning_view(
+        patches, shape, steps, (0, 0, *(run.last_tap for run in runs), *starts)
     )
-    return p.reduce("maximum" if padded.dtype is DType.bool_ else "add", terms, taps, keep=False)
+    for d, (axis, run) in enumerate(pairs):
+        count = patches.shape[2 + rank + d]
+        if run.lag or not dim.known_at_most(axis.first + axis.groups, count):
+            at = p.iota(run.taps, 0, 2) * axis.input_step + p.iota(axis.groups) + starts[d]
+            inside = buffered((at >= 0) & (at < count), dense_axes=2)
+            terms = p.where(p.view(inside, shape, [{taps[d]: 1}, {2 + 2 * d: 1}]), terms, 0)
+    return p.reduce("maximum" if patches.dtype is DType.bool_ else "add", terms, taps, keep=False)
 
 
 def _add_patches(patches: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
     """From `[batch, channels, *kernel, *positions]` to `[batch, channels, *lengths]`."""
     axes = list(map(_Axis, windows, lengths))
-    margins = *((0, 0),) * (2 + len(axes)), *(axis.margins for axis in axes)
-    block = functools.partial(_add_phases, p.pad_or_crop(patches, margins), axes)
+    block = functools.partial(_add_phases, patches, axes)
     return _interleave(axes, patches.shape[:2], (), patches.dtype, block)
 
 
