@@ -30,6 +30,10 @@ MAX_HEAD_SIZE = 512
 WINOGRAD_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -48,6 +52,8 @@ class Target:
     """The left operands, besides int16, for which it has a dot product instruction."""
     rounds_products: bool = field(default=False, repr=False)
     """Whether float32 products may run in bfloat16. It picks kernels, but shapes none."""
+    cores: int = field(default_factory=core_count, repr=False)
+    """How many to divide the work for. That shapes no kernel, and the result runs on any number."""
 
     @property
     def tile_rows(self) -> int:
@@ -125,7 +131,3 @@ def host() -> Target:
     if name not in levels:
         raise NxrtError(f"NXRT_CPU={name!r} cannot run here; choose from {', '.join(levels)}")
     return levels[name]
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0))

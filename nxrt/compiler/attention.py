@@ -128,6 +128,11 @@ class _Recogniser:
     def _mask(self, x: Tensor) -> Tensor:
         """Another input of the logits, stored with queries innermost: tiles run that way."""
         base = _unbroadcast(x)
+        if base is x and isinstance(x, t.View):
+            # A broadcast of an unsqueezed or sliced mask is one view: leave out its repeats.
+            moving = {axis for terms in x.steps for axis, _ in terms}
+            shape = [size if axis in moving else 1 for axis, size in enumerate(x.shape)]
+            base = p.view(x, shape, [{axis: 1} for axis in range(x.rank)])
         if base.size == 1 or isinstance(base, t.Fill):
             return x
         if base not in self._masks:

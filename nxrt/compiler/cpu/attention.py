@@ -12,7 +12,7 @@ from nxrt.compiler.scalars import Load
 from nxrt.compiler.steps import Argument, Closure, Launch, bind
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
-from nxrt.target import MAX_HEAD_SIZE, Target, core_count
+from nxrt.target import MAX_HEAD_SIZE, Target
 
 _WIDEST_PANEL = 32
 """A wider one leaves too many lanes idle at the end of a sequence."""
@@ -38,7 +38,7 @@ def _in_panels(step: AttentionStep, finish: Finishing, target: Target) -> tuple[
     vectors = min(target.tile_vectors, _WIDEST_PANEL // target.lanes(dtype))
     width = vectors * target.lanes(dtype)
     fitting = 2 * MAX_HEAD_SIZE // dim.maximum(depth, channels + 2) * width
-    parts = dim.ceil_divide(_BLOCKS_PER_CORE * core_count(), dim.maximum(batch, 1))
+    parts = dim.ceil_divide(_BLOCKS_PER_CORE * target.cores, dim.maximum(batch, 1))
     most = dim.minimum(dim.minimum(fitting, _MAX_BLOCK_QUERIES), queries // parts + width - 1)
     block_queries = even_share(queries, most, width)
     arguments = (

@@ -10,7 +10,7 @@ from nxrt.compiler.weights import Arena
 from nxrt.dtypes import Array, DType
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
-from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target, core_count
+from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
 
 _BLOCKS_PER_CORE = 8
 _SMALL_BLOCK_BYTES = 16 << 10
@@ -109,7 +109,7 @@ def choose_blocks(
         even_share(segments, deepest // dim.maximum(depth, 1), 1) if segments > 1 else 1
     )
 
-    wanted = _BLOCKS_PER_CORE * core_count()
+    wanted = _BLOCKS_PER_CORE * target.cores
     weight_bytes = segments * depth * columns * size // group
     widest = MAX_BLOCK_BYTES // (MAX_BLOCK_ROWS * size)
     tallest: Dim = MAX_BLOCK_ROWS

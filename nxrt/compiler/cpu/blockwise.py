@@ -22,7 +22,7 @@ from nxrt.primitives.blocks import BlockMatMul, BlockWeights
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
-from nxrt.target import MAX_BLOCK_BYTES, Target, core_count
+from nxrt.target import MAX_BLOCK_BYTES, Target
 
 _ROUNDED_RUN = 32
 """As many products of a 4-bit code and an int8 as an int16 lane can sum in pairs."""
@@ -116,7 +116,7 @@ def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
     fitting = _INPUT_BYTES // (words * per_word * step.a.dtype.itemsize)
     block_rows = even_share(rows, min(max(fitting, _MAX_ROWS // 2), _MAX_ROWS), 12)
     row_blocks = dim.ceil_divide(rows, block_rows)
-    parts = dim.ceil_divide(_BLOCKS_PER_CORE * core_count(), dim.maximum(row_blocks, 1))
+    parts = dim.ceil_divide(_BLOCKS_PER_CORE * target.cores, dim.maximum(row_blocks, 1))
     widest = dim.minimum(columns // parts + width - 1, MAX_BLOCK_BYTES // (4 * _MAX_ROWS))
     block_columns = even_share(columns, widest, width)
 

@@ -20,7 +20,7 @@ from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.window import Window
-from nxrt.target import WINOGRAD_POINTS, Target, core_count
+from nxrt.target import WINOGRAD_POINTS, Target
 
 _BYTES_PER_CYCLE = 10
 """How fast weights stream, counting only the wait that arithmetic does not hide."""
@@ -108,7 +108,7 @@ def winograd_launch(step: MatMulStep, target: Target) -> Launch:
     block_tiles = even_share(tiles, _MAX_TILES, 1)
     # Each block of columns transforms the image again, so there are few of them.
     tile_blocks = dim.ceil_divide(tiles, block_tiles)
-    parts = dim.select(dim.less(tile_blocks, _BLOCKS_PER_CORE * core_count()), core_count(), 1)
+    parts = dim.select(dim.less(tile_blocks, _BLOCKS_PER_CORE * target.cores), target.cores, 1)
     widest = dim.minimum(
         _SUMS_PER_POINT // block_tiles, dim.ceil_divide(columns, parts) + width - 1
     )
