@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -14,6 +15,7 @@ from nxrt.errors import Decline
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.primitives.evaluate import DataDependent
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
+from nxrt.shape.dim import Dim, Expr, as_atom
 from nxrt.shape.guards import NeedsValue
 
 
@@ -45,9 +47,16 @@ class _Findings:
         return len(self.reasons) + len(self.cuts) + len(self.waiting)
 
 
-def _type_of(tensor: Tensor) -> ValueType:
-    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
-    return ValueType(tensor.dtype, shape)
+def _type_of(name: str, tensor: Tensor, size_names: dict[Expr, str]) -> ValueType:
+    """A computed size is named after the first value that has it, so equal sizes stay equal."""
+
+    def declared(axis: int, size: Dim) -> int | str:
+        if isinstance(size, int):
+            return size
+        atom = as_atom(size)
+        return size_names.setdefault(size, (atom and atom.name) or f"{name}[{axis}]")
+
+    return ValueType(tensor.dtype, tuple(itertools.starmap(declared, enumerate(tensor.shape))))
 
 
 def _sources_among(tensor: Tensor, candidates: Collection[Tensor]) -> set[Tensor]:
@@ -84,18 +93,22 @@ def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
 def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[str, Tensor]:
     """Try each node in turn, adding what is learnt to `graph.types` and `findings`."""
     lowering = Lowering(graph)
+    size_names: dict[Expr, str] = {}
     for node in nodes:
         try:
             _lower_or_cut(lowering, node, findings)
-        except NeedsValue:
+        except NeedsValue as error:
             findings.waiting.add(node)
+            for name, rank in zip(node.outputs, error.ranks, strict=False):
+                if name is not None and graph.types[name].shape is None:
+                    graph.types[name] = ValueType(graph.types[name].dtype, (None,) * rank)
         except Decline as error:
             findings.reasons[node] = str(error)
         except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
             findings.reasons[node] = f"internal error in nxrt:\n{traceback.format_exc().rstrip()}"
         else:
             for name in filter(None, node.outputs):
-                graph.types[name] = _type_of(lowering.values[name])
+                graph.types[name] = _type_of(name, lowering.values[name], size_names)
     return lowering.values
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 _serials = itertools.count()
+_SPELLED_DEPTH = 3
 
 
 class Guards(list["Expr"]):
@@ -54,7 +55,7 @@ class Atom:
         self.serial = next(_serials)
 
     def __repr__(self) -> str:
-        return self.name or f"{self.op}({', '.join(map(str, self.operands))})"
+        return _spell(from_atom(self))
 
 
 Monomial = tuple[Atom, ...]
@@ -103,6 +104,10 @@ class Expr:
         return self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
+        # Broadcasts multiply steps of `1 - equal(size, 1)`. As sums, each would double the terms.
+        if other == 1 and (atom := as_atom(self)) and atom.op == "equal":
+            inner = as_atom(atom.operands[1]) if atom.operands[0] == 0 else None
+            return from_atom(inner) if inner and inner.op == "equal" else equal(self, 0)
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
@@ -118,11 +123,7 @@ class Expr:
         return other - other // self * self
 
     def __repr__(self) -> str:
-        parts = [
-            "*".join([str(factor)] * (factor != 1 or not atoms) + [repr(atom) for atom in atoms])
-            for atoms, factor in reversed(self.terms)
-        ]
-        return " + ".join(parts).replace("+ -", "- ")
+        return _spell(self)
 
     @property
     def guards(self) -> Guards:
@@ -137,6 +138,20 @@ def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     if isinstance(dim, Expr):
         return dim.terms
     return (((), dim),) if dim else ()
+
+
+def _spell(dim: Dim, depth: int = _SPELLED_DEPTH) -> str:
+    """For people only: in full, an expression that shares its parts would grow exponentially."""
+
+    def name(atom: Atom) -> str:
+        operands = (_spell(x, depth - 1) for x in atom.operands) if depth else ["..."]
+        return atom.name or f"{atom.op}({', '.join(operands)})"
+
+    parts = [
+        "*".join([str(factor)] * (factor != 1 or not atoms) + list(map(name, atoms)))
+        for atoms, factor in reversed(_terms(dim))
+    ]
+    return " + ".join(parts).replace("+ -", "- ") or "0"
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:

@@ -21,6 +21,9 @@ _TYPICAL_SIZE = 64
 class NeedsValue(Decline):
     """The structure of the work depends on a number that only a run can supply."""
 
+    ranks: tuple[int, ...] = ()
+    """Those of the node's outputs, where an op knows them all the same."""
+
 
 class Violation(ShapeError):
     """The sizes of a run break a rule."""

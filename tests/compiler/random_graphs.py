@@ -138,7 +138,8 @@ class RandomGraph:
 
         def joint(other):
             rank = max(len(x.shape), len(other.shape))
-            pairs = list(zip(*((ONE,) * (rank - len(v.shape)) + v.shape for v in (x, other))))
+            padded = ((ONE,) * (rank - len(v.shape)) + v.shape for v in (x, other))
+            pairs = list(zip(*padded, strict=True))
             if all(a == b or ONE in (a, b) for a, b in pairs):
                 return tuple(b if a == ONE else a for a, b in pairs)
             return None

@@ -134,6 +134,14 @@ def test_a_broadcast_may_appear_on_a_later_run():
     assert not plans
 
 
+def test_a_long_chain_of_possible_broadcasts():
+    inputs = ", ".join(f"float[?] x{i}" for i in range(40))
+    nodes = " ".join(f"v{i + 1} = Add(v{i}, x{i})" for i in range(40))
+    model = parse(f"g (float[?] v0, {inputs}) => (float[?] v40) {{ {nodes} }}")
+    feeds = {f"x{i}": random(1 if i % 3 or i < 5 else 21, seed=i) for i in range(40)}
+    check(model, feeds | {"v0": random(1)}, feeds | {"v0": random(21)})
+
+
 def test_inputs_may_contradict_a_name_that_they_share():
     model = parse(
         "g (float[N] a, float[N] b) => (float[N] y, float[N] z) { y = Sub(a, b) z = Neg(b) }"

@@ -51,6 +51,7 @@ FORMS = [
     lambda m, a, b, c: m.less(m.minimum(a, b), a),
     lambda m, a, b, c: m.either(m.equal(a, b), m.at_most(b, c)),
     lambda m, a, b, c: m.both(m.less(a, b), m.less(b, c)),
+    lambda m, a, b, c: (1 - m.equal(a, b)) * c + (1 - (1 - m.equal(b, 0))),
     lambda m, a, b, c: m.select(m.less(a, 2), b, c),
 ]
 
@@ -111,6 +112,15 @@ def test_equal_polynomials_have_one_form():
     assert (dim.maximum(a, 0), dim.less(a, 0), a - a) == (a, 0, 0)
     with pytest.raises(TypeError, match="known only at run time"):
         bool(a)
+
+
+def test_long_chains_of_sizes_stay_small():
+    a, b, *_ = symbols_at([None] * 4)
+    assert 1 - (1 - dim.equal(a, b)) == dim.equal(a, b)
+    assert len(dim.product(1 - dim.equal(a, size) for size in range(12)).terms) == 1
+    for _ in range(12):
+        a = dim.select(dim.less(a, b), a // 2, a + 1)
+    assert len(repr(a)) < 1000
 
 
 def test_guards_record_what_a_variant_relies_on():
