@@ -87,7 +87,7 @@ class Trace:
 
 
 def _plain(text: str) -> bytes:
-    """ORT copies text into its JSON unescaped, and takes a leading bracket for more JSON."""
+    """Older versions of ORT copy text into their JSON unescaped, or take it for more JSON."""
     return re.sub(rb'["\\\x00-\x1f]|^[\[{]', b"_", encode_message(text))
 
 

@@ -15,6 +15,7 @@ from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime.bodies import Bodies
+from nxrt.tools.document import one_line
 
 if TYPE_CHECKING:
     import onnx
@@ -76,6 +77,12 @@ def opening(model: Model) -> Iterator[None]:
     except Exception as error:
         if path is not None and not isinstance(error, NxrtError):
             _check_contents(path)
+        # ORT's message quotes the model's names, which need not be UTF-8.
+        message = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            message = error.object.decode(errors="replace")
+        if "Load model from" in message:
+            raise InputError(one_line(message)) from None
         raise
 
 

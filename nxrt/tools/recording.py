@@ -7,6 +7,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -19,7 +20,6 @@ from typing import Any
 from nxrt import _session
 from nxrt.abi.api import ort, read_words
 from nxrt.compiler.steps import Wave
-from nxrt.errors import NxrtError
 from nxrt.runtime.partition import Variant
 from nxrt.runtime.tracing import TracingProvider, Visit
 from nxrt.shape.dim import Atom
@@ -31,6 +31,8 @@ _WARM_UP_RUNS = 3
 _MIN_RUNS, _MAX_RUNS, _MAX_RUNS_WITH_ORT = 3, 2000, 30
 _SECONDS = 1.0
 _CONTROL_ELEMENTS = 1024
+_EVENT = re.compile(r'"dur" :(\d+),"ts" :(\d+),"ph" : "X","name" :"(.*?)","args" :([^\n]*)', re.S)
+_PAIR = re.compile(r'"(op_name|provider)" : "([^"]*)"')
 
 
 @dataclass
@@ -162,10 +164,15 @@ def _waves(
 
 
 def _events(trace: bytes) -> list[dict[str, Any]]:
+    text = trace.decode(errors="replace")
     try:
-        return list(json.loads(trace.decode(errors="replace"), strict=False))
+        return list(json.loads(text, strict=False))
     except ValueError:
-        raise NxrtError("ORT wrote a profile that is not JSON") from None
+        # Older versions of ORT do not escape the quotes and backslashes in a node's name.
+        return [
+            {"dur": int(length), "ts": int(start), "name": name, "args": dict(_PAIR.findall(rest))}
+            for length, start, name, rest in _EVENT.findall(text)
+        ]
 
 
 def _ort_nodes(events: list[dict[str, Any]]) -> list[tuple[str, str, Samples]]:

@@ -90,6 +90,7 @@ def bad_files():
     Path("empty.onnx").touch()
     Path("pointer.onnx").write_text(LFS)
     Path("cut.onnx").write_bytes(Path("layer.onnx").read_bytes()[:300])
+    Path("garbled.onnx").write_bytes(Path("layer.onnx").read_bytes().replace(b"Relu", b"Re\xffu"))
     for name in ("lost", "unpulled", "short"):
         place = {"location": f"{name}.data", "size_threshold": 0}
         onnx.save(models.layer(), f"{name}.onnx", save_as_external_data=True, **place)
@@ -121,6 +122,7 @@ def bad_files():
         ("compile notes.onnx out.onnx", "is not an ONNX model"),
         ("compile lost.onnx out.onnx", "file 'lost.data': No such"),
         ("run .", "Is a directory"),
+        ("run garbled.onnx", "invalid model"),
         ("run empty.onnx", "is empty"),
         ("run cut.onnx", "cut short"),
         ("run unpulled.onnx", "'unpulled.data' is a Git LFS pointer"),

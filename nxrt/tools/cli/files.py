@@ -17,7 +17,10 @@ from nxrt.tools.feeds import FromFile
 from nxrt.tools.models import InputError, check_file
 
 _NUMPY_MAGIC = b"\x93NUMPY", b"PK"
-_DAMAGE = ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error
+_DAMAGE = (
+    *(ValueError, EOFError, RuntimeError, SyntaxError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 Key = str | FromFile
 
