@@ -263,6 +263,7 @@ class Writer:
         return self._widened(f"{function}({operand})", node.dtype)
 
     def _fold(self, node: Fold) -> str:
+        assert not node.bounding, "only the CPU's passes bound a fold"
         [body], is_shared = node.operands, self._lanes > 1 and len(self._scopes) == 1
         loops = merge_axes(outermost_first(node.over, main_read(body)), positions(body))
         total = self._assign(_literal(repr(identity_of(node.op, node.dtype)), node.dtype))

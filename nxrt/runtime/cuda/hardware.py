@@ -67,6 +67,8 @@ class HardwareDevice:
         )
         self.memory = Pool(self._allocate, functools.partial(self._destroy, api.cuMemFree_v2))
         self._functions: dict[Kernel, int] = {}
+        self._images: list[bytes] = []
+        """The driver may load a module lazily, so its bytes stay."""
         self._copiers = {
             "upload": api.cuMemcpyHtoDAsync_v2,
             "download": api.cuMemcpyDtoHAsync_v2,
@@ -141,7 +143,7 @@ class HardwareDevice:
         from nxrt.runtime.cuda import binaries
 
         if kernel not in self._functions:
-            image = binaries.cubin(kernel, self.capability)
+            self._images.append(image := binaries.cubin(kernel, self.capability))
             with self._current() as api:
                 module = handle_from(api.cuModuleLoadData, image)
                 entry = binaries.entry_name(kernel).encode()

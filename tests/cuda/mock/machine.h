@@ -1,5 +1,6 @@
 // Runs one translated PTX kernel, a thread at a time from barrier to barrier.
 // The includer defines REGISTERS, SHARED_BYTES and LOCAL_BYTES, and then `resume`.
+#include <fenv.h>
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
@@ -66,6 +67,13 @@ static inline u32 permute(u32 a, u32 b, u32 picks) {
     u32 pick = picks >> 4 * i, byte = both >> 8 * (pick & 7) & 0xFF;
     result |= (pick & 8 ? (byte & 0x80 ? 0xFF : 0) : byte) << 8 * i;
   }
+  return result;
+}
+
+static inline f32 fma_toward_zero_f32(volatile f32 a, f32 b, f32 c) {
+  fesetround(FE_TOWARDZERO);
+  volatile f32 result = fmaf(a, b, c);
+  fesetround(FE_TONEAREST);
   return result;
 }
 

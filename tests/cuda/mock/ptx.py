@@ -217,6 +217,8 @@ class _Translator:
             return self.write(to, "pred", self.compare(modifiers, kind, *x))
         if name == "selp":
             return self.write(to, kind, f"{self.read(sources[2], 'pred')} ? {x[0]} : {x[1]}")
+        if name == "fma" and "rz" in modifiers:
+            return self.write(to, kind, f"fma_toward_zero_{kind}({', '.join(x)})")
         if kind[0] == "f":
             return self.write(to, kind, self.floating(name, modifiers, kind, x))
         result = f"{kind[0]}{2 * _width(kind)}" if "wide" in modifiers else kind

@@ -9,6 +9,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
 from benchmarks.cuda import chain_and_copy_seconds
+from nxrt.abi import api
+from nxrt.abi.gpu import devices
+from nxrt.abi.gpu.backend import NVIDIA
+from nxrt.abi.gpu.context import result_of
 from nxrt.errors import NxrtError
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda import driver as binding
@@ -38,6 +42,15 @@ def test_listing_devices_creates_no_context_and_passes_over_old_gpus(monkeypatch
     monkeypatch.setattr(binding, "open_library", lambda: mock)
     assert [(x.ordinal, x.name) for x in find_hardware()] == [(1, "Mock GPU 1")]
     assert not any(gpu.is_retained for gpu in mock.gpus)
+
+
+def test_a_gpu_that_ort_discovered_is_not_listed_again():
+    nxrt.register()
+    first, second = cuda.devices()
+    with devices._pairs({"pci_bus_id": "00000000:f1:00.0"}) as metadata:
+        found = result_of(api.ort.CreateHardwareDevice, 1, NVIDIA, 0x2330, b"NVIDIA", metadata)
+    assert [devices._is_hardware_of(found, gpu) for gpu in (first, second)] == [False, True]
+    api.ort.ReleaseHardwareDevice(found)
 
 
 def test_the_second_gpu_gets_its_own_memory_and_code(driver):
