@@ -24,6 +24,7 @@ def compile(
     output: str | os.PathLike[str],
     *,
     cpu: str | None = None,
+    cores: int | None = None,
     embed: bool = False,
     strict: bool = False,
     **provider_options: object,
@@ -32,11 +33,11 @@ def compile(
 
     The model comes first in that list. Unless `embed` is set, the others must stay beside it.
     `cpu` names a level such as "x86-64-v3", and need not be one that this machine can run.
+    `cores` is how many to divide the work for. Both default to this machine's.
     With `strict`, a node that nxrt declines is an error. A failure leaves no file behind.
     """
     given = {name: as_text(value) for name, value in provider_options.items()}
-    if cpu is not None:
-        given["cpu"] = cpu
+    given |= {name: str(x) for name, x in (("cpu", cpu), ("cores", cores)) if x is not None}
     Options.parse(given)
     source, output = _session.path_or_bytes(model), Path(output)
     if isinstance(source, str) and output.exists() and output.samefile(source):

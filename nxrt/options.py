@@ -37,6 +37,12 @@ def _op_types() -> Any:
     return _parsed(None, parse, "op types with commas between them, as in Conv,com.microsoft.Gelu")
 
 
+def _positive(text: str) -> int:
+    if not 1 <= int(text) <= 4096:
+        raise ValueError(text)
+    return int(text)
+
+
 def as_text(value: object) -> str:
     """ORT carries each option as a string."""
     if isinstance(value, list | tuple | set | frozenset):
@@ -58,6 +64,8 @@ class Options:
     exclude_ops: frozenset[str] | None = _op_types()
     cpu: str | None = _parsed(None, str, "a CPU level, such as x86-64-v3")
     """The level to build for. Only a compiled model may be for one that cannot run here."""
+    cores: int | None = _parsed(None, _positive, "a number from 1 to 4096")
+    """How many cores to divide the work for, if not this machine's."""
     stored_code: Literal["use", "ignore"] = _one_of("use", "ignore")
     """Whether to run a compiled model's native code, or to compile its source graph again."""
     precision: Literal["f32", "bf16"] = _one_of("f32", "bf16")

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from nxrt.compiler.declines import Declines
     from nxrt.compiler.partition import Declined
 
-_NOT_SHAPING = {"claim", "include_ops", "exclude_ops", "cpu", "stored_code"}
+_NOT_SHAPING = {"claim", "include_ops", "exclude_ops", "cpu", "cores", "stored_code"}
 """Any other option may shape a program, so a compiled model records it."""
 
 
@@ -62,8 +62,9 @@ class Provider:
             raise NxrtError(
                 f"code for {cpu} cannot run on this machine: only nxrt.compile can build for it"
             )
-        precision = Options.parse(self._shaping).precision
-        return dataclasses.replace(level, rounds_products=precision == "bf16")
+        rounds = Options.parse(self._shaping).precision == "bf16"
+        cores = self._options.cores or target.core_count()
+        return dataclasses.replace(level, rounds_products=rounds, cores=cores)
 
     @property
     def declined(self) -> list[Declined]:

@@ -57,7 +57,10 @@ class ConstantWriter:
 
 
 def _same_bits(array: Array, plain: Array) -> bool:
-    return np.array_equal(np.frombuffer(bytes_of(array), np.uint8), plain)
+    own = np.frombuffer(bytes_of(array), np.uint8)
+    return own.size == plain.size and (
+        own.ctypes.data == plain.ctypes.data or np.array_equal(own, plain)
+    )
 
 
 def _find_offsets(holder: Holder, constant: Initializer) -> list[Array] | None:

@@ -125,3 +125,6 @@ def _check_names(graph: Graph) -> None:
         raise ValueError("nothing gives one of the outputs")
     if untyped := (known | used) - graph.types.keys():
         raise ValueError(f"{min(untyped)!r} has no type")
+    for name, constant in graph.constants.items():
+        if graph.types[name].dtype is not constant.dtype:
+            raise ValueError(f"the constant {name!r} contradicts its type")

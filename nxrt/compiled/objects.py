@@ -37,7 +37,7 @@ def encode(value: object, special: Callable[[object], Any]) -> Any:
         return {"dict": list(map(inner, value.items()))}
     if isinstance(value, Enum):
         return {"enum": [_name_of(type(value)), value.name]}
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and all(f.init for f in dataclasses.fields(value)):
         fields = {f.name: inner(getattr(value, f.name)) for f in dataclasses.fields(value)}
         return {"object": [_name_of(type(value)), fields]}
     raise Unstorable(f"a {type(value).__name__}")

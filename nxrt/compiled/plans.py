@@ -5,6 +5,7 @@ An entry holds no graph and no large weight: it names the constants that ORT len
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 
@@ -13,13 +14,13 @@ import numpy as np
 from nxrt.compiled.archive import Archive, Writer, bytes_of, to_json
 from nxrt.compiled.constants import ConstantWriter, read_constant
 from nxrt.compiled.graphs import write_graph
+from nxrt.compiled.objects import Unstorable
 from nxrt.compiled.programs import read_code
 from nxrt.compiled.verdicts import code_digest, user_ops
 from nxrt.compiler.arena import aligned_bytes
 from nxrt.graph import Initializer
 from nxrt.runtime import loader, sources, store
 from nxrt.runtime.planner import Planned, Planner
-from nxrt.target import core_count
 
 FEWEST_NODES = 80
 """A smaller graph is planned about as fast as its entry would be found and read."""
@@ -35,7 +36,8 @@ def plan_ahead(planner: Planner) -> Planned | None:
         return planned
     planned = planner.plan_ahead()
     if planned and sources.package_is_unchanged():
-        store.write(name, _write(planned, lent, planner))
+        with contextlib.suppress(Unstorable):
+            store.write(name, _write(planned, lent, planner))
     return planned
 
 
@@ -44,7 +46,7 @@ def _identify(planner: Planner) -> tuple[str, list[Initializer]]:
     numbers: dict[Initializer, int] = {}
     graph = write_graph(planner.graph, lambda each: numbers.setdefault(each, len(numbers)))
     graph["name"] = ""  # ORT derives it from the model's path.
-    facts = code_digest(), vars(planner.target), core_count(), [(x.dtype, x.shape) for x in numbers]
+    facts = code_digest(), vars(planner.target), [(x.dtype, x.shape) for x in numbers]
     digest = hashlib.sha256(repr(facts).encode() + to_json(graph))
     for constant in numbers:
         digest.update(bytes_of(constant.read()))

@@ -18,6 +18,8 @@ from nxrt.graph import Graph
 from nxrt.runtime import sources
 
 PREFIX = "nxrt;"
+_CORES_SPREAD = 4
+"""A program has several items for each core, so it keeps this many times more of them busy."""
 
 Verdict = Literal["optimal", "prefer_recompilation", "unsupported", "not_applicable"]
 
@@ -37,6 +39,7 @@ class Compatibility:
 class Info:
     release: str
     cpu: str
+    cores: int
     code: str
     """The digest of everything that the stored code depends on."""
     needs: tuple[str, ...] = ()
@@ -44,31 +47,35 @@ class Info:
 
     def __str__(self) -> str:
         needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
-        fields = f"release={self.release};cpu={self.cpu};code={self.code};needs={needs}"
-        return f"{PREFIX}format={FORMAT};{fields}"
+        built = f"release={self.release};cpu={self.cpu};cores={self.cores};code={self.code}"
+        return f"{PREFIX}format={FORMAT};{built};needs={needs}"
 
     @classmethod
     def parse(cls, text: str) -> Info:
         """A later release may add fields, which are ignored. The error is the cause and remedy."""
         fields = dict(field.partition("=")[::2] for field in text.split(";")[1:])
-        is_numbered = re.fullmatch(r"[1-9][0-9]{0,8}", fields.get("format", ""))
-        if is_numbered and int(fields["format"]) > FORMAT:
-            raise NxrtError(newer_format(int(fields["format"])))
-        if not is_numbered or not fields.keys() >= {"release", "cpu", "code", "needs"}:
+        number, cores = _number(fields.get("format", "")), _number(fields.get("cores", ""))
+        if number > FORMAT:
+            raise NxrtError(newer_format(number))
+        if not (number and cores) or not fields.keys() >= {"release", "cpu", "code", "needs"}:
             raise NxrtError("its compatibility string is damaged. Compile the source model again")
         names = filter(None, fields["needs"].split(","))
         needs = tuple(unquote(name, errors="surrogateescape") for name in names)
-        return cls(fields["release"], fields["cpu"], fields["code"], needs)
+        return cls(fields["release"], fields["cpu"], cores, fields["code"], needs)
 
     @classmethod
     def here(cls, cpu: target.Target, needs: Iterable[str]) -> Info:
-        return cls(VERSION, cpu.name, code_digest(), tuple(sorted(set(needs))))
+        return cls(VERSION, cpu.name, cpu.cores, code_digest(), tuple(sorted(set(needs))))
 
     @property
     def usable_target(self) -> target.Target | None:
         """What the stored code was built for, if it may run in this process."""
         levels = {level.name: level for level in executable_levels()}
         return levels.get(self.cpu) if self.code == code_digest() else None
+
+
+def _number(text: str) -> int:
+    return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else 0
 
 
 def code_digest() -> str:
@@ -141,6 +148,8 @@ def _drawback(info: Info, best: target.Target) -> str | None:
         return f"it holds code for {info.cpu}, which cannot run on {best.name}, {again}"
     if info.cpu != best.name:
         return f"it holds code for {info.cpu}, and code for {best.name} would be faster here"
+    if (cores := target.core_count()) > _CORES_SPREAD * info.cores:
+        return f"its work is divided for {info.cores} cores, and this machine has {cores}"
     if info.needs:
         return f"the user-defined code for {_names(info.needs)} is compiled at each load"
     return None

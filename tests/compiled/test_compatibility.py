@@ -87,6 +87,15 @@ def test_code_for_a_lesser_cpu_runs_as_it_is(tmp_path, monkeypatch):
         load(compiled, INSIST)
 
 
+def test_work_can_be_divided_for_a_larger_machine(tmp_path):
+    few, many = (models.embedded(DENSE, tmp_path, cores=cores) for cores in (2, 64))
+    assert models.split(models.payload(few))[0] != models.split(models.payload(many))[0]
+    assert_computes(load(many, INSIST), DENSE)
+    with mock.patch.object(target, "core_count", return_value=64):
+        assert_verdict(info_of(few), "prefer_recompilation", "divided for 2 cores")
+        assert_verdict(info_of(many), "optimal", "as it is")
+
+
 @pytest.mark.parametrize("cpu", [FOREIGN[0], FOREIGN[-1]])
 def test_code_that_cannot_run_here_is_built_but_never_loaded(tmp_path, cpu):
     with mock.patch.object(loader, "load_all", wraps=loader.load_all) as load_all:

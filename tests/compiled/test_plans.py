@@ -54,9 +54,9 @@ def test_whatever_can_change_a_plan_changes_its_key(planned):
     assert planned(model(weights=WEIGHTS[::-1]))
     assert planned(model(axis=0))
     assert planned(model(), precision="bf16", tolerance=1e-1)
-    for name, value in ("core_count", 99), ("code_digest", "other"):
-        with mock.patch.object(plans, name, return_value=value):
-            assert planned(model())
+    assert planned(model(), cores=999)
+    with mock.patch.object(plans, "code_digest", return_value="other"):
+        assert planned(model())
     assert not planned(model())
 
 
