@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,9 @@ from nxrt.shape.rules import normalize_axes, normalize_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
+_FOLDS = {
+    "ReduceSum": "add", "ReduceProd": "multiply", "ReduceMax": "maximum", "ReduceMin": "minimum",
+}  # fmt: skip
 _WIDEST = {"int": DType.int64, "uint": DType.uint64}
 
 
@@ -57,7 +61,9 @@ def _read_axes(given: Tensor, rank: int, keepdims: int) -> list[int]:
         raise
 
 
-def _register(name: str, reduction: Reduction) -> None:
+def _register(name: str, reduction: Reduction, is_one_fold: bool = False) -> None:
+    """A lone fold accumulates in float32 by itself, and leaves the rounding to its store."""
+
     @op(name)
     def lower(
         x: Tensor,
@@ -70,14 +76,12 @@ def _register(name: str, reduction: Reduction) -> None:
         listed = axes if given is None else _read_axes(given, x.rank, keepdims)
         chosen = tuple(sorted({normalize_axis(axis, x.rank) for axis in listed}))
         chosen = chosen or (() if noop_with_empty_axes else tuple(range(x.rank)))
-        result = p.cast(reduction(widen(x), chosen), x.dtype)
+        result = p.cast(reduction(x if is_one_fold else widen(x), chosen), x.dtype)
         return result if keepdims else p.squeeze(result, chosen)
 
 
-_register("ReduceSum", lambda x, axes: p.reduce("add", x, axes))
-_register("ReduceProd", lambda x, axes: p.reduce("multiply", x, axes))
-_register("ReduceMax", lambda x, axes: p.reduce("maximum", x, axes))
-_register("ReduceMin", lambda x, axes: p.reduce("minimum", x, axes))
+for _name, _fold in _FOLDS.items():
+    _register(_name, functools.partial(p.reduce, _fold), is_one_fold=True)
 _register("ReduceMean", mean)
 _register("ReduceL1", lambda x, axes: p.reduce("add", abs(x), axes))
 _register("ReduceL2", _length)

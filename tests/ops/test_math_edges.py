@@ -232,3 +232,21 @@ def test_division_is_exact_next_to_a_multiple(dtype):
         run("Div", a.astype(dtype), b.astype(dtype)), ((a - np.fmod(a, b)) // b).astype(dtype)
     )
     assert_same(run("Mod", a.astype(dtype), b.astype(dtype)), (a % b).astype(dtype))
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_nodes_after_run_time_axes_are_claimed(keepdims):
+    model = support.parse(f"""g (float[A, B, C] x, int64[1] axes) => (float[] y) {{
+        total = ReduceSum<keepdims = {keepdims}>(x, axes)
+        y = Neg(total)
+    }}""")
+    support.check(model, *({"x": X, "axes": np.array([axis])} for axis in (0, -1)))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("shape", [(2**21, 1), (2**14, 130)])
+def test_partial_sums_of_halves_do_not_overflow(shape, symbolic):
+    x = np.full(shape, 1024, np.float16)
+    x[len(x) // 2 :], x[0] = -1024, 1027
+    y = run("ReduceSum", x, Fixed([0]), symbolic=symbolic)
+    np.testing.assert_allclose(y, np.full((1, shape[1]), 3), atol=3)
