@@ -19,7 +19,7 @@ from nxrt.primitives import Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A later version of an op may mean something else, so it is declined until someone has read it.
-NEWEST_VERSION = {"": 29, "ai.onnx.ml": 5, "com.microsoft": 1}
+NEWEST_VERSION = {"": 28, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
 @dataclass(frozen=True)
