@@ -1,6 +1,7 @@
 """If, Loop and Scan inside one partition, against ORT's own."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
@@ -335,6 +336,7 @@ DECLINED = {
 }
 
 
+@pytest.mark.skipif(ort.__version__.startswith("1.24."), reason="it cannot fuse nodes in bodies")
 @pytest.mark.parametrize("reason", DECLINED)
 def test_a_declined_loop_has_a_reason_and_its_body_is_still_claimed(reason):
     model, feeds = parse(DECLINED[reason], one=ONE), {"n": np.array(3), "x": abs(random(4))}
