@@ -59,7 +59,7 @@ WORKLOADS = [
         kokoro_feeds,
         partial_target=NEVER_SLOWER,
         # ORT's own waveform moves by 0.4 to 1.1 when its optimisations are off. So this catches
-        # only a wrong length, a NaN or a blow-up.
+        # only a wrong length, a NaN or a blow-up; tests/test_kokoro.py checks the values.
         tolerance=2.0,
     ),
     nonzero(),

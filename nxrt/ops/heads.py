@@ -58,6 +58,18 @@ def default_scale(width: Dim, dtype: DType) -> Tensor | float:
     return 1 / p.apply("sqrt", p.cast(p.full((), dim.maximum(width, 1), DType.int64), dtype))
 
 
+def _turn_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Tables with an entry for each channel keep every store contiguous."""
+    count = 2 * cos.shape[3]
+    channel = p.iota(count, 3, 4)
+    cos, sin = (
+        p.take_along(table, {3: p.apply("right_shift", channel, 1)}) for table in (cos, sin)
+    )
+    cos, sin = (buffered(table, 4) for table in (cos, p.where(p.equal(channel & 1, 0), -sin, sin)))
+    own, partner = p.narrow(x, 3, 0, count), p.take_along(x, {3: channel ^ 1})
+    return p.cast(p.cast(own, cos.dtype) * cos + p.cast(partner, cos.dtype) * sin, x.dtype)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Rotary embedding of the first `2 * half` channels. Tables are `[batch, tokens, half]`."""
     batch, _, tokens, width = x.shape
@@ -68,12 +80,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         p.unsqueeze(p.broadcast_to(p.cast(table, wide), (batch, tokens, half)), [1])
         for table in (cos, p.with_shape(sin, cos.shape, "sin_cache"))
     )
-    second, step = (1, 2) if interleaved else (half, 1)
-    a, b = (p.cast(p.narrow(x, 3, start, half, step), wide) for start in (0, second))
-    turned = [p.cast(part, x.dtype) for part in (a * cos - b * sin, a * sin + b * cos)]
     if interleaved:
-        pairs = p.concatenate([p.unsqueeze(part, [4]) for part in turned], 4)
-        turned = [p.reshape(pairs, (*x.shape[:3], 2 * half))]
+        turned = [_turn_neighbours(x, cos, sin)]
+    else:
+        a, b = (p.cast(part, wide) for part in pieces(x, (half, half)))
+        turned = [p.cast(part, x.dtype) for part in (a * cos - b * sin, a * sin + b * cos)]
     rest = p.narrow(x, 3, 2 * half, dim.maximum(width - 2 * half, 0))
     return p.with_shape(p.concatenate([*turned, rest], 3), x.shape)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
@@ -12,6 +14,7 @@ from nxrt.ops.casts import named_type
 from nxrt.ops.inputs import size_of
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import assume, require
@@ -21,6 +24,7 @@ _SMOOTH = 2**20 * 3**8 * 5**6 * 7**3
 """The kernel has butterflies for the prime factors of this, so it takes any divisor."""
 _MAX_LENGTH_BITS = 31
 _ROWS_PER_ITEM = 8
+_SHORT_FRAME = 32
 
 
 def _real(x: Tensor | Dim) -> Tensor:
@@ -170,6 +174,19 @@ def dft_by_input(
     return DFT(x, dft_length, axis=chosen, inverse=inverse, onesided=onesided)
 
 
+def _direct_transform(frames: Tensor, window: Tensor | None, length: int, bins: int) -> Tensor:
+    """Short real frames, as one product in float64.
+
+    Vocoders take a phase as `atan(imaginary / real)`, also in silence. There an FFT in float32
+    cancels to exactly 0 / 0, where this keeps the tiny true value.
+    """
+    angles = np.outer(np.arange(length), np.arange(bins)) * (-math.tau / length)
+    basis = p.constant(np.stack([np.cos(angles), np.sin(angles)], -1).reshape(length, 2 * bins))
+    if window is not None:
+        basis *= _real(p.reshape(window, (length, 1)))
+    return p.reshape(p.matmul(_real(p.squeeze(frames, [3])), basis), (*frames.shape[:2], bins, 2))
+
+
 @op(since=17)
 def STFT(
     x: Tensor,
@@ -191,7 +208,12 @@ def STFT(
     count = dim.maximum(samples - length, 0) // step + 1
     frames = p.view(signal, (batch, count, length, parts), [{0: 1}, {1: step, 2: 1}, {3: 1}])
     if window is not None:
-        frames *= p.along(p.cast(p.with_shape(window, (length,), "window"), frames.dtype), 2, 4)
+        window = p.along(p.with_shape(window, (length,), "window"), 2, 4)
+    if parts == 1 and isinstance(length, int) and length <= _SHORT_FRAME:
+        bins = length // 2 + 1 if onesided else length
+        return p.cast(_direct_transform(frames, window, length, bins), x.dtype)
+    if window is not None:
+        frames *= p.cast(window, frames.dtype)
     return p.cast(_fft(frames, bool(onesided)), x.dtype)
 
 
@@ -235,11 +257,11 @@ def MelWeightMatrix(
 
     low, high = mel(lower_edge_hertz), mel(upper_edge_hertz)
     mels = _real(p.iota(filters + 2)) * ((high - low) / _real(filters + 2)) + low
-    corners = bin_of(700 * p.apply("expm1", mels))
+    dtype = named_type(output_datatype, "output_datatype")
+    wide = DType.float64 if dtype is DType.float64 else DType.float32
+    corners = buffered(p.cast(bin_of(700 * p.apply("expm1", mels)), wide), dense_axes=1)
     left, centre, right = (p.narrow(corners, 0, i, filters) for i in range(3))
-    row = _real(p.iota(bins, 0, 2))
-    slope = p.where(row < centre, (row - left) / (centre - left), (right - row) / (right - centre))
-    weights = p.where((left < row) & (row < right), slope, 0)
-    return p.cast(
-        p.where(p.equal(row, centre), 1, weights), named_type(output_datatype, "output_datatype")
-    )
+    row = p.cast(p.iota(bins, 0, 2), wide)
+    reach = p.where(row < centre, centre - left, right - centre)
+    weights = p.maximum(reach - abs(row - centre), 0) / p.maximum(reach, 1)
+    return p.cast(p.where(p.equal(row, centre), 1, weights), dtype)

@@ -54,7 +54,7 @@ def test_a_long_prime_length():
 
 
 @pytest.mark.parametrize(
-    ("parts", "windowed", "length"), [(1, True, 20), (2, False, 16), (1, True, 11)]
+    ("parts", "windowed", "length"), [(1, True, 20), (2, False, 16), (1, True, 37)]
 )
 def test_stft(parts, windowed, length):
     window = Fixed(random(length)) if windowed else None
@@ -63,6 +63,13 @@ def test_stft(parts, windowed, length):
     session = check(model, feeds, feeds | {"x1": np.array(200)}, oracle=on_reference)
     with pytest.raises(Exception, match=r"STFT node 'subject'.*frame_step is 0"):
         session.run(None, feeds | {"x1": np.array(0)})
+
+
+def test_a_silent_frame_has_a_phase():
+    window = Fixed(np.hanning(21)[:20].astype(np.float32))
+    model, feeds = one_node("STFT", np.full((1, 40, 1), -0.03, np.float32), Fixed(5), window)
+    [spectrum] = check(model, feeds, oracle=on_reference).run(None, feeds)
+    assert spectrum.any(axis=-1).all()
 
 
 def test_stft_of_a_signal_without_its_last_axis():

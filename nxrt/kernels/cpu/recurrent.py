@@ -16,8 +16,8 @@ from nxrt.kernels.cpu.cells import Cell, Units
 from nxrt.kernels.cpu.stages import finish_task, next_task
 from nxrt.kernels.cpu.tile import ceil_divide, panel_product
 from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, scratch, store
-from nxrt.kernels.values import Pointer, Span, Value, branch, loop, when, where
+from nxrt.kernels.memory import load, prefetch, scratch, store
+from nxrt.kernels.values import Pointer, Span, Value, branch, when, where
 from nxrt.target import Target
 
 
@@ -32,7 +32,7 @@ def recur(
     extra_count = 1 if cell == "gru" and variant else 3
     # The last of two phases multiplies by the last gate alone.
     split = gates - phases + 1
-    vectors, span, sums_room = panel // lanes, Span(lanes), block_rows * gates * panel
+    vectors, span, sums_room = panel // lanes, Span(panel), block_rows * gates * panel
     heights = target.tile_heights
     rows = heights[vectors - 1] if vectors <= len(heights) else max(8 // vectors, 1)
     shape = dataclasses.replace(target, tile_vectors=vectors, tile_heights=(rows,) * vectors)
@@ -45,30 +45,27 @@ def recur(
         count: Value, hidden: Value, padded: Value,
     ) -> None:  # fmt: skip
         """One panel of one row, of which `count` units exist."""
-        with loop(0, count, lanes) as j:
-            real = Span(lanes, count - j)
-            units = Units(
-                lambda gate: load(inputs + (gate * hidden + j), real),
-                lambda gate: load(sums + (gate * panel + j), span),
-                lambda gate: load(extras + (gate * padded + j), span),
-                load(previous + j, span),
-                memory + j,
-                span,
-            )
-            with branch(is_live, likely=True) as (live, ended):
-                with live:
-                    side = direction if len(activations) > 1 else direction.constant(0)
-                    for d, functions in enumerate(activations):
-                        for number, method in enumerate(methods):
-                            with when((side == d) & (phase == number)):
-                                result = method(
-                                    Cell(functions, clip, variant, has_peepholes), units
-                                )
-                                store(following + j, result, span)
-                with ended:
-                    store(following + j, units.hidden, span)
-            with when(phase == phases - 1):
-                store(y + j, where(is_live, load(following + j, span), 0), real)
+        real = Span(panel, count)
+        units = Units(
+            lambda gate: load(inputs + gate * hidden, real),
+            lambda gate: load(sums + gate * panel, span),
+            lambda gate: load(extras + gate * padded, span),
+            load(previous, span),
+            memory,
+            span,
+        )
+        with branch(is_live, likely=True) as (live, ended):
+            with live:
+                side = direction if len(activations) > 1 else direction.constant(0)
+                for d, functions in enumerate(activations):
+                    for number, method in enumerate(methods):
+                        with when((side == d) & (phase == number)):
+                            result = method(Cell(functions, clip, variant, has_peepholes), units)
+                            store(following, result, span)
+            with ended:
+                store(following, units.hidden, span)
+        with when(phase == phases - 1):
+            store(y, where(is_live, load(following, span), 0), real)
 
     def kernel(
         start: int, stop: int, counters: Any, state: Any, memory: Any, spares: Any, y: Any,
@@ -103,6 +100,12 @@ def recur(
                         for i in range(row * padded + left, row * padded + left + panel):
                             state[i] = previous[i]
                     continue
+                # The inputs lie far apart and out of cache: ask for them ahead of the product.
+                for row in range(top, bottom):
+                    time = lengths[row] - 1 - step if direction + reverse else step
+                    token = (time * batch + row) * directions + direction
+                    for gate in range(gates):
+                        prefetch(inputs + ((token * gates + gate) * hidden + left))
                 for gate in range(split * phase, gates if phase else split):
                     packed = (
                         weights + ((direction * panels + index) * gates + gate) * hidden * panel

@@ -12,9 +12,20 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import DType
+from nxrt.kernels.arithmetic import across_maximum, maximum
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, repeat_while, where
+from nxrt.kernels.values import (
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    any_lane,
+    loop,
+    repeat_while,
+    when,
+    where,
+)
 from nxrt.target import Target
 
 _ENTRY = Span(2)
@@ -40,8 +51,10 @@ def _merge(
     end = where(last < first + most, last, first + most)
     with repeat_while(lambda: (a.value < middle) & (b.value < last) & (filled.value < end)):
         later = (load(entries + 2 * b.value) > load(entries + 2 * a.value)).to(DType.int64)
-        winner = a.value + ((b.value - a.value) & -later)
-        store(out + 2 * filled.value, load(entries + 2 * winner, _ENTRY), _ENTRY)
+        # The loser lands one place on, to be overwritten: LLVM would make a branch of a choice.
+        for source, place in ((a, later), (b, 1 - later)):
+            entry = load(entries + 2 * source.value, _ENTRY)
+            store(out + 2 * (filled.value + place), entry, _ENTRY)
         a.value += 1 - later
         b.value += later
         filled.value += 1
@@ -54,6 +67,21 @@ def top_indices(target: Target, dtype: DType, largest: bool, block: int) -> Call
     @lanewise
     def key_at(x: Pointer) -> Value:
         return _key(load(x), largest).to(DType.int64)
+
+    @lanewise
+    def first_threshold(x: Pointer, length: Value, count: Value) -> tuple[Value, Value]:
+        """A key that `count` elements beat, if the best of each lane show one, and whether so."""
+        found, threshold = Variable(length < 0), Variable(length.constant(0))
+        with when((count <= block) & (length >= block)):
+            best = Variable(_key(load(x + (length - block), Span(block)), largest))
+            # Whole blocks only, counted from the end: no element may stand in two lanes.
+            with loop(length % block, length - block, block) as i:
+                best.value = maximum(best.value, _key(load(x + i, Span(block)), largest))
+            keys, lowest = best.value, int(np.iinfo(best.value.dtype.storage).min)
+            rivals = sum((keys.shuffle([i] * block) >= keys).to(keys.dtype) for i in range(block))
+            bound = across_maximum(where(count.to(keys.dtype) <= rivals, keys, lowest))
+            found.value, threshold.value = bound > lowest, bound.to(DType.int64) - 1
+        return threshold.value, found.value
 
     @lanewise
     def next_contender(x: Pointer, position: Value, length: Value, threshold: Value) -> Value:
@@ -72,17 +100,18 @@ def top_indices(target: Target, dtype: DType, largest: bool, block: int) -> Call
         entries = workspace + 4 * room * start
         spare = entries + 2 * room
         for item in range(start, stop):
-            row, position, ranked, threshold = x + item * length, 0, 0, 0
+            row, position, ranked = x + item * length, 0, 0
+            threshold, filters = first_threshold(row, length, count)
             while position < length:
                 filled = ranked
-                while position < length and filled < ranked + count:
-                    if ranked:
+                while position < length and filled + block <= room:
+                    if filters:
                         position = next_contender(row, position, length, threshold)
                     end = min(position + block, length)
                     for i in range(position, end):
                         key = key_at(row + i)
                         entries[2 * filled], entries[2 * filled + 1] = key, i
-                        filled += (key > threshold) | (ranked == 0)
+                        filled += (key > threshold) | (not filters)
                     position = end
                 run = 1
                 while run < filled - ranked:
@@ -94,7 +123,7 @@ def top_indices(target: Target, dtype: DType, largest: bool, block: int) -> Call
                     entries, spare, run = spare, entries, 2 * run
                 _merge(spare, entries, 0, ranked, filled, count)
                 entries, spare, ranked = spare, entries, count
-                threshold = entries[2 * count - 2]
+                threshold, filters = entries[2 * count - 2], True
             for i in range(count):
                 indices[item * count + i] = entries[2 * i + 1]
         return 0
