@@ -14,7 +14,6 @@ from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, when
 from nxrt.target import Target
 
 _LINE_BYTES = 64
-_UNROLL = 4
 
 
 @lanewise
@@ -76,11 +75,13 @@ def _tile(
             for total, column in zip(totals[copy][i * vectors :], columns, strict=False):
                 total.value = dot.accumulate(total.value, factor, column)
 
-    unrolled = depth.length & -(_UNROLL * group)
+    # A large tile needs little unrolling, and with more LLVM hoists its loads until they spill.
+    unroll = 2 if len(places) > 12 else 4
+    unrolled = depth.length & -(unroll * group)
     with loop(0, depth.count) as segment:
         start, weights = load(depth.starts + segment), panel + segment * depth.length * width
-        with loop(0, unrolled, _UNROLL * group) as k:
-            for turn in range(_UNROLL):
+        with loop(0, unrolled, unroll * group) as k:
+            for turn in range(unroll):
                 step(start, weights, k + turn * group, turn % copies)
         with loop(unrolled, depth.length, group) as k:
             step(start, weights, k, 0)
