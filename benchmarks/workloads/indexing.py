@@ -9,7 +9,9 @@ from benchmarks.workload import Array, Random, Workload, graph, text_type
 TARGET = 0.9
 
 
-def single(name: str, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Workload:
+def single(
+    name: str, op_type: str, *inputs: Any, outputs: int = 1, opset: int = 21, **attributes: Any
+) -> Workload:
     """One node. `Random` inputs are fed, `Weights` and lists are constants, None is omitted."""
     names = ['""' if value is None else f"x{i}" for i, value in enumerate(inputs)]
     fed, constants = {}, {}
@@ -20,12 +22,12 @@ def single(name: str, op_type: str, *inputs: Any, outputs: int = 1, **attributes
             constants[input_name] = _constant(value)
         elif value is not None:
             fed[input_name] = value
-    declared = (f"{text_type(x.dtype)}{list(x.shape)} {key}" for key, x in fed.items())
+    declared = (f"{text_type(x.dtype)}{list(x.shape) or ''} {key}" for key, x in fed.items())
     results = ", ".join(f"y{i}" for i in range(outputs))
     settings = ", ".join(f"{key} = {value!r}" for key, value in attributes.items())
     node = op_type + f"<{settings}>".replace("'", '"') * bool(attributes)
     text = f"({', '.join(declared)}) => ({results}) {{ {results} = {node}({', '.join(names)}) }}"
-    return graph(f"index-{name}", text, fed, constants, opset=21, target=TARGET)
+    return graph(f"index-{name}", text, fed, constants, opset=opset, target=TARGET)
 
 
 class Weights(Random):
@@ -99,6 +101,8 @@ LAYOUT = [
     single("trilu", "Trilu", SQUARE),
     single("reverse-sequence", "ReverseSequence", data(128, 16, 256), indices(16, below=128)),
     single("one-hot", "OneHot", indices(1024, below=1000), [1000], [0.0, 1.0]),
+    single("constant-of-shape", "ConstantOfShape", np.array([1024, 1024])),
+    single("range", "Range", np.array(0), np.array(100_000), np.array(1)),
     single("affine-grid", "AffineGrid", data(4, 2, 3), [4, 3, 256, 256]),
     single("pad-constant", "Pad", FEATURES, BORDER),
     single("pad-reflect", "Pad", FEATURES, BORDER, mode="reflect"),
@@ -117,6 +121,14 @@ GATHERS = [
         reduction="add",
     ),
     single("scatter-nd", "ScatterND", SQUARE, np.arange(0, 1024, 4)[:, None], data(256, 1024)),
+    single(
+        "tensor-scatter",
+        "TensorScatter",
+        data(4, 8, 512, 64),
+        data(4, 8, 1, 64),
+        indices(4, below=512),
+        opset=24,
+    ),
 ]
 POOLS = [
     pool("max-pool-3", "MaxPool", STEM, 3, 2, 1),

@@ -29,8 +29,9 @@ def scatter(
 ) -> Tensor:
     """`x` with `x[indices] = updates`, or with both combined by an elementwise operation.
 
-    The indices, one for each leading axis of `x`, are in range and broadcast to the leading axes
-    of `updates`. Updates that differ along their first `separate` axes never meet.
+    The indices, one for each leading axis of `x`, broadcast to the leading axes of `updates`. Only
+    the place that they give together is checked. Updates that differ along their first
+    `separate` axes must never meet.
     """
     dtype, width = x.dtype, product(x.shape[len(indices) :])
     places = updates.shape[: updates.rank - x.rank + len(indices)]
@@ -45,7 +46,7 @@ def scatter(
         "scatter:scatter",
         [x, p.broadcast_to(rows, places), updates],
         [(x.dtype, x.shape)],
-        [count, width, bands],
+        [product(x.shape[: len(indices)]), count, width, bands],
         items=product(places[:separate]) * bands,
         cycles=count * (width // 2 + 4) // bands + 4,
         options={
@@ -53,6 +54,7 @@ def scatter(
             "combine": _COMBINE_BOOLS.get(combine, combine) if dtype is DType.bool_ else combine,
             "single": width == 1,
         },
+        errors=["an index is out of range"],
         updates=1,
     )
     return p.cast(y, dtype)
@@ -138,5 +140,4 @@ def MaxUnpool(
     else:
         shape = counts_of(output_shape, "output_shape", x.rank)
     indices, size = p.with_shape(indices, x.shape, "I"), product(shape)
-    indices = p.check(indices, (indices >= 0) & (indices < size), "an index is out of range")
     return p.reshape(scatter(p.full([size], 0, x.dtype), [indices], x), shape)

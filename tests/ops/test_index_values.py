@@ -164,3 +164,12 @@ def test_narrow_floats_keep_their_bits(name):
     ):
         [y] = backend.prepare(model).run(feeds)
         assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, expected.shape, expected.tobytes())
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_padded_pooling_with_the_channels_first(op_type, dtype):
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 0, 2], "dilations": [1, 2]}
+    model, _ = one_node(op_type, random(1, 1, 3, 3, dtype=dtype), symbolic=True, **window)
+    shapes = (1, 1, 2, 2), (2, 3, 21, 40), (0, 2, 4, 4)
+    check(model, *({"x0": random(*shape, dtype=dtype)} for shape in shapes))

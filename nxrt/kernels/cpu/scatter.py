@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels import arithmetic
@@ -33,20 +32,21 @@ def scatter(target: Target, dtype: DType, combine: str, single: bool) -> Callabl
     def update_element(out: Pointer, new: Pointer) -> None:
         update(out, new, None)
 
-    def elements(
-        start: int, stop: int, out: Any, rows: Any, new: Any, count: int, width: int, bands: int
-    ) -> int:
+    def elements(start, stop, out, rows, new, length, count, width, bands) -> int:  # type: ignore[no-untyped-def]
         for i in range(start * count, stop * count):
-            update_element(out + load(rows + i), new + i)
+            row = load(rows + i)
+            if not 0 <= row < length:
+                return 1
+            update_element(out + row, new + i)
         return 0
 
-    def whole_rows(
-        start: int, stop: int, out: Any, rows: Any, new: Any, count: int, width: int, bands: int
-    ) -> int:
+    def whole_rows(start, stop, out, rows, new, length, count, width, bands) -> int:  # type: ignore[no-untyped-def]
         # An item is one band of one group of `count` updates.
         for group in range(start // bands, (stop + bands - 1) // bands):
             for i in range(group * count, (group + 1) * count):
                 row = load(rows + i)
+                if not 0 <= row < length:
+                    return 1
                 if start <= group * bands + (row & (bands - 1)) < stop:
                     update_row(out + row * width, new + i * width, width)
         return 0
