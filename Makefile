@@ -6,7 +6,8 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
-test: lint .venv/.installed-cuda
+# CUDA 13, because PyTorch in the `export` extra rules out 12. No test here needs a GPU.
+test: lint .venv/.installed-cuda13
 	$(BIN)/pytest -n 2 -m "not slow"
 
 test-full: test .venv/.installed-browser .venv/.installed-hub .venv/.installed-export

@@ -1,7 +1,9 @@
 """Run the CUDA provider's tests and benchmarks on a real GPU:
 
-    pip install -e '.[dev,cuda,hub,export]'
+    pip install -e '.[dev,cuda13,hub,export]'
     python -m scripts.validate_cuda
+
+docs/cuda.md has the commands for a driver that supports only CUDA 12.
 
 The exit status is 0 if every check passed and 1 if one failed. It is 2, with the word
 "unvalidated", if there is no GPU, or if nothing failed but a check could not run.

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 from typing import TYPE_CHECKING
 
 from nxrt.errors import NxrtError
+from nxrt.runtime.cuda import toolkit
 
 if TYPE_CHECKING:
     from nxrt.runtime.cuda.device import Device
 
 EP_NAME = "NxrtCudaExecutionProvider"
-_INSTALL = "install it with `pip install 'onnxruntime-ep-numba[cuda]'`"
 
 
 def devices() -> tuple[Device, ...]:
     """No devices unless everything that they need is there."""
-    return _search()[0] if _has_extra() else ()
+    return _search()[0] if toolkit.folder() else ()
 
 
 def missing() -> list[str]:
     """What keeps the CUDA provider from offering a device: nothing, if it offers one."""
-    problems = [] if _has_extra() else [f"numba-cuda is not installed: {_INSTALL}"]
+    problems = [] if toolkit.folder() else [f"numba-cuda is not installed: {toolkit.INSTALL}"]
     return problems + list(_search()[1])
-
-
-@functools.cache
-def _has_extra() -> bool:
-    return importlib.util.find_spec("numba_cuda") is not None
 
 
 def _is_set(variable: str) -> bool:

@@ -14,7 +14,7 @@ from nxrt.abi.gpu.backend import Direction
 from nxrt.compiler.cuda.geometry import HARDWARE
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
-from nxrt.runtime.cuda import driver
+from nxrt.runtime.cuda import driver, toolkit
 from nxrt.runtime.cuda.device import Grid
 from nxrt.runtime.cuda.driver import Driver, DriverError, handle_from, number_from, text_from
 from nxrt.runtime.cuda.pool import Pool
@@ -22,17 +22,20 @@ from nxrt.runtime.cuda.pool import Pool
 if TYPE_CHECKING:
     from nxrt.compiler.steps import Kernel
 
-_OLDEST_DRIVER = 12000
 _OLDEST_CAPABILITY = 7, 5
 
 
 def find_hardware() -> tuple[HardwareDevice, ...]:
     """At least one GPU, or an error that says what is missing. No context is created yet."""
     api = Driver()
-    if (version := number_from(api.cuDriverGetVersion)) < _OLDEST_DRIVER:
+    major, minor = divmod(number_from(api.cuDriverGetVersion) // 10, 100)
+    if major < toolkit.major():
+        remedy = ", or install the `cuda` extra in place of `cuda13`" * (
+            major == toolkit.OLDEST_MAJOR
+        )
         raise NxrtError(
-            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, "
-            f"and nxrt needs {_OLDEST_DRIVER // 1000}.0 or newer"
+            f"the NVIDIA driver supports CUDA {major}.{minor}, and the installed compiler needs "
+            f"{toolkit.major()}.0: upgrade the driver{remedy}"
         )
     try:
         api.cuInit(0)

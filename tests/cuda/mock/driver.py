@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 
-from nxrt.runtime.cuda import binaries, driver
+from nxrt.runtime.cuda import driver, toolkit
 from tests.cuda.mock import ptx
 
 _HEADER = Path(find_nvidia_header_directory("cudart"), "cuda.h").read_text()
@@ -68,7 +68,7 @@ class Gpu:
 
 
 class MockDriver:
-    def __init__(self, gpus, version=12040):
+    def __init__(self, gpus, version=13000):
         self.gpus, self.version = gpus, version
         self.calls, self.mistakes = Counter(), []
         self.failing = {}
@@ -84,8 +84,8 @@ class MockDriver:
     def install(self):
         """Also has each cubin replaced by its PTX, once it has assembled."""
         driver.open_library = lambda: self
-        toolchain = binaries._toolchain()
-        binaries._toolchain = lambda: [*toolchain, "ptx for a mock"]
+        releases = (*toolkit.releases(), "PTX for a mock")  # for the key of the kernel cache
+        toolkit.releases = lambda: releases
         from nxrt.kernels.cuda import build
 
         assemble = build.assemble

@@ -14,6 +14,7 @@ from nxrt.abi.gpu import devices
 from nxrt.abi.gpu.backend import NVIDIA
 from nxrt.abi.gpu.context import result_of
 from nxrt.errors import NxrtError
+from nxrt.kernels.cuda import build
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda import driver as binding
 from nxrt.runtime.cuda.hardware import find_hardware
@@ -27,7 +28,10 @@ from tests.support import parse, random
     ("mock", "message"),
     [
         (MockDriver([]), "sees no GPU"),
-        (MockDriver([Gpu()], version=11080), "supports CUDA 11.8, and nxrt needs 12.0"),
+        (
+            MockDriver([Gpu()], version=11080),
+            "supports CUDA 11.8, and the installed compiler needs 1[23].0",
+        ),
         (MockDriver([Gpu((6, 1))]), "Mock GPU 0 is too old"),
     ],
 )
@@ -114,6 +118,15 @@ def test_a_fault_in_a_kernel_becomes_an_ort_error():
     binding.bind_output("y")
     with pytest.raises(RuntimeError, match=r"add0.*CUDA_ERROR_ILLEGAL_ADDRESS"):
         session.run_with_iobinding(binding)
+
+
+def test_a_missing_compiler_library_is_named(monkeypatch):
+    def fail(*arguments):
+        raise build.NvvmSupportError("libNVVM cannot be found")
+
+    monkeypatch.setattr(build, "ptx", fail)
+    with pytest.raises(Fail, match=r"compiler is missing \(libNVVM cannot be found\): install"):
+        cuda_session(parse("g (int16[n] x) => (int16[n] y) { y = Sign(x) }"))
 
 
 def test_weights_that_do_not_fit_fail_session_creation(driver, monkeypatch):

@@ -1,0 +1,34 @@
+"""Which releases of numba-cuda and NVIDIA's compiler are installed, found without importing them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from pathlib import Path
+
+OLDEST_MAJOR = 12
+_PACKAGES = "numba_cuda-*", "cuda_bindings-*", "nvidia_*nvcc*", "nvidia_nvvm*", "nvidia_nvjitlink*"
+INSTALL = "install it with `pip install 'onnxruntime-ep-numba[cuda]'`"
+
+
+@functools.cache
+def folder() -> Path | None:
+    """Where numba-cuda is installed, if it is."""
+    spec = importlib.util.find_spec("numba_cuda")
+    return None if spec is None or spec.origin is None else Path(spec.origin).parents[1]
+
+
+@functools.cache
+def releases() -> tuple[str, ...]:
+    """As the names of their metadata folders: importlib.metadata is slow to import."""
+    packages = folder()
+    found = (
+        (path.name for pattern in _PACKAGES for path in packages.glob(pattern)) if packages else ()
+    )
+    return tuple(sorted(found))
+
+
+def major() -> int:
+    """Code that one major release of CUDA compiled needs a driver of that release or a later one."""
+    names = (name.removeprefix("cuda_bindings-") for name in releases() if "bindings" in name)
+    return max((int(name.partition(".")[0]) for name in names), default=OLDEST_MAJOR)
