@@ -1,0 +1,37 @@
+"""Real models, whole, against ORT."""
+
+import numpy as np
+import pytest
+
+from benchmarks import workloads
+from benchmarks.workloads.models import minilm, minilm_feeds
+from tests.support import nxrt_session, on_ort, recorded_plans
+
+pytestmark = pytest.mark.slow
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm((actual - expected).ravel()) / np.linalg.norm(expected.ravel())
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet50", "mobilenetv2", "vit", "distilgpt2", "whisper", "convnext", "llama"]
+)
+def test_a_model_is_claimed_whole_and_agrees_with_ort(name):
+    workload = workloads.get(name)
+    path, feeds = workload.model(), workload.feeds()
+    results = nxrt_session(path, optimize=True).run(None, feeds)
+    for actual, expected in zip(results, on_ort(path, feeds), strict=True):
+        assert relative_error(actual, expected) < 1e-4
+
+
+def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():
+    with recorded_plans() as plans:
+        session = nxrt_session(minilm(), optimize=True)
+        for batch, length in [(1, 1), (1, 16), (3, 77), (8, 128)]:
+            feeds = minilm_feeds(batch, length)
+            feeds["attention_mask"][-1, length // 2 + 1 :] = 0
+            [actual] = session.run(None, feeds)
+            assert relative_error(actual, on_ort(minilm(), feeds)[0]) < 1e-5
+            np.testing.assert_array_equal(session.run(None, feeds)[0], actual)
+    assert len(plans) == 1
