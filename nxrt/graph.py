@@ -56,6 +56,8 @@ class Node:
     """Outer values that the node's subgraphs read."""
     assigned_to: str = ""
     """The provider that has taken the node already, if any. Such a node cannot be claimed."""
+    obstacle: str = ""
+    """Why this release of ORT could not hand the node over, if it could not."""
 
     @property
     def label(self) -> str:

@@ -15,6 +15,7 @@ from nxrt._session import intercepted
 from nxrt.compiler import cpu
 
 IR_VERSION = 10
+ORT_RELEASE = int(ort.__version__.split(".")[1])
 _TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 

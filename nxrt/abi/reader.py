@@ -9,6 +9,7 @@ from nxrt.abi.api import decode, ort
 from nxrt.abi.attributes import read_attribute
 from nxrt.abi.context import lend_payload
 from nxrt.abi.getters import Getters
+from nxrt.abi.obstacles import mark_obstacles
 from nxrt.abi.values import borrow_tensor, read_type, tensor_layout
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
@@ -37,7 +38,9 @@ class GraphReader:
 
     def read_offered(self, handle: int) -> Graph:
         """A graph to claim from. What a body reads from outer scopes follows its own inputs."""
-        return self._read_graph(handle, outer_values_are_inputs=True)
+        graph = self._read_graph(handle, outer_values_are_inputs=True)
+        mark_obstacles(graph)
+        return graph
 
     def read_fused(self, handle: int, fused_node: int) -> Graph:
         """A graph to compile, with the inputs and outputs of the node that replaces it."""

@@ -147,9 +147,9 @@ def find_claims(
         graph, (node for node in graph.nodes if node not in findings.reasons), findings
     )
     # After the survey, so that the shapes of their results are still known.
-    findings.reasons.update(
-        {node: why for node in graph.nodes if not node.assigned_to and (why := refusal(node))}
-    )
+    for node in graph.nodes:
+        if not node.assigned_to and (why := refusal(node) or node.obstacle):
+            findings.reasons[node] = why
     if findings.reasons and not take_all:
         findings.reasons.update(losing_fragments(graph, findings.reasons.keys(), values))
     # A partition on its own knows less than the whole graph did: make sure that it still lowers.

@@ -37,7 +37,7 @@ def _truth(condition: Tensor) -> Dim:
 
 def _truth_without_data(condition: Tensor) -> Dim | None:
     """The condition, if constants and sizes settle it for the whole run."""
-    pending, seen = [condition], set()
+    pending, seen = [condition], {condition}
     while pending:
         if isinstance(x := pending.pop(), t.Input | t.Call | control.Parameter):
             return None

@@ -1,12 +1,12 @@
 """If, Loop and Scan inside one partition, against ORT's own."""
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from nxrt.bytecode import MAX_NESTING
 from tests.support import (
+    ORT_RELEASE,
     assert_close,
     check,
     mixed_session,
@@ -20,8 +20,10 @@ from tests.support import (
 
 TRUE, FALSE = np.array(True), np.array(False)
 ZERO, ONE = np.float32(0), np.float32(1)
+reads_outer_values = pytest.mark.skipif(ORT_RELEASE < 27, reason="this ORT does not pass them on")
 
 
+@reads_outer_values
 def test_if_takes_a_condition_from_data_in_one_variant():
     model = parse(
         """g (float[N, 8] x) => (float[N, 8] y, float[N, 8] z) {
@@ -41,6 +43,7 @@ def test_if_takes_a_condition_from_data_in_one_variant():
     assert variant_counts(model, feeds) == [1]
 
 
+@reads_outer_values
 def test_branches_keep_constants_of_the_same_name_apart():
     model = parse("""g (bool c, float[2] x) => (float[2] y) {
         y = If(c) <
@@ -50,6 +53,7 @@ def test_branches_keep_constants_of_the_same_name_apart():
     check(model, *({"c": c, "x": random(2)} for c in (TRUE, FALSE)))
 
 
+@reads_outer_values
 def test_a_name_in_two_scopes_means_what_it_means_to_ort():
     text = """g (bool c, float[2] x) => (float[2] y) {
         y = If(c) <
@@ -59,6 +63,7 @@ def test_a_name_in_two_scopes_means_what_it_means_to_ort():
     check(parse(text, k=np.float32([30, 40])), *({"c": c, "x": random(2)} for c in (TRUE, FALSE)))
 
 
+@reads_outer_values
 def test_a_condition_on_sizes_may_change_the_rank():
     model = parse(
         """g (float[N, M] x) => (y) {
@@ -77,6 +82,7 @@ def test_a_condition_on_sizes_may_change_the_rank():
     assert variant_counts(model, feeds) == [2]
 
 
+@reads_outer_values
 def test_branches_of_different_shapes_cut_the_partition_at_their_condition():
     model = parse(
         """g (float[N] x) => (float[M] y) {
@@ -94,6 +100,7 @@ def test_branches_of_different_shapes_cut_the_partition_at_their_condition():
 
 
 @pytest.mark.parametrize("condition", ["c = Identity(given)", "c = Not(given)"])
+@reads_outer_values
 def test_a_broken_shape_rule_matters_only_in_the_branch_that_runs(condition):
     model = parse(f"""g (bool given, float[N] x, float[M] z) => (float[N] y) {{
         {condition}
@@ -109,6 +116,7 @@ def test_a_broken_shape_rule_matters_only_in_the_branch_that_runs(condition):
     assert_close(session.run(None, same | {"given": no}), [-same["x"]])
 
 
+@reads_outer_values
 def test_an_index_is_not_checked_in_a_branch_that_does_not_run():
     model = parse("""g (bool c, float[3] x, int64[3] i) => (float[3] y) {
         y = If(c) <
@@ -141,6 +149,7 @@ def counted_feeds(n, go=TRUE, batch=2):
     return states | {"n": np.array(n), "go": go, "table": random(6, batch, 4)}
 
 
+@reads_outer_values
 def test_a_counted_loop_swaps_its_states_and_stacks_its_outputs():
     model = parse(COUNTED, w=random(4, 4))
     feeds = [counted_feeds(n, batch=batch) for n, batch in ((1, 2), (2, 1), (5, 3), (6, 2))]
@@ -149,6 +158,7 @@ def test_a_counted_loop_swaps_its_states_and_stacks_its_outputs():
 
 
 @pytest.mark.parametrize(("n", "go"), [(0, TRUE), (-3, TRUE), (4, FALSE)])
+@reads_outer_values
 def test_a_loop_of_no_trips_gives_its_initial_states(n, go):
     feeds = counted_feeds(n, go)
     empty = [np.zeros((0, 2, 4), np.float32), np.zeros(0, np.int64)]
@@ -156,6 +166,7 @@ def test_a_loop_of_no_trips_gives_its_initial_states(n, go):
     assert_close(results, [feeds["a0"], feeds["b0"], *empty])
 
 
+@reads_outer_values
 def test_an_error_in_a_late_iteration_names_the_node_and_leaves_the_session_working():
     model = parse(COUNTED, w=random(4, 4))
     session = nxrt_session(model)
@@ -186,6 +197,7 @@ def test_a_loop_ends_on_a_condition_from_data(limit):
     assert variant_counts(model, feeds) == [1]
 
 
+@reads_outer_values
 def test_sizes_inside_a_body_may_follow_the_counter():
     model = parse(
         """g (int64 n, float[T, 3] x) => (float[K, 3] sums) {
@@ -204,6 +216,7 @@ def test_sizes_inside_a_body_may_follow_the_counter():
     check(model, *({"n": np.array(n), "x": random(t, 3)} for n, t in ((4, 4), (9, 6), (70, 70))))
 
 
+@reads_outer_values
 def test_scan_outputs_that_change_shape_are_an_error():
     model = parse(
         """g (int64 n, float[T] x) => (float[K, W] rows) {
@@ -221,6 +234,7 @@ def test_scan_outputs_that_change_shape_are_an_error():
         session.run(None, {"n": np.array(3), "x": random(5)})
 
 
+@reads_outer_values
 def test_bodies_nest_and_see_every_outer_scope():
     model = parse(
         """g (int64 n, float[N] x) => (float[N] y) {
@@ -336,7 +350,7 @@ DECLINED = {
 }
 
 
-@pytest.mark.skipif(ort.__version__.startswith("1.24."), reason="it cannot fuse nodes in bodies")
+@pytest.mark.skipif(ORT_RELEASE < 25, reason="this ORT cannot fuse nodes in bodies")
 @pytest.mark.parametrize("reason", DECLINED)
 def test_a_declined_loop_has_a_reason_and_its_body_is_still_claimed(reason):
     model, feeds = parse(DECLINED[reason], one=ONE), {"n": np.array(3), "x": abs(random(4))}
@@ -356,6 +370,7 @@ def nested_ifs(depth):
     return parse(f"g (bool c, float[2] x) => (float[2] v{depth}) {{ {text} }}")
 
 
+@reads_outer_values
 def test_nesting_is_native_up_to_its_limit_and_declined_beyond():
     feeds = {"c": TRUE, "x": random(2)}
     check(nested_ifs(MAX_NESTING), feeds, feeds | {"c": FALSE})
@@ -363,3 +378,13 @@ def test_nesting_is_native_up_to_its_limit_and_declined_beyond():
     [outermost] = provider.declined
     assert f"more than {MAX_NESTING} levels deep" in outermost.reason
     assert_close(session.run(None, feeds), [-feeds["x"]])
+
+
+def test_outer_values_give_the_right_result_on_every_release_of_ort():
+    model, feeds = parse(COUNTED, w=random(4, 4)), counted_feeds(3)
+    session, provider = mixed_session(model)
+    assert_close(session.run(None, feeds), on_ort(model, feeds))
+    reasons = [each.reason for each in provider.declined if each.node.op_type == "Loop"]
+    assert reasons == ["a body that reads outer values needs ORT 1.27 or newer"] * (
+        ORT_RELEASE < 27
+    )

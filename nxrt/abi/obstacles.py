@@ -1,0 +1,23 @@
+"""Nodes that older releases of ORT offer, but cannot fuse correctly."""
+
+from __future__ import annotations
+
+from nxrt.abi.api import ort
+from nxrt.graph import Graph
+
+_NAMES_FUSED_NODES_APART = 25
+"""Before this release, the fused nodes of two graphs get one name, and the model is refused."""
+_PASSES_OUTER_VALUES = 27
+"""Before this release, a fused node lacks the inputs that only the bodies in it read."""
+
+
+def mark_obstacles(graph: Graph) -> None:
+    release = int(ort.GetVersionString().split(b".")[1])
+    for node in graph.nodes:
+        outer = set(node.implicit_inputs).difference(node.inputs)
+        if graph.is_subgraph and release < _NAMES_FUSED_NODES_APART:
+            node.obstacle = f"nodes in a body need ORT 1.{_NAMES_FUSED_NODES_APART} or newer"
+        elif release < _PASSES_OUTER_VALUES and not all(name in graph.constants for name in outer):
+            node.obstacle = (
+                f"a body that reads outer values needs ORT 1.{_PASSES_OUTER_VALUES} or newer"
+            )
