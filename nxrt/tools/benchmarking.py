@@ -49,7 +49,8 @@ class Benchmark(Report):
         for engine in self._engines[1:]:
             columns = ["Case", ">Threads", f">{reference}", f">{engine}", ">Speed-up"]
             columns += [">Quartiles", ">Error", ">Claimed", ">Compile"]
-            yield Table(columns, [_cells(x, y) for x, y in pairs if y["engine"] == engine])
+            rows = [_cells(x, y) for x, y in pairs if y["engine"] == engine]
+            yield Table(columns, rows, spare=(">Quartiles",))
         for row in self.rows:
             if row["failure"]:
                 yield Text(f"{row['engine']} failed on {row['case']}: {row['failure']}", "bad")

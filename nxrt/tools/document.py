@@ -54,6 +54,8 @@ class Table:
     columns: Sequence[str]
     """A title that starts with ">" marks a column of numbers."""
     rows: Sequence[Sequence[Cell]]
+    spare: Sequence[str] = ()
+    """The columns that a narrow terminal leaves out."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,11 @@ def one_line(message: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def fact(count: int, noun: str, rest: str = "") -> tuple[str, str]:
+    number, _, label = counted(count, noun).partition(" ")
+    return number, label + rest
 
 
 def tally(names: Iterable[str], limit: int = 6, by_count: bool = False) -> str:

@@ -24,6 +24,7 @@ from nxrt.tools.document import (
     byte_size,
     clip,
     counted,
+    fact,
     one_line,
     shorten,
     tally,
@@ -131,8 +132,8 @@ class Explanation(Report):
         yield Facts(
             [
                 (f"{claimed:,} of {claimed + len(self.declined):,}", "nodes claimed"),
-                _fact(len(self.partitions), "partition"),
-                _fact(steps, "fused step"),
+                fact(len(self.partitions), "partition"),
+                fact(steps, "fused step"),
                 (f"{len(self.declined):,}", "left to ORT"),
             ]
         )
@@ -209,11 +210,6 @@ def _unmatched(options: dict[str, Any], nodes: Sequence[graph.Node]) -> list[str
     parsed = Options.parse(filters)
     named = {*(parsed.include_ops or ()), *(parsed.exclude_ops or ())}
     return sorted(named.difference(*map(names_of, nodes)))
-
-
-def _fact(count: int, noun: str) -> tuple[str, str]:
-    number, _, label = counted(count, noun).partition(" ")
-    return number, label
 
 
 def _example(names: Sequence[str]) -> Text:

@@ -62,7 +62,7 @@ _STYLE = """
 .nxrt .meter span{display:block;height:100%;background:#3b82f6}
 .nxrt .strip{display:flex;height:22px;margin:10px 0;border-radius:4px;overflow:hidden}
 .nxrt .strip div{overflow:hidden;white-space:nowrap;text-align:center;font-size:11px;
- line-height:22px;flex-basis:0}
+ line-height:22px;flex-basis:0;min-width:1.5px}
 .nxrt summary{display:list-item;cursor:pointer;padding:2px 0;overflow-wrap:anywhere}
 .nxrt details>div{margin-left:14px;scroll-margin-top:60px}
 .nxrt pre{font:12px/1.4 ui-monospace,monospace;margin:0;padding:8px;background:#8a8f981a;

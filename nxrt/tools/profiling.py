@@ -27,6 +27,7 @@ from nxrt.tools.document import (
     Text,
     counted,
     duration,
+    fact,
     figure,
     shorten,
     tally,
@@ -94,7 +95,7 @@ class Profile(Report):
     def _blocks(self, graphical: bool) -> Iterator[Block]:
         ours = [step for step in self.steps if step.provider == "nxrt"]
         total = _merged(ours) if ours else None
-        facts = [(duration(self.seconds), "a run"), (f"{len(ours):,}", "steps on nxrt")]
+        facts = [(duration(self.seconds), "a run"), fact(len(ours), "step", " on nxrt")]
         if total and total.gflops:
             facts.append((figure(total.gflops), f"GFLOP/s of {figure(self.peak_gflops)}"))
         if len(ours) < len(self.steps):
@@ -162,7 +163,7 @@ class Profile(Report):
                 ]
             )
         columns = "Step", "Ops", "From node", ">Count", ">Time", ">Share", ">GFLOP/s", ">GB/s"
-        return Table(columns, rows)
+        return Table(columns, rows, spare=("From node", ">Share"))
 
 
 def profile(
@@ -209,6 +210,8 @@ def _our_step(wave: Wave, sizes: work.Sizes, samples: Samples) -> TimedStep:
     known = "nxrt", names, tuple(node.op_type for node in nodes), samples.median
     calls = round(samples.calls / len(samples.seconds))
     try:
+        # Of the launches that a step offers, the sizes choose one and give the others no items.
+        wave = [launch for launch in wave if sizes(launch.items)] or wave
         flops = calls * sum(work.flops(launch, sizes) for launch in wave)
         traffic = calls * sum(work.traffic(launch, sizes) for launch in wave)
         return TimedStep(work.describe(wave, sizes), *known, flops, traffic)

@@ -14,7 +14,7 @@ from nxrt.tools.document import Block, Cell, Code, Facts, Heading, Meter, Table,
 
 _STYLES = {"plain": "", "faint": "dim", "good": "green", "bad": "bold red"}
 _BAR_WIDTH = 6
-_PIPED_WIDTH = 140
+_NARROW, _PIPED_WIDTH = 120, 140
 
 
 def draw(title: str, blocks: Iterable[Block]) -> Group:
@@ -58,14 +58,16 @@ def _width() -> int:
 
 
 def _table(block: Table) -> table.Table:
+    is_narrow = _width() < _NARROW
+    shown = [i for i, title in enumerate(block.columns) if not (is_narrow and title in block.spare)]
     drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in block.columns:
+    for title in (block.columns[i] for i in shown):
         if title.startswith(">"):
             drawn.add_column(text.Text(visible(title[1:])), justify="right", no_wrap=True)
         else:
             drawn.add_column(text.Text(visible(title)), overflow="fold")
     for row in block.rows:
-        drawn.add_row(*map(_cell, row))
+        drawn.add_row(*(_cell(row[i]) for i in shown))
     return drawn
 
 

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from nxrt.compiler.cpu.winograd import Winograd
 from nxrt.compiler.fused import AttentionStep, Epilogue, LoopStep, MatMulStep, Store
 from nxrt.compiler.indexing import Axis
 from nxrt.compiler.scalars import Apply, Fold, Load, Scalar, Tile, reachable
@@ -79,7 +80,7 @@ def _describe(launch: Launch, show: Callable[[Dim], object]) -> str:
     extents: list[Dim] = []
     if isinstance(step, MatMulStep):
         batch = [n for n in [_count(step.batch)] if n != 1]
-        extents = [*batch, _count(step.rows), _count(step.depth), step.product.shape[-1]]
+        extents = [*batch, _count(step.rows), _depth(step), step.product.shape[-1]]
     elif isinstance(step, AttentionStep):
         extents = [_count(step.batch), step.queries.size, step.keys.size, step.depth.size]
     elif isinstance(step, LoopStep):
@@ -94,28 +95,41 @@ def flops(launch: Launch, sizes: Sizes) -> int:
         raise UnknownSize
     step, total = launch.step, 0
     if isinstance(step, MatMulStep):
-        total = 2 * sizes(step.product.size * _count(step.depth))
+        total = 2 * sizes(step.product.size * _depth(step))
     elif isinstance(step, AttentionStep):
         scores = _count([*step.batch, step.queries, step.keys])
         total = 2 * sizes(scores * (step.depth.size + step.width.size))
-    for scalar in _scalars(step):
+    for scalar, count in _visits(_scalars(step)):
         if isinstance(scalar, Apply | Fold) and scalar.dtype.is_float:
-            over = scalar.over if isinstance(scalar, Fold) else ()
-            total += sizes(_count({*scalar.axes, *over}))
+            total += sizes(count)
     return total
 
 
 def traffic(launch: Launch, sizes: Sizes) -> int:
     """The bytes that it must read or write, each once, whether or not a cache holds them."""
     touched: Counter[Buffer] = Counter()
-    for scalar in _scalars(launch.step):
+    for scalar, count in _visits(_scalars(launch.step)):
         if isinstance(scalar, Load):
-            touched[scalar.buffer] += sizes(_count(scalar.axes))
+            touched[scalar.buffer] += sizes(count)
     for store in _parts(launch.step):
         if isinstance(store, Store):
             touched[store.buffer] += sizes(_count(store.axes))
     whole = {address.buffer: sizes(address.buffer.size) for address in launch.addresses}
     return sum(min(n, touched.get(b, n)) * b.dtype.itemsize for b, n in whole.items())
+
+
+def _depth(step: MatMulStep) -> Dim:
+    """Winograd's method is credited with the work of the 3 x 3 convolution that it stands for."""
+    return _count(step.depth) * (9 if isinstance(step.product, Winograd) else 1)
+
+
+def _visits(scalars: list[Scalar]) -> Iterator[tuple[Scalar, Dim]]:
+    """How often each is computed. A fold that is cut into portions covers its axes once in all."""
+    portions = [(x.over, x.portion[0].axes) for x in scalars if isinstance(x, Fold) and x.portion]
+    for scalar in scalars:
+        axes = {*scalar.axes, *(scalar.over if isinstance(scalar, Fold) else ())}
+        repeats = (numbering for over, numbering in portions if axes.intersection(over))
+        yield scalar, _count(axes.difference(*repeats))
 
 
 def _count(axes: Iterable[Axis]) -> Dim:
@@ -129,9 +143,9 @@ def _parts(step: object) -> Iterator[object]:
             yield part.store if isinstance(part, Epilogue) else part
 
 
-def _scalars(step: object) -> Iterable[Scalar]:
+def _scalars(step: object) -> list[Scalar]:
     values = (part.value if isinstance(part, Store) else part for part in _parts(step))
-    return reachable([value for value in values if isinstance(value, Scalar)])
+    return list(reachable([value for value in values if isinstance(value, Scalar)]))
 
 
 def _kind(launch: Launch) -> str:

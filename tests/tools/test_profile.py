@@ -32,6 +32,27 @@ def test_a_gather_moves_only_the_rows_that_it_picks():
     assert step.bytes == 10 * 8 + 2 * 10 * 32 * 4
 
 
+def test_a_reduction_counts_once_however_threads_share_it():
+    model = parse("g (float[N] x) => (float[1] y) { y = ReduceSum(x) }")
+    steps = nxrt.profile(model, dims={"N": 1_000_000}, threads=1, runs=1).steps
+    assert sum(step.flops for step in steps) == pytest.approx(1e6, rel=0.01)
+
+
+def test_a_convolution_counts_as_direct_whatever_the_method():
+    text = "g (float[1, 64, 30, 30] x) => (float[1, 64, 28, 28] y) { y = Conv(x, w) }"
+    steps = nxrt.profile(parse(text, w=random(64, 64, 3, 3)), threads=1, runs=1).steps
+    assert sum(step.flops for step in steps) == 2 * 28 * 28 * 64 * 64 * 9
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_attention_counts_only_the_kernel_that_ran(queries):
+    text = """g (float[2, Q, 16] q, float[2, 16, 24] k, float[2, 24, 16] v) => (float[2, Q, 16] y) {
+        s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)
+    }"""
+    [step] = nxrt.profile(parse(text), dims={"Q": queries}, threads=1, runs=1).steps
+    assert step.flops == 2 * 2 * queries * 24 * (16 + 16)
+
+
 def test_sizes_follow_a_control_input():
     text = "g (float[1] x, int64[1] s) => (float[M] y) { e = Expand(x, s) y = Neg(e) }"
     [step] = nxrt.profile(parse(text), {"s": np.array([77])}, threads=1, runs=1).steps

@@ -68,7 +68,7 @@ def _runtime() -> str:
             f"{' and '.join(wheels)} overwrite each other: uninstall them all, and install one"
         )
     _session.register()
-    return f"{onnxruntime.__version__}, with {', '.join(_session.get_ep_names())} registered"
+    return f"{onnxruntime.__version__}, with {_session.get_ep_name()} registered"
 
 
 def _processor() -> str:
