@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from llvmlite import ir
 
 from nxrt.dtypes import DType
 from nxrt.kernels.values import Value, llvm_type
-from nxrt.target import Target
+from nxrt.target import LEVELS
 
-TARGET = Target("cuda", "nvptx64-nvidia-cuda", "", ("fma",), 4, 1, 1, 0)
-"""What traced functions see when they ask about the processor."""
+TARGET = dataclasses.replace(
+    LEVELS["armv8-a"], name="cuda", triple="nvptx64-nvidia-cuda", cpu="", features=("fma",)
+)
+"""What traced functions see when they ask about the processor. Only the features count."""
 
 _LIBDEVICE = {"fmuladd": "fma"} | {
     name: name for name in ("fma", "sqrt", "fabs", "floor", "ceil", "rint", "trunc", "copysign")

@@ -90,11 +90,12 @@ def _for_simulator(function: Traced) -> Callable[..., Any]:
         return _compile_for_host(function, kinds)
 
     def call(*arguments: Any) -> Any:
-        native, result = compiled(*((x,) if isinstance(x, type) else type(x) for x in arguments))
+        classes: list[Any] = [(x,) if isinstance(x, type) else type(x) for x in arguments]
+        native, result = compiled(*classes)
         parts = (b"" if isinstance(x, type) else np.asarray(x).tobytes() for x in arguments)
         words = ctypes.create_string_buffer(b"".join(part.ljust(8, b"\0") for part in parts))
         native(words)
-        return np.frombuffer(words, result, 1)[0]
+        return np.frombuffer(words.raw, result, 1)[0]
 
     return call
 

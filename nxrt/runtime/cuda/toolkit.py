@@ -1,4 +1,4 @@
-"""Which releases of numba-cuda and NVIDIA's compiler are installed, found without importing them."""
+"""Which releases of numba-cuda and NVIDIA's compiler are installed. It imports neither."""
 
 from __future__ import annotations
 
@@ -29,6 +29,6 @@ def releases() -> tuple[str, ...]:
 
 
 def major() -> int:
-    """Code that one major release of CUDA compiled needs a driver of that release or a later one."""
+    """Of CUDA. The driver must support this release or a later one."""
     names = (name.removeprefix("cuda_bindings-") for name in releases() if "bindings" in name)
     return max((int(name.partition(".")[0]) for name in names), default=OLDEST_MAJOR)
