@@ -12,17 +12,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from cuda.pathfinder import DynamicLibNotFoundError
 from numba import cuda
 from numba.cuda import types
-from numba.cuda.cudadrv.error import NvvmSupportError
 from numba.np.numpy_support import from_dtype
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda import operations
 from nxrt.kernels.cuda.tracing import inlined
 
-MISSING_LIBRARY = DynamicLibNotFoundError, NvvmSupportError
 _NAMES = {
     **{dtype.name: getattr(np, dtype.name) for dtype in DType if not dtype.is_narrow_float},
     "inf": math.inf,

@@ -28,12 +28,15 @@ def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
 
 
 def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    from cuda.pathfinder import DynamicLibNotFoundError
+    from numba.cuda.cudadrv.error import NvvmSupportError
+
     from nxrt.kernels.cuda import build
 
     function = build.instantiate(kernel.name, kernel.source, dict(kernel.options))
     try:
         text = build.ptx(function, kernel.parameters, entry_name(kernel), capability)
         return build.assemble(text, capability)
-    except build.MISSING_LIBRARY as error:
+    except (DynamicLibNotFoundError, NvvmSupportError) as error:
         cause = str(error).partition("\n")[0]
         raise NxrtError(f"NVIDIA's compiler is missing ({cause}): {toolkit.INSTALL}") from None

@@ -5,6 +5,7 @@ import gc
 import numpy as np
 import onnxruntime as ort
 import pytest
+from numba.cuda.cudadrv.error import NvvmSupportError
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
@@ -122,7 +123,7 @@ def test_a_fault_in_a_kernel_becomes_an_ort_error():
 
 def test_a_missing_compiler_library_is_named(monkeypatch):
     def fail(*arguments):
-        raise build.NvvmSupportError("libNVVM cannot be found")
+        raise NvvmSupportError("libNVVM cannot be found")
 
     monkeypatch.setattr(build, "ptx", fail)
     with pytest.raises(Fail, match=r"compiler is missing \(libNVVM cannot be found\): install"):
