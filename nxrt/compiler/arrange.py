@@ -22,6 +22,8 @@ from nxrt.shape import dim
 from nxrt.shape.dim import typical
 
 _FEW_ITEMS, _LONG_ITEM = 8, 1 << 16
+ROWS_IN_LANES = 64
+"""About how many neighbouring rows make one item, where vectors run across them."""
 _BRIEF_ROW = 64
 """A row this short spends more time waiting for its reductions than reading."""
 
@@ -114,17 +116,31 @@ def arrange(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
     return make_nest(value, destination, (), shared, inner, vector, len(divisible), blocked)
 
 
-def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
-    """Raises `MustStore` for a tensor that these loops would compute again and again.
+def _is_lopsided(nest: Nest) -> bool:
+    """Whether its rows are so few and long that most threads would have nothing to do."""
+    cut, along = nest.inner[: nest.divisible], nest.inner[nest.divisible :]
+    rows = typical([nest.item, *cut][-1].trips)
+    together = min((typical(x.length) for x in cut if x.vectorised), default=1)
+    together = max(min(together, ROWS_IN_LANES), 1)
+    length = typical(dim.product(block.length for block in along))
+    return bool(along) and rows < _FEW_ITEMS * together and length * together > _LONG_ITEM
 
-    It does so too for a fold that would leave a few long rows to as few threads.
-    """
+
+def _scatters(nest: Nest) -> bool:
+    steps = (x.loops[0].step(nest.destination) for x in nest.inner if x.vectorised)
+    return any(abs(typical(step)) > 1 for step in steps)
+
+
+def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
+    """Raises `MustStore` for a tensor that these loops would compute repeatedly, or slowly."""
     nest = arrange(value, destination, axes)
-    row_count = typical([nest.item, *nest.inner][nest.divisible].trips)
-    row_length = typical(dim.product(block.length for block in nest.inner[nest.divisible :]))
-    if row_count < _FEW_ITEMS and row_length > _LONG_ITEM:
-        folds = (x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes))
+    folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
+    if folds and _is_lopsided(nest):
         raise MustStore(min(folds, key=lambda fold: len(fold.axes)).tensor)
+    # Windows need the blocked loop for themselves, so a change of layout takes its own step.
+    windows = [fold for fold in folds if fold.slides and fold is not value]
+    if windows and _scatters(nest):
+        raise MustStore(windows[0].tensor)
     nest = with_stash(nest)
     reject_repeats(nest)
     return nest

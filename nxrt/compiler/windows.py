@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nxrt import primitives as p
 from nxrt.primitives import tensor as t
 from nxrt.primitives.operations import identity_of
 from nxrt.primitives.tensor import Tensor
@@ -49,8 +50,38 @@ class Windowed(Tensor):
     @functools.cached_property
     def on_padded_copy(self) -> Windowed:
         assert self.padding is not None
+        if (in_two := _outer_axes_first(self)) is not None:
+            return in_two
         copy = dataclasses.replace(self.padding, inputs=(self.source, *self.padding.inputs[1:]))
         return dataclasses.replace(self, inputs=(copy, *self.inputs[1:]), padding=None)
+
+
+def _outer_axes_first(x: Windowed) -> Windowed | None:
+    """The padded copy may as well fold the outer axes, whose padding it can skip."""
+    *outer, (last, window) = x.slid
+    terms, (before, after) = dict(x.patches.steps[last]), x.margins[last]
+    if not outer or len(x.inputs) > 1 or len(terms) != 2 or (before, after) == (0, 0):
+        return None
+    [position] = terms.keys() - {window}
+    filler, rank = identity_of(x.op, x.patches.dtype), x.patches.rank
+    margins = [(0, 0) if d == last else margin for d, margin in enumerate(x.margins)]
+    sizes = dict(enumerate(x.patches.shape)) | {position: x.source.shape[last], window: 1}
+    steps = [{position: 1} if d == last else dict(row) for d, row in enumerate(x.patches.steps)]
+    offsets = [0 if d == last else offset for d, offset in enumerate(x.patches.offsets)]
+    columns = p.view(p.pad(x.source, margins, filler), [*sizes.values()], steps, offsets)
+    if (first := windowed(x.op, columns, [axis for _, axis in outer])) is None:
+        return None
+    padded = p.pad(
+        first, [(before, after) if d == position else (0, 0) for d in range(rank)], filler
+    )
+    rows = p.view(
+        padded,
+        [x.patches.shape[d] if d == window else size for d, size in enumerate(x.shape)],
+        [terms if d == position else {} if d == window else {d: 1} for d in range(rank)],
+        [x.patches.offsets[last] if d == position else 0 for d in range(rank)],
+    )
+    assert isinstance(rows, t.View)
+    return Windowed(x.dtype, x.shape, (padded,), x.op, (window,), rows, None, ((position, window),))
 
 
 def _is_padding(x: Tensor, value: float) -> bool:

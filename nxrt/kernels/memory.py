@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 
@@ -16,8 +18,10 @@ from nxrt.kernels.values import (
     any_lane,
     branch,
     call_llvm,
+    current_target,
     llvm_type,
     loop,
+    when,
     where,
 )
 
@@ -26,6 +30,20 @@ _INT32 = ir.IntType(32)
 
 def _in_memory(dtype: DType) -> DType:
     return DType.uint8 if dtype is DType.bool_ else dtype
+
+
+def _as_stored(pointer: Pointer) -> Pointer:
+    return Pointer(pointer.builder, pointer.llvm, _in_memory(pointer.dtype))
+
+
+def _bools_as_bytes(read: Callable[..., Value]) -> Callable[..., Value]:
+    """x86 is slow to carry a vector of bits out of a branch, so bytes become bits after it."""
+
+    @functools.wraps(read)
+    def reading(pointer: Pointer, *arguments: Any) -> Value:
+        return read(_as_stored(pointer), *arguments).to(pointer.dtype)
+
+    return reading
 
 
 @lanewise
@@ -70,20 +88,24 @@ def _zeros(pointer: Pointer, count: int | None) -> Value:
 
 
 def _read(pointer: Pointer, count: int | None) -> Value:
-    builder, stored = pointer.builder, _in_memory(pointer.dtype)
-    address = builder.bitcast(pointer.llvm, llvm_type(stored, count).as_pointer())
-    return Value(builder, builder.load(address, align=1), stored, count).to(pointer.dtype)
+    builder = pointer.builder
+    address = builder.bitcast(pointer.llvm, llvm_type(pointer.dtype, count).as_pointer())
+    return Value(builder, builder.load(address, align=1), pointer.dtype, count)
+
+
+def _storable(pointer: Pointer, value: Value, count: int | None) -> Value:
+    if value.dtype is not pointer.dtype:
+        raise TypeError(f"cannot store {value.dtype} through a {pointer.dtype} pointer")
+    return value.to(_in_memory(value.dtype)).spread(count)
 
 
 def _write(pointer: Pointer, value: Value) -> None:
-    if value.dtype is not pointer.dtype:
-        raise TypeError(f"cannot store {value.dtype} through a {pointer.dtype} pointer")
-    stored = value.to(_in_memory(value.dtype)).llvm
-    address = pointer.builder.bitcast(pointer.llvm, stored.type.as_pointer())
-    pointer.builder.store(stored, address, align=1)
+    address = pointer.builder.bitcast(pointer.llvm, value.llvm.type.as_pointer())
+    pointer.builder.store(value.llvm, address, align=1)
 
 
 @lanewise
+@_bools_as_bytes
 def load(pointer: Pointer, span: Span | None = None) -> Value:
     """Consecutive elements, with zeros in idle lanes; a scalar when there is no span."""
     if span is None:
@@ -111,22 +133,20 @@ def load(pointer: Pointer, span: Span | None = None) -> Value:
 def _read_lanes(pointer: Pointer, offset: Callable[[Value], Value], span: Span) -> Value:
     """One element at a time, for the rare partial span."""
     assert span.active is not None
-    stored = Pointer(pointer.builder, pointer.llvm, _in_memory(pointer.dtype))
-    result = Variable(_zeros(stored, span.count))
+    result = Variable(_zeros(pointer, span.count))
     with loop(0, span.active) as lane:
-        result.value = result.value.with_lane(lane, _read(stored + offset(lane), None))
-    return result.value.to(pointer.dtype)
+        result.value = result.value.with_lane(lane, _read(pointer + offset(lane), None))
+    return result.value
 
 
 def _gather(pointer: Pointer, offset: Callable[[Value | int], Value], span: Span) -> Value:
     result = Variable(_zeros(pointer, span.count))
 
     def full() -> None:
-        stored = Pointer(pointer.builder, pointer.llvm, _in_memory(pointer.dtype))
-        lanes = _zeros(stored, span.count)
+        lanes = _zeros(pointer, span.count)
         for lane in range(span.count):
-            lanes = lanes.with_lane(lane, _read(stored + offset(lane), None))
-        result.value = lanes.to(pointer.dtype)
+            lanes = lanes.with_lane(lane, _read(pointer + offset(lane), None))
+        result.value = lanes
 
     def partial(active: Value) -> None:
         result.value = _read_lanes(pointer, offset, span)
@@ -136,26 +156,39 @@ def _gather(pointer: Pointer, offset: Callable[[Value | int], Value], span: Span
 
 
 @lanewise
+@_bools_as_bytes
 def gather(pointer: Pointer, offsets: Value, span: Span) -> Value:
     return _gather(pointer, offsets.spread(span.count).lane, span)
 
 
 @lanewise
-def load_strided(pointer: Pointer, stride: Value, span: Span) -> Value:
-    """Every `stride`-th element. Strides of 1 and 0 take a fast way, chosen at run time."""
+@_bools_as_bytes
+def load_or_repeat(pointer: Pointer, stride: Value, span: Span) -> Value:
+    """`load_strided` for a stride of 1 or 0: a broadcast that shows only at run time."""
     result = Variable(_zeros(pointer, span.count))
-    with branch(stride == 1) as (consecutive, otherwise):
+    with branch(stride != 0, likely=True) as (consecutive, repeated):
         with consecutive:
             result.value = load(pointer, span)
-        with otherwise, branch(stride == 0) as (repeated, scattered):
-            with repeated:
-                result.value = load(pointer)
-            with scattered:
-                result.value = _gather(pointer, lambda lane: stride * lane, span)
+        with repeated:
+            result.value = load(pointer)
     return result.value
 
 
 @lanewise
+@_bools_as_bytes
+def load_strided(pointer: Pointer, stride: Value, span: Span) -> Value:
+    """Every `stride`-th element. Strides of 1 and 0 take a fast way, chosen at run time."""
+    result = Variable(_zeros(pointer, span.count))
+    with branch((stride == 0) | (stride == 1)) as (simple, scattered):
+        with simple:
+            result.value = load_or_repeat(pointer, stride, span)
+        with scattered:
+            result.value = _gather(pointer, lambda lane: stride * lane, span)
+    return result.value
+
+
+@lanewise
+@_bools_as_bytes
 def load_every(pointer: Pointer, stride: int, span: Span) -> Value:
     """`load_strided` for a small constant stride, as wide loads and a shuffle."""
     result = Variable(_zeros(pointer, span.count))
@@ -178,6 +211,7 @@ def load_every(pointer: Pointer, stride: int, span: Span) -> Value:
 
 
 @lanewise
+@_bools_as_bytes
 def load_backwards(pointer: Pointer, span: Span) -> Value:
     """`load_strided` for a stride of -1."""
     result = Variable(_zeros(pointer, span.count))
@@ -197,12 +231,12 @@ def load_backwards(pointer: Pointer, span: Span) -> Value:
 @lanewise
 def store(pointer: Pointer, value: Value, span: Span | None = None) -> None:
     if span is None:
-        return _write(pointer, value)
-    lanes = value.spread(span.count)
+        return _write(pointer, _storable(pointer, value, value.count))
+    lanes = _storable(pointer, value, span.count)
 
     def partial(active: Value) -> None:
-        if pointer.dtype.itemsize < 4:
-            return _write_lanes(pointer, active.constant(1), lanes, active)
+        if pointer.dtype.itemsize < 4 or "avx512f" not in current_target().features:
+            return _write_pieces(pointer, lanes, active)
         arguments = [lanes.llvm, pointer.llvm, _INT32(1), lane_mask(span).llvm]
         overloads = [lanes.llvm.type, pointer.llvm.type]
         call_llvm(pointer.builder, "masked.store", overloads, ir.VoidType(), arguments)
@@ -211,16 +245,26 @@ def store(pointer: Pointer, value: Value, span: Span | None = None) -> None:
     return _by_fullness(span, lambda: _write(pointer, lanes), partial)
 
 
+def _write_pieces(pointer: Pointer, lanes: Value, active: Value) -> None:
+    """Fewer than all lanes, as a half, a quarter and so on. AVX2's masked store is slower."""
+    active = where(active < 0, 0, active)
+    piece = 1 << ((lanes.count or 1) - 1).bit_length() >> 1
+    while piece:
+        rest = Variable(lanes.shuffle(range(piece)))
+        with when((active & piece) != 0):
+            _write(pointer + (active & -2 * piece), rest.value)
+            rest.value = lanes.shuffle(range(piece, 2 * piece), lanes)
+        lanes, piece = rest.value, piece // 2
+
+
 def _write_lanes(pointer: Pointer, stride: Value | int, lanes: Value, active: Value) -> None:
-    stored = Pointer(pointer.builder, pointer.llvm, _in_memory(pointer.dtype))
-    lanes = lanes.to(stored.dtype)
     with loop(0, active) as lane:
-        _write(stored + lane * stride, lanes.lane(lane))
+        _write(pointer + lane * stride, lanes.lane(lane))
 
 
 @lanewise
 def store_strided(pointer: Pointer, stride: Value | int, value: Value, span: Span) -> None:
-    lanes = value.spread(span.count)
+    lanes = _storable(pointer, value, span.count)
 
     def full() -> None:
         for lane in range(span.count):

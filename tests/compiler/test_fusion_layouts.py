@@ -76,6 +76,16 @@ def test_a_slice_is_a_stride(step):
     assert kernel_names(plans[0]) == ["loops"]
 
 
+@pytest.mark.parametrize(("op", "dtype"), [("Xor", np.bool_), ("Sub", np.float32)])
+def test_a_broadcast_may_show_only_at_run_time(op, dtype):
+    model, _ = one_node(op, *[random(1, 1, dtype=dtype)] * 2, symbolic=True)
+    pairs = [((3, 1), (1, 77)), ((2, 131), (2, 1)), ((5, 7), (5, 7)), ((1, 1), (1, 1))]
+    feeds = (
+        {"x0": random(*a, dtype=dtype), "x1": random(*b, dtype=dtype, seed=1)} for a, b in pairs
+    )
+    check(model, *feeds, tolerance=0)
+
+
 def test_producers_write_straight_into_a_join():
     model = parse(
         """g (float[N, 9] x) => (float[N, 30] y) {

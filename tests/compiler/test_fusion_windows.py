@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from nxrt import target
+from nxrt.runtime import cache
 from tests.support import check, kernel_names, parse, random, recorded_plans
 
 
@@ -111,3 +113,12 @@ def test_half_precision_depthwise():
     weights = random(16, 1, 3, 3, dtype=np.float16)
     model, _ = windowed(node, (1, 16, 5, 9), True, element="float16", w=weights)
     check(model, {"x": random(1, 5, 9, 16, dtype=np.float16)})
+
+
+@pytest.mark.parametrize("level", ["x86-64-v4", "x86-64-v2", "armv8-a"])
+def test_sliding_compiles_for_other_cpus(level):
+    model, feeds = depthwise((1, 10, 1, 1), (3, 3), True, symbolic=True, pads=[1, 1, 1, 1])
+    with recorded_plans() as plans:
+        check(model, feeds((1, 10, 4, 9)))
+    [[launch]] = plans[0]
+    assert cache.object_code(launch.closure.kernel, target.LEVELS[level]).startswith(b"\x7fELF")

@@ -19,7 +19,7 @@ from nxrt.shape import dim
 from nxrt.shape.dim import Dim, typical
 from nxrt.target import Target
 
-_CHUNK_CYCLES = 2000
+_CHUNK_CYCLES = 8000
 _TRANSPOSED_BYTES = 256
 """The side of the square that one item of a transposition moves."""
 _ITEM_OVERHEAD = 8
@@ -33,15 +33,19 @@ def origins(*values: Scalar) -> tuple[Node, ...]:
     return tuple(dict.fromkeys(origin for origin in found if origin is not None))
 
 
-def _cycles(writer: Writer, lengths: Mapping[Block, Dim]) -> Dim:
-    """The cost of one item, in which some loops run for the given lengths only."""
+def _cycles(writer: Writer, widths: Mapping[Block, Dim]) -> Dim:
+    """The cost of one item, in which some loops run for at most the given widths."""
     nest = writer.nest
+    folds = (item for block in nest.blocks() for item in block.fold_bodies.items())
+    sliding = [bodies[-1] for fold, bodies in folds if fold.slides]
+    lengths = {block: dim.minimum(width, block.length) for block, width in widths.items()}
     total: Dim = 0
     for block in nest.blocks():
         if nest.item in block.chain():
             inner = (b for b in block.chain() if b not in (nest.item, nest.top))
             trips = dim.product(lengths.get(b, b.length) for b in inner)
-            instructions = 2 + sum(map(own_cost, block.statements))
+            # Sliding spells out its loop, and shares each load between several products.
+            instructions = 2 + (block not in sliding) * sum(map(own_cost, block.statements))
             vector = block.vector_block
             total += (
                 trips * instructions // (1 if vector is None else 2 * writer.width(vector).lanes)
@@ -57,20 +61,18 @@ def _chunk_widths(writer: Writer) -> dict[Block, Dim]:
         x: writer.turns(x) if x.blocked else writer.width(x).lanes * writer.width(x).registers
         for x in cut
     }
-    is_transposition = len(cut) == 2 and not any(
-        isinstance(x, Fold) for x in reachable([nest.value])
-    )
+    has_folds = any(isinstance(x, Fold) for x in reachable([nest.value]))
     for block in reversed(cut):
-        unit = typical(widths[block])
-        lengths = {x: dim.minimum(width, x.loops[0].size) for x, width in widths.items()}
-        cycles = _cycles(writer, lengths)
-        count = _CHUNK_CYCLES // max(typical(cycles), 1)
-        if is_transposition and block.vectorised:
+        unit = widths[block]
+        cycles = _cycles(writer, widths)
+        # Only a fold makes an element's cost depend on the sizes.
+        count = _CHUNK_CYCLES // dim.maximum(cycles if has_folds else typical(cycles), 1)
+        if block.vectorised and len(cut) == 2 and not has_folds:
             count = _TRANSPOSED_BYTES // nest.value.dtype.itemsize // unit
-        widths[block] = unit * max(count, 1)
+        widths[block] = unit * dim.maximum(count, 1)
         if block.blocked and len(cut) == 1 and not nest.inner[-1].vectorised:
             # Long rows are better shared out one by one.
-            widths[block] = dim.select(dim.less(cycles, 16 * _CHUNK_CYCLES), widths[block], 1)
+            widths[block] = dim.select(dim.less(cycles, 4 * _CHUNK_CYCLES), widths[block], 1)
     return widths
 
 
@@ -109,7 +111,7 @@ def loop_launch(step: LoopStep, target: Target) -> Launch:
     # An empty result has no items, so that nothing hoisted reads from an empty input.
     for block in nest.inner:
         items *= dim.less(0, block.loops[0].size)
-    cycles = _cycles(writer, {x: dim.minimum(n, x.loops[0].size) for x, n in widths.items()})
+    cycles = _cycles(writer, widths)
 
     digits = _digits(writer, chunks)
     writer.statements(nest.top.statements, nest.top)

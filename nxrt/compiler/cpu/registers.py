@@ -7,11 +7,15 @@ from dataclasses import dataclass
 
 from nxrt.compiler.nest import Block, Nest, is_short, own_cost
 from nxrt.compiler.scalars import Fold, Scalar
+from nxrt.shape.dim import typical
 from nxrt.target import Target
 
-_CHEAP, _COSTLY = 8, 48
-"""Instructions for one element. A cheap body waits on latency; a costly one only bloats."""
+_CHEAP, _COSTLY = 8, 32
+"""Instructions for one element. The cheaper a body, the more it waits on latency."""
+_HUGE = 160
+"""More copies of a body this long would take far longer to compile, and run no faster."""
 _MOST_TURNS = 8
+_LONG_COLUMN = 12
 
 
 @dataclass(frozen=True)
@@ -35,15 +39,30 @@ def _slides(nodes: list[Scalar]) -> bool:
     return any(isinstance(x, Fold) and x.slides for x in nodes)
 
 
+def _registers(nest: Nest, block: Block, inside: list[Scalar]) -> int:
+    instructions = _heaviest_body(nest, block)
+    if instructions > _HUGE:
+        return 1
+    if block not in nest.inner:
+        return 4 if instructions <= _COSTLY else 2
+    has_folds = any(isinstance(x, Fold) for x in inside)
+    if _slides(inside):
+        return 1 if block.blocked_block else 2
+    if block.blocked_block:
+        return 2 if has_folds else 1
+    if not has_folds or instructions > _COSTLY:
+        return 2
+    # A fold down long columns meets a new page in every row, so it takes several lines of each.
+    terms = max(typical(inner.trips) for inner in nest.blocks()) // max(typical(block.trips), 1)
+    return 8 if terms >= _LONG_COLUMN else 2
+
+
 def vector_width(nest: Nest, block: Block, target: Target) -> Width:
     """For one turn of any blocked loop around it."""
     inside, size = _inside(nest, block), block.loops[0].size
     widest = max((x.dtype.compute.itemsize for x in inside if block.binds(x)), default=4)
     lanes = target.vector_bytes // widest
-    folds = block not in nest.inner or any(isinstance(x, Fold) for x in inside)
-    registers = 4 if folds and _heaviest_body(nest, block) <= _CHEAP else 2
-    if block.blocked_block and block in nest.inner:
-        registers = 2 if folds and not _slides(inside) else 1
+    registers = _registers(nest, block, inside)
     if not isinstance(size, int):
         return Width(lanes, registers, 1)
     while lanes > max(size, 2):
@@ -59,12 +78,15 @@ def turns(nest: Nest, block: Block, target: Target) -> int:
     size = loop.size if isinstance(loop.size, int) else None
     if size is not None and is_short(loop):
         return size
+    instructions = _heaviest_body(nest, block)
+    if instructions > _HUGE:
+        return 2
     if _slides(inside):
         # Images tend to be a multiple of 7 wide.
         return 7 if size is None else math.ceil(size / math.ceil(size / _MOST_TURNS))
     vector = next((inner for inner in nest.inner if inner.vectorised), None)
     has_folds = any(isinstance(x, Fold) for x in inside)
-    is_heavy = _heaviest_body(nest, block) > (_CHEAP if has_folds else _COSTLY)
+    is_heavy = instructions > (_CHEAP if has_folds else _COSTLY)
     count = _MOST_TURNS // 2 if is_heavy or (has_folds and vector) else _MOST_TURNS
     while size is not None and count > size:
         count //= 2

@@ -303,7 +303,10 @@ class MapWriter(Text):
             return f"load_backwards({pointer}, {span})"
         if step in _SHUFFLED_STRIDES:
             return f"load_every({pointer}, {step}, {span})"
-        step_name = "index(0)" if step == 0 else step_name
+        if step == 0:
+            return f"splat(load({pointer}), {span})"
+        if dim.bounds(step) == (0, 1):
+            return f"load_or_repeat({pointer}, {step_name}, {span})"
         return f"load_strided({pointer}, {step_name}, {span})"
 
     def _store(self, position: Affine, value: str, block: Block) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from nxrt.compiler.arrange import arrange
+from nxrt.compiler.arrange import ROWS_IN_LANES, arrange
 from nxrt.compiler.fused import LoopStep, Step, Store
 from nxrt.compiler.indexing import Affine, Axis, combine, flatten, sizes
 from nxrt.compiler.nest import Nest, fold_loops, longest
@@ -28,15 +28,14 @@ _ENOUGH_ITEMS = 64
 _PART_ELEMENTS = 1 << 14
 _PART_TERMS = 256
 """With fewer terms behind each partial result, adding those up would take noticeable time."""
-_ROW_LANES = 64
-"""About how many neighbouring results make one item, where vectors run across them."""
+_WHOLE_VECTORS = 64
 
 
 def _part_count(nest: Nest, fold: Fold) -> Dim:
     """1 where a second stage is not worth its launch."""
     terms, results = (dim.product(sizes(axes)) for axes in (fold.over, fold.axes))
     is_column = any(block.vectorised for block in nest.inner)
-    items = dim.ceil_divide(results, _ROW_LANES) if is_column else results
+    items = dim.ceil_divide(results, ROWS_IN_LANES) if is_column else results
     if not (isinstance(items, int) or is_column or typical(terms) >= 2 * _PART_ELEMENTS):
         return 1
     wanted = dim.ceil_divide(_ENOUGH_ITEMS, dim.maximum(items, 1))
@@ -51,7 +50,7 @@ def _split(fold: Fold, term: Scalar, count: Dim, axes: list[Axis]) -> tuple[Stor
     """The store of a fold's partial results, and the fold of those."""
     loops = fold_loops(fold)
     loop = longest(loops)
-    unit = _ROW_LANES if loop is loops[-1] else 1
+    unit = _WHOLE_VECTORS if loop is loops[-1] else 1
     width = dim.maximum(dim.ceil_divide(loop.size, count * unit), 1) * unit
     written, read = (Axis(dim.ceil_divide(loop.size, width)) for _ in range(2))
     result = flatten([axis.index() for axis in axes], sizes(axes))
