@@ -140,4 +140,14 @@ def MaxUnpool(
     else:
         shape = counts_of(output_shape, "output_shape", x.rank)
     indices, size = p.with_shape(indices, x.shape, "I"), product(shape)
-    return p.reshape(scatter(p.full([size], 0, x.dtype), [indices], x), shape)
+    [y] = p.call(
+        "scatter:unpool",
+        [indices, x],
+        [(x.dtype, shape)],
+        [size, x.size],
+        items=1,
+        cycles=2 * x.size + size // 4,
+        options={"dtype": x.dtype},
+        errors=["an index is out of range"],
+    )
+    return y

@@ -52,3 +52,27 @@ def scatter(target: Target, dtype: DType, combine: str, single: bool) -> Callabl
         return 0
 
     return elements if single else whole_rows
+
+
+def unpool(target: Target, dtype: DType) -> Callable[..., int]:
+    """Zeros with `new` at `places`, on one thread, which keeps the zeros in its own cache."""
+    lanes = target.vector_bytes // dtype.itemsize
+
+    @lanewise
+    def clear(out: Pointer, length: Value) -> None:
+        zero, whole = length.constant(0, out.dtype), length & -lanes
+        with loop(0, whole, lanes) as i:
+            store(out + i, zero, Span(lanes))
+        with loop(whole, length) as i:
+            store(out + i, zero)
+
+    def kernel(start, stop, out, places, new, length, count) -> int:  # type: ignore[no-untyped-def]
+        clear(out, length)
+        for i in range(count):
+            place = load(places + i)
+            if not 0 <= place < length:
+                return 1
+            store(out + place, load(new + i))
+        return 0
+
+    return kernel
