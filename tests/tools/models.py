@@ -1,9 +1,12 @@
 """The models that the tests of the tools share."""
 
 import numpy as np
+import pytest
 from onnx import helper
 
-from tests.support import parse, random
+from tests.support import ORT_RELEASE, parse, random
+
+needs_bodies = pytest.mark.skipif(ORT_RELEASE < 25, reason="ORT before 1.25 keeps loop bodies")
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&$x$[/][bold]\x1b[31m\u202e\nimport os #\\"
 

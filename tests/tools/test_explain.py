@@ -78,6 +78,7 @@ def test_explaining_compiles_nothing(tmp_path):
     assert not list(tmp_path.glob("kernels/*"))
 
 
+@models.needs_bodies
 def test_a_loop_is_claimed_whole_or_by_its_body():
     whole = nxrt.explain(models.loop(), claim="all")
     assert [[node.op_type for node in x.nodes] for x in whole.partitions] == [["Loop"]]

@@ -66,6 +66,7 @@ def test_orts_nodes_take_their_place_among_ours():
 
 
 @pytest.mark.parametrize(("exclude", "ops"), [("", {"Loop"}), ("Loop", {"Neg", "Abs"})])
+@models.needs_bodies
 def test_loops_are_timed(exclude, ops):
     found = nxrt.profile(models.loop(), threads=1, runs=2, claim="all", exclude_ops=exclude)
     assert ops <= {op for step in found.steps if step.provider == "nxrt" for op in step.op_types}
