@@ -183,7 +183,7 @@ def _add_phases(patches: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases])
     taps = range(2 + 2 * rank, 2 + 3 * rank)
     space = (size for axis, run in pairs for size in (axis.groups, run.count))
     shape = (*patches.shape[:2], *space, *(run.taps for run in runs))
-    steps: list[dict[int, Dim]] = [
+    steps: list[Mapping[int, Dim]] = [
         *({0: 1}, {1: 1}),
         *({3 + 2 * d: 1, taps[d]: -axis.tap_step} for d, axis in enumerate(axes)),
         *({2 + 2 * d: 1, taps[d]: axis.input_step} for d, axis in enumerate(axes)),

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from nxrt import backend
-from tests.ops.index_cases import DRAWERS, Dice, on_ort_in_float32
+from tests.ops.image_cases import on_ort_in_float32
+from tests.ops.index_cases import DRAWERS, Dice
 from tests.support import assert_all_on_nxrt, assert_close, one_node, session_options
 
 SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
