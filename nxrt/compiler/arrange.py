@@ -24,6 +24,7 @@ from nxrt.shape.dim import typical
 _FEW_ITEMS, _LONG_ITEM = 8, 1 << 16
 ROWS_IN_LANES = 64
 """About how many neighbouring rows make one item, where vectors run across them."""
+_MANY_RUNS = 256
 _BRIEF_ROW = 64
 """A row this short spends more time waiting for its reductions than reading."""
 
@@ -123,7 +124,17 @@ def _is_lopsided(nest: Nest) -> bool:
     together = min((typical(x.length) for x in cut if x.vectorised), default=1)
     together = max(min(together, ROWS_IN_LANES), 1)
     length = typical(dim.product(block.length for block in along))
-    return bool(along) and rows < _FEW_ITEMS * together and length * together > _LONG_ITEM
+    return rows < _FEW_ITEMS * together and length * together > _LONG_ITEM
+
+
+def is_interleaved(fold: Fold) -> bool:
+    """Whether a long fold reads brief runs with other rows' in between, as a group norm does."""
+    access, (*outer, run) = dominant_access(fold.operands[0]), fold_loops(fold)
+    if access is None or fold.slides or not isinstance(run.size, int) or run.size >= _BRIEF_ROW:
+        return False
+    has_neighbours = any(access.position.step(axis) == run.size for axis in fold.axes)
+    is_long = typical(dim.product(loop.size for loop in outer)) >= _MANY_RUNS
+    return run.step(access.position) == 1 and has_neighbours and is_long
 
 
 def _scatters(nest: Nest) -> bool:
@@ -135,7 +146,8 @@ def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
     """Raises `MustStore` for a tensor that these loops would compute repeatedly, or slowly."""
     nest = arrange(value, destination, axes)
     folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
-    if folds and _is_lopsided(nest):
+    is_chain = len(nest.inner) > nest.divisible and all(fold is not value for fold in folds)
+    if folds and is_chain and (_is_lopsided(nest) or any(map(is_interleaved, folds))):
         raise MustStore(min(folds, key=lambda fold: len(fold.axes)).tensor)
     # Windows need the blocked loop for themselves, so a change of layout takes its own step.
     windows = [fold for fold in folds if fold.slides and fold is not value]

@@ -148,3 +148,12 @@ def test_a_product_written_as_a_sum():
     )
     sizes = [(1, 1, 1), (3, 5, 7), (13, 600, 50)]
     check(model, *({"a": random(n, k, 1), "b": random(k, m)} for n, k, m in sizes))
+
+
+@pytest.mark.parametrize("shape", [(2, 1031, 9, 4), (1, 515, 3, 10)])
+def test_groups_of_channels_that_come_last_are_read_in_order(shape):
+    sizes = ", ".join(map(str, shape))
+    text = f"g (float[{sizes}] x) => (float[{sizes}] y) {{ {RMS_NORM} }}"
+    with recorded_plans() as plans:
+        check(parse(text, axes=[1, 3], one=np.float32(1)), {"x": random(*shape)})
+    assert len(plans[0]) >= 3

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from nxrt.compiler.arrange import ROWS_IN_LANES, arrange
+from nxrt.compiler.arrange import ROWS_IN_LANES, arrange, is_interleaved
 from nxrt.compiler.fused import LoopStep, Step, Store
 from nxrt.compiler.indexing import Affine, Axis, combine, flatten, sizes
 from nxrt.compiler.nest import Nest, fold_loops, longest
@@ -28,12 +28,16 @@ _ENOUGH_ITEMS = 64
 _PART_ELEMENTS = 1 << 14
 _PART_TERMS = 256
 """With fewer terms behind each partial result, adding those up would take noticeable time."""
+_INTERLEAVED_TERMS = 1024
 _WHOLE_VECTORS = 64
 
 
 def _part_count(nest: Nest, fold: Fold) -> Dim:
     """1 where a second stage is not worth its launch."""
     terms, results = (dim.product(sizes(axes)) for axes in (fold.over, fold.axes))
+    if is_interleaved(fold):
+        # Neighbouring rows then go through each part together, while it is in the cache.
+        return dim.maximum(terms // _INTERLEAVED_TERMS, 1)
     is_column = any(block.vectorised for block in nest.inner)
     items = dim.ceil_divide(results, ROWS_IN_LANES) if is_column else results
     if not (isinstance(items, int) or is_column or typical(terms) >= 2 * _PART_ELEMENTS):
