@@ -85,6 +85,24 @@ def _token_range(
     return ends - counts, ends
 
 
+def _positions(
+    position_ids: Tensor | None, starts: Tensor, ends: Tensor, tokens: Dim, is_prompt: Dim
+) -> Tensor:
+    if position_ids is None:
+        # Padding stays at the last real position, which the tables must hold anyway.
+        return p.minimum(p.along(starts, 0, 2) + p.iota(tokens), p.along(ends, 0, 2) - 1)
+    given = p.with_shape(position_ids, (starts.size, tokens), "position_ids")
+    # A first prompt counts on from the first element alone, as the schema says.
+    counted = p.view(given, given.shape, [{}, {}]) + p.iota(tokens)
+    return p.where(p.full((), is_prompt, DType.int64) > 0, counted, given)
+
+
+def _used_bias(bias: Tensor, total: Dim) -> Tensor:
+    expect_rank(bias, "attention_bias", 4)
+    require(dim.at_most(total, bias.shape[3]), "attention_bias must cover {} keys", total)
+    return p.narrow(bias, 3, 0, total)
+
+
 @op(domain="com.microsoft")
 def GroupQueryAttention(
     query: Tensor,
@@ -139,55 +157,33 @@ def GroupQueryAttention(
     past_key, past_value = _cache(past_key, k, "past_key"), _cache(past_value, v, "past_value")
     p.with_shape(past_value, past_key.shape, "past_value")
     batch, _, tokens, _ = q.shape
-    total = size_of(
-        required(total_sequence_length, "total_sequence_length"), "total_sequence_length", 1
-    )
-    starts, ends = _token_range(
-        required(seqlens_k, "seqlens_k"), query_seqlens, batch, tokens, total
-    )
+    name = "total_sequence_length"
+    total = size_of(required(total_sequence_length, name), name, 1)
+    lengths = required(seqlens_k, "seqlens_k")
+    starts, ends = _token_range(lengths, query_seqlens, batch, tokens, total)
 
     if do_rotary:
         tables = required(cos, "cos_cache"), required(sin, "sin_cache"), bool(rotary_interleaved)
-        positions = p.minimum(p.along(starts, 0, 2) + p.iota(tokens), p.along(ends, 0, 2) - 1)
-        if position_ids is not None:
-            positions = _given_positions(position_ids, batch, tokens, total)
+        is_prompt = dim.equal(tokens, total) if query_seqlens is None else 0
+        positions = _positions(position_ids, starts, ends, tokens, is_prompt)
         q, k = (x if x.shape[2] == 0 else heads.rotate_at(x, positions, *tables) for x in (q, k))
-    kept = ends if k.shape[2] == 0 else starts
-    kept = p.check(
-        kept, kept <= past_key.shape[2], "past_key holds fewer tokens than seqlens_k says"
-    )
-    present = [
-        extend_cache(past, new, kept, ends, total) for past, new in ((past_key, k), (past_value, v))
-    ]
+    kept, held = ends if k.shape[2] == 0 else starts, past_key.shape[2]
+    kept = p.check(kept, kept <= held, "past_key holds fewer tokens than seqlens_k says")
+    keys = extend_cache(past_key, k, kept, ends, total)
+    values = extend_cache(past_value, v, kept, ends, total)
 
     before = local_window_size - 1 if local_window_size > 0 else None
-    unpadded = p.iota(total, 3, 4) < p.along(ends, 0, 4)
-    if attention_bias is not None:
-        expect_rank(attention_bias, "attention_bias", 4)
-        require(
-            dim.at_most(total, attention_bias.shape[3]), "attention_bias must cover {} keys", total
-        )
-        attention_bias = p.narrow(attention_bias, 3, 0, total)
+    in_view = heads.visible_keys(tokens, total, starts, before, 0 if causal else None)
     if head_sink is None and smooth_softmax == 1:
         head_sink = p.full((num_heads,), 0, q.dtype)
     result = heads.attend(
         q,
-        *(p.narrow(cache, 2, 0, total) for cache in present),
+        *(p.narrow(cache, 2, 0, total) for cache in (keys, values)),
         scale=scale or None,
         softcap=softcap,
-        bias=attention_bias,
-        mask=heads.all_of(
-            unpadded, heads.visible_keys(tokens, total, starts, before, 0 if causal else None)
-        ),
+        bias=None if attention_bias is None else _used_bias(attention_bias, total),
+        mask=heads.all_of(p.iota(total, 3, 4) < p.along(ends, 0, 4), in_view),
         sinks=head_sink,
         may_be_empty=before is not None,
     )
-    return heads.join_heads(result.output), present[0], present[1]
-
-
-def _given_positions(position_ids: Tensor, batch: Dim, tokens: Dim, total: Dim) -> Tensor:
-    """A first prompt counts on from the first element alone, as the schema says."""
-    given = p.with_shape(position_ids, (batch, tokens), "position_ids")
-    counted = p.narrow(p.narrow(given, 0, 0, dim.minimum(batch, 1)), 1, 0, dim.minimum(tokens, 1))
-    is_first = p.full((), dim.equal(tokens, total), DType.int64) > 0
-    return p.where(is_first, p.view(counted, given.shape, [{}, {}]) + p.iota(tokens), given)
+    return heads.join_heads(result.output), keys, values

@@ -194,9 +194,8 @@ def attend(
     q = p.reshape(p.cast(query, wide), (batch, heads, groups, queries, width))
     k, v = (p.unsqueeze(p.cast(x, wide), [2]) for x in (key, value))
 
-    scaled = p.matmul(q, p.move_axis(k, 3, 4)) * (
-        default_scale(width, wide) if scale is None else scale
-    )
+    factor = default_scale(width, wide) if scale is None else scale
+    scaled = p.matmul(q, p.move_axis(k, 3, 4)) * factor
     capped = p.apply("tanh", scaled * (1 / softcap)) * softcap if softcap > 0 else scaled
     masked = capped if bias is None else capped + p.cast(bias, wide)
     masked = masked if mask is None else p.where(mask, masked, -math.inf)

@@ -14,13 +14,7 @@ from nxrt.shape import dim
 from nxrt.shape.guards import assume, require
 
 _COLUMNS_PER_ITEM = 32
-_RULES = {
-    "linear": (False, False),
-    "gated": (True, False),
-    "delta": (False, True),
-    "gated_delta": (True, True),
-}
-"""Whether each takes a decay, and a beta."""
+_RULES = "linear", "gated", "delta", "gated_delta"
 
 
 def recur_linearly(
@@ -82,14 +76,10 @@ def LinearAttention(
     state_window: int = 0,
 ) -> tuple[Tensor, Tensor]:
     decline_given(state_window=state_window)
-    choice("update_rule", update_rule, *_RULES)
-    for name, given, wanted in zip(
-        ("decay", "beta"), (decay, beta), _RULES[update_rule], strict=True
-    ):
+    rule = choice("update_rule", update_rule, *_RULES)
+    for name, given, wanted in (("decay", decay, "gated" in rule), ("beta", beta, "delta" in rule)):
         if (given is not None) != wanted:
-            raise ShapeError(
-                f"update_rule {update_rule!r} {'needs' if wanted else 'takes no'} {name}"
-            )
+            raise ShapeError(f"update_rule {rule!r} {'needs' if wanted else 'takes no'} {name}")
 
     def by_head(x: Tensor, count: dim.Dim, name: str) -> Tensor:
         x = p.move_axis(heads.split_heads(p.cast(x, DType.float32), count, name), 1, 2)
@@ -99,19 +89,14 @@ def LinearAttention(
     batch, tokens, _, depth = q.shape
     heads.share(max(q_num_heads, kv_num_heads), min(q_num_heads, kv_num_heads), "the heads")
     expect_rank(key, "key", 3)
-    key_heads = (
-        kv_num_heads
-        if assume(dim.equal(key.shape[2], kv_num_heads * depth))
-        else key.shape[2] // depth
-    )
+    # ORT's own version of the op may have fewer heads of keys than of values.
+    is_shared = not assume(dim.equal(key.shape[2], kv_num_heads * depth))
+    key_heads = key.shape[2] // depth if is_shared else kv_num_heads
     heads.share(kv_num_heads, key_heads, "kv_num_heads")
     k = p.with_shape(by_head(key, key_heads, "key"), (batch, tokens, key_heads, depth), "key")
     shape = (batch, kv_num_heads, depth, v.shape[3])
-    past = (
-        p.full(shape, 0, query.dtype)
-        if past_state is None
-        else p.with_shape(past_state, shape, "past_state")
-    )
+    past = p.full(shape, 0, query.dtype) if past_state is None else past_state
+    past = p.with_shape(past, shape, "past_state")
     if decay is not None:
         decay = p.apply("exp", by_head(decay, kv_num_heads, "decay"))
         fits = dim.either(*(dim.equal(decay.shape[3], size) for size in (1, depth)))

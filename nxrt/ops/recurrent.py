@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.ops.arguments import choice
+from nxrt.ops.casts import widen
+from nxrt.ops.inputs import expect_rank
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
@@ -53,10 +56,6 @@ def _activations(
     return tuple(tuple(found[d * count : (d + 1) * count]) for d in range(directions))
 
 
-def _pad_axis(x: Tensor, axis: int, size: Dim) -> Tensor:
-    return p.pad(x, [(0, size - n if d == axis else 0) for d, n in enumerate(x.shape)])
-
-
 def _lengths(given: Tensor | None, batch: Dim, steps: Dim) -> Tensor:
     if given is None:
         return p.full((batch,), steps, DType.int64)
@@ -65,104 +64,128 @@ def _lengths(given: Tensor | None, batch: Dim, steps: Dim) -> Tensor:
     return p.check(lengths, valid, "a sequence length is negative or exceeds the input")
 
 
-def _recur(
-    cell: str,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None,
-    sequence_lens: Tensor | None,
-    initial: Sequence[Tensor | None],
-    peepholes: Tensor | None = None,
-    *,
-    activations: Sequence[str],
-    activation_alpha: Sequence[float],
-    activation_beta: Sequence[float],
-    clip: float | None,
-    direction: str,
-    hidden_size: int | None,
-    layout: int,
-    variant: bool = False,
+@dataclass(frozen=True)
+class _Layer:
+    """The sizes that a node's inputs must agree on."""
+
+    dtype: DType
+    directions: int
+    gates: int
+    hidden: Dim
+
+    @property
+    def panels(self) -> Dim:
+        return dim.ceil_divide(self.hidden, _PANEL)
+
+    def shaped(self, given: Tensor | None, name: str, *shape: Dim) -> Tensor:
+        if given is None:
+            return p.full(shape, 0, self.dtype)
+        return p.cast(p.with_shape(given, shape, name), self.dtype)
+
+    def by_gate(self, given: Tensor | None, name: str, count: int, *rest: Dim) -> Tensor:
+        flat = self.shaped(given, name, self.directions, count * self.hidden, *rest)
+        return p.reshape(flat, (self.directions, count, self.hidden, *rest))
+
+    def padded(self, x: Tensor) -> Tensor:
+        """With whole panels of hidden units along axis 2."""
+        extra = self.panels * _PANEL - self.hidden
+        return p.pad(x, [(0, extra if d == 2 else 0) for d in range(x.rank)])
+
+    def state(self, given: Tensor | None, name: str, batch: Dim, layout: int) -> Tensor:
+        outer = (batch, self.directions) if layout else (self.directions, batch)
+        state = self.shaped(given, name, *outer, self.hidden)
+        return self.padded(p.move_axis(state, 1, 0) if layout else state)
+
+    def projected(self, x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
+        """`[steps, batch, directions * gates * hidden]`."""
+        w = p.reshape(self.by_gate(w, "W", self.gates, x.shape[2]), (bias.size, x.shape[2]))
+        return p.matmul(x, p.transpose(w, (1, 0))) + p.reshape(bias, (bias.size,))
+
+    def packed(self, r: Tensor) -> Tensor:
+        """`[directions, panels, gates, hidden, _PANEL]`."""
+        r = self.padded(self.by_gate(r, "R", self.gates, self.hidden))
+        shape = self.directions, self.gates, self.panels, _PANEL, self.hidden
+        return p.transpose(p.reshape(r, shape), (0, 2, 1, 4, 3))
+
+
+def _run_steps(
+    layer: _Layer, states: Sequence[Tensor], operands: Sequence[Tensor], reverse: int, **cell: Any
 ) -> list[Tensor]:
+    """Y and the two padded states. `operands` are the kernel's inputs, the projections first."""
+    (steps, batch, _), state = operands[0].shape, (layer.dtype, states[0].shape)
+    products = dim.clamp(batch, 4, _BLOCK_ROWS) * layer.gates * _PANEL * layer.hidden
+    task_panels = dim.clamp(_TASK_PRODUCTS // products, 1, layer.panels)
+    parts = dim.ceil_divide(batch, _BLOCK_ROWS) * dim.ceil_divide(layer.panels, task_panels)
+    counters, spares = (DType.int64, (2,)), (layer.dtype, (3, *states[0].shape))
+    _, hidden, memory, _, y = p.call(
+        "recurrent:recur",
+        [p.full((2,), 0, DType.int64), states[0], states[-1], *operands],
+        [
+            counters,
+            state,
+            state,
+            spares,
+            (layer.dtype, (steps, layer.directions, batch, layer.hidden)),
+        ],
+        [steps, layer.directions, batch, layer.hidden, task_panels, reverse],
+        items=layer.directions * parts,
+        # Threads meet after every step, so the work of one step decides whether they pay.
+        cycles=task_panels * products // 12,
+        options={"dtype": layer.dtype, "panel": _PANEL, "block_rows": _BLOCK_ROWS, **cell},
+        updates=3,
+    )
+    return [y, hidden, memory]
+
+
+def _recur(
+    cell: str, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, sequence_lens: Tensor | None,
+    initial: Sequence[Tensor | None], peepholes: Tensor | None = None,
+    *,
+    activations: Sequence[str], activation_alpha: Sequence[float], activation_beta: Sequence[float],
+    clip: float | None, direction: str, hidden_size: int | None, layout: int, variant: bool = False,
+) -> list[Tensor]:  # fmt: skip
     """Y, then the final states. `variant` is `input_forget` or `linear_before_reset`."""
-    choice("direction", direction, *_REVERSED)
-    if x.rank != 3 or r.rank != 3:
-        raise ShapeError(f"X and R must have rank 3, not {x.rank} and {r.rank}")
-    dtype, wide, gates = x.dtype, x.dtype.compute, _GATES[cell]
-    x = p.cast(p.move_axis(x, 1, 0) if layout else x, wide)
-    (steps, batch, features), directions = x.shape, len(_REVERSED[direction])
+    reverses, gates = _REVERSED[choice("direction", direction, *_REVERSED)], _GATES[cell]
+    expect_rank(x, "X", 3)
+    expect_rank(r, "R", 3)
     hidden = r.shape[2] if hidden_size is None else hidden_size
     require(dim.less(0, hidden), "its hidden size must be positive")
-    panels = dim.ceil_divide(hidden, _PANEL)
-    padded = panels * _PANEL
+    layer = _Layer(x.dtype.compute, len(reverses), gates, hidden)
+    inputs = widen(p.move_axis(x, 1, 0) if layout else x)
+    steps, batch, _ = inputs.shape
 
-    def shaped(given: Tensor | None, name: str, *shape: Dim) -> Tensor:
-        if given is None:
-            return p.full(shape, 0, wide)
-        return p.cast(p.with_shape(given, shape, name), wide)
-
-    def by_gate(given: Tensor | None, name: str, count: int, *rest: Dim) -> Tensor:
-        flat = shaped(given, name, directions, count * hidden, *rest)
-        return p.reshape(flat, (directions, count, hidden, *rest))
-
-    def state(given: Tensor | None, name: str) -> Tensor:
-        if layout:
-            return p.move_axis(shaped(given, name, batch, directions, hidden), 1, 0)
-        return shaped(given, name, directions, batch, hidden)
-
-    biases = by_gate(bias, "B", 2 * gates)
+    biases = layer.by_gate(bias, "B", 2 * gates)
     input_bias, hidden_bias = (p.narrow(biases, 1, start, gates) for start in (0, gates))
+    extras = layer.by_gate(peepholes, "P", 3)
     if cell == "gru" and variant:
         # The reset gate multiplies the last of the recurrent biases, so the kernel must add it.
         extras = p.narrow(hidden_bias, 1, 2, 1)
         hidden_bias = p.where(p.iota(gates, 1, 3) < 2, hidden_bias, 0)
-    else:
-        extras = by_gate(peepholes, "P", 3)
-    width = directions * gates * hidden
-    w = p.reshape(by_gate(w, "W", gates, features), (width, features))
-    projected = p.matmul(x, p.transpose(w, (1, 0))) + p.reshape(input_bias + hidden_bias, (width,))
-    r = _pad_axis(by_gate(r, "R", gates, hidden), 2, padded)
-    r = p.transpose(p.reshape(r, (directions, gates, panels, _PANEL, hidden)), (0, 2, 1, 4, 3))
-    states = [
-        _pad_axis(state(s, f"initial_{n}"), 2, padded) for s, n in zip(initial, "hc", strict=False)
-    ]
     lengths = _lengths(sequence_lens, batch, steps)
-
-    block_products = dim.clamp(batch, 4, _BLOCK_ROWS) * gates * _PANEL * hidden
-    task_panels = dim.clamp(_TASK_PRODUCTS // block_products, 1, panels)
-    functions = _activations(cell, directions, activations, activation_alpha, activation_beta)
-    shape = (directions, batch, padded)
-    results = p.call(
-        "recurrent:recur",
+    functions = _activations(cell, layer.directions, activations, activation_alpha, activation_beta)
+    y, *states = _run_steps(
+        layer,
         [
-            *(p.full((2,), 0, DType.int64), states[0], states[-1]),
-            *(projected, r, _pad_axis(extras, 2, padded), lengths),
+            layer.state(s, f"initial_{n}", batch, layout)
+            for s, n in zip(initial, "hc", strict=False)
         ],
         [
-            *((DType.int64, (2,)), (wide, shape), (wide, shape), (wide, (3, *shape))),
-            (wide, (steps, directions, batch, hidden)),
+            layer.projected(inputs, w, input_bias + hidden_bias),
+            layer.packed(r),
+            layer.padded(extras),
+            lengths,
         ],
-        [steps, directions, batch, hidden, task_panels, _REVERSED[direction][0]],
-        items=directions
-        * dim.ceil_divide(batch, _BLOCK_ROWS)
-        * dim.ceil_divide(panels, task_panels),
-        cycles=task_panels * block_products // 12,
-        options={
-            "dtype": wide,
-            "cell": cell,
-            "activations": functions if len(set(functions)) > 1 else functions[:1],
-            "clip": clip,
-            "variant": variant,
-            "has_peepholes": peepholes is not None,
-            "panel": _PANEL,
-            "block_rows": _BLOCK_ROWS,
-        },
-        updates=3,
+        reverses[0],
+        cell=cell,
+        activations=functions if len(set(functions)) > 1 else functions[:1],
+        clip=clip,
+        variant=variant,
+        has_peepholes=peepholes is not None,
     )
     # As in ORT, an empty sequence ends in a state of zeros.
     ran = p.along(lengths > 0, 1, 3)
-    finals = [p.where(ran, p.narrow(s, 2, 0, hidden), 0) for s in results[1 : 1 + len(initial)]]
-    return [p.cast(p.move_axis(y, -2, 0) if layout else y, dtype) for y in (results[4], *finals)]
+    finals = [p.where(ran, p.narrow(s, 2, 0, hidden), 0) for s in states[: len(initial)]]
+    return [p.cast(p.move_axis(t, -2, 0) if layout else t, x.dtype) for t in (y, *finals)]
 
 
 @op(since=7)

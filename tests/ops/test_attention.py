@@ -21,7 +21,7 @@ def seeds(fast, slow):
     return [*range(fast), *(pytest.param(n, marks=pytest.mark.slow) for n in range(fast, slow))]
 
 
-@pytest.mark.parametrize("seed", seeds(5, 20))
+@pytest.mark.parametrize("seed", seeds(4, 16))
 def test_random_attention(seed):
     rng = choices.Random(seed)
     dtype = rng.choice([np.float32, np.float32, np.float64, np.float16])

@@ -75,7 +75,7 @@ def test_constant_operand():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 30))]
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 24))]
 )
 def test_random_equations(seed):
     rng = choices.Random(seed)

@@ -64,6 +64,12 @@ def test_prompts_and_steps_share_one_variant(options):
     assert ("attention" in kernel_names(waves)) != has_sink
 
 
+def test_a_window_hides_whole_blocks_of_keys():
+    sizes = [(330, [330], 0), (1, [390, 258], 389), (40, [399], 359)]
+    cases = [step(*size, packed=True, do_rotary=1, local_window_size=5) for size in sizes]
+    check(cases[0][0], *(feeds for _, feeds in cases))
+
+
 def test_a_right_padded_prompt():
     model, feeds = step(9, [9, 4], 0, do_rotary=1, local_window_size=3)
     got, wanted = nxrt_session(model).run(None, feeds), on_ort(model, feeds)
