@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from nxrt.compiler.nest import Block, Nest, is_short, own_cost
 from nxrt.compiler.scalars import Fold, Scalar
+from nxrt.dtypes import DType
 from nxrt.shape.dim import typical
 from nxrt.target import Target
 
@@ -63,6 +64,9 @@ def vector_width(nest: Nest, block: Block, target: Target) -> Width:
     widest = max((x.dtype.compute.itemsize for x in inside if block.binds(x)), default=4)
     lanes = target.vector_bytes // widest
     registers = _registers(nest, block, inside)
+    if any(x.dtype is DType.bool_ for x in inside):
+        # LLVM carries a wider mask across a branch bit by bit.
+        registers = max(min(registers, target.vector_bytes // lanes), 1)
     if not isinstance(size, int):
         return Width(lanes, registers, 1)
     while lanes > max(size, 2):
