@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from nxrt.compiler.cpu.blocking import even_share
 from nxrt.compiler.cpu.loops import origins, tile_function
 from nxrt.compiler.cpu.operands import Finishing, address_of, finishing, walk_table
 from nxrt.compiler.fused import AttentionStep
 from nxrt.compiler.indexing import Axis, Loop, merge_axes, sizes
 from nxrt.compiler.nest import positions
-from nxrt.compiler.scalars import Load
+from nxrt.compiler.scalars import Apply, Load, Tile, reachable
 from nxrt.compiler.steps import Argument, Closure, Launch, bind
+from nxrt.primitives import known_scalar
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.target import MAX_HEAD_SIZE, Target
@@ -30,6 +33,16 @@ def _adjustment(step: AttentionStep, rows: Axis, columns: Axis, target: Target) 
     batch = merge_axes(step.batch, positions(step.logits))
     loops = [Loop((rows,))], Loop((columns,))
     return tile_function(step.logits, step.product.dtype, batch, *loops, target)[0]
+
+
+def _has_mask(step: AttentionStep) -> bool:
+    """Whether the logits end in `where(mask, ..., -inf)`, with a mask that reads no score."""
+    logits = step.logits
+    if not isinstance(logits, Apply) or logits.op != "where":
+        return False
+    mask, _, hidden = logits.operands
+    is_fixed = not any(isinstance(x, Tile) for x in reachable([mask]))
+    return is_fixed and known_scalar(hidden.tensor) == -math.inf
 
 
 def _in_panels(step: AttentionStep, finish: Finishing, target: Target) -> tuple[Closure, Dim, Dim]:
@@ -54,6 +67,7 @@ def _in_panels(step: AttentionStep, finish: Finishing, target: Target) -> tuple[
         dtype=dtype,
         zero_nan=step.product.zero_nan,
         vectors=vectors,
+        has_mask=_has_mask(step),
     )
     cycles = (keys + 8) * (depth + channels + 24) * block_queries // (2 * target.lanes(dtype))
     items = batch * dim.ceil_divide(queries, block_queries)
@@ -70,7 +84,13 @@ def _by_query(step: AttentionStep, finish: Finishing, target: Target) -> tuple[C
         *_matrices(step, step.value, step.keys),
         *(queries, keys, depth, channels),
     )
-    closure = bind("cpu.decoding:decoding", arguments, dtype=dtype, zero_nan=step.product.zero_nan)
+    closure = bind(
+        "cpu.decoding:decoding",
+        arguments,
+        dtype=dtype,
+        zero_nan=step.product.zero_nan,
+        has_mask=_has_mask(step),
+    )
     cycles = (keys + 8) * (8 + 2 * (depth + channels) // target.lanes(dtype))
     return closure, dim.product(sizes(step.batch)) * queries, cycles
 

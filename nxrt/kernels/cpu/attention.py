@@ -14,7 +14,7 @@ import numpy as np
 
 from nxrt.dtypes import DType
 from nxrt.kernels.arithmetic import larger, quotient_and_remainder
-from nxrt.kernels.cpu.softmax import inverse_of, normalized, shift_for
+from nxrt.kernels.cpu.softmax import inverse_of, mask_probe, normalized, shift_for
 from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.lanewise import lanewise
@@ -81,12 +81,15 @@ def _copy(out: Pointer, x: Pointer, stride: Value, step: Value, rows: Value, len
         store(out + row * length + i, load(x + row * stride + i * step))
 
 
-def attention(target: Target, dtype: DType, zero_nan: bool, vectors: int) -> Callable[..., int]:
+def attention(
+    target: Target, dtype: DType, zero_nan: bool, vectors: int, has_mask: bool
+) -> Callable[..., int]:
     target = target.with_tile(vectors)
     width, tile_rows = target.tile_columns(dtype), target.tile_rows
     head_room, score_room = 2 * MAX_HEAD_SIZE * width, _MAX_KEYS * width
     multiply, transpose = panel_product(target, prefetching=False), transposer(target, dtype)
     fill, weigh, normalize = _stages(dtype, width, zero_nan)
+    is_hidden = mask_probe(width)
 
     def kernel(
         start: int, stop: int, adjust: Any, finish: Any,
@@ -134,11 +137,18 @@ def attention(target: Target, dtype: DType, zero_nan: bool, vectors: int) -> Cal
                 block_of_keys = copied if turns_keys else block_of_keys
                 for lane in range(0, count, width):
                     panel, state = panels + lane * depth, states + lane * (channels + 2)
+                    left, right = first + lane, first + min(lane + width, count)
+                    # The first key alone settles it for most blocks that are in view.
+                    if (
+                        has_mask
+                        and is_hidden(adjust, scores, width, batch, top, top + 1, left, right)
+                        and is_hidden(adjust, scores, width, batch, top, top + height, left, right)
+                    ):
+                        continue
                     multiply(
                         scores, width, False, block_of_keys, key_offsets, height, 1,
                         one_run, 1, depth, panel, panel,
                     )  # fmt: skip
-                    left, right = first + lane, first + min(lane + width, count)
                     call_closure(adjust, scores, width, batch, top, top + height, left, right)
                     if weigh(scores, height, state, channels):
                         multiply(

@@ -14,7 +14,7 @@ from nxrt.kernels.arithmetic import (
     multiply_add,
     quotient_and_remainder,
 )
-from nxrt.kernels.cpu.softmax import inverse_of, normalized, shift_for
+from nxrt.kernels.cpu.softmax import inverse_of, mask_probe, normalized, shift_for
 from nxrt.kernels.cpu.tile import offset_at
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.math import exp_nonpositive
@@ -110,10 +110,10 @@ def _stages(dtype: DType, lanes: int, zero_nan: bool) -> tuple[Callable[..., Any
     return score, weigh, mix, clear, normalize
 
 
-def decoding(target: Target, dtype: DType, zero_nan: bool) -> Callable[..., int]:
+def decoding(target: Target, dtype: DType, zero_nan: bool, has_mask: bool) -> Callable[..., int]:
     """Each key and each value is contiguous. `adjust` maps a row of scores for one query."""
     score, weigh, mix, clear, normalize = _stages(dtype, target.lanes(dtype), zero_nan)
-    number = dtype.storage.type
+    number, is_hidden = dtype.storage.type, mask_probe(target.lanes(dtype))
 
     def kernel(
         start: int, stop: int, adjust: Any, finish: Any,
@@ -131,6 +131,8 @@ def decoding(target: Target, dtype: DType, zero_nan: bool) -> Callable[..., int]
             clear(sums, channels)
             for top in range(0, keys, _BLOCK_KEYS):
                 count = min(_BLOCK_KEYS, keys - top)
+                if has_mask and is_hidden(adjust, scores, 0, batch, row, row + 1, top, top + count):
+                    continue
                 score(scores, query, k_matrix + top * k_stride, k_stride, count, depth)
                 call_closure(adjust, scores, 0, batch, row, row + 1, top, top + count)
                 peak, decay, added = weigh(scores, count, peak)

@@ -8,10 +8,11 @@ from typing import Any
 from nxrt.dtypes import DType
 from nxrt.kernels.arithmetic import quotient_and_remainder
 from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
+from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import call_closure, full_span, load, load_strided, scratch, span_of, store
+from nxrt.kernels.memory import call_closure, load, load_strided, scratch, store
 from nxrt.kernels.native import pointer_to
-from nxrt.kernels.values import Pointer, Value, where
+from nxrt.kernels.values import Pointer, Span, Value, branch, loop, where
 from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
 
 
@@ -22,6 +23,23 @@ def _stream_at(
     """Where a row of results goes, in bytes, and about how far on the next one is."""
     place = matrix.reinterpreted(DType.uint8) + offset_at(table, batch * rows + row)
     return place, where(load(table) > 0, load(table + 2), 0)
+
+
+def _panel_copier(target: Target, dtype: DType, width: int) -> Callable[..., None]:
+    transpose = transposer(target, dtype)
+
+    @lanewise
+    def copy(
+        panel: Pointer, b: Pointer, row_stride: Value, step: Value, rows: Value, count: Value
+    ) -> None:
+        with branch((row_stride == 1) & (count == width)) as (is_transposed, otherwise):
+            with is_transposed:
+                transpose(panel, count.constant(width), b, step, count.constant(width), rows)
+            with otherwise, loop(0, rows) as row:
+                values = load_strided(b + row * row_stride, step, Span(width, count))
+                store(panel + row * width, values, Span(width))
+
+    return copy
 
 
 def matmul(
@@ -37,6 +55,7 @@ def matmul(
     block_room = MAX_BLOCK_BYTES // size
     panel_room = 1 if packed else COPIED_PANEL_BYTES // size
     multiply = panel_product(target, packed, operands)
+    copy = _panel_copier(target, operands[1], width)
 
     def kernel(
         start: int, stop: int, finish: Any,
@@ -84,13 +103,11 @@ def matmul(
                         else:
                             next_panel = next_block
                         if not packed:
-                            panel, span = copied, span_of(width, columns - column)
+                            panel, count = copied, min(width, columns - column)
                             corner = b_matrix + (passed * b_row_stride + column * b_column_stride)
-                            for line in range(runs * length):
-                                values = load_strided(
-                                    corner + line * b_row_stride, b_column_stride, span
-                                )
-                                store(copied + line * width, values, full_span(width))
+                            copy(
+                                copied, corner, b_row_stride, b_column_stride, runs * length, count
+                            )
                         multiply(
                             sums + (column - left), block_columns, passed > 0,
                             a_matrix + k, row_offsets, height, 1, segments + segment, runs, length,
