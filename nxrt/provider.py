@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from nxrt import target
-from nxrt.abi import backend
+from nxrt.abi import backend, context
 from nxrt.abi.backend import Compiled
 from nxrt.compiler.arena import Arena
 from nxrt.errors import NxrtError
@@ -100,12 +100,16 @@ class Provider:
         from nxrt.compiler.partition import find_claims
 
         graph = self._bodies.restore(graph)
-        claims = find_claims(graph, self._options.claim == "all", self.refusal)
+        while True:
+            claims = find_claims(graph, self._options.claim == "all", self.refusal)
+            claimed = {node for nodes in claims.partitions for node in nodes}
+            if not (self._exports and context.mark_unsaveable(graph, claimed)):
+                break
         self._declined = self._declines.update(graph, claims)
         for each in claims.declined:
             if not each.node.assigned_to:
                 self._log(f"nxrt declined {each.node.label}: {each.reason}")
-        for node in (node for nodes in claims.partitions for node in nodes):
+        for node in (node for node in graph.nodes if node in claimed):
             self._types.update({(node.label, name): claims.types[name] for name in node.reads})
         positions = {node: position for position, node in enumerate(graph.nodes)}
         return [[positions[node] for node in nodes] for nodes in claims.partitions]

@@ -19,9 +19,10 @@ from nxrt.abi.generated import OrtCompiledModelCompatibility, OrtOpAttrType
 from nxrt.abi.getters import Getters
 from nxrt.abi.interrupts import lazy_calls
 from nxrt.dtypes import Array, DType
-from nxrt.graph import Initializer
+from nxrt.graph import Graph, Initializer, Node
 
 _ALIGNMENT = 64
+_SAVES_OUTER_TYPES = 31
 _MAX_INFO_BYTES = 1 << 16
 _VERDICTS = {
     name.rpartition("_EP_")[2].removeprefix("SUPPORTED_").lower(): member.value
@@ -73,6 +74,24 @@ def model_compatibility(graph: int, provider: str) -> str:
     finally:
         ort.AllocatorFree(allocator, value)
         ort.ReleaseModelMetadata(metadata)
+
+
+def mark_unsaveable(graph: Graph, claimed: set[Node]) -> bool:
+    """Gives an obstacle to each node that would make a compiled model unloadable, if there is any.
+
+    An older ORT saves no type for a value that only bodies read, and cannot infer an EPContext's.
+    """
+    if int(ort.GetVersionString().split(b".")[1]) >= _SAVES_OUTER_TYPES:
+        return False
+    left = [node for node in graph.nodes if node not in claimed]
+    untyped = {name for node in left for name in node.implicit_inputs}
+    untyped.difference_update(graph.outputs, *(node.inputs for node in left))
+    culprits = [node for node in claimed if not untyped.isdisjoint(node.outputs)]
+    for node in culprits:
+        node.obstacle = (
+            f"compiling a result that only a body reads needs ORT 1.{_SAVES_OUTER_TYPES}"
+        )
+    return bool(culprits)
 
 
 def create_node(node: ContextNode, fused_node: int, source: str) -> int:

@@ -50,7 +50,7 @@ def _array(archive: Archive, described: tuple[Span, str, list[int]]) -> Array:
 
 def _derive(entry: dict[str, Any], constants: Sequence[Initializer], planner: Planner) -> Array:
     tensors: list[Any] = []
-    special = {"tensor": tensors.__getitem__, "constant": constants.__getitem__}
+    special: dict[str, Any] = {"tensor": tensors.__getitem__, "constant": constants.__getitem__}
     for tensor in entry["recipe"]:
         tensors.append(objects.decode(tensor, special))
     return planner.weights.packed(tensors[-1], *objects.decode(entry["key"], {}))

@@ -1,4 +1,7 @@
-"""The source of format_1.onnx, which the first release wrote. Never write that file again."""
+"""The source of format_1.onnx, which the first release wrote. Never write that file again.
+
+Its IR version and opset list were lowered afterwards, so that the oldest ORT opens it too.
+"""
 
 from pathlib import Path
 

@@ -211,6 +211,7 @@ BRANCHES = parse(
 )
 
 
+@pytest.mark.skipif(support.ORT_RELEASE < 27, reason="this ORT hands over no outer values")
 @pytest.mark.parametrize("stored_code", ["use", "ignore"])
 def test_control_flow_is_stored_with_its_bodies(tmp_path, stored_code):
     compiled = models.embedded(BRANCHES, tmp_path, strict=True)
@@ -224,7 +225,8 @@ def test_control_flow_is_stored_with_its_bodies(tmp_path, stored_code):
 def test_the_body_of_a_node_that_ort_runs_is_left_whole(tmp_path):
     model = parse(
         """g (bool c, float[N] x) => (float[N] y) {
-            n = Neg(x)
+            m = Add(x, x)
+            n = Neg(m)
             y = If(c) <
                 then_branch = t () => (float[N] a) { a = Add(n, x) },
                 else_branch = e () => (float[N] b) { b = Mul(n, x) }

@@ -47,7 +47,7 @@ def test_every_field_of_a_graph_is_stored_or_known_to_be_needless():
         Graph: {"nodes", "inputs", "outputs", "types", "constants", "name", "is_subgraph"},
         Node: {
             "name", "op_type", "domain", "version", "inputs", "outputs", "attributes",
-            "implicit_inputs", "assigned_to",
+            "implicit_inputs", "assigned_to", "obstacle",
         },
         ValueType: {"dtype", "shape", "description"},
     }  # fmt: skip
