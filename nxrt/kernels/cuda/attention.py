@@ -12,6 +12,7 @@ from numba import cuda
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda.matmul import corner
 from nxrt.kernels.cuda.operations import exchange, find
+from nxrt.kernels.cuda.tracing import shared_array
 
 divide, exp, larger, multiply_add = map(find, ("divide", "exp", "larger", "multiply_add"))
 
@@ -33,10 +34,10 @@ def attention(
         batch, top, _ = corner(queries, 1, warps, 1)
         warp, lane = cuda.threadIdx.x // lanes, cuda.threadIdx.x % lanes
         row = min(top + warp, queries - 1)
-        tile = cuda.shared.array(tile_shape, kind)
-        own = cuda.shared.array(own_shape, kind)
-        sums = cuda.shared.array(sums_shape, kind)
-        slots = cuda.shared.array(threads, np.uint64)
+        tile = shared_array(tile_shape, kind)
+        own = shared_array(own_shape, kind)
+        sums = shared_array(sums_shape, kind)
+        slots = shared_array(threads, np.uint64)
         for start in range(0, width, lanes):
             sums[warp, start + lane] = kind(0)
         peak, total = kind(-math.inf), kind(0)

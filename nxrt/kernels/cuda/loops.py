@@ -9,6 +9,7 @@ import numpy as np
 from numba import cuda
 
 from nxrt.dtypes import DType
+from nxrt.kernels.cuda.tracing import shared_array
 
 
 def elements(generated: Any, *, threads: int, each: int, dtype: DType) -> Callable[..., None]:
@@ -40,7 +41,7 @@ def rows(generated: Any, *, threads: int, lanes: int) -> Callable[..., None]:
 
     def kernel(arguments: Any) -> None:
         count, thread = arguments[0], cuda.threadIdx.x
-        slots = cuda.shared.array(threads, np.uint64)
+        slots = shared_array(threads, np.uint64)
         row = cuda.blockIdx.x * (threads // lanes) + thread // lanes
         run_row(arguments, min(row, count - 1), thread % lanes, row < count, slots)
 

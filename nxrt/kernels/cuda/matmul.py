@@ -14,7 +14,7 @@ from numba import cuda
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda.operations import find
-from nxrt.kernels.cuda.tracing import inlined
+from nxrt.kernels.cuda.tracing import inlined, shared_array
 
 add, multiply_add = find("add"), find("multiply_add")
 
@@ -51,8 +51,8 @@ def tiled(
         left_k, left_row = (fast, slow) if left_along_depth else (slow, fast)
         right_k, right_column = (fast, slow) if right_along_depth else (slow, fast)
         row, column = (fast, slow) if result_along_rows else (slow, fast)
-        left_slab = cuda.shared.array(slab_shape, kind)
-        right_slab = cuda.shared.array(slab_shape, kind)
+        left_slab = shared_array(slab_shape, kind)
+        right_slab = shared_array(slab_shape, kind)
         next_left, next_right = cuda.local.array(each, kind), cuda.local.array(each, kind)
         sums = cuda.local.array((each, each), kind)
         for i in range(each):
@@ -110,7 +110,7 @@ def few_rows(
         thread = cuda.threadIdx.x
         part = thread % parts if right_along_depth else thread // width
         column = thread // parts if right_along_depth else thread % width
-        partial = cuda.shared.array(partial_shape, kind)
+        partial = shared_array(partial_shape, kind)
         sums = cuda.local.array(each, kind)
         for i in range(each):
             sums[i] = kind(0)

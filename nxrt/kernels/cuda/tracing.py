@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,23 @@ Kind = tuple[DType, bool]
 def inlined(function: Callable[..., Any]) -> Any:
     """A device function. Unless it is inlined, compiling one asks the driver for a current GPU."""
     return cuda.jit(function, device=True, inline="always")
+
+
+_simulated_arrays: dict[tuple[Any, ...], Any] = {}
+
+
+def _simulated_shared_array(shape: Any, kind: Any) -> Any:
+    """The simulator's own has a race, in which two threads of a block each get a private array."""
+    key = sys._getframe(1).f_code, sys._getframe(1).f_lineno, shape, kind
+    return _simulated_arrays.setdefault(key, np.empty(shape, kind))
+
+
+@inlined
+def _shared_array(shape: Any, kind: Any) -> Any:
+    return cuda.shared.array(shape, kind)
+
+
+shared_array = _simulated_shared_array if IS_SIMULATED else _shared_array
 
 
 @functools.cache

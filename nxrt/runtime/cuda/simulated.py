@@ -76,7 +76,7 @@ class _Pointer:
         elements, offset = self._block
         position = offset // self._kind.itemsize + int(index)
         if not 0 <= position < elements.size:
-            raise NxrtError(f"a kernel touched element {position} of a block of {elements.size}")
+            raise IndexError(f"a kernel touched element {position} of a block of {elements.size}")
         return elements[position : position + 1]
 
     def __getitem__(self, index: int) -> Any:

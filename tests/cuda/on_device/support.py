@@ -3,6 +3,7 @@
 import os
 
 import onnxruntime as ort
+import pytest
 
 import nxrt
 from nxrt.abi.gpu.backend import NVIDIA
@@ -10,6 +11,9 @@ from nxrt.runtime import cuda
 from tests.support import assert_close, assignment, on_ort, session_options
 
 IS_SIMULATED = os.environ["NXRT_TEST_GPU"] == "simulator"
+SLOW = [] if IS_SIMULATED else [pytest.mark.slow]
+thorough = SLOW[0] if SLOW else lambda test: test
+"""Leaves a test to the slow run, except on the simulator, which compiles nothing."""
 
 
 def sized(simulated, real):

@@ -1,4 +1,4 @@
-"""Those marked `thorough` are left to the slow tests where kernels must really be compiled."""
+"""Each kernel, against ORT or ONNX's reference."""
 
 import ml_dtypes
 import numpy as np
@@ -6,11 +6,8 @@ import pytest
 from onnx import TensorProto
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from tests.cuda.on_device.support import IS_SIMULATED, check, cuda_session, planned, sized
+from tests.cuda.on_device.support import SLOW, check, cuda_session, planned, sized, thorough
 from tests.support import Fixed, assert_close, on_ort, on_reference, one_node, parse, random
-
-SLOW = [] if IS_SIMULATED else [pytest.mark.slow]
-thorough = SLOW[0] if SLOW else lambda test: test
 
 
 def test_a_chain_of_maps_is_one_kernel_for_every_size():
