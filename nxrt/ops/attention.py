@@ -8,7 +8,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.ops import heads
-from nxrt.ops.inputs import expect_rank, require_both
+from nxrt.ops.arguments import expect_rank, require_both
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim

@@ -10,11 +10,11 @@ from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.graph import Node
 from nxrt.ops import activations
+from nxrt.ops.arguments import expect_rank, required
 from nxrt.ops.casts import named_type, widen
 from nxrt.ops.convolution import Conv
 from nxrt.ops.elementwise import clip
 from nxrt.ops.heads import table_rows
-from nxrt.ops.inputs import expect_rank, required
 from nxrt.ops.linear import Gemm
 from nxrt.ops.normalization import GroupNormalization, LayerNormalization
 from nxrt.ops.reductions import mean

@@ -6,7 +6,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.ops import heads
-from nxrt.ops.inputs import decline_given, expect_rank, require_both, required, size_of
+from nxrt.ops.arguments import decline_given, expect_rank, require_both, required, size_of
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
-from nxrt.ops.inputs import expect_rank
+from nxrt.ops.arguments import expect_rank
 from nxrt.ops.normalization import softmax
 from nxrt.primitives import Tensor
 from nxrt.primitives.views import buffered

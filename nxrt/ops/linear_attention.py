@@ -6,8 +6,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.ops import heads
-from nxrt.ops.arguments import choice
-from nxrt.ops.inputs import decline_given, expect_rank
+from nxrt.ops.arguments import choice, decline_given, expect_rank
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim

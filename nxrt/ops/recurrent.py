@@ -9,9 +9,8 @@ from typing import Any
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
-from nxrt.ops.arguments import choice
+from nxrt.ops.arguments import choice, expect_rank
 from nxrt.ops.casts import widen
-from nxrt.ops.inputs import expect_rank
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim

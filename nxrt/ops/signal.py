@@ -9,9 +9,8 @@ import numpy as np
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
-from nxrt.ops.arguments import scalar
+from nxrt.ops.arguments import scalar, size_of
 from nxrt.ops.casts import named_type
-from nxrt.ops.inputs import size_of
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.views import buffered
