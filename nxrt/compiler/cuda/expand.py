@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from nxrt import primitives as p
+from nxrt.compiler.cuda.calls import STAND_INS
 from nxrt.compiler.rewrite import rewrite
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
@@ -13,7 +14,7 @@ from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import buffered
 from nxrt.shape.dim import Dim, product, typical
 
-_FUSIBLE = t.Constant, t.Fill, t.Iota, t.View, t.Reshape, t.Map
+_FUSIBLE = t.Constant, t.Fill, t.Iota, t.View, t.Reshape, t.Map, t.Take, t.Buffered
 
 
 def _bytes(x: Tensor) -> int:
@@ -24,6 +25,8 @@ def _is_quantized(x: Tensor) -> bool:
     """Whether `x` is an elementwise function of constants that are much smaller than it."""
     parts = walk([x], stop=lambda part: not isinstance(part, _FUSIBLE))
     if not parts or not all(isinstance(s, _FUSIBLE) for part in parts for s in part.inputs):
+        return False
+    if any(isinstance(x, t.Buffered) and not isinstance(x.source, t.Constant) for x in parts):
         return False
     stored = sum(_bytes(part) for part in parts if isinstance(part, t.Constant))
     computed = max((_bytes(part) for part in parts if isinstance(part, t.Map)), default=0)
@@ -45,6 +48,8 @@ class Expander:
             a, b = x.inputs
             operands = buffered(a), self._right_operand(b)
             return t.MatMul(x.dtype, x.shape, operands, x.batch_rank, x.depth_rank)
+        if isinstance(x, t.Result) and isinstance(call := x.source, t.Call):
+            return STAND_INS[call.kernel](call)[x.position]
         return _convolution(x) if isinstance(x, t.Conv) else None
 
     def _right_operand(self, x: Tensor) -> Tensor:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from nxrt.compiler.cuda.calls import STAND_INS
 from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.compiler.partition import find_claims
 from nxrt.graph import Graph, Node
 from nxrt.primitives import tensor as t
+from nxrt.primitives.blocks import BlockMatMul
 from nxrt.primitives.operations import OPERATIONS
 from nxrt.primitives.tensor import Tensor, walk
 
 # By exact class: a primitive that is added later is declined until it is listed here.
 _PRIMITIVES = {
     *(t.Input, t.Constant, t.Fill, t.Iota, t.View, t.Reshape, t.Map, t.Reduce, t.Take),
-    *(t.Assemble, t.Buffered, t.MatMul, t.Conv, t.Scores, t.Attention),
+    *(t.Assemble, t.Buffered, t.MatMul, t.Conv, t.Scores, t.Attention, t.Result, BlockMatMul),
 }
 
 
 def _obstacle(x: Tensor) -> str | None:
-    if type(x) not in _PRIMITIVES:
+    if type(x) not in _PRIMITIVES and not (type(x) is t.Call and x.kernel in STAND_INS):
         return "its kernel is written for the CPU alone"
     if isinstance(x, t.Map) and x.op not in OPERATIONS:
         return "its function is compiled for the CPU alone"

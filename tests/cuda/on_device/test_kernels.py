@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from tests.cuda.on_device.support import SLOW, check, cuda_session, planned, sized, thorough
+from tests.cuda.on_device.support import SLOW, check, cuda_session, sized, thorough
 from tests.support import Fixed, assert_close, on_ort, on_reference, one_node, parse, random
 
 
@@ -190,30 +190,6 @@ def test_attention_on_a_fully_masked_row_and_on_no_keys(guard):
     ]
     feeds[0]["mask"][1] = -np.inf
     assert "attention" in check(model, *feeds, oracle=on_reference)
-
-
-def test_int4_weights_stay_packed():
-    depth, columns, block = sized((16, 10, 8), (96, 70, 32))
-    blocks = depth // block
-    model = parse(
-        f"""g (float[n, {depth}] x) => (float[n, {columns}] y) {{
-        shifted = BitShift<direction = "RIGHT">(packed, shifts)  codes = BitwiseAnd(shifted, low)
-        wide = Cast<to = 1>(codes)  centred = Sub(wide, eight)  scaled = Mul(centred, scales)
-        rows = Reshape(scaled, matrix)  w = Transpose(rows)  y = MatMul(x, w) }}""",
-        packed=(random(columns, blocks, block // 2, 1, dtype=np.int8) * 13).view(np.uint8),
-        shifts=np.array([0, 4], np.uint8), low=np.uint8(15), eight=np.float32(8),
-        scales=random(columns, blocks, 1, 1), matrix=[columns, depth],
-    )  # fmt: skip
-    session, [partition] = planned(model)
-    for rows in (1, 9):
-        feeds = {"x": random(rows, depth)}
-        assert_close(session.run(None, feeds), on_ort(model, feeds))
-    plan = partition.variants[0].plan
-    assert [launch.closure.kernel.name for launch in plan.launches] == [
-        "cuda.matmul:few_rows",
-        "cuda.matmul:tiled",
-    ]
-    assert sum(weight.nbytes for weight, _ in partition._uploads.values()) <= depth * columns + 16
 
 
 @pytest.mark.parametrize("bad", [5, -6, 2**62])

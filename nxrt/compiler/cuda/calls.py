@@ -1,0 +1,31 @@
+"""Primitives that stand in on the GPU for some of the CPU's hand-written kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import cast
+
+from nxrt import primitives as p
+from nxrt.primitives.tensor import Call, Tensor
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+
+
+def _extend_cache(call: Call) -> list[Tensor]:
+    """Each element reads only its own place in `past`, so a run may bind both to one buffer."""
+    past, *_, new, starts, ends = call.inputs
+    _, held, tokens, used, _ = cast(tuple[Dim, ...], call.numbers)
+    [(_, shape)] = call.results
+    row = p.iota(shape[2], 2, 4)
+    start, end = (p.along(bound, 0, 4) for bound in (starts, ends))
+
+    def rows_of(x: Tensor, index: Tensor, count: Dim) -> Tensor:
+        return p.take_along(x, {2: p.minimum(p.maximum(index, 0), dim.maximum(count - 1, 0))})
+
+    old = rows_of(past, row, held) if call.options["grows"] else past
+    added = p.where(row < end, rows_of(p.move_axis(new, 1, 2), row - start, tokens), 0)
+    return [p.where((row < start) | (row >= used), old, added)]
+
+
+STAND_INS: dict[str, Callable[[Call], list[Tensor]]] = {"cache:extend": _extend_cache}
+"""By the name of the kernel. Each gives the call's results."""
