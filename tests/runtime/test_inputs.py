@@ -1,5 +1,6 @@
 """Sizes, scalars, initializers and optional values, which the core handles for every op."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -61,6 +62,21 @@ def test_a_new_size_compiles_and_plans_nothing():
             assert_close(session.run(None, feeds), block_by_numpy(None, feeds))
     assert not plans
     assert not link.called
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_any_size_of_attention_may_be_zero(queries):
+    model = parse("""g (float[B, S, D] q, float[B, T, D] k, float[B, T, W] v)
+        => (float[B, S, W] y) {
+        turned = Transpose<perm = [0, 2, 1]>(k)
+        s = MatMul(q, turned) p = Softmax(s) y = MatMul(p, v)
+    }""")
+    session = nxrt_session(model)
+    for b, s, t, d, w in itertools.product(*((0, size) for size in (2, queries, 5, 4, 3))):
+        q, k, v = random(b, s, d), random(b, t, d), random(b, t, w)
+        powers = np.exp(q @ k.swapaxes(1, 2))
+        wanted = powers / powers.sum(-1, keepdims=True) @ v
+        assert_close(session.run(None, {"q": q, "k": k, "v": v}), [wanted])
 
 
 def test_scalars_pass_in_and_out():

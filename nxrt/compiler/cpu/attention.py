@@ -114,5 +114,6 @@ def attention_launches(step: AttentionStep, target: Target) -> list[Launch]:
     for plan, chosen in ((_in_panels, 1 - few), (_by_query, few)):
         if chosen != 0:
             closure, items, cycles = plan(step, finish, target)
-            launches.append(Launch(closure, items * chosen, cycles, finish.errors, nodes))
+            items *= chosen * dim.less(0, step.width.size)
+            launches.append(Launch(closure, items, cycles, finish.errors, nodes))
     return launches
