@@ -108,6 +108,20 @@ def test_two_windows_over_one_input_add_up():
     check(model, feeds((1, 8, 6, 11)))
 
 
+def test_a_change_of_layout_follows_the_windows_as_a_step_of_its_own():
+    model = parse(
+        """g (float[1, 9, 14, 16] x) => (float[1, 16, 9, 14] y) {
+            image = Transpose<perm = [0, 3, 1, 2]>(x)
+            summed = Conv<group = 16, pads = [1, 1, 1, 1]>(image, w)
+            y = Relu(summed)
+        }""",
+        w=random(16, 1, 3, 3),
+    )
+    with recorded_plans() as plans:
+        check(model, {"x": random(1, 9, 14, 16)})
+    assert kernel_names(plans[0]) == ["loops", "loops"]
+
+
 def test_half_precision_depthwise():
     node = "result = Conv<group = 16, pads = [1, 1, 1, 1]>(image, w)"
     weights = random(16, 1, 3, 3, dtype=np.float16)

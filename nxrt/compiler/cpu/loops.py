@@ -21,7 +21,7 @@ from nxrt.target import Target
 
 _CHUNK_CYCLES = 8000
 _TRANSPOSED_BYTES = 256
-"""The side of the square that one item of a transposition moves."""
+"""How much of each row one item of a transposition writes."""
 _ITEM_OVERHEAD = 8
 
 
@@ -47,9 +47,8 @@ def _cycles(writer: Writer, widths: Mapping[Block, Dim]) -> Dim:
             # Sliding spells out its loop, and shares each load between several products.
             instructions = 2 + (block not in sliding) * sum(map(own_cost, block.statements))
             vector = block.vector_block
-            total += (
-                trips * instructions // (1 if vector is None else 2 * writer.width(vector).lanes)
-            )
+            per_cycle = 1 if vector is None else 2 * writer.width(vector).lanes
+            total += trips * instructions // per_cycle
     return total
 
 
@@ -80,12 +79,10 @@ def _digits(writer: Writer, chunks: Mapping[Block, Dim]) -> dict[str, str]:
     """The counters that an item's number stands for, slowest first, with their sizes."""
     nest = writer.nest
     digits = [(writer.counter(loop), writer.size(loop)) for loop in nest.item.loops]
+    # What the rows have in common stays in the cache if its chunk changes more slowly.
+    is_kept = len(chunks) == 1 and any(shares_reads(x, nest.value) for x in nest.item.loops[-1:])
     for block, count in chunks.items():
         digit = writer.name("chunk", block), writer.parameter("chunks", block, count)
-        # What the rows have in common stays in the cache if its chunk changes more slowly.
-        is_kept = len(chunks) == 1 and any(
-            shares_reads(x, nest.value) for x in nest.item.loops[-1:]
-        )
         digits.insert(len(digits) - is_kept, digit)
     return dict(digits)
 
@@ -95,11 +92,9 @@ def _chunk_header(writer: Writer, block: Block, width: Dim | None) -> str:
         return writer.header(block)
     [loop] = block.loops
     parts = writer.name("chunk", block), writer.name("chunks", block)
-    bounds = (
-        f"*share({', '.join([*parts, writer.parameter('width', block, width), writer.size(loop)])})"
-    )
+    bounds = ", ".join([*parts, writer.parameter("width", block, width), writer.size(loop)])
     least = min(dim.bounds(loop.size)[0], dim.bounds(width)[0])
-    return writer.header(block, bounds, least=int(max(least, 0)))
+    return writer.header(block, f"*share({bounds})", least=int(max(least, 0)))
 
 
 def loop_launch(step: LoopStep, target: Target) -> Launch:
@@ -133,14 +128,14 @@ def _tile_nest(
 ) -> Nest:
     *outer, row = rows or [Loop((Axis(1),))]
 
-    def pinned(node: Scalar, _: Rebuild) -> Scalar | None:
+    def in_column(node: Scalar, _: Rebuild) -> Scalar | None:
         """Even with one column, which takes no index, the tile is read in the innermost loop."""
         if not isinstance(node, Tile) or columns.axes[-1] in node.axes:
             return None
         moved = combine([(node.position, 1), (Affine(((columns.axes[-1], 1),)), 1)])
         return like(node, dataclasses.replace(node, position=moved))
 
-    value = replaced(value, pinned)
+    value = replaced(value, in_column)
     reads = [x.position for x in reachable([value]) if isinstance(x, Load) and not x.operands]
     blocked = None if is_short(row) else crossing([row], columns, [position, *reads])
     return make_nest(value, position, batch, outer, [row, columns], columns, 0, blocked)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -86,7 +87,7 @@ class Text:
         return self.parameter("size", loop, loop.size)
 
 
-class MapWriter(Text):
+class MapWriter(Text, ABC):
     """Writes loops, loads, stores and elementwise operations."""
 
     def __init__(self, nest: Nest, target: Target, destination: Buffer | None) -> None:
@@ -212,8 +213,9 @@ class MapWriter(Text):
             else:
                 self.line(f"{name} = {self._expression(node, block, name)}")
 
+    @abstractmethod
     def fold(self, node: Fold, block: Block, name: str) -> None:
-        raise NotImplementedError
+        """Write the lines that leave a reduction's result in `name`."""
 
     def _expression(self, node: Scalar, block: Block, name: str) -> str:
         match node:
