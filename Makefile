@@ -12,6 +12,7 @@ test: lint .venv/.installed-cuda13
 
 test-full: test .venv/.installed-browser .venv/.installed-hub .venv/.installed-export
 	$(BIN)/pytest -m slow
+	NXRT_GUARD_PAGES=after $(BIN)/pytest -n 2 -m "not slow" tests/ops tests/compiler
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
