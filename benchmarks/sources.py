@@ -20,17 +20,30 @@ def from_hub(repository: str, filename: str) -> Path:
         return Path(hf_hub_download(repository, filename))
 
 
-def exported(name: str) -> Path:
-    """The model that `export.py` calls `name`, exported on first use."""
-    path = platformdirs.user_cache_path("nxrt-benchmarks", ensure_exists=True) / f"{name}.onnx"
+def _export_once(path: Path, script: Path, *arguments: str | Path) -> Path:
     if not path.exists():
         python = os.environ.get(EXPORT_PYTHON, sys.executable)
-        command = [python, Path(__file__).with_name("export.py"), name, path]
-        export = subprocess.run(command, capture_output=True, text=True)
+        export = subprocess.run([python, script, *arguments], capture_output=True, text=True)
         if export.returncode != 0:
             cause = export.stderr.strip().rpartition("\n")[2]
             raise RuntimeError(
-                f"could not export {name} ({cause}); install the `export` extra, "
+                f"could not export {path.stem} ({cause}); install the `export` extra, "
                 f"or set {EXPORT_PYTHON} to a Python that has it"
             )
     return path
+
+
+def _folder() -> Path:
+    return platformdirs.user_cache_path("nxrt-benchmarks", ensure_exists=True)
+
+
+def exported(name: str) -> Path:
+    """The model that `export.py` calls `name`, exported on first use."""
+    path = _folder() / f"{name}.onnx"
+    return _export_once(path, Path(__file__).with_name("export.py"), name, path)
+
+
+def exported_decoder(weights: str) -> Path:
+    """The text generation example's model, with "float32" or "int4" weights."""
+    folder, script = _folder() / "smollm2", Path(__file__).parents[1] / "examples/export_decoder.py"
+    return _export_once(folder / f"{weights}.onnx", script, folder)

@@ -1,11 +1,14 @@
 """Real models, whole, against ORT."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from benchmarks import workloads
+from benchmarks.sources import exported_decoder
 from benchmarks.workloads.models import minilm, minilm_feeds
-from tests.support import nxrt_session, on_ort, recorded_plans
+from examples import generate_text, sentence_embeddings
+from tests.support import nxrt_session, on_ort, recorded_plans, session_options
 
 pytestmark = pytest.mark.slow
 
@@ -35,3 +38,22 @@ def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():
             assert relative_error(actual, on_ort(minilm(), feeds)[0]) < 1e-5
             np.testing.assert_array_equal(session.run(None, feeds)[0], actual)
     assert len(plans) == 1
+
+
+def test_similar_sentences_have_the_nearest_embeddings():
+    embeddings = sentence_embeddings.Embedder()(sentence_embeddings.SENTENCES)
+    similarities = embeddings @ embeddings.T - np.eye(4)
+    assert list(similarities.argmax(1)) == [1, 0, 3, 2]
+
+
+@pytest.mark.parametrize("weights", ["float32", "int4"])
+def test_a_decoder_generates_on_one_plan(weights):
+    path, tokenizer = exported_decoder(weights), generate_text.load_tokenizer()
+    prompt = generate_text.prompt_for("What is the capital of France?", tokenizer)
+    with recorded_plans() as plans:
+        tokens = list(generate_text.generate(nxrt_session(path, optimize=True), prompt, 24))
+    assert len(plans) == 1
+    assert "Paris" in tokenizer.decode(tokens)
+    if weights == "float32":
+        rival = ort.InferenceSession(path, session_options(), providers=["CPUExecutionProvider"])
+        assert tokens == list(generate_text.generate(rival, prompt, 24))
