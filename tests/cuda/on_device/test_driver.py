@@ -19,6 +19,7 @@ from nxrt.kernels.cuda import build
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda import driver as binding
 from nxrt.runtime.cuda.hardware import find_hardware
+from scripts import validate_cuda
 from tests.cuda.mock.driver import Gpu, MockDriver
 from tests.cuda.on_device.support import check, cuda_session, on_gpu
 from tests.cuda.on_device.test_surfaces import SUM, ep_devices
@@ -163,3 +164,16 @@ def test_the_bandwidth_benchmark_times_one_kernel_against_one_copy(driver):
     chain_and_copy_seconds(1000, repeats=3)
     assert driver.calls["cuLaunchKernel"] - launches == 1 + 4
     assert [copy[:2] for copy in driver.copies[-4:]] == [("within", 4000)] * 4
+
+
+def test_the_hardware_script_passes_only_if_every_check_does(monkeypatch, capsys):
+    monkeypatch.setattr(validate_cuda.shutil, "which", lambda name: None)
+    unavailable = validate_cuda.CHECKS["tests under memcheck"]
+    for second, status, last_words in (
+        (lambda: True, 0, "\nvalidated\n"),
+        (lambda: False, 1, "second: FAILED\n"),
+        (unavailable, 2, "unvalidated: a check could not run\n"),
+    ):
+        monkeypatch.setattr(validate_cuda, "CHECKS", {"first": lambda: True, "second": second})
+        assert validate_cuda.main() == status
+        assert capsys.readouterr().out.endswith(last_words)
