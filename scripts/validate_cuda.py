@@ -1,6 +1,6 @@
 """Run the CUDA provider's tests and benchmarks on a real GPU:
 
-    pip install -e '.[dev,cuda13,hub,export]'
+    pip install -e '.[dev,cuda13,export]'
     python -m scripts.validate_cuda
 
 docs/cuda.md has the commands for a driver that supports only CUDA 12.
