@@ -1,0 +1,49 @@
+"""Small models that reach each part of the provider, and proofs that a session of one works."""
+
+import numpy as np
+
+import nxrt
+from tests.support import assert_close, assignment, parse, random, session_options
+
+# ORT runs the NonZero nodes, which leaves three partitions.
+THREE_PARTS = parse(
+    """g (float[N] x) => (float[?] y) {
+        a = Relu(x) i = NonZero(a) j = Squeeze(i, axes) b = Gather(x, j) c = Sub(b, one)
+        d = Relu(c) k = NonZero(d) l = Squeeze(k, axes) y = Gather(c, l)
+    }""",
+    axes=np.array([0]),
+    one=np.float32(1),
+)
+
+# Each value of `axes` makes a run build a variant.
+VARYING = parse("g (float[N, M] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")
+VARYING.graph.output[0].type.tensor_type.elem_type = 1
+
+LOOP = parse("""g (int64 n, float[4] x) => (float[4] y) {
+    y = Loop(n, "", x) <body = body (int64 i, bool on, float[4] v) => (still, next) {
+        still = Identity(on) next = Neg(v)
+    }>
+}""")
+
+
+def three_parts(options=None):
+    return nxrt.session(THREE_PARTS, options or session_options(), claim="all")
+
+
+def check_three_parts(session):
+    x = 2 * random(40)
+    assert_close(session.run(None, {"x": x}), [x[x > 1] - 1])
+    assert len(assignment(session)[nxrt.get_ep_name()]) == 3
+    assert session.get_providers()[0] == nxrt.get_ep_name()
+
+
+def varying_feeds(axis):
+    return {"x": random(5, 6), "axes": np.array([axis])}
+
+
+def check_varying(session, axis):
+    assert_close(session.run(None, varying_feeds(axis)), [np.expand_dims(random(5, 6), axis)])
+
+
+def loop_feeds(trips):
+    return {"n": np.array(trips), "x": random(4)}

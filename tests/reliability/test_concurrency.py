@@ -1,0 +1,152 @@
+"""Sessions and variants built at once, runs without the GIL, and asynchronous runs."""
+
+import contextlib
+import itertools
+import os
+import queue
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from nxrt.compiler import arena, cpu
+from tests.abi.process import isolated
+from tests.reliability.models import LOOP, VARYING, loop_feeds, varying_feeds
+from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
+from tests.support import (
+    ORT_RELEASE,
+    assert_close,
+    mixed_session,
+    nxrt_session,
+    on_ort,
+    one_node,
+    random,
+)
+
+
+@contextlib.contextmanager
+def switching_every(seconds):
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(seconds)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
+
+
+@isolated
+def test_sessions_compiled_at_once_give_what_one_thread_gives():
+    """The threads also race to register nxrt, to import it, and to fill an empty cache."""
+    cases = [one_node(op, random(7, 33), symbolic=True) for op in ("Tanh", "Softmax", "Abs")]
+    cases.append((block(), block_feeds(2, 9)))
+    barrier = threading.Barrier(8)
+
+    def run(case):
+        return nxrt_session(case[0]).run(None, case[1])
+
+    with tempfile.TemporaryDirectory() as os.environ["NXRT_CACHE_DIR"]:
+        with switching_every(1e-4), ThreadPoolExecutor(8, initializer=barrier.wait) as pool:
+            results = list(pool.map(run, cases * 4))
+        for case, result in zip(cases * 4, results, strict=True):
+            assert_close(result, run(case), tolerance=0)
+            assert_close(result, on_ort(*case))
+
+
+def test_partitions_that_pack_weights_at_once_get_memory_of_their_own():
+    shared, aligned = arena.Arena(), arena._aligned
+
+    def yielding(*arguments):
+        time.sleep(0.01)
+        return aligned(*arguments)
+
+    shared.zeros((1 << 20,), np.dtype("u1"))
+    with mock.patch.object(arena, "_aligned", yielding), ThreadPoolExecutor(4) as pool:
+        arrays = list(pool.map(lambda _: shared.zeros((1 << 20,), np.dtype("u1")), range(4)))
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2))
+
+
+def test_a_run_calls_no_python():
+    def files_entered(session, feeds):
+        files, native_run = [], session._sess.run
+        names = [output.name for output in session.get_outputs()]
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
+        try:
+            native_run(names, feeds, None)
+        finally:
+            sys.setprofile(None)
+        return files
+
+    assert not files_entered(nxrt_session(block()), block_feeds(3, 50))
+    varying = nxrt_session(VARYING)
+    assert files_entered(varying, varying_feeds(1))
+    assert not files_entered(varying, varying_feeds(1))
+
+
+def test_a_run_goes_on_while_another_thread_holds_the_gil():
+    session, feeds = nxrt_session(block()), block_feeds(4, 600)
+    wanted, y = block_by_numpy(None, feeds)[0], np.empty((4, 4800), np.float32)
+    binding, last = session.io_binding(), memoryview(y.reshape(-1)[-1:])
+    for name, array in feeds.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+    binding.bind_output("weights")
+
+    def has_seen_it_write():
+        last[0] = np.inf
+        runner = threading.Thread(target=session.run_with_iobinding, args=[binding])
+        runner.start()
+        # From here to `join`, this thread never gives up the GIL.
+        was_pending, deadline = last[0] == np.inf, time.monotonic() + 60
+        while last[0] == np.inf:
+            assert time.monotonic() < deadline, "the run waits for the GIL"
+        runner.join()
+        return was_pending
+
+    with switching_every(1000):
+        assert any(has_seen_it_write() for _ in range(200))
+    assert_close([y], [wanted])
+
+
+def run_async(session, feeds, answers):
+    session.run_async(None, feeds, lambda results, _, error: answers.put((results, error)), None)
+
+
+@isolated
+def test_run_async_gives_results_and_errors_and_builds_variants():
+    answers = queue.SimpleQueue()
+    session, feeds = nxrt_session(block(), threads=3), block_feeds(4, 200)
+    for _ in range(8):
+        run_async(session, feeds, answers)
+    for _ in range(8):
+        assert_close(answers.get()[0], block_by_numpy(None, feeds))
+    varying, good, bad = nxrt_session(VARYING), varying_feeds(1), varying_feeds(7)
+    run_async(varying, bad, answers)
+    assert "unsqueeze0" in answers.get()[1]
+    run_async(varying, good, answers)
+    assert_close(answers.get()[0], [random(5, 6)[:, None]])
+    time.sleep(0.2)  # ORT's thread must leave Python before the process does.
+
+
+@isolated
+def test_a_session_may_be_dropped_during_run_async():
+    answers, is_dropped = queue.SimpleQueue(), threading.Event()
+    plan = cpu.plan
+    cpu.plan = lambda *arguments: is_dropped.wait() and plan(*arguments)
+    is_dropped.set()
+    for model, feeds, wanted in [
+        (LOOP, loop_feeds(10**6 + 1), -random(4)),
+        (VARYING, varying_feeds(0), random(5, 6)[None]),
+    ]:
+        session = nxrt_session(model)
+        is_dropped.clear()
+        run_async(session, feeds, answers)
+        del session
+        is_dropped.set()
+        assert_close(answers.get()[0], [wanted])
+    time.sleep(0.2)

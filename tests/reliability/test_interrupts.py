@@ -1,0 +1,124 @@
+"""Ctrl-C at any point of creation, compilation or a run reaches the caller and spoils nothing."""
+
+import os
+import signal
+import sys
+import threading
+from unittest import mock
+
+import onnxruntime as ort
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+
+import nxrt
+from nxrt.abi import guard, interrupts
+from nxrt.runtime import partition
+from tests.abi import process
+from tests.abi.fake import NEGATE
+from tests.abi.process import isolated
+from tests.reliability import models
+from tests.reliability.models import LOOP, VARYING, check_three_parts, check_varying, three_parts
+from tests.support import assert_close, nxrt_session, random
+
+PACKAGE = os.path.dirname(nxrt.__file__)
+
+
+def interrupted(work, position, within=PACKAGE):
+    """Sends SIGINT at the given one of Python's checks for signals. Gives how many it passed.
+
+    A profile function would also fire where the guard has removed the check, so that is left out.
+    """
+    count = 0
+
+    def watch(frame, event, _):
+        nonlocal count
+        file = frame.f_code.co_filename
+        is_guard = file in (guard.__file__, interrupts.__file__)
+        is_generator = frame.f_code.co_flags & 0x20  # One that is being closed swallows it.
+        if event in ("call", "c_return") and file.startswith(within):
+            count += not (is_guard or is_generator)
+            if count == position:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        sys.setprofile(watch)
+        work()
+        assert count != position, f"the interrupt at {position} was lost"
+    except KeyboardInterrupt:
+        assert count == position
+    finally:
+        sys.setprofile(None)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return count
+
+
+@isolated
+def test_at_points_throughout_the_creation_of_a_session():
+    three_parts()
+    total = interrupted(three_parts, -1)
+    for position in range(1, total, total // int(os.environ.get("NXRT_INTERRUPTS", 40))):
+        interrupted(three_parts, position)
+        check_three_parts(three_parts())
+
+
+@isolated
+def test_at_every_point_at_which_a_run_links_a_variant():
+    partition.MAX_VARIANTS = 3
+    session, axes = nxrt_session(VARYING), iter([0, 1, 2, -1, -2, -3] * 10_000)
+
+    def run():
+        check_varying(session, next(axes))
+
+    for _ in range(6):
+        run()
+    total = interrupted(run, -1, partition.__file__)
+    assert total > 10
+    for position in range(1, total + 1):
+        interrupted(run, position, partition.__file__)
+        for axis in (0, 1, 2, -1, -2, -3):
+            check_varying(session, axis)
+
+
+@isolated
+def test_a_native_run_ends_first():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    session, options = nxrt_session(LOOP), ort.RunOptions()
+
+    def interrupt_and_end():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        options.terminate = True
+
+    timer = threading.Timer(0.2, interrupt_and_end)
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        session.run(None, models.loop_feeds(10**10), options)
+    assert_close(session.run(None, models.loop_feeds(3)), [-random(4)])
+
+
+@pytest.mark.parametrize("module", ["llvmlite.binding.module", "nxrt.ops.linear", "numba.np.ufunc"])
+def test_while_a_first_session_imports_the_compiler(module, tmp_path):
+    """Python cannot import a large package again once it has been cut off halfway."""
+    model = tmp_path / "model.onnx"
+    model.write_bytes(NEGATE.SerializeToString())
+    output = process.run(
+        f"""
+        import signal, sys, numpy, nxrt
+        class Tripwire:
+            def find_spec(name, *rest):
+                if name == {module!r}:
+                    sys.meta_path.remove(Tripwire)
+                    signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.meta_path.insert(0, Tripwire)
+        try:
+            nxrt.session({str(model)!r}, strict=True)
+        except KeyboardInterrupt:
+            print("interrupted")
+        session = nxrt.session({str(model)!r}, strict=True)
+        print(session.run(None, dict(x=numpy.ones(1, "f")))[0][0])
+        """,
+        **({"NXRT_CACHE_DIR": tmp_path / "cache"} if module.startswith("numba") else {}),
+    )
+    assert output.split() == ["interrupted", "-1.0"]

@@ -1,0 +1,72 @@
+"""Worker processes, made by fork and by spawn."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+import time
+
+import pytest
+
+from tests.abi.process import isolated
+from tests.reliability.models import VARYING, check_three_parts, check_varying, three_parts
+from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
+from tests.support import assert_close, check, nxrt_session, one_node, random
+
+
+def exit_codes(method, work, count=2):
+    workers = [multiprocessing.get_context(method).Process(target=work) for _ in range(count)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(15)
+        worker.kill()
+    return [worker.exitcode for worker in workers]
+
+
+def create_and_run():
+    check_three_parts(three_parts())
+
+
+def test_spawned_workers():
+    create_and_run()
+    assert exit_codes("spawn", create_and_run) == [0, 0]
+
+
+@isolated
+def test_forked_workers_use_their_parents_sessions_and_their_own():
+    threaded, varying, feeds = nxrt_session(block()), nxrt_session(VARYING), block_feeds(4, 300)
+    wanted = block_by_numpy(None, feeds)
+
+    def work():
+        for _ in range(20):
+            assert_close(threaded.run(None, feeds), wanted)
+        check_varying(varying, os.getpid() % 3)
+        create_and_run()
+
+    work()
+    assert exit_codes("fork", work) == [0, 0]
+    work()
+
+
+@isolated
+def test_a_fork_while_another_thread_compiles():
+    from nxrt.kernels import build
+
+    create_and_run()
+    optimize, is_inside = build._optimize, threading.Event()
+
+    def slowly(*arguments):
+        build._optimize = optimize
+        is_inside.set()
+        time.sleep(0.5)
+        optimize(*arguments)
+
+    build._optimize = slowly
+    with tempfile.TemporaryDirectory() as os.environ["NXRT_CACHE_DIR"]:
+        compiler = threading.Thread(target=check, args=one_node("Abs", random(9)))
+        compiler.start()
+        is_inside.wait()
+        assert exit_codes("fork", lambda: check(*one_node("Floor", random(9))), 1) == [0]
+        compiler.join()
