@@ -50,6 +50,20 @@ def _attend(
     )
 
 
+def project(
+    x: Tensor, weights: Tensor, bias: Tensor | None, qkv_hidden_sizes: tuple[int, ...]
+) -> list[Tensor]:
+    """Queries, keys and values, from one product."""
+    expect_rank(weights, "weights", 2)
+    sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
+    if len(sizes) != 3 or min(qkv_hidden_sizes, default=1) < 1:
+        raise ShapeError(f"qkv_hidden_sizes must be 3 positive numbers, not {list(sizes)}")
+    projected = p.matmul(x, p.with_shape(weights, (x.shape[-1], sum(sizes)), "weights"))
+    if bias is not None:
+        projected += p.with_shape(bias, projected.shape[-1:], "bias")
+    return heads.pieces(projected, sizes)
+
+
 @op(domain="com.microsoft")
 def Attention(
     x: Tensor,
@@ -75,18 +89,10 @@ def Attention(
         past_sequence_length=past_sequence_length,
     )
     expect_rank(x, "input", 3)
-    expect_rank(weights, "weights", 2)
-    sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
-    if len(sizes) != 3 or min(qkv_hidden_sizes, default=1) < 1:
-        raise ShapeError(f"qkv_hidden_sizes must be 3 positive numbers, not {list(sizes)}")
-    projected = p.matmul(x, p.with_shape(weights, (x.shape[2], sum(sizes)), "weights"))
-    if bias is not None:
-        projected += p.with_shape(bias, projected.shape[2:], "bias")
-    q, k, v = (
-        heads.split_heads(part, num_heads, "weights") for part in heads.pieces(projected, sizes)
-    )
+    parts = project(x, weights, bias, qkv_hidden_sizes)
+    q, k, v = (heads.split_heads(part, num_heads, "weights") for part in parts)
     present = None
-    if sizes[1] == sizes[2]:
+    if k.shape[3] == v.shape[3]:
         present = p.concatenate([p.unsqueeze(k, [0]), p.unsqueeze(v, [0])], 0)
     if past is not None:
         if present is None:

@@ -16,6 +16,13 @@ _COLUMNS_PER_ITEM = 32
 _RULES = "linear", "gated", "delta", "gated_delta"
 
 
+def check_rule(update_rule: str, decay: Tensor | None, beta: Tensor | None) -> None:
+    rule = choice("update_rule", update_rule, *_RULES)
+    for name, given, wanted in (("decay", decay, "gated" in rule), ("beta", beta, "delta" in rule)):
+        if (given is not None) != wanted:
+            raise ShapeError(f"update_rule {rule!r} {'needs' if wanted else 'takes no'} {name}")
+
+
 def recur_linearly(
     query: Tensor, key: Tensor, value: Tensor, state: Tensor,
     decay: Tensor | None, beta: Tensor | None, scale: Tensor | float,
@@ -75,10 +82,7 @@ def LinearAttention(
     state_window: int = 0,
 ) -> tuple[Tensor, Tensor]:
     decline_given(state_window=state_window)
-    rule = choice("update_rule", update_rule, *_RULES)
-    for name, given, wanted in (("decay", decay, "gated" in rule), ("beta", beta, "delta" in rule)):
-        if (given is not None) != wanted:
-            raise ShapeError(f"update_rule {rule!r} {'needs' if wanted else 'takes no'} {name}")
+    check_rule(update_rule, decay, beta)
 
     def by_head(x: Tensor, count: dim.Dim, name: str) -> Tensor:
         x = p.move_axis(heads.split_heads(p.cast(x, DType.float32), count, name), 1, 2)

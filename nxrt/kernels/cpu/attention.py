@@ -28,7 +28,7 @@ _KEY_ROOM = 8192
 """Elements for one block of keys that had to be transposed."""
 
 
-def _stages(dtype: DType, width: int, zero_nan: bool) -> tuple[Callable[..., Any], ...]:
+def panel_stages(dtype: DType, width: int, zero_nan: bool) -> tuple[Callable[..., Any], ...]:
     """A panel's state is its peak, then its total, then its sums for each channel."""
     span, underflow = Span(width), math.log(np.finfo(dtype.storage).smallest_subnormal) - 1
 
@@ -88,7 +88,7 @@ def attention(
     width, tile_rows = target.tile_columns(dtype), target.tile_rows
     head_room, score_room = 2 * MAX_HEAD_SIZE * width, _MAX_KEYS * width
     multiply, transpose = panel_product(target, prefetching=False), transposer(target, dtype)
-    fill, weigh, normalize = _stages(dtype, width, zero_nan)
+    fill, weigh, normalize = panel_stages(dtype, width, zero_nan)
     is_hidden = mask_probe(width)
 
     def kernel(

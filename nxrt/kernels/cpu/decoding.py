@@ -27,7 +27,7 @@ _KEYS_AT_ONCE = 4
 _VECTORS_AT_ONCE = 8
 
 
-def _stages(dtype: DType, lanes: int, zero_nan: bool) -> tuple[Callable[..., Any], ...]:
+def row_stages(dtype: DType, lanes: int, zero_nan: bool) -> tuple[Callable[..., Any], ...]:
     whole = Span(lanes)
 
     def zeros(like: Value) -> Value:
@@ -112,7 +112,7 @@ def _stages(dtype: DType, lanes: int, zero_nan: bool) -> tuple[Callable[..., Any
 
 def decoding(target: Target, dtype: DType, zero_nan: bool, has_mask: bool) -> Callable[..., int]:
     """Each key and each value is contiguous. `adjust` maps a row of scores for one query."""
-    score, weigh, mix, clear, normalize = _stages(dtype, target.lanes(dtype), zero_nan)
+    score, weigh, mix, clear, normalize = row_stages(dtype, target.lanes(dtype), zero_nan)
     number, is_hidden = dtype.storage.type, mask_probe(target.lanes(dtype))
 
     def kernel(
