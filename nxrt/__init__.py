@@ -8,6 +8,7 @@ from nxrt._version import VERSION
 
 if TYPE_CHECKING:
     from nxrt._compiled import compatibility, compile
+    from nxrt.extend.python import elementwise, kernel
     from nxrt.tools.benchmarking import bench
     from nxrt.tools.checking import check
     from nxrt.tools.explaining import explain
@@ -21,10 +22,12 @@ __all__ = [
     "check",
     "compatibility",
     "compile",
+    "elementwise",
     "explain",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
+    "kernel",
     "profile",
     "register",
     "session",
@@ -35,6 +38,8 @@ __all__ = [
 _MODULES = {
     "compatibility": "nxrt._compiled",
     "compile": "nxrt._compiled",
+    "elementwise": "nxrt.extend.python",
+    "kernel": "nxrt.extend.python",
     "bench": "nxrt.tools.benchmarking",
     "check": "nxrt.tools.checking",
     "explain": "nxrt.tools.explaining",

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from nxrt import extensions
 from nxrt._version import VERSION
 from nxrt.abi import api
 from nxrt.abi.backend import Backend, Provider
@@ -30,7 +31,12 @@ _EP_NAME = "NxrtExecutionProvider"
 _CPU_EP_NAME = "CPUExecutionProvider"
 _EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME, "cuda": cuda.EP_NAME}
 _DECLINES_SHOWN = 20
-_COMPLAINTS = "fallback to CPU EP has been explicitly disabled", "Unable to compile any nodes"
+_COMPLAINTS = (
+    "fallback to CPU EP has been explicitly disabled",
+    "Unable to compile any nodes",
+    "Could not find an implementation for",
+)
+_UNKNOWN_OP = "is not a registered function/op"
 # A model with no nodes: IR version 8, a graph named "g" and opset 17.
 _EMPTY_MODEL = b"\x08\x08\x3a\x03\x12\x01g\x42\x02\x10\x11"
 
@@ -124,6 +130,18 @@ def session(
         return _create_session(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
 
 
+def reference_session(source: str | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+    """ORT's CPU provider. nxrt runs only the user-defined ops that ORT has no kernel for."""
+    import onnxruntime as ort
+
+    try:
+        return ort.InferenceSession(source, options, [_CPU_EP_NAME])
+    except Exception as error:
+        if _UNKNOWN_OP not in str(error) or not extensions.new_schemas():
+            raise
+    return session(source, options, include_ops=",", replacements="ignore")
+
+
 @contextmanager
 def explaining_declines() -> Iterator[None]:
     """Adds nxrt's reasons to ORT's complaint that nodes were left to it."""
@@ -205,7 +223,7 @@ def _create_session(
     try:
         return ort.InferenceSession(source, options, enable_fallback=0)
     except Exception as error:
-        if sess_options is None or strict or "is not a registered function/op" not in str(error):
+        if sess_options is None or strict or _UNKNOWN_OP not in str(error):
             raise
     # The ops of `register_custom_ops_library` are the one thing that the copy lacks.
     if _ort_version() >= (1, 25):

@@ -32,7 +32,7 @@ class CudaProvider(Provider):
         self.cuda_partitions: list[CudaPartition] = []
 
     def _claim_source(self, graph: Graph) -> list[list[int]]:
-        usual, reasons = self.refusal, support.refusals(graph)
+        usual, reasons = self.refusal, support.refusals(self._user_ops.attach(graph))
         self.refusal = lambda node: usual(node) or reasons.get(key_of(node))
         try:
             return super()._claim_source(graph)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from nxrt.dtypes import Array, DType
 
@@ -36,6 +36,11 @@ class Initializer:
     """Whether the body that lists it takes it from an outer scope."""
 
 
+class UserLowering(Protocol):
+    def lower(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        """From the tensors of a node's inputs to those of its outputs."""
+
+
 @dataclass(eq=False)
 class Node:
     name: str
@@ -58,6 +63,8 @@ class Node:
     """The provider that has taken the node already, if any. Such a node cannot be claimed."""
     obstacle: str = ""
     """Why this release of ORT could not hand the node over, if it could not."""
+    user_lowering: UserLowering | None = None
+    """Set if the node's session has a user's definition of its op."""
 
     @property
     def label(self) -> str:

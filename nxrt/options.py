@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from nxrt.errors import NxrtError
+from nxrt.extensions import needs_nxrt
 from nxrt.graph import Graph, Node
 
 DISABLE_FALLBACK_KEY = "session.disable_cpu_ep_fallback"
@@ -70,9 +71,13 @@ class Options:
     """Whether to run a compiled model's native code, or to compile its source graph again."""
     precision: Literal["f32", "bf16"] = _one_of("f32", "bf16")
     """Whether float32 products with weights may run in bfloat16, where the CPU gains by it."""
+    replacements: Literal["use", "ignore"] = _one_of("use", "ignore")
+    """Whether a user's kernel for a built-in op takes that op's place."""
 
     def refusal(self, node: Node) -> str | None:
         """Why these options keep nxrt from a node, or from one inside its bodies, if they do."""
+        if needs_nxrt(node):
+            return None
         if self.include_ops is not None and self.include_ops.isdisjoint(names_of(node)):
             return f"{node.op_type} is not in the option include_ops: add it there"
         if self.exclude_ops and not self.exclude_ops.isdisjoint(names_of(node)):

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from nxrt import target
+from nxrt import extensions, target
 from nxrt.abi import backend, context
 from nxrt.abi.backend import Compiled
 from nxrt.compiler.arena import Arena
@@ -29,7 +29,15 @@ if TYPE_CHECKING:
     from nxrt.compiler.declines import Declines
     from nxrt.compiler.partition import Declined
 
-_NOT_SHAPING = {"claim", "include_ops", "exclude_ops", "cpu", "cores", "stored_code"}
+_NOT_SHAPING = {
+    "claim",
+    "include_ops",
+    "exclude_ops",
+    "cpu",
+    "cores",
+    "stored_code",
+    "replacements",
+}
 """Any other option may shape a program, so a compiled model records it."""
 
 
@@ -46,6 +54,7 @@ class Provider:
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""
         self._bodies, self._is_in_body = Bodies(), False
+        self._user_ops = extensions.Snapshot(replaces=options.replacements == "use")
         self._declined: list[Declined] = []
         self._left_by_model: list[Node] = []
         self.keeps_plans = False
@@ -99,7 +108,7 @@ class Provider:
     def _claim_source(self, graph: Graph) -> list[list[int]]:
         from nxrt.compiler.partition import find_claims
 
-        graph = self._bodies.restore(graph)
+        graph = self._user_ops.attach(self._bodies.restore(graph))
         while True:
             claims = find_claims(graph, self._options.claim == "all", self.refusal)
             claimed = {node for nodes in claims.partitions for node in nodes}
@@ -149,7 +158,8 @@ class Provider:
         return {graph: self._load_one(graph, loader) for graph in graphs}
 
     def _load_one(self, graph: Graph, loader: Loader) -> Part:
-        source, level = loader.source(graph), loader.stored_level(graph, self._shaping)
+        source = self._user_ops.attach(loader.source(graph))
+        level = loader.stored_level(graph, self._shaping)
         is_wanted = self._options.stored_code == "use" and self._options.cpu in (None, level)
         if level and is_wanted and not self._exports:
             return loader.restored(graph, self._planner(source, self._target_for(level)))
@@ -175,7 +185,7 @@ class Provider:
             for name in node.reads
             if name in inputs and (node.label, name) in self._types
         }
-        return dataclasses.replace(graph, types=graph.types | known)
+        return self._user_ops.attach(dataclasses.replace(graph, types=graph.types | known))
 
 
 def _shaping_options(config: Mapping[str, str], provider_name: str) -> dict[str, str]:

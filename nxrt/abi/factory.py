@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from nxrt.abi import api, context, guard
 from nxrt.abi.api import ort, read_words, write_word
 from nxrt.abi.backend import Backend
+from nxrt.abi.custom_ops import CustomDomains
 from nxrt.abi.ep import Ep
 from nxrt.abi.generated import OrtHardwareDeviceType
 from nxrt.abi.gpu.backend import GpuBackend
@@ -63,6 +64,7 @@ class Factory:
         vtable.implement("ValidateCompiledModelCompatibilityInfo", validate)
         for member in ("CreateAllocator", "CreateDataTransfer", "CreateSyncStreamForDevice"):
             vtable.implement(member, _create_nothing, must_finish=True)
+        self._domains = CustomDomains(backend.name, vtable, no_op)
         self._gpus = Devices(backend, vtable, no_op) if isinstance(backend, GpuBackend) else None
         # Sessions that die while Python finalises must not call into it. Theirs is the only
         # release callback that is not native already.

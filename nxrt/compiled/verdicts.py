@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import quote, unquote
 
-from nxrt import target
+from nxrt import extensions, target
 from nxrt._version import VERSION
 from nxrt.compiled.archive import FORMAT, newer_format
 from nxrt.errors import Decline, NxrtError
@@ -91,11 +91,12 @@ def executable_levels() -> list[target.Target]:
 
 def user_ops(graph: Graph) -> set[str]:
     """The ops in the graph that are now defined outside nxrt."""
+    nodes = [node for each in graph.all_graphs() for node in each.nodes]
+    found = {f"{node.domain}::{node.op_type}" for node in nodes if node.user_lowering}
     if "nxrt.ops.registry" not in sys.modules:
-        return set()
+        return found
     from nxrt.ops import registry
 
-    found, nodes = set(), (node for each in graph.all_graphs() for node in each.nodes)
     for node in {(node.domain, node.op_type, node.version): node for node in nodes}.values():
         try:
             if not _is_built_in(registry.find(node).function):
@@ -111,9 +112,11 @@ def _is_built_in(function: object) -> bool:
 
 
 def _is_defined(need: str) -> bool:
+    domain, _, op_type = need.rpartition("::")
+    if (domain, op_type) in extensions.defined():
+        return True
     from nxrt.ops import registry
 
-    domain, _, op_type = need.rpartition("::")
     return not all(_is_built_in(op.function) for op in registry.OPS.get((domain, op_type), []))
 
 

@@ -102,6 +102,8 @@ def losing_fragments(
 ) -> dict[Node, str]:
     edges, reasons = _Edges(graph), {}
     for nodes in _fragments(graph, declined, edges):
+        if any(node.user_lowering for node in nodes):
+            continue
         if (other := _losing_border(nodes, edges, values)) is not None:
             reason = (
                 f"it would lose more at its border with ORT's {other.op_type} than it gains: "

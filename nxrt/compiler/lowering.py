@@ -98,7 +98,8 @@ class Lowering:
 
     def lower(self, node: Node, replaced: Mapping[str, Tensor] | None = None) -> None:
         """Record the node's outputs, or raise `Decline`. `replaced` overrides some inputs."""
-        op, replaced, guards = registry.find(node), replaced or {}, self.symbols.guards
+        op = node.user_lowering or registry.find(node)
+        replaced, guards = replaced or {}, self.symbols.guards
         read = {
             name: replaced[name] if name in replaced else self.value(name) for name in node.reads
         }

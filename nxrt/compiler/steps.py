@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import DType
@@ -14,6 +14,15 @@ from nxrt.shape.dim import Dim
 
 Parameter = DType | None
 """A pointer to this type, or an int64."""
+
+
+class Foreign(Protocol):
+    """A user's code. It lives only in this process, and is never stored."""
+
+    def address(self) -> int: ...
+    def source(self) -> str: ...
+    def llvm_ir(self) -> str: ...
+    def assembly(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,10 @@ class Kernel:
     options: tuple[tuple[str, Any], ...] = ()
     source: str = ""
     framed: bool = True
+
+    @property
+    def foreign(self) -> Foreign | None:
+        return dict(self.options).get("foreign")
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,9 @@ from nxrt.target import Target
 if TYPE_CHECKING:
     from nxrt.compiler.steps import Kernel
 
-_foreign: dict[Kernel | str, int] = {}
-
-
-def adopt(kernel: Kernel, address: int) -> None:
-    """Names code that lives only in this process, such as a user's. It is never stored."""
-    _foreign[kernel] = address
-
 
 def is_storable(kernel: Kernel) -> bool:
-    return kernel not in _foreign
+    return kernel.foreign is None
 
 
 def _modules_behind(kernel: Kernel) -> tuple[str, str]:
@@ -79,16 +72,19 @@ def object_code(kernel: Kernel, target: Target) -> bytes:
 def addresses(kernels: Iterable[Kernel | str], target: Target) -> dict[Kernel | str, int]:
     """A string is the symbol of code that is loaded already."""
     symbols: dict[Kernel | str, str] = {}
+    foreign: dict[Kernel | str, int] = {}
     wanted = {}
     for kernel in (distinct := dict.fromkeys(kernels)):
         if isinstance(kernel, str):
             symbols[kernel] = kernel
-        elif is_storable(kernel):
+        elif kernel.foreign:
+            foreign[kernel] = kernel.foreign.address()
+        else:
             symbol = symbols[kernel] = symbol_of(kernel, target)
             if not loader.is_loaded(symbol):
                 wanted[symbol] = kernel
     loader.load_all(object_codes(wanted, target))
     return {
-        kernel: loader.address(symbols[kernel]) if kernel in symbols else _foreign[kernel]
+        kernel: loader.address(symbols[kernel]) if kernel in symbols else foreign[kernel]
         for kernel in distinct
     }

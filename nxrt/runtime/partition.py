@@ -17,7 +17,7 @@ from nxrt.bytecode import Event, Fed, State
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.runtime import cache, termination
+from nxrt.runtime import cache, failures, termination
 from nxrt.runtime.planner import Planned, Planner
 from nxrt.runtime.slots import RunSlots, libc_address
 from nxrt.target import Target, core_count
@@ -166,7 +166,7 @@ class Partition:
                 self._asked_for[a] = self.variants[-1]
         elif event == Event.KERNEL_FAILED:
             variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
-            raise NxrtError(variant.program.errors[b][c - 1])
+            raise NxrtError(failures.message_for(c, variant.program.errors[b]))
         elif event == Event.OUT_OF_MEMORY:
             raise NxrtError(f"{self._where}: cannot allocate {a:,} bytes of workspace")
         elif event == Event.OVERFLOW:

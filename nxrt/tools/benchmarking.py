@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nxrt import extensions
 from nxrt.options import Options, as_text
 from nxrt.target import core_count
 from nxrt.tools import charts, markup, sweeps
@@ -33,6 +34,7 @@ class Benchmark(Report):
     rows: list[dict[str, Any]]
     """One for each case, thread count and engine, as `pandas.DataFrame` takes them."""
     _engines: list[str] = field(repr=False)
+    _lends_kernels: bool = field(default=False, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {"subject": self.subject, "rows": self.rows}
@@ -56,6 +58,8 @@ class Benchmark(Report):
                 yield Text(f"{row['engine']} failed on {row['case']}: {row['failure']}", "bad")
         if any(row["claimed"] not in (None, 1.0) for row in self.rows):
             yield Text("Where less than 100% is claimed, ORT ran the other nodes.", "bad")
+        if self._lends_kernels:
+            yield Text("ort borrows nxrt's kernel for any user-defined op that it lacks.", "faint")
         yield Text(
             f"Speed-up: the median of {_ROUNDS} paired rounds after a warm-up, with each engine in "
             f"its own process. Error: relative L2 against {reference}.",
@@ -127,7 +131,7 @@ def bench(
                 {**common, "engine": label, **_figures(result)}
                 for label, result in zip(labels, results, strict=True)
             ]
-    return Benchmark(name, rows, labels)
+    return Benchmark(name, rows, labels, "ort" in labels and bool(extensions.new_schemas()))
 
 
 def _engine(label: str, options: Mapping[str, object]) -> Engine:

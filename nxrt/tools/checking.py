@@ -13,6 +13,7 @@ import numpy as np
 
 from nxrt import _session
 from nxrt.compiler.declines import NodeKey, key_of
+from nxrt.extensions import needs_nxrt
 from nxrt.graph import Graph, Node
 from nxrt.tools import feeds as feeding
 from nxrt.tools.bench.accuracy import relative_error
@@ -105,7 +106,9 @@ class _Restricted:
     def __init__(self, real: Any, allowed: set[NodeKey] | None, taken: list[Node]) -> None:
         self._real, self._taken = real, taken
         if allowed is not None:
-            real.refusal = lambda node: None if key_of(node) in allowed else "it is not on trial"
+            real.refusal = lambda node: (
+                None if key_of(node) in allowed or needs_nxrt(node) else "it is not on trial"
+            )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -173,11 +176,8 @@ def check(
 def _on_ort(
     model: Model, feeds: Mapping[str, Any] | None, dims: Mapping[str, int] | None
 ) -> tuple[feeding.Inputs, dict[str, Any]]:
-    import onnxruntime as ort
-
     with opening(model):
-        source, providers = _session.path_or_bytes(model), ["CPUExecutionProvider"]
-        session = ort.InferenceSession(source, session_options(), providers)
+        session = _session.reference_session(_session.path_or_bytes(model), session_options())
     inputs = feeding.complete(session, feeds, dims)
     names = [output.name for output in session.get_outputs()]
     return inputs, dict(zip(names, inputs.run(session), strict=True))

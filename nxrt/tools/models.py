@@ -136,7 +136,7 @@ class DryProvider:
         if is_context(graph.nodes[0], _session.get_ep_name()):
             from nxrt.compiled.loading import Loader
 
-            graph = Loader([graph], self.real._config).source(graph)
+            graph = self.real.with_types(Loader([graph], self.real._config).source(graph))
         self._compiled(graph)
         return SimpleNamespace(compute=self._refusal.address, state=1)
 

@@ -9,7 +9,7 @@ from nxrt.compiler.partition import Declined
 
 # By a pattern in the reason. A reason with a colon gives its own advice.
 _ADVICE = {
-    "has no lowering": "leave it to ORT, or export the model without this op",
+    "has no lowering": "leave it to ORT, or write it with `nxrt.kernel` or `nxrt.elementwise`",
     "must be a fixed size": "fix that size with `add_free_dimension_override_by_name`",
     "control input|only at run time": "make that input an initializer",
     "attribute": "leave it to ORT, or export the model without this attribute",

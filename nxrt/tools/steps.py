@@ -7,7 +7,7 @@ import importlib
 import inspect
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nxrt.compiler.arena import Arena
@@ -60,21 +60,31 @@ class Step:
     @property
     def llvm_ir(self) -> str:
         """Optimised. Asking for it compiles the kernels."""
-        return Listing("\n".join(map(str, self._modules())))
+        return Listing(
+            "\n".join(
+                k.foreign.llvm_ir() if k.foreign else str(self._module(k)) for k in self._kernels
+            )
+        )
 
     @property
     def assembly(self) -> str:
         from nxrt.kernels import build
 
-        return Listing("\n".join(build.assembly(x, self._target) for x in self._modules()))
+        texts = (
+            k.foreign.assembly() if k.foreign else build.assembly(self._module(k), self._target)
+            for k in self._kernels
+        )
+        return Listing("\n".join(texts))
 
-    def _modules(self) -> Iterator[object]:
+    def _module(self, kernel: Kernel) -> object:
         from nxrt.runtime import cache
 
-        return (cache.optimized_module(kernel, self._target) for kernel in self._kernels)
+        return cache.optimized_module(kernel, self._target)
 
 
 def _written_source(kernel: Kernel) -> str:
+    if kernel.foreign:
+        return kernel.foreign.source()
     module, _, name = kernel.name.partition(":")
     return inspect.getsource(getattr(importlib.import_module(f"nxrt.kernels.{module}"), name))
 

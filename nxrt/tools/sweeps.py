@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nxrt import _session
+from nxrt import _session, extensions
 from nxrt.tools import feeds as feeding
 from nxrt.tools.document import shape_text
 from nxrt.tools.models import InputError, Model, described, model_name
@@ -115,7 +115,8 @@ def _output_count(op_type: str, domain: str, opset: int, attributes: Mapping[str
     from onnx import defs
 
     if domain:
-        return 1
+        known = {(x.domain, x.op_type): len(x.output_types) for x in extensions.new_schemas()}
+        return known.get((domain, op_type), 1)
     try:
         schema = defs.get_schema(op_type, opset)
     except defs.SchemaError:

@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from nxrt import _session, extensions
+
 Feeds = Mapping[str, NDArray[Any]]
 Outputs = Sequence[NDArray[Any]]
 
@@ -30,6 +32,10 @@ class Engine(ABC):
     name: ClassVar[str]
     package: ClassVar[str]
     options: Mapping[str, str] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """User-defined ops travel along, and register themselves in the worker."""
+        return {**vars(self), "_user_ops": list(extensions.defined().values())}
 
     @property
     def label(self) -> str:
@@ -59,10 +65,7 @@ class Ort(Engine):
     package = "onnxruntime"
 
     def load(self, path: str, threads: int) -> Session:
-        import onnxruntime as ort
-
-        options = _session_options(threads, self.options)
-        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = _session.reference_session(path, _session_options(threads, self.options))
         return Session(lambda feeds: session.run(None, feeds))
 
 

@@ -1,0 +1,1 @@
+"""Ops that users bring: Python functions and native plugins."""

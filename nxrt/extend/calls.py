@@ -1,0 +1,109 @@
+"""Puts a call of outside code among the primitives. Python kernels and plugins share this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+from nxrt import primitives as p
+from nxrt.compiler.steps import Foreign
+from nxrt.dtypes import DType
+from nxrt.errors import Decline
+from nxrt.graph import Graph, Initializer, Node
+from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.dim import Shape
+
+_CYCLES_PER_ELEMENT = 4
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: DType
+    rank: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A frame holds the data of the outputs and inputs, then their shapes, then any extras."""
+
+    inputs: tuple[Operand | None, ...]
+    outputs: tuple[Operand, ...]
+
+    @classmethod
+    def of(cls, inputs: Sequence[Tensor | None], results: Sequence[tuple[DType, Shape]]) -> Layout:
+        given = tuple(None if x is None else Operand(x.dtype, x.rank) for x in inputs)
+        return cls(given, tuple(Operand(dtype, len(shape)) for dtype, shape in results))
+
+    @property
+    def count(self) -> int:
+        return len(self.outputs) + sum(x is not None for x in self.inputs)
+
+    def slots(self) -> list[tuple[Operand, int] | None]:
+        """Each input and then each output, with the position of its data in the frame."""
+        positions = iter(range(len(self.outputs), self.count))
+        inputs = [x and (x, next(positions)) for x in self.inputs]
+        return [*inputs, *((x, position) for position, x in enumerate(self.outputs))]
+
+
+def call(
+    name: str,
+    code: Foreign,
+    inputs: Sequence[Tensor | None],
+    results: Sequence[tuple[DType, Shape]],
+    extras: Sequence[int] = (),
+    by_rows: bool = False,
+) -> list[Tensor]:
+    """With `by_rows`, an item is one index of the outputs' first axis."""
+    given = [x for x in inputs if x is not None]
+    shapes = [*(shape for _, shape in results), *(x.shape for x in given)]
+    row = sum(dim.product(shape[1:]) for shape in shapes[: len(results) + 1])
+    return p.call(
+        f"user:{name}",
+        given,
+        results,
+        [*shapes, *extras],
+        items=shapes[0][0] if by_rows else 1,
+        cycles=_CYCLES_PER_ELEMENT * (row if by_rows else sum(map(dim.product, shapes))),
+        options={"foreign": code},
+        errors=[f"{name} failed"],
+    )
+
+
+def padded(inputs: Sequence[Tensor | None], count: int) -> list[Tensor | None]:
+    if any(x is not None for x in inputs[count:]):
+        raise Decline(f"it has {len(inputs)} inputs, and its user-defined kernel takes {count}")
+    if not inputs or inputs[0] is None:
+        raise Decline("a user-defined kernel needs the node's first input")
+    return [*inputs, *[None] * count][:count]
+
+
+def attribute_values(node: Node) -> dict[str, Any]:
+    values = dict(node.attributes)
+    for name, value in values.items():
+        is_tensor = isinstance(value, Initializer)
+        if value is None or isinstance(value, Graph) or (is_tensor and value.dtype.is_raw_bits):
+            raise Decline(f"its attribute {name!r} is of a kind that no user-defined kernel takes")
+        if is_tensor:
+            values[name] = value.read().copy()
+            values[name].flags.writeable = False
+    return values
+
+
+def innermost(error: BaseException) -> TracebackType:
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next is not None:
+        last = last.tb_next
+    return last
+
+
+def describe(error: BaseException) -> str:
+    """With the line that raised it, if that is known."""
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if error.__traceback__ is None:
+        return text
+    last = innermost(error)
+    return f"{text} ({last.tb_frame.f_code.co_filename}, line {last.tb_lineno})"

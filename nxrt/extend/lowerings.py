@@ -1,0 +1,175 @@
+"""Lowers the nodes of a Python op, as it was defined when the session was created."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import Decline, NxrtError, ShapeError
+from nxrt.extend import calls, sizes, tracing
+from nxrt.extend.calls import Layout
+from nxrt.extend.frozen import Frozen, freeze, thaw
+from nxrt.extensions import Schema
+from nxrt.graph import Node
+from nxrt.ops.casts import widen
+from nxrt.primitives import Tensor
+from nxrt.shape.dim import Shape, product
+from nxrt.shape.rules import broadcast_shapes, same_size
+
+if TYPE_CHECKING:
+    from nxrt.extend.jit import Compiled
+
+Inputs = Sequence[Tensor | None]
+
+
+@dataclass(frozen=True, eq=False)
+class _NumbaCode:
+    function: Frozen
+    layout: Layout
+    attributes: tuple[Any, ...]
+    cut_inputs: int
+    """How many leading inputs the threads share out by rows, as they do the outputs."""
+    label: str
+    check_results: Callable[[list[bool]], object] | None = None
+
+    @functools.cached_property
+    def _compiled(self) -> Compiled:
+        from nxrt.extend.jit import compile_kernel
+
+        arguments = self.layout, self.attributes, self.cut_inputs, self.check_results
+        try:
+            compiled: Compiled = compile_kernel(self.function, *arguments)
+        except tracing.Fault as error:
+            raise NxrtError(f"{self.label}: {self.function.place}: {error}") from None
+        except NxrtError as error:
+            raise NxrtError(f"{self.label}: {error}") from None
+        return compiled
+
+    def address(self) -> int:
+        return int(self._compiled.entry.address)
+
+    def source(self) -> str:
+        try:
+            return inspect.getsource(self.function.original)
+        except OSError:
+            return f"# The source of {self.function.place} is not available."
+
+    def llvm_ir(self) -> str:
+        return str(self._compiled.dispatcher.inspect_llvm(self._compiled.signature))
+
+    def assembly(self) -> str:
+        return str(self._compiled.dispatcher.inspect_asm(self._compiled.signature))
+
+
+class _PythonLowering:
+    def __init__(self, function: Any, schema: Schema, accepts: frozenset[DType] | None) -> None:
+        self._function, self._schema, self._accepts = freeze(function), schema, accepts
+        code = self._function.original.__code__
+        self._name, self._parameters = code.co_name, code.co_varnames[: code.co_argcount]
+        self._keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+
+    def lower(self, node: Node, inputs: Inputs) -> list[Tensor | None]:
+        inputs = calls.padded(inputs, self._schema.input_count)
+        first = next(x.dtype for x in inputs if x is not None)
+        if self._accepts is not None and first not in self._accepts:
+            accepted = ", ".join(sorted(map(str, self._accepts)))
+            raise Decline(f"{self._name} accepts {accepted}, not {first}: cast its first input")
+        types = self._schema.types_for(first)
+        wide = [None if x is None else widen(x) for x in inputs]
+        results = self._lower(node, wide, self._attributes(node), [x.compute for x in types])
+        return list(map(p.cast, results, types))
+
+    def _lower(
+        self, node: Node, inputs: Inputs, attributes: dict[str, Any], types: list[DType]
+    ) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _attributes(self, node: Node) -> dict[str, Any]:
+        """In the order of the function's parameters."""
+        values = self._function.keyword_defaults | calls.attribute_values(node)
+        for name in sorted(values.keys() - self._keywords):
+            raise Decline(f"{self._name} lacks the attribute {name!r}: add it after a * there")
+        for name in sorted(self._keywords - values.keys()):
+            raise Decline(f"{self._name} needs the attribute {name!r}: set it on the node")
+        return {name: values[name] for name in self._keywords}
+
+
+class OverElements(_PythonLowering):
+    def _lower(
+        self, node: Node, inputs: Inputs, attributes: dict[str, Any], types: list[DType]
+    ) -> list[Tensor]:
+        required = self._parameters[: len(inputs) - len(self._function.defaults)]
+        for name, x in zip(required, inputs, strict=False):
+            if x is None:
+                raise Decline(f"{self._name} needs its input {name!r}: give it to the node")
+        shape = broadcast_shapes(*(x.shape for x in inputs if x is not None))
+        check = functools.partial(self._check_results, types)
+        try:
+            traced = tracing.trace(self._function, inputs, attributes, check)
+            return [p.broadcast_to(x, shape) for x in traced]
+        except tracing.Fault as error:
+            raise NxrtError(f"{node.label}: {self._function.place}: {error}") from None
+        except tracing.Untraceable:
+            pass
+        flat = (product(shape),)
+        inputs = [None if x is None else p.reshape(p.broadcast_to(x, shape), flat) for x in inputs]
+        results = [(dtype, flat) for dtype in types]
+        layout, values = Layout.of(inputs, results), tuple(attributes.values())
+        code = _NumbaCode(self._function, layout, values, len(inputs), node.label, check)
+        outputs = calls.call(self._name, code, inputs, results, by_rows=True)
+        return [p.reshape(x, shape) for x in outputs]
+
+    def _check_results(self, types: list[DType], are_floats: list[bool]) -> list[DType]:
+        if len(are_floats) != len(types):
+            raise tracing.Fault(f"it returns {len(are_floats)} values: list as many `dtypes`")
+        for is_float, dtype, given in zip(
+            are_floats, types, self._schema.output_types, strict=True
+        ):
+            if is_float and not dtype.is_float and given is None:
+                raise tracing.Fault(f"it returns a float for {dtype} input: choose its `dtypes`")
+        return types
+
+
+class OverArrays(_PythonLowering):
+    def __init__(
+        self,
+        function: Any,
+        schema: Schema,
+        accepts: frozenset[DType] | None,
+        shape: Callable[..., Any] | None,
+        parallel: bool,
+    ) -> None:
+        super().__init__(function, schema, accepts)
+        self._rule, self._parallel = shape and thaw(freeze(shape)), parallel
+
+    def _lower(
+        self, node: Node, inputs: Inputs, attributes: dict[str, Any], types: list[DType]
+    ) -> list[Tensor]:
+        given = [None if x is None else x.shape for x in inputs]
+        first = given[0] or ()
+        shapes = self._shapes(given, attributes, len(types)) or [first] * len(types)
+        if self._parallel:
+            if not all((first, *shapes)):
+                raise ShapeError(f"{self._name} is parallel, which a scalar cannot be")
+            for shape in shapes:
+                problem = "a parallel kernel needs the same first axis in {} and {}"
+                same_size(first[0], shape[0], problem, first, shape)
+        results = list(zip(types, shapes, strict=True))
+        layout, values = Layout.of(inputs, results), tuple(attributes.values())
+        code = _NumbaCode(self._function, layout, values, int(self._parallel), node.label)
+        return calls.call(self._name, code, inputs, results, by_rows=self._parallel)
+
+    def _shapes(
+        self, given: Sequence[Shape | None], attributes: dict[str, Any], count: int
+    ) -> list[Shape] | None:
+        if self._rule is None:
+            return None
+        found = inspect.getfullargspec(self._rule)
+        named = [*found.args[len(given) :], *found.kwonlyargs]
+        wanted = {k: x for k, x in attributes.items() if found.varkw or k in named}
+        return sizes.output_shapes(self._rule, given, wanted, count)

@@ -1,0 +1,31 @@
+"""Carries a message from a user's kernel, on any thread, to the run that it fails.
+
+A kernel can only return a number. One of ours returns the position of a fixed message; a user's
+posts its own here, and returns the ticket.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+_KEPT = 4096
+"""Several threads of a run may fail at once, and only one message is ever collected."""
+
+_FIRST_TICKET = 1 << 32
+
+_tickets = itertools.count(_FIRST_TICKET)
+_messages: dict[int, str] = {}
+
+
+def post(message: str) -> int:
+    """Gives an error code."""
+    ticket = next(_tickets)
+    _messages[ticket] = message
+    _messages.pop(ticket - _KEPT, None)
+    return ticket
+
+
+def message_for(code: int, fixed: tuple[str, ...]) -> str:
+    if code < _FIRST_TICKET:
+        return fixed[code - 1]
+    return f"{fixed[0]}: {_messages.pop(code, 'its message was lost')}"
