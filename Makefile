@@ -1,14 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_ORT := 1.24.1
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-oldest-ort test-full matrix lint bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 # CUDA 13, because PyTorch in the `export` extra rules out 12. No test here needs a GPU.
-test: lint .venv/.installed-cuda13
+test: lint test-oldest-ort .venv/.installed-cuda13
 	$(BIN)/pytest -n 2 -m "not slow"
+
+# The tests that lean most on ORT, with the oldest release put in front of the installed one.
+test-oldest-ort: export PYTHONPATH := .venv/oldest-ort
+test-oldest-ort: .venv/.installed-dev .venv/oldest-ort
+	$(BIN)/python -c "import onnxruntime as ort; assert ort.__version__ == '$(OLDEST_ORT)'"
+	$(BIN)/pytest -n 2 -m "not slow" tests/test_api.py tests/abi/test_reader.py \
+		tests/compiled/test_compatibility.py tests/ops/test_control.py
+
+# For example: make matrix ARGS="--python 3.13 --ort newest tests/ops"
+matrix: .venv/.installed-dev
+	$(BIN)/python scripts/matrix.py $(ARGS)
 
 test-full: test .venv/.installed-browser .venv/.installed-hub .venv/.installed-export
 	$(BIN)/pytest -m slow
@@ -26,6 +38,10 @@ bench: .venv/.installed-bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/oldest-ort: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ \
+		onnxruntime==$(OLDEST_ORT)
 
 # Each stamp records an installation, which is repeated when pyproject.toml changes.
 .venv/.installed: pyproject.toml | $(BIN)/python

@@ -17,7 +17,7 @@ from nxrt.abi.backend import Backend, Provider
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
-from nxrt.errors import NxrtError
+from nxrt.errors import NxrtError, require_linux
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
 from nxrt.runtime import cuda
 
@@ -61,6 +61,7 @@ def get_ep_names() -> list[str]:
 def get_library_path() -> str:
     """The path to give to `ort.register_execution_provider_library`, in this process."""
     global _library
+    require_linux()
     with _lock:
         if _library is None:
             _library = Library(

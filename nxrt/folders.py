@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 from pathlib import Path
 
 
@@ -14,7 +15,8 @@ def cache_folder() -> Path:
     """
     folder = Path(os.path.realpath(os.environ.get("NXRT_CACHE_DIR") or _default_folder()))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if _others_can_write(folder.stat()):
+    # Windows has no such modes, and keeps a user's application data private.
+    if sys.platform != "win32" and _others_can_write(folder.stat()):
         raise PermissionError(f"other users can write to the cache folder {folder}")
     return folder
 

@@ -6,10 +6,11 @@ import ctypes
 import functools
 import os
 import platform
+import sys
 from dataclasses import dataclass, field, replace
 
 from nxrt.dtypes import DType
-from nxrt.errors import NxrtError
+from nxrt.errors import NxrtError, require_linux
 
 _X86_TRIPLE = "x86_64-unknown-linux-gnu"
 _ARM_TRIPLE = "aarch64-unknown-linux-gnu"
@@ -31,7 +32,7 @@ WINOGRAD_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0))
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ def runnable() -> tuple[Target, ...]:
     """The levels whose code this machine can execute, best first."""
     import llvmlite.binding as llvm
 
+    require_linux()
     if platform.machine() == "aarch64":
         triple, present = _ARM_TRIPLE, _arm_features()
     else:

@@ -8,6 +8,7 @@ import functools
 import itertools
 import operator
 import os
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -56,7 +57,7 @@ def lend_payload(attribute: int, is_open: Callable[[], bool]) -> Initializer:
 
 def model_path(graph: int) -> str:
     """Empty for a model that was loaded from memory."""
-    path = ctypes.c_char_p()
+    path = ctypes.c_wchar_p() if sys.platform == "win32" else ctypes.c_char_p()
     ort.Graph_GetModelPath(graph, ctypes.byref(path))
     return os.fsdecode(path.value or b"")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Mapping, Sequence
 
 from nxrt.abi import context, guard
@@ -22,6 +23,9 @@ from nxrt.abi.profiler import Trace
 from nxrt.abi.reader import GraphReader
 from nxrt.abi.structs import Struct
 from nxrt.errors import NxrtError
+
+_FILE = "nxrt\0".encode("utf-16-le" if sys.platform == "win32" else "utf-8")
+"""Where ORT's log says that a message comes from. Paths are wide on Windows."""
 
 
 class Ep:
@@ -68,7 +72,7 @@ class Ep:
         self, message: str, level: OrtLoggingLevel = OrtLoggingLevel.ORT_LOGGING_LEVEL_INFO
     ) -> None:
         if self._logger:
-            ort.Logger_LogMessage(self._logger, level, encode_message(message), b"nxrt", 0, b"")
+            ort.Logger_LogMessage(self._logger, level, encode_message(message), _FILE, 0, b"")
 
     def _get_provider(self, graph: int) -> Provider:
         """Made on first use, since that imports the compiler, and `CreateEp` must be short."""
@@ -173,5 +177,5 @@ class Ep:
 
 def _return_free_pages() -> None:
     """glibc keeps freed pages resident until it is asked. Other C libraries lack the function."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 
 import numpy as np
@@ -10,17 +11,21 @@ import numpy as np
 from nxrt.bytecode import RUN_SLOTS, Slot
 from nxrt.dtypes import Array
 
-_LIBC = ctypes.CDLL(None)
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    """Not at import, which must work on Windows too, so that the refusal is a clear one."""
+    return ctypes.CDLL(None)
 
 
 def libc_address(name: str) -> int:
-    return ctypes.cast(_LIBC[name], ctypes.c_void_p).value or 0
+    return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 
 def _unmap(table: Array) -> None:
     for area in range(Slot.INPUTS, Slot.WORDS - 1, 2):
         for address, capacity in table[table[:, area] != 0, area : area + 2].tolist():
-            _LIBC.munmap(ctypes.c_void_p(address), ctypes.c_size_t(capacity))
+            _libc().munmap(ctypes.c_void_p(address), ctypes.c_size_t(capacity))
 
 
 class RunSlots:

@@ -20,15 +20,15 @@ from tests.abi.process import isolated
 
 def interrupt_before(armed):
     """Makes a SIGINT arrive in native code, just before a callback whose name is in `armed`."""
-    guarded = guard.guarded
+    guarded, seen = guard.guarded, []
 
     def tripping(signature, function, **keywords):
-        inner = guarded(signature, function, **keywords)
+        inner, name = guarded(signature, function, **keywords), getattr(function, "__name__", "")
 
         @without_entry_check
         def trip_and_call(*arguments):
             trip = [None]
-            if function.__name__ in armed:
+            if name in armed:
                 armed.clear()
                 trip = lazy_calls(_thread.interrupt_main)
             call = itertools.starmap(inner._native, [arguments])
@@ -37,7 +37,10 @@ def interrupt_before(armed):
             return None
 
         # Only the chosen callback goes through this wrapper: the others may meet the interrupt.
-        return guard.Callback(signature, trip_and_call) if function.__name__ in armed else inner
+        # So may its twin in the GPU's factory, which comes second.
+        seen.append(name)
+        is_twin = name == "_get_supported_devices" and seen.count(name) > 1
+        return guard.Callback(signature, trip_and_call) if name in armed and not is_twin else inner
 
     guard.guarded = tripping
 

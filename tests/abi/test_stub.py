@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from nxrt.abi import elf, stub
+import nxrt
+from nxrt.abi import stub
+from nxrt.abi.stub import code, elf
 from nxrt.errors import NxrtError
 from nxrt.folders import cache_folder
 from tests.abi import process
@@ -86,12 +88,15 @@ def test_a_path_from_another_process_is_an_error_and_no_crash(cache):
     assert "call nxrt.get_library_path() in the process" in message
 
 
-@pytest.mark.parametrize(("system", "machine"), [("darwin", "arm64"), ("linux", "riscv64")])
+@pytest.mark.parametrize(
+    ("system", "machine"), [("darwin", "arm64"), ("win32", "AMD64"), ("linux", "riscv64")]
+)
 def test_other_platforms_are_refused(monkeypatch, system, machine):
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr("nxrt._session._library", None)
     with pytest.raises(NxrtError, match=rf"Linux \(x86_64, aarch64\).* {system} \({machine}\)"):
-        stub.load_stub()
+        nxrt.get_library_path()
 
 
 HOST_PROGRAM = r"""
@@ -121,11 +126,11 @@ int main(int count, char **arguments) {
 def test_the_aarch64_stub_loads_under_qemu(tmp_path):
     """Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross."""
     library, host = tmp_path / "stub.so", tmp_path / "host"
-    library.write_bytes(elf.build_stub(elf.ARCHITECTURES["aarch64"]))
+    library.write_bytes(elf.build("aarch64"))
     compiler = ["aarch64-linux-gnu-gcc", "-x", "c", "-", "-o", host, "-ldl"]
     subprocess.run(compiler, input=HOST_PROGRAM, text=True, check=True)
     emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-    output = subprocess.check_output([*emulator, host, library, elf.SLOT_SYMBOL], text=True)
+    output = subprocess.check_output([*emulator, host, library, code.SLOT_SYMBOL], text=True)
     status, results = output.splitlines()
     assert status.startswith("1 call nxrt.get_library_path()")
     assert results == "7 54321 0"

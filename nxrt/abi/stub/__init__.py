@@ -1,18 +1,28 @@
-"""Puts the loader stub where it can be loaded, and loads it."""
+"""Writes and loads the stub, the smallest native library that ORT accepts as a plugin."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import sys
 import zlib
+from collections.abc import Callable
 
-from nxrt.abi import elf
 from nxrt.abi.api import POINTER_SIZE
-from nxrt.errors import NxrtError
+from nxrt.abi.stub import code, elf, macho, pe
+from nxrt.errors import NxrtError, unsupported_platform
 from nxrt.folders import cache_folder
+
+_BUILDERS: dict[tuple[str, str], Callable[[], bytes]] = {
+    ("linux", "x86_64"): functools.partial(elf.build, "x86_64"),
+    ("linux", "aarch64"): functools.partial(elf.build, "aarch64"),
+    ("win32", "AMD64"): pe.build,
+    ("darwin", "arm64"): macho.build,
+}
+_SUFFIXES = {"linux": "so", "win32": "dll", "darwin": "dylib"}
 
 
 class Stub:
@@ -21,16 +31,17 @@ class Stub:
     def __init__(self, path: str) -> None:
         self.path = path
         library = ctypes.CDLL(path)
-        self.slot = ctypes.c_size_t.in_dll(library, elf.SLOT_SYMBOL)
+        self.slot = ctypes.c_size_t.in_dll(library, code.SLOT_SYMBOL)
         """Holds the address of the function behind `CreateEpFactories`."""
-        self.no_op = ctypes.addressof(ctypes.c_char.in_dll(library, "ReleaseEpFactory"))
+        self.no_op = ctypes.addressof(ctypes.c_char.in_dll(library, code.RELEASE_SYMBOL))
         """The address of a native function that ignores its arguments and returns 0."""
 
 
 def load_stub() -> Stub:
-    image = elf.build_stub(_host_architecture())
+    image = _host_image()
     failures = []
-    for store in (_store_in_cache, _store_in_memory):
+    stores = [_store_in_cache, _store_in_memory] if sys.platform == "linux" else [_store_in_cache]
+    for store in stores:
         try:
             return Stub(store(image))
         except OSError as error:
@@ -41,18 +52,15 @@ def load_stub() -> Stub:
     )
 
 
-def _host_architecture() -> elf.Architecture:
-    machine = platform.machine()
-    if sys.platform != "linux" or machine not in elf.ARCHITECTURES or POINTER_SIZE != 8:
-        raise NxrtError(
-            f"nxrt runs on 64-bit Linux ({', '.join(elf.ARCHITECTURES)}), "
-            f"and this is {8 * POINTER_SIZE}-bit {sys.platform} ({machine})"
-        )
-    return elf.ARCHITECTURES[machine]
+def _host_image() -> bytes:
+    build = _BUILDERS.get((sys.platform, platform.machine()))
+    if build is None or POINTER_SIZE != 8:
+        raise unsupported_platform()
+    return build()
 
 
 def _store_in_cache(image: bytes) -> str:
-    path = cache_folder() / f"libnxrt-{zlib.crc32(image):08x}.so"
+    path = cache_folder() / f"libnxrt-{zlib.crc32(image):08x}.{_SUFFIXES[sys.platform]}"
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == image:
             return str(path)
