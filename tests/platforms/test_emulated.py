@@ -1,4 +1,4 @@
-"""nxrt and real ORT on other platforms, under emulation. docs/platforms.md lists what to install."""
+"""nxrt and real ORT on other platforms, under emulation. See docs/platforms.md."""
 
 import os
 import platform
