@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_ORT := 1.24.1
+# Models are exported in an environment of their own: transformers rules out the `hub` extra.
+export NXRT_EXPORT_PYTHON ?= .venv-export/bin/python
 
 .PHONY: demo test test-oldest-ort test-full matrix lint bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
-# CUDA 13, because PyTorch in the `export` extra rules out 12. No test here needs a GPU.
+# No test here needs a GPU.
 test: lint test-oldest-ort .venv/.installed-cuda13
 	$(BIN)/pytest -n 2 -m "not slow"
 
@@ -22,7 +24,7 @@ test-oldest-ort: .venv/.installed-dev .venv/oldest-ort
 matrix: .venv/.installed-dev
 	$(BIN)/python scripts/matrix.py $(ARGS)
 
-test-full: test .venv/.installed-browser .venv/.installed-hub .venv/.installed-export
+test-full: test .venv/.installed-browser .venv/.installed-hub $(NXRT_EXPORT_PYTHON)
 	$(BIN)/pytest -m slow
 	NXRT_GUARD_PAGES=after $(BIN)/pytest -n 2 -m "not slow" tests/ops tests/compiler
 
@@ -33,11 +35,15 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # For example: make bench ARGS="--list"
-bench: .venv/.installed-bench
+bench: .venv/.installed-bench $(NXRT_EXPORT_PYTHON)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv-export/bin/python:
+	$(PYTHON) -m venv .venv-export
+	$@ -m pip install --quiet --disable-pip-version-check ".[export]" || { rm -r .venv-export; false; }
 
 .venv/oldest-ort: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ \

@@ -2,7 +2,8 @@
 
     python examples/export_decoder.py FOLDER
 
-Needs the `export` extra. It downloads 270 MB and writes `float32.onnx` and `int4.onnx`.
+Needs the `export` extra, in an environment without the `hub` extra, whose tokenizers is too new for
+transformers. It downloads 270 MB and writes `float32.onnx` and `int4.onnx`.
 """
 
 import logging
