@@ -45,7 +45,7 @@ class Ep:
         self._fused: dict[int, tuple[Struct, Compiled]] = {}
         self._heap_is_trimmed = False
         self._create_state_callback = guard.guarded(
-            STRUCTS["OrtNodeComputeInfo"]["CreateState"], self._create_state, must_finish=True
+            STRUCTS["OrtNodeComputeInfo"]["CreateState"], self._create_state
         )
         # The fused nodes go with everything else, in `close`.
         self.vtable = Struct("OrtEp", ReleaseNodeComputeInfos=no_op)
@@ -166,7 +166,12 @@ class Ep:
 
     def _create_state(self, info: int, context: int, result: int) -> None:
         compiled = self._fused[info][1]
-        write_word(result, compiled.state)
+        try:
+            write_word(result, compiled.state)
+        except Exception as error:
+            # A body's partition is built here, and ORT's error for this callback gives no cause.
+            self._log(guard.describe(error), OrtLoggingLevel.ORT_LOGGING_LEVEL_ERROR)
+            raise
         for member, function in getattr(compiled, "hooks", {}).items():
             self.vtable.set(member, function)
         if not self._heap_is_trimmed:

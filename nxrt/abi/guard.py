@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nxrt.abi.api import C_TYPES, create_status, encode_message, split_signature
+from nxrt.abi.daemons import call_parking_at_exit
 from nxrt.abi.generated import OrtErrorCode
 from nxrt.abi.interrupts import (
     check_signals_when_ort_fails,
@@ -26,6 +27,8 @@ from nxrt.errors import NxrtError
 # Callbacks see every pointer as an int, NULL included.
 _CALLBACK_TYPES = C_TYPES | dict.fromkeys(("ptr", "str", "status"), ctypes.c_size_t)
 _FRAMES_SHOWN = 8
+_MESSAGE_BYTES = 2000
+"""ORT cuts a longer message at its end, where the cause is, and even inside a character."""
 _INTERRUPTED = b"nxrt was interrupted"
 
 
@@ -75,7 +78,7 @@ def guarded(
         if isinstance(error, Exception):
             if not returns_status:
                 traceback.print_exception(error)
-            return zip(failure(encode_message(describe(error))), [None], strict=False)
+            return zip(failure(encode_message(shortened(describe(error)))), [None], strict=False)
         if must_finish:
             answer = function(*arguments)
             return zip([answer if returns_result else None], postponed(error), strict=False)
@@ -88,7 +91,7 @@ def guarded(
     def entry(*arguments: int) -> Any:
         try:
             try:
-                answer = function(*arguments)
+                answer = call_parking_at_exit(function, arguments)
                 return answer if returns_result else None
             except BaseException as error:
                 ending = recover(error, arguments)
@@ -96,8 +99,10 @@ def guarded(
             for result, _ in ending:
                 return result
         except BaseException:
-            for result, _ in last_resort:
-                return result
+            pass  # Freeing its frames may run finalizers, which would swallow a postponed Ctrl-C.
+        for result, _ in last_resort:
+            return result
+        return None
 
     return Callback(signature, entry)
 
@@ -106,7 +111,15 @@ def describe(error: Exception) -> str:
     """An NxrtError's message alone. Anything else is a bug, and comes with its traceback."""
     if isinstance(error, NxrtError):
         return str(error)
-    # ORT cuts a long message short, so the cause and the innermost frames come first.
-    cause = "".join(traceback.format_exception_only(error)).rstrip()
-    details = "".join(traceback.format_exception(error, limit=-_FRAMES_SHOWN)).rstrip()
-    return f"internal error in nxrt: {cause}\n{details}"
+    # Shortening keeps both ends of this: the cause, and the innermost frames.
+    cause = shortened("".join(traceback.format_exception_only(error)), _MESSAGE_BYTES * 2 // 5)
+    frames = "".join(traceback.format_tb(error.__traceback__, limit=-_FRAMES_SHOWN)).rstrip()
+    return f"internal error in nxrt: {cause}Traceback (most recent call last):\n{frames}"
+
+
+def shortened(message: str, limit: int = _MESSAGE_BYTES) -> str:
+    """Leaves out the middle of a message that takes over `limit` bytes."""
+    text, kept = encode_message(message), limit // 2 - 4
+    if len(text) <= limit:
+        return message
+    return (text[:kept] + b" [...] " + text[-kept:]).decode(errors="ignore")

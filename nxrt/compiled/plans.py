@@ -19,7 +19,7 @@ from nxrt.compiled.programs import read_code
 from nxrt.compiled.verdicts import code_digest, user_ops
 from nxrt.compiler.arena import aligned_bytes
 from nxrt.graph import Initializer
-from nxrt.runtime import loader, sources, store
+from nxrt.runtime import guard_pages, loader, sources, store
 from nxrt.runtime.planner import Planned, Planner
 
 FEWEST_NODES = 80
@@ -46,7 +46,8 @@ def _identify(planner: Planner) -> tuple[str, list[Initializer]]:
     numbers: dict[Initializer, int] = {}
     graph = write_graph(planner.graph, lambda each: numbers.setdefault(each, len(numbers)))
     graph["name"] = ""  # ORT derives it from the model's path.
-    facts = code_digest(), vars(planner.target), [(x.dtype, x.shape) for x in numbers]
+    types = [(x.dtype, x.shape) for x in numbers]
+    facts = code_digest(), vars(planner.target), types, guard_pages.chosen_side()
     digest = hashlib.sha256(repr(facts).encode() + to_json(graph))
     for constant in numbers:
         digest.update(bytes_of(constant.read()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import threading
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,18 @@ class Arena:
 
     def __init__(self) -> None:
         self._free: Array = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
+        """Runs may build variants of several partitions at once."""
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALL_BYTES:
             room = aligned_bytes(size)
         else:
-            if size > self._free.size:
-                self._free = _huge_pages(max(size, _CHUNK))
-            room, self._free = self._free, _aligned(self._free[size:], _LINE)
+            with self._lock:
+                if size > self._free.size:
+                    self._free = _huge_pages(max(size, _CHUNK))
+                room, self._free = self._free, _aligned(self._free[size:], _LINE)
         return room[:size].view(dtype).reshape(shape)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from nxrt.runtime import loader, progress, sources, store
+from nxrt.runtime.exclusive import exclusive
 from nxrt.runtime.store import clear as clear
 from nxrt.runtime.store import summary as summary
 from nxrt.target import Target
@@ -60,7 +61,9 @@ def object_codes(kernels: Mapping[str, Kernel], target: Target) -> dict[str, byt
     codes = {symbol: code for symbol in kernels if (code := store.read(symbol)) is not None}
     with progress.counting([symbol for symbol in kernels if symbol not in codes]) as missing:
         for symbol in missing:
-            codes[symbol] = _compile(kernels[symbol], symbol, target)
+            with exclusive():
+                # Another thread may have compiled it meanwhile.
+                codes[symbol] = store.read(symbol) or _compile(kernels[symbol], symbol, target)
     return codes
 
 

@@ -23,5 +23,5 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def exclusive() -> Iterator[None]:
-    with deferring_ctrl_c(), _lock:
+    with _lock, deferring_ctrl_c():
         yield

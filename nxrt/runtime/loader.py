@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from nxrt.errors import NxrtError
+from nxrt.runtime.exclusive import exclusive
 
-_lock = threading.Lock()
 _addresses: dict[str, int] = {}
 
 
@@ -43,10 +42,10 @@ def load(symbol: str, code: bytes) -> int:
 
 def load_all(codes: Mapping[str, bytes]) -> None:
     """Each piece of code defines its symbol. Loading a symbol again changes nothing."""
-    with _lock:
+    if not codes:
+        return
+    with exclusive():
         fresh = [symbol for symbol in codes if symbol not in _addresses]
-        if not fresh:
-            return
         engine = _engine()
         for symbol in fresh:
             engine.add_object_file(llvm.ObjectFileRef.from_data(codes[symbol]))

@@ -139,18 +139,17 @@ class Partition:
             self._add_variant(part.first)
 
     def _add_variant(self, planned: Planned) -> None:
-        variant = Variant(planned, self.target)
+        """Ctrl-C may come at any step: what is linked stays alive, and all links are set anew."""
+        variants = [*self.variants, Variant(planned, self.target)]
+        if len(variants) > MAX_VARIANTS:
+            self._retired.append(variants.pop(1))
+        self.variants, following = variants, 0
+        for variant in reversed(variants):
+            variant.header[bytecode.Variant.NEXT], following = following, variant.address
+        self._state[State.FIRST_VARIANT] = following
         if self._slots.busy <= 1:
-            # No other run can be inside a variant that was unlinked earlier.
+            # No other run can be inside a variant that is unlinked.
             self._retired.clear()
-        if len(self.variants) == MAX_VARIANTS:
-            self._retired.append(self.variants.pop(1))
-            self.variants[0].header[bytecode.Variant.NEXT] = self.variants[1].address
-        self.variants.append(variant)
-        if len(self.variants) == 1:
-            self._state[State.FIRST_VARIANT] = variant.address
-        else:
-            self.variants[-2].header[bytecode.Variant.NEXT] = variant.address
 
     def _report(self, event: int, a: int, b: int, c: int) -> None:
         # Other runs may have pushed out the new variant before its own run could try it.

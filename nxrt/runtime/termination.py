@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
 from nxrt.abi.api import ort
 from nxrt.runtime import loader
+from nxrt.runtime.exclusive import exclusive
 from nxrt.runtime.slots import libc_address
 
 _SEARCHED_BYTES = 48
@@ -25,7 +25,6 @@ define ptr @{name}(ptr %provider, ptr %options) {{
     call i32 inttoptr (i64 {function} to ptr)(i32 {key}, ptr {value})
     ret ptr null
 }}"""
-_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -73,5 +72,5 @@ def _create() -> Watch | None:
 
 def watch() -> Watch | None:
     """None if this ORT keeps the flag where we cannot find it."""
-    with _lock:
+    with exclusive():
         return _create()

@@ -32,7 +32,7 @@ def test_a_failure_in_any_step_stops_even_a_plain_session():
         with pytest.raises(Fail, match=r"FAIL : no luck with \\udcff\\0 today$"):
             fake.plain_session(fake.NEGATE)
         fake.install(failing(method, ZeroDivisionError("a bug")))
-        with pytest.raises(Fail, match=r"(?s)internal error.*Traceback.*ZeroDivisionError: a bug"):
+        with pytest.raises(Fail, match=r"(?s)internal error.*ZeroDivisionError: a bug.*Traceback"):
             fake.plain_session(fake.NEGATE)
 
 

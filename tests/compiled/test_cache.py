@@ -233,7 +233,9 @@ def test_ctrl_c_ends_a_compile_and_spoils_nothing(script, folder):
         def announce(*arguments):
             build.object_code = emit
             print("compiling", flush=True)
-            __import__("time").sleep(600)
+            while signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+                __import__("time").sleep(0.01)
+            return emit(*arguments)
         build.object_code = announce
         try:
             exec("if True:" + {script!r})

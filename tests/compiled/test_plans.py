@@ -66,3 +66,9 @@ def test_a_plan_whose_kernel_has_left_the_cache_is_made_again(planned):
         read = store.read
         with mock.patch.object(store, "read", lambda x: read(x) if "plan_" in x else None):
             assert planned(model())
+
+
+def test_a_plan_with_guard_pages_is_kept_apart(planned, monkeypatch):
+    for side, is_new in [("", True), ("after", True), ("before", True), ("", False)]:
+        monkeypatch.setenv("NXRT_GUARD_PAGES", side)
+        assert planned(model()) == is_new

@@ -3,7 +3,7 @@
 import numpy as np
 
 import nxrt
-from tests.support import assert_close, assignment, parse, random, session_options
+from tests.support import ORT_RELEASE, assert_close, assignment, parse, random, session_options
 
 # ORT runs the NonZero nodes, which leaves three partitions.
 THREE_PARTS = parse(
@@ -25,6 +25,13 @@ LOOP = parse("""g (int64 n, float[4] x) => (float[4] y) {
     }>
 }""")
 
+# ORT runs the If, so the partition in its body is built last, when ORT asks for its state.
+IN_BODY = parse("""g (bool c, float[N] x) => (int64[1, ?] y) {
+    y = If(c) <
+        then_branch = yes () => (int64[1, ?] i) { a = Relu(x) i = NonZero(a) },
+        else_branch = no () => (int64[1, ?] j) { j = NonZero(x) }>
+}""")
+
 
 def three_parts(options=None):
     return nxrt.session(THREE_PARTS, options or session_options(), claim="all")
@@ -35,6 +42,17 @@ def check_three_parts(session):
     assert_close(session.run(None, {"x": x}), [x[x > 1] - 1])
     assert len(assignment(session)[nxrt.get_ep_name()]) == 3
     assert session.get_providers()[0] == nxrt.get_ep_name()
+
+
+def in_body():
+    return nxrt.session(IN_BODY, session_options(), claim="all")
+
+
+def check_in_body(session):
+    results = session.run(None, {"c": np.array(True), "x": random(40)})
+    assert_close(results, [np.argwhere(random(40) > 0).T])
+    claimed = [["Relu"]] if ORT_RELEASE >= 25 else []
+    assert assignment(session).get(nxrt.get_ep_name(), []) == claimed
 
 
 def varying_feeds(axis):

@@ -1,9 +1,7 @@
 """An exception anywhere in nxrt is an error that gives its cause, and spoils nothing."""
 
-import contextlib
 import itertools
 import tempfile
-import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +20,10 @@ from tests.abi.fake import plain_session
 from tests.abi.process import isolated
 from tests.reliability import models
 from tests.reliability.models import THREE_PARTS, VARYING, check_three_parts, three_parts
-from tests.support import assert_close, nxrt_session, parse, random, session_options
+from tests.support import ORT_RELEASE, assert_close, nxrt_session, parse, random, session_options
+
+# ORT does not pass the failure of these callbacks on to the caller.
+CAUSE_IS_DROPPED = "Ep._get_capability Ep._create_state Trace._create Trace._start Trace._end"
 
 
 def plain(model, options=None):
@@ -51,7 +52,7 @@ def test_an_exception_in_each_callback_in_turn():
         name = getattr(function, "func", function).__qualname__
 
         def call(*arguments):
-            called[name] = signature
+            called[name] = True
             if name in armed:
                 armed.clear()
                 raise ZeroDivisionError(f"injected into {name}")
@@ -62,18 +63,36 @@ def test_an_exception_in_each_callback_in_turn():
     guard.guarded = failing_on_demand
     with tempfile.TemporaryDirectory() as folder:
         use_every_callback(Path(folder))
-        assert len(called) >= 11
-        for name, signature in list(called.items()):
+        assert len(called) >= 12
+        for name in list(called):
             armed.add(name)
-            try:
-                with mock.patch("traceback.print_exception") as printed:
-                    use_every_callback(Path(folder))
-                outcome = str(printed.call_args)
-            except Exception as error:
-                outcome = str(error)
-            print(name, signature, repr(outcome[:200]), flush=True)
+            outcome = outcome_of(lambda: use_every_callback(Path(folder)))
             assert not armed
-            use_every_callback(Path(folder))
+            assert f"injected into {name}" in outcome or name in CAUSE_IS_DROPPED.split(), (
+                name,
+                outcome,
+            )
+        use_every_callback(Path(folder))
+
+
+def outcome_of(work):
+    """What it raised, or what was printed for a callback that cannot give a status."""
+    with mock.patch("traceback.print_exception") as printed:
+        try:
+            work()
+        except Exception as error:
+            return str(error)
+    return str(printed.call_args)
+
+
+@pytest.mark.skipif(ORT_RELEASE < 25, reason="nodes in a body need ORT 1.25")
+def test_a_failure_to_build_a_bodys_partition_is_logged(capfd):
+    options = session_options()
+    options.log_severity_level = 3
+    with failing_call(cpu, "plan", 0), pytest.raises(Fail):
+        plain(models.IN_BODY, options)
+    assert "ZeroDivisionError: injected" in capfd.readouterr().err
+    models.check_in_body(models.in_body())
 
 
 @isolated

@@ -1,14 +1,13 @@
 """Ctrl-C at any point of creation, compilation or a run reaches the caller and spoils nothing."""
 
+import inspect
 import os
 import signal
 import sys
 import threading
-from unittest import mock
 
 import onnxruntime as ort
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
 from nxrt.abi import guard, interrupts
@@ -27,6 +26,7 @@ def interrupted(work, position, within=PACKAGE):
     """Sends SIGINT at the given one of Python's checks for signals. Gives how many it passed.
 
     A profile function would also fire where the guard has removed the check, so that is left out.
+    So are generators: Python prints and drops what one raises while it is being freed.
     """
     count = 0
 
@@ -34,7 +34,7 @@ def interrupted(work, position, within=PACKAGE):
         nonlocal count
         file = frame.f_code.co_filename
         is_guard = file in (guard.__file__, interrupts.__file__)
-        is_generator = frame.f_code.co_flags & 0x20  # One that is being closed swallows it.
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if event in ("call", "c_return") and file.startswith(within):
             count += not (is_guard or is_generator)
             if count == position:
@@ -45,7 +45,7 @@ def interrupted(work, position, within=PACKAGE):
     try:
         sys.setprofile(watch)
         work()
-        assert count != position, f"the interrupt at {position} was lost"
+        assert not 0 < position <= count, f"the interrupt at {position} was lost"
     except KeyboardInterrupt:
         assert count == position
     finally:
@@ -56,29 +56,27 @@ def interrupted(work, position, within=PACKAGE):
 
 @isolated
 def test_at_points_throughout_the_creation_of_a_session():
-    three_parts()
-    total = interrupted(three_parts, -1)
-    for position in range(1, total, total // int(os.environ.get("NXRT_INTERRUPTS", 40))):
-        interrupted(three_parts, position)
-        check_three_parts(three_parts())
+    for create, check in [(three_parts, check_three_parts), (models.in_body, models.check_in_body)]:
+        check(create())
+        total = interrupted(create, -1)
+        for position in range(1, total, total // 20):
+            assert interrupted(create, position) == position
+            check(create())
 
 
 @isolated
 def test_at_every_point_at_which_a_run_links_a_variant():
     partition.MAX_VARIANTS = 3
-    session, axes = nxrt_session(VARYING), iter([0, 1, 2, -1, -2, -3] * 10_000)
+    session = nxrt_session(VARYING)
 
-    def run():
-        check_varying(session, next(axes))
-
-    for _ in range(6):
-        run()
-    total = interrupted(run, -1, partition.__file__)
-    assert total > 10
-    for position in range(1, total + 1):
-        interrupted(run, position, partition.__file__)
-        for axis in (0, 1, 2, -1, -2, -3):
+    def interrupted_at(position):
+        for axis in (0, 1, 2, -1, -2):  # The variant for 1 is dropped again.
             check_varying(session, axis)
+        return interrupted(lambda: check_varying(session, 1), position, partition.__file__)
+
+    total = interrupted_at(-1)
+    assert total > 10
+    assert [interrupted_at(i + 1) for i in range(total + 1)] == [*range(1, total + 1), total]
 
 
 @isolated

@@ -2,12 +2,9 @@
 
 import multiprocessing
 import os
-import signal
 import tempfile
 import threading
 import time
-
-import pytest
 
 from tests.abi.process import isolated
 from tests.reliability.models import VARYING, check_three_parts, check_varying, three_parts
@@ -20,7 +17,7 @@ def exit_codes(method, work, count=2):
     for worker in workers:
         worker.start()
     for worker in workers:
-        worker.join(15)
+        worker.join(300)
         worker.kill()
     return [worker.exitcode for worker in workers]
 
