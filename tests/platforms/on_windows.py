@@ -59,7 +59,7 @@ def ort_runs_a_provider_through_the_stub(model):
         mock.patch.object(context, "model_path", noting_the_path),
     ):
         assert fake.negates(nxrt.session(model, strict=True))
-        assert Path(nxrt.get_library_path()).parent == model.parent
+        assert model.parent.samefile(Path(nxrt.get_library_path()).parent)
     Provider.before_run.assert_called_once()
     assert set(paths) == {str(model)}, paths
 

@@ -29,8 +29,8 @@ class Stub:
     """The loaded stub. ctypes never unloads it, so ORT finds it with its slot filled."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        library = ctypes.CDLL(path)
+        self.path = _narrowed(path)
+        library = ctypes.CDLL(self.path)
         self.slot = ctypes.c_size_t.in_dll(library, code.SLOT_SYMBOL)
         """Holds the address of the function behind `CreateEpFactories`."""
         self.no_op = ctypes.addressof(ctypes.c_char.in_dll(library, code.RELEASE_SYMBOL))
@@ -57,6 +57,15 @@ def _host_image() -> bytes:
     if build is None or POINTER_SIZE != 8:
         raise unsupported_platform()
     return build()
+
+
+def _narrowed(path: str) -> str:
+    """ORT for Windows fails on a library's path that the system's code page cannot spell."""
+    if sys.platform == "win32" and not path.isascii():
+        short = ctypes.create_unicode_buffer(1 << 15)
+        if ctypes.windll.kernel32.GetShortPathNameW(path, short, len(short)):
+            return short.value
+    return path
 
 
 def _store_in_cache(image: bytes) -> str:
