@@ -8,6 +8,7 @@ from nxrt._version import VERSION
 
 if TYPE_CHECKING:
     from nxrt._compiled import compatibility, compile
+    from nxrt.extend.plugins import get_include, load_plugin
     from nxrt.extend.python import elementwise, kernel
     from nxrt.tools.benchmarking import bench
     from nxrt.tools.checking import check
@@ -26,8 +27,10 @@ __all__ = [
     "explain",
     "get_ep_name",
     "get_ep_names",
+    "get_include",
     "get_library_path",
     "kernel",
+    "load_plugin",
     "profile",
     "register",
     "session",
@@ -40,6 +43,8 @@ _MODULES = {
     "compile": "nxrt._compiled",
     "elementwise": "nxrt.extend.python",
     "kernel": "nxrt.extend.python",
+    "get_include": "nxrt.extend.plugins",
+    "load_plugin": "nxrt.extend.plugins",
     "bench": "nxrt.tools.benchmarking",
     "check": "nxrt.tools.checking",
     "explain": "nxrt.tools.explaining",

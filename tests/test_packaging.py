@@ -35,7 +35,10 @@ def test_the_wheel_is_pure_python_and_typed(wheel):
         names = archive.namelist()
     packaged = [name for name in names if ".dist-info/" not in name]
     assert all(name.startswith("nxrt/") for name in packaged)
-    assert [name for name in packaged if not name.endswith(".py")] == ["nxrt/py.typed"]
+    assert {name for name in packaged if not name.endswith(".py")} == {
+        "nxrt/py.typed",
+        "nxrt/include/nxrt_plugin.h",
+    }
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
 

@@ -12,7 +12,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -168,12 +168,17 @@ def _same(x: Tensor) -> Tensor:
 def _substitute(value: Any) -> Any:
     if value is math:
         return _MATH_MODULE
+    if "random" in type(getattr(value, "__self__", value)).__module__.split("."):
+        return _refuse
+    if isinstance(value, ModuleType) and "random" in value.__name__.split("."):
+        return _refuse
     return _TRACED.get(value, value) if isinstance(value, BuiltinFunctionType) else value
 
 
 def _wrap(frozen: Frozen, function: FunctionType) -> Any:
-    """A helper with a signature converts its arguments, which only Numba does right."""
-    return function if getattr(frozen.dispatcher, "_can_compile", True) else _refuse
+    """Only Numba converts arguments to a helper's signature, or draws for each element anew."""
+    has_signature = not getattr(frozen.dispatcher, "_can_compile", True)
+    return _refuse if has_signature or "random" in function.__code__.co_names else function
 
 
 class _Trace:

@@ -116,6 +116,11 @@ def test_what_cannot_be_traced_runs_element_by_element():
     assert "halvings" in launched(halvings, random(300, 70))
 
 
+def test_a_random_number_is_drawn_for_each_element():
+    nxrt.elementwise("my", "F")(lambda x: x + np.random.random())
+    assert len(np.unique(run("F", np.zeros(50)))) == 50
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
 def test_other_floats(dtype):
     nxrt.elementwise("my", "F")(lambda x: x / (1 + abs(x)))
