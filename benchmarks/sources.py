@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -47,3 +48,13 @@ def exported_decoder(weights: str) -> Path:
     """The text generation example's model, with "float32" or "int4" weights."""
     folder, script = _folder() / "smollm2", Path(__file__).parents[1] / "examples/export_decoder.py"
     return _export_once(folder / f"{weights}.onnx", script, folder)
+
+
+def cached(name: str, write: Callable[[Path], None]) -> Path:
+    """The model that `write` makes, on first use."""
+    path = _folder() / f"{name}.onnx"
+    if not path.exists():
+        draft = path.with_suffix(f".{os.getpid()}.onnx")
+        write(draft)
+        draft.replace(path)
+    return path

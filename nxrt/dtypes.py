@@ -80,6 +80,29 @@ class DType(Enum):
         return DType.float32 if self.is_narrow_float else self
 
 
+class SubByte(Enum):
+    """An element type of fewer than 8 bits. ONNX packs these in row-major order, low bits first."""
+
+    bits: int
+    holder: DType
+    """The whole type that nxrt computes it in."""
+    lowest: int
+    highest: int
+
+    def __new__(cls, code: int, *facts: Any) -> SubByte:
+        member = object.__new__(cls)
+        member._value_ = code
+        member.bits, member.holder, member.lowest, member.highest = facts
+        return member
+
+    uint4 = 21, 4, DType.uint8, 0, 15
+    int4 = 22, 4, DType.int8, -8, 7
+    float4e2m1 = 23, 4, DType.float32, -6, 6
+    uint2 = 25, 2, DType.uint8, 0, 3
+    int2 = 26, 2, DType.int8, -2, 1
+
+
+SUB_BYTE_CODES = {kind.value: kind for kind in SubByte}
 _BY_CODE = {dtype.value: dtype for dtype in DType}
 _BY_STORAGE = {dtype.storage: dtype for dtype in DType if not dtype.is_raw_bits}
 
@@ -89,9 +112,13 @@ def from_code(code: int) -> DType | None:
     return _BY_CODE.get(code)
 
 
-def from_ort_code(code: int) -> DType | None:
+def onnx_code(ort_code: int) -> int:
     """ORT's C API numbers types as ONNX does, but for float8e8m0 and the two 2-bit types."""
-    return from_code({24: 25, 25: 26, 26: 24}.get(code, code))
+    return {24: 25, 25: 26, 26: 24}.get(ort_code, ort_code)
+
+
+def from_ort_code(code: int) -> DType | None:
+    return from_code(onnx_code(code))
 
 
 def from_numpy(dtype: npt.DTypeLike) -> DType:

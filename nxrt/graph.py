@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from nxrt.dtypes import Array, DType
+from nxrt.dtypes import Array, DType, SubByte
 
 DeclaredDim = int | str | None
 """A fixed size, a symbolic name, or unknown."""
@@ -22,6 +23,14 @@ class ValueType:
     """None when even the rank is unknown."""
     description: str = ""
     """What the value is when `dtype` is None, such as "a string tensor" or "a sequence"."""
+    sub_byte: SubByte | None = None
+    """The type of a tensor of under 8 bits. Its initializer is the vector of its packed bytes."""
+
+    @property
+    def packed_shape(self) -> tuple[int]:
+        """Of the initializer of a sub-byte constant."""
+        count = math.prod(cast(tuple[int, ...], self.shape))
+        return (-(-count * cast(SubByte, self.sub_byte).bits // 8),)
 
 
 @dataclass(eq=False)

@@ -60,6 +60,11 @@ class Target:
     def tile_rows(self) -> int:
         return self.tile_heights[self.tile_vectors - 1]
 
+    @property
+    def sums_byte_pairs(self) -> bool:
+        """Whether its only product of bytes is the one that sums pairs in a saturating int16."""
+        return "ssse3" in self.features and all(x.itemsize > 1 for x in self.dot_types)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.compute.itemsize
 

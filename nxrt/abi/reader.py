@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, cast
 
 from nxrt.abi.api import decode, ort
@@ -10,8 +11,8 @@ from nxrt.abi.attributes import read_attribute
 from nxrt.abi.context import lend_payload
 from nxrt.abi.getters import Getters
 from nxrt.abi.obstacles import mark_obstacles
-from nxrt.abi.values import borrow_tensor, read_type, tensor_layout
-from nxrt.dtypes import Array
+from nxrt.abi.values import borrow_tensor, read_type, sub_byte_layout, tensor_layout
+from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Initializer, Node, ValueType
 
@@ -68,7 +69,8 @@ class GraphReader:
                 fed.append(name)
             elif constant := self._read_constant(name, value, types[name]):
                 constants[name] = constant
-                types[name] = ValueType(constant.dtype, constant.shape)
+                if not types[name].sub_byte:
+                    types[name] = ValueType(constant.dtype, constant.shape)
         return Graph(
             nodes=nodes,
             # The graph's own inputs were named first, so they lead `fed` in their order.
@@ -126,6 +128,11 @@ class GraphReader:
             ort.ValueInfo_GetInitializerValue(value, ctypes.byref(handle))
             return handle.value
 
+        is_outer = self._get.flag(ort.ValueInfo_IsFromOuterScope, value)
+        if declared.sub_byte:
+            return (
+                _packed_constant(name, tensor, declared, is_outer) if _is_fixed(declared) else None
+            )
         # Asking for the tensor maps an external file, so trust a declaration that is complete.
         if declared.dtype and _is_fixed(declared):
             dtype, shape = declared.dtype, cast(tuple[int, ...], declared.shape)
@@ -141,9 +148,19 @@ class GraphReader:
                 raise NxrtError(f"the initializer {name!r} contradicts its declared type or shape")
             return borrow_tensor(handle, dtype, shape)
 
-        return Initializer(
-            dtype, shape, read, self._get.flag(ort.ValueInfo_IsFromOuterScope, value)
-        )
+        return Initializer(dtype, shape, read, is_outer)
+
+
+def _packed_constant(
+    name: str, tensor: Callable[[], int], declared: ValueType, is_outer: bool
+) -> Initializer:
+    def read() -> Array:
+        handle = tensor()
+        if sub_byte_layout(handle) != (declared.sub_byte, declared.shape):
+            raise NxrtError(f"the initializer {name!r} contradicts its declared type or shape")
+        return borrow_tensor(handle, DType.uint8, declared.packed_shape)
+
+    return Initializer(DType.uint8, declared.packed_shape, read, is_outer)
 
 
 def _is_fixed(declared: ValueType) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from nxrt.abi.api import OrtError, ort
 from nxrt.abi.generated import ONNXTensorElementDataType, ONNXType
 from nxrt.abi.getters import Getters
-from nxrt.dtypes import Array, DType, from_ort_code
+from nxrt.dtypes import SUB_BYTE_CODES, Array, DType, SubByte, from_ort_code, onnx_code
 from nxrt.graph import DeclaredDim, ValueType
 
 _UNTYPED = ValueType(None, None, "a value of unknown type")
@@ -41,7 +41,9 @@ def read_type(get: Getters, value_info: int) -> ValueType:
         return ValueType(dtype, shape)
     element = _ELEMENT_NAMES.get(code, f"type {code}")
     article = "an" if element.startswith(("int", "undefined")) else "a"
-    return ValueType(None, shape, f"{article} {element} tensor")
+    return ValueType(
+        None, shape, f"{article} {element} tensor", SUB_BYTE_CODES.get(onnx_code(code))
+    )
 
 
 def _read_shape(get: Getters, tensor_info: int) -> tuple[DeclaredDim, ...] | None:
@@ -55,11 +57,21 @@ def _read_shape(get: Getters, tensor_info: int) -> tuple[DeclaredDim, ...] | Non
     return tuple([size if size >= 0 else names[axis] or None for axis, size in enumerate(sizes)])
 
 
-def tensor_layout(tensor: int) -> tuple[DType | None, tuple[int, ...]]:
-    """The element type and the shape of an `OrtValue`."""
+def _code_and_shape(tensor: int) -> tuple[int, tuple[int, ...]]:
     code, sizes, rank = ctypes.c_int(), ctypes.POINTER(ctypes.c_int64)(), ctypes.c_size_t()
     ort.GetTensorElementTypeAndShapeDataReference(tensor, *map(ctypes.byref, (code, sizes, rank)))
-    return from_ort_code(code.value), tuple(sizes[: rank.value])
+    return code.value, tuple(sizes[: rank.value])
+
+
+def tensor_layout(tensor: int) -> tuple[DType | None, tuple[int, ...]]:
+    """The element type and the shape of an `OrtValue`."""
+    code, shape = _code_and_shape(tensor)
+    return from_ort_code(code), shape
+
+
+def sub_byte_layout(tensor: int) -> tuple[SubByte | None, tuple[int, ...]]:
+    code, shape = _code_and_shape(tensor)
+    return SUB_BYTE_CODES.get(onnx_code(code)), shape
 
 
 def borrow_tensor(tensor: int, dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from nxrt.dtypes import DType
+from nxrt.dtypes import SUB_BYTE_CODES, DType
 from nxrt.graph import Graph, Initializer, Node, ValueType
 
 Value = TypeVar("Value")
@@ -18,6 +18,7 @@ def write_graph(graph: Graph, number_of: Callable[[Initializer], int]) -> dict[s
         "outputs": graph.outputs,
         "types": {
             name: [kind.dtype and kind.dtype.value, kind.shape, kind.description]
+            + ([kind.sub_byte.value] if kind.sub_byte else [])
             for name, kind in graph.types.items()
         },
         "constants": {name: number_of(constant) for name, constant in graph.constants.items()},
@@ -95,11 +96,14 @@ def _read_attribute(value: Any, constants: Sequence[Initializer]) -> Any:
     return _checked(value, int | str | None)
 
 
-def _read_type(code: int | None, shape: Any, description: str) -> ValueType:
+def _read_type(
+    code: int | None, shape: Any, description: str, sub_byte: int | None = None
+) -> ValueType:
     return ValueType(
         None if code is None else DType(code),
         None if shape is None else _tuple_of(shape, int | str | None),
         _checked(description, str),
+        None if sub_byte is None else SUB_BYTE_CODES[sub_byte],
     )
 
 
@@ -126,5 +130,10 @@ def _check_names(graph: Graph) -> None:
     if untyped := (known | used) - graph.types.keys():
         raise ValueError(f"{min(untyped)!r} has no type")
     for name, constant in graph.constants.items():
-        if graph.types[name].dtype is not constant.dtype:
+        kind = graph.types[name]
+        if (
+            (constant.dtype, constant.shape) != (DType.uint8, kind.packed_shape)
+            if kind.sub_byte
+            else kind.dtype is not constant.dtype
+        ):
             raise ValueError(f"the constant {name!r} contradicts its type")

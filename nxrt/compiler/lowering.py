@@ -6,11 +6,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from nxrt.bytecode import MAX_NESTING
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph, Node
 from nxrt.ops import registry
+from nxrt.primitives.sub_byte import SubByteValue, from_packed
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr
@@ -89,11 +91,18 @@ class Lowering:
         if name not in self.values:
             data, key = self.graph.constants.get(name), f"initializer {name}"
             key += f" in {self._path}" if self._path else ""
-            self.values[name] = (
-                self.new_input(name)
-                if data is None
-                else Constant(data.dtype, data.shape, (), key, data)
-            )
+            if data is None:
+                value: Tensor = self.new_input(name)
+            else:
+                value, declared = (
+                    Constant(data.dtype, data.shape, (), key, data),
+                    self.graph.types[name],
+                )
+                if declared.sub_byte:
+                    value = from_packed(
+                        value, declared.sub_byte, cast(tuple[int, ...], declared.shape)
+                    )
+            self.values[name] = value
         return self.values[name]
 
     def lower(self, node: Node, replaced: Mapping[str, Tensor] | None = None) -> None:
@@ -172,7 +181,10 @@ class _Subgraph:
                 if isinstance(error, Violation):
                     error.general = f"in its body, {node.label}: {error.general}"
                 raise
-        return [lowering.value(name) for name in graph.outputs]
+        outputs = [lowering.value(name) for name in graph.outputs]
+        if any(isinstance(x, SubByteValue) for x in outputs):
+            raise Decline("its body gives a value of fewer than 8 bits")
+        return outputs
 
 
 def lower_graph(graph: Graph, feeds: Sequence[Feed] | None = None) -> Lowered:

@@ -14,6 +14,7 @@ from nxrt.compiler.lowering import Lowering
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.primitives.evaluate import DataDependent
+from nxrt.primitives.sub_byte import SubByteValue
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
 from nxrt.shape.dim import Dim, Expr, as_atom
 from nxrt.shape.guards import NeedsValue
@@ -56,7 +57,10 @@ def _type_of(name: str, tensor: Tensor, size_names: dict[Expr, str]) -> ValueTyp
         atom = as_atom(size)
         return size_names.setdefault(size, (atom and atom.name) or f"{name}[{axis}]")
 
-    return ValueType(tensor.dtype, tuple(itertools.starmap(declared, enumerate(tensor.shape))))
+    shape = tuple(itertools.starmap(declared, enumerate(tensor.shape)))
+    if isinstance(tensor, SubByteValue):
+        return ValueType(None, shape, f"a tensor of {tensor.kind.name}", tensor.kind)
+    return ValueType(tensor.dtype, shape)
 
 
 def _sources_among(tensor: Tensor, candidates: Collection[Tensor]) -> set[Tensor]:
@@ -135,6 +139,20 @@ def _group(graph: Graph, findings: _Findings) -> list[list[Node]]:
     return [groups[key] for key in sorted(groups)]
 
 
+def _escaping(graph: Graph, nodes: list[Node]) -> dict[Node, str]:
+    """The nodes whose sub-byte results would have to leave this partition."""
+    made = {x: node for node in nodes for x in node.outputs if x and graph.types[x].sub_byte}
+    if not made:
+        return {}
+    others = set(graph.nodes).difference(nodes)
+    outside = {*graph.outputs, *(name for node in others for name in node.reads)}
+    return {
+        node: f"{name!r} has fewer than 8 bits and would leave nxrt, which gives only whole bytes"
+        for name, node in made.items()
+        if name in outside
+    }
+
+
 def find_claims(
     graph: Graph, take_all: bool, refusal: Callable[[Node], str | None] = lambda node: None
 ) -> Claims:
@@ -156,6 +174,7 @@ def find_claims(
     while True:
         partitions, before = _group(graph, findings), findings.count()
         for nodes in partitions:
+            findings.reasons.update(_escaping(graph, nodes))
             if len(nodes) < len(graph.nodes):
                 borders = {name: graph.types[name] for node in nodes for name in node.reads}
                 borders.update(

@@ -25,7 +25,7 @@ class Quantized:
     scale: Tensor | None = None
 
 
-def _moved_like(x: Tensor, part: Tensor) -> Tensor:
+def moved_like(x: Tensor, part: Tensor) -> Tensor:
     """`part`, which has the shape of the source of `x`, viewed as `x` views that source."""
     if isinstance(x, t.View):
         return p.view(part, x.shape, [dict(terms) for terms in x.steps], x.offsets)
@@ -41,8 +41,8 @@ def as_quantized(x: Tensor, budget: int = _MAX_STEPS) -> Quantized | None:
     if (inner := as_quantized(x.source, budget - 1)) is None:
         return None
     if not isinstance(x, t.Map):
-        parts = (None if y is None else _moved_like(x, y) for y in (inner.zero, inner.scale))
-        return Quantized(_moved_like(x, inner.codes), *parts)
+        parts = (None if y is None else moved_like(x, y) for y in (inner.zero, inner.scale))
+        return Quantized(moved_like(x, inner.codes), *parts)
     if inner.scale is not None:
         return None
     if x.op == "convert":

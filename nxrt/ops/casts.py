@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from nxrt import dtypes
 from nxrt import primitives as p
-from nxrt.dtypes import DType
+from nxrt.dtypes import DType, SubByte
 from nxrt.errors import Decline
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.sub_byte import decode, unwrap, wrap
 
 
 def named_type(code: int, attribute: str) -> DType:
@@ -37,9 +38,27 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     return p.cast(x, dtype, "_".join(["saturating"] * bool(saturate) + direction))
 
 
-@op(since=6)
+def to_float4(x: Tensor) -> Tensor:
+    """Rounds to the nearest float4e2m1, and saturates. NaN gives the largest."""
+    kind, x = SubByte.float4e2m1, p.cast(x, DType.float32)
+    x = p.maximum(p.where(x < kind.highest, x, kind.highest), kind.lowest)
+    step = p.where(abs(x) < 2, 0.5, p.where(abs(x) < 4, p.full((), 1, x.dtype), 2))
+    return wrap(p.apply("rint", x / step) * step, kind)
+
+
+def _to_sub_byte(x: Tensor, kind: SubByte) -> Tensor:
+    if kind is SubByte.float4e2m1:
+        return to_float4(x)
+    if x.dtype.is_float:
+        raise Decline(f"ONNX and ORT round to {kind.name} differently: use QuantizeLinear")
+    return wrap(decode(p.cast(x, DType.uint8) & (2**kind.bits - 1), kind), kind)
+
+
+@op(since=6, sub_byte=True)
 def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(x, named_type(to, "to"), saturate, round_mode)
+    if to in dtypes.SUB_BYTE_CODES:
+        return _to_sub_byte(unwrap(x), dtypes.SUB_BYTE_CODES[to])
+    return convert(unwrap(x), named_type(to, "to"), saturate, round_mode)
 
 
 @op()

@@ -6,10 +6,14 @@ from nxrt import primitives as p
 from nxrt.errors import Decline, ShapeError
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.blocks import Dequantized, block_matmul
 
 
 @op()
 def MatMul(a: Tensor, b: Tensor) -> Tensor:
+    if isinstance(b, Dequantized) and b.weights and a.dtype is b.dtype and a.rank:
+        a = p.with_shape(a, (*a.shape[:-1], b.shape[0]), "A")
+        return p.cast(block_matmul(a, b.weights), a.dtype)
     return p.matmul(a, b)
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.dtypes import DType
+from nxrt.dtypes import SUB_BYTE_CODES, DType, SubByte
 from nxrt.errors import Decline
 from nxrt.graph import Node
-from nxrt.ops.casts import convert, named_type, widen
+from nxrt.ops.casts import convert, named_type, to_float4, widen
 from nxrt.ops.convolution import Conv
 from nxrt.ops.elementwise import scalar
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.blocks import with_block_weights
+from nxrt.primitives.sub_byte import SubByteValue, unwrap, wrap
 from nxrt.shape import dim
 from nxrt.shape.rules import normalize_axis
 
@@ -53,18 +55,23 @@ def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
     return wide - p.broadcast_to(p.cast(zero_point, wide.dtype), x.shape)
 
 
-def _quantize(steps: Tensor, zero_point: Tensor, saturate: int = 1) -> Tensor:
-    """Rounds a number of steps from the zero point into the zero point's type."""
+def _quantize(
+    steps: Tensor, zero_point: Tensor, saturate: int = 1, kind: SubByte | None = None
+) -> Tensor:
+    """Rounds a number of steps from the zero point into `kind`, or the zero point's type."""
     dtype, offset = zero_point.dtype, p.cast(zero_point, steps.dtype)
     if dtype.is_float:
-        return convert(steps + offset, dtype, saturate)
+        return to_float4(steps + offset) if kind else convert(steps + offset, dtype, saturate)
     limits = np.iinfo(dtype.storage)
+    lowest, highest = (kind.lowest, kind.highest) if kind else (limits.min, limits.max)
     # NaN gives the lowest level, as it does in ORT.
-    level = p.apply("larger", limits.min, p.apply("rint", steps) + offset)
-    return p.cast(p.minimum(level, limits.max), dtype)
+    steps, top = p.apply("larger", lowest - offset, steps), highest - offset
+    whole = p.cast(p.apply("rint", p.where(top < steps, top, steps)), DType.int32)
+    codes = p.cast(whole + p.cast(zero_point, DType.int32), dtype)
+    return wrap(codes, kind) if kind else codes
 
 
-@op()
+@op(sub_byte=True)
 def QuantizeLinear(
     x: Tensor,
     scale: Tensor,
@@ -76,17 +83,21 @@ def QuantizeLinear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
+    kind = zero_point.kind if isinstance(zero_point, SubByteValue) else None
     if zero_point is None:
-        zero_point = p.full((), 0, named_type(output_dtype or DType.uint8.value, "output_dtype"))
+        kind, code = SUB_BYTE_CODES.get(output_dtype), output_dtype or DType.uint8.value
+        zero_point = p.full((), 0, kind.holder if kind else named_type(code, "output_dtype"))
     exact = {DType.int32: DType.float64, DType.float8e8m0: DType.float32}
     dtype = named_type(precision, "precision") if precision else scale.dtype
     dtype = exact.get(dtype, dtype)
-    scale, zero_point = (_per_block(each, x, axis, block_size) for each in (scale, zero_point))
+    scale, zero_point = (
+        _per_block(unwrap(each), x, axis, block_size) for each in (scale, zero_point)
+    )
     quotient = widen(p.cast(x, dtype)) / widen(p.cast(scale, dtype))
-    return _quantize(widen(p.cast(quotient, dtype)), zero_point, saturate)
+    return _quantize(widen(p.cast(quotient, dtype)), zero_point, saturate, kind)
 
 
-@op()
+@op(sub_byte=True)
 def DequantizeLinear(
     x: Tensor,
     scale: Tensor,
@@ -97,9 +108,13 @@ def DequantizeLinear(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = named_type(output_dtype, "output_dtype") if output_dtype else scale.dtype
-    steps = _centre(x, None if zero_point is None else _per_block(zero_point, x, axis, block_size))
-    scale = _per_block(widen(scale), x, axis, block_size)
-    return p.cast(p.cast(steps, scale.dtype) * scale, dtype)
+    zero_point = None if zero_point is None else unwrap(zero_point)
+    spread = None if zero_point is None else _per_block(zero_point, x, axis, block_size)
+    factor = _per_block(widen(scale), x, axis, block_size)
+    y = p.cast(p.cast(_centre(unwrap(x), spread), factor.dtype) * factor, dtype)
+    if block_size and normalize_axis(axis, x.rank) == 0:
+        return with_block_weights(y, x, scale, zero_point, block_size)
+    return y
 
 
 @op()
@@ -121,6 +136,14 @@ def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     shape = list(x.shape)
     shape[-1 if axis == -2 else -2] = 1
     return p.broadcast_to(parameter, shape)
+
+
+def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+    """What one step of the integer product of `a` and `b` is worth."""
+    factor = _per_line(widen(a_scale), a, -2) * _per_line(widen(b_scale), b, -1)
+    if factor.rank and 1 in (a.rank, b.rank):
+        return p.squeeze(factor, [-2 if a.rank == 1 else -1])
+    return factor
 
 
 @op()
@@ -146,10 +169,7 @@ def QLinearMatMul(
     y_zero_point: Tensor,
 ) -> Tensor:
     sums = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
-    factor = _per_line(widen(a_scale), a, -2) * _per_line(widen(b_scale), b, -1)
-    if factor.rank and 1 in (a.rank, b.rank):
-        factor = p.squeeze(factor, [-2 if a.rank == 1 else -1])
-    factor /= scalar(widen(y_scale), "y_scale")
+    factor = product_scale(a, a_scale, b, b_scale) / scalar(widen(y_scale), "y_scale")
     return _quantize(sums * factor, scalar(y_zero_point, "y_zero_point"))
 
 

@@ -15,6 +15,7 @@ from nxrt.errors import Decline
 from nxrt.graph import Node
 from nxrt.ops.declined import REASONS
 from nxrt.primitives import Tensor
+from nxrt.primitives.sub_byte import SubByteValue
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,11 +23,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NEWEST_VERSION = {"": 28, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
+def _is_optional(parameter: inspect.Parameter) -> bool:
+    """An optional input that comes before a required one can have no default."""
+    return parameter.default is None or str(parameter.annotation).endswith("| None")
+
+
 @dataclass(frozen=True)
 class Op:
     since: int
     function: Callable[..., Any]
     signature: inspect.Signature
+    sub_byte: bool = False
+    """Whether it takes values of fewer than 8 bits."""
 
     def lower(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
         parameters = self.signature.parameters
@@ -36,6 +44,9 @@ class Op:
                 raise Decline(f"its attribute {name!r} is not supported")
         if "node" in parameters:
             attributes["node"] = node
+        for x in inputs:
+            if isinstance(x, SubByteValue) and not self.sub_byte:
+                raise Decline(f"it takes no {x.kind.name}: dequantize first")
         given = list(inputs)
         while given and given[-1] is None:
             given.pop()
@@ -44,7 +55,7 @@ class Op:
         except TypeError as error:
             raise Decline(f"its inputs or attributes are not supported: {error}") from None
         for name, value in bound.arguments.items():
-            if value is None and parameters[name].default is not None:
+            if value is None and not _is_optional(parameters[name]):
                 raise Decline(f"its input {name!r} is missing")
         outputs = self.function(*given, **attributes)
         return [outputs] if isinstance(outputs, Tensor) else list(outputs)
@@ -53,12 +64,14 @@ class Op:
 OPS: dict[tuple[str, str], list[Op]] = {}
 
 
-def op(name: str = "", *, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+def op(
+    name: str = "", *, since: int = 1, domain: str = "", sub_byte: bool = False
+) -> Callable[[Function], Function]:
     """Register a function for the versions of an op from `since` until the next registered."""
 
     def register(function: Function) -> Function:
         versions = OPS.setdefault((domain, name or function.__name__), [])
-        versions.append(Op(since, function, inspect.signature(function)))
+        versions.append(Op(since, function, inspect.signature(function), sub_byte))
         versions.sort(key=lambda entry: -entry.since)
         return function
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Literal
 
-from nxrt.dtypes import DType
+from nxrt.dtypes import DType, SubByte
 from nxrt.primitives import maps, views
 from nxrt.primitives.products import matmul
-from nxrt.primitives.tensor import MatMul, Tensor
+from nxrt.primitives.sub_byte import SubByteValue, decode, field, interleave
+from nxrt.primitives.tensor import Constant, Map, MatMul, Tensor
 from nxrt.shape.dim import Dim
 
 Code = Literal["uint2", "uint4", "uint8", "float4e2m1", "float8e4m3fn"]
 BITS: dict[Code, int] = {"uint2": 2, "uint4": 4, "uint8": 8, "float4e2m1": 4, "float8e4m3fn": 8}
-_E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_CODES: dict[tuple[int, bool], Code] = {
+    (bits, code.startswith("float")): code for code, bits in BITS.items()
+}
 
 
 def unpack_bits(packed: Tensor, bits: int, count: Dim) -> Tensor:
@@ -54,7 +59,7 @@ class BlockWeights:
         """As a float32 matrix of `[depth, columns]`."""
         codes = unpack_bits(self.codes, self.bits, depth)
         if self.code == "float4e2m1":
-            steps = maps.take(maps.constant(_E2M1, DType.float32), [maps.cast(codes, DType.int64)])
+            steps = decode(codes, SubByte.float4e2m1)
         else:
             steps = maps.cast(codes, DType.float32)
         if (zeros := self.zeros) is not None:
@@ -80,3 +85,58 @@ def block_matmul(a: Tensor, weights: BlockWeights) -> Tensor:
         return views.squeeze(block_matmul(views.unsqueeze(a, [0]), weights), [0])
     plain = matmul(maps.cast(a, DType.float32), weights.values(a.shape[-1]))
     return BlockMatMul(plain.dtype, plain.shape, plain.inputs, 0, 1, weights)
+
+
+@dataclass(eq=False, repr=False)
+class Dequantized(Map):
+    """A plain map, whose values a product may instead take from `weights`."""
+
+    weights: BlockWeights | None = None
+
+
+def _packed_by_column(rows: Tensor, bits: int) -> Tensor:
+    """A matrix that is packed along its rows, as its transpose packed along its rows."""
+    count = 8 // bits
+    lines = [views.narrow(rows, 0, i, rows.shape[0] // count, count) for i in range(count)]
+
+    def column(position: int) -> Tensor:
+        parts = (field(line, position, bits) * 2 ** (i * bits) for i, line in enumerate(lines))
+        return functools.reduce(operator.or_, parts)
+
+    return views.transpose(interleave([column(i) for i in range(count)]), (1, 0))
+
+
+def with_block_weights(
+    y: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, block_size: int
+) -> Tensor:
+    """`y`, which is these codes dequantized in blocks of rows, marked as such if it can be."""
+    kind, packed = (codes.kind, codes.packed) if isinstance(codes, SubByteValue) else (None, codes)
+    bits = kind.bits if kind else 8 * codes.dtype.itemsize
+    code = _CODES.get((bits, codes.dtype.is_float))
+    if not (isinstance(y, Map) and isinstance(packed, Constant) and y.rank == scales.rank == 2):
+        return y
+    (depth, columns), count = y.shape, max(8 // bits, 1)
+    is_simple = not codes.dtype.is_float or (kind is not None and zeros is None)
+    if not (code and is_simple) or depth % block_size or block_size % 16 or columns % count:
+        return y
+    if scales.shape != (depth // block_size, columns) or (
+        zeros is not None and zeros.shape != scales.shape
+    ):
+        return y
+    rows = maps.cast(views.reshape(packed, (depth, columns // count)), DType.uint8)
+    is_signed, middle = codes.dtype.kind == "int", 2 ** (bits - 1)
+    if is_signed:
+        rows ^= sum(middle << (i * bits) for i in range(count))
+    if zeros is not None:
+        zeros = maps.cast(zeros, DType.float16) + middle * is_signed
+    elif codes.dtype is DType.uint8:
+        zeros = maps.full(scales.shape, 0, DType.float16)
+    tables = [views.transpose(x, (1, 0)) for x in (scales, zeros) if x is not None]
+    weights = BlockWeights(
+        code,
+        block_size,
+        _packed_by_column(rows, bits),
+        tables[0],
+        None if zeros is None else tables[1],
+    )
+    return Dequantized(y.dtype, y.shape, y.inputs, y.op, y.detail, weights)

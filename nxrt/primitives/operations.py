@@ -45,6 +45,7 @@ OPERATIONS = {
     "add": Operation(1, np.add, lambda a, b: a + b),
     "subtract": Operation(1, np.subtract, lambda a, b: a - b),
     "multiply": Operation(1, np.multiply, lambda a, b: a * b),
+    "multiply_add": Operation(1, lambda a, b, c: a * b + c),
     "divide": Operation(4, _truncating_divide, _divide_sizes),
     "fmod": Operation(100, np.fmod, lambda a, b: a - _divide_sizes(a, b) * b),
     "negative": Operation(1, np.negative, lambda a: -a),

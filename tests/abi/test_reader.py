@@ -4,7 +4,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import nxrt
-from nxrt.dtypes import DType
+from nxrt.dtypes import DType, SubByte
 from nxrt.graph import ValueType
 from tests.abi import fake
 
@@ -58,7 +58,7 @@ def test_declared_types():
         "unranked": ValueType(DType.float16, None),
         "words": ValueType(None, (2,), "a string tensor"),
         "list": ValueType(None, None, "a sequence"),
-        "nibbles": ValueType(None, (2,), "an int4 tensor"),
+        "nibbles": ValueType(None, (2,), "an int4 tensor", SubByte.int4),
     }
 
 

@@ -9,6 +9,9 @@ import pytest
 
 import nxrt.backend
 from nxrt import target
+from nxrt.compiler.arena import Arena
+from nxrt.compiler.cpu.blocking import Panels
+from nxrt.compiler.cpu.pairs import SafePairs
 from nxrt.compiler.steps import Kernel
 from nxrt.dtypes import DType
 from nxrt.kernels import build
@@ -83,20 +86,42 @@ def test_winograd_keeps_a_non_finite_value_in_its_window(poison):
     assert winograd_sides(plans)
 
 
+def left_type(dots):
+    return (*dots, DType.uint8 if "ssse3" in target.host().features else DType.int16)[0]
+
+
 INTEGER_CPUS = pytest.mark.parametrize("dots", [(), (DType.uint8,), (DType.int8,)], ids=str)
 
 
 @INTEGER_CPUS
 def test_integer_products_are_exact_at_the_extremes(dots):
-    weights = codes(1103, 37, dtype=np.int8)
-    weights[:, 0], weights[:, 1] = 127, -128
+    weights = codes(1103, 37, dtype=np.int8) // 2
+    weights[::500, 2:], weights[1::500, 2:] = 127, 2
+    weights[:300, 0], weights[:200, 1] = 127, -128
     a = codes(14, 1103, dtype=np.uint8)
     a[0] = 255
     model, feeds = one_node("MatMulInteger", a, Fixed(weights), np.uint8(3))
     expected = (a.astype(np.int32) - 3) @ weights.astype(np.int32)
     with pretending(dot_types=dots), recorded_plans() as plans:
         check(model, feeds, oracle=lambda *_: [expected])
-    assert operand_types(plans) == [((*dots, DType.int16)[0], DType.int8)]
+    assert operand_types(plans) == [(left_type(dots), DType.int8)]
+
+
+def test_weights_that_mostly_saturate_pairs_take_words():
+    a, weights = codes(5, 40, dtype=np.uint8), codes(40, 37, dtype=np.int8)
+    model, feeds = one_node("MatMulInteger", a, Fixed(weights))
+    with pretending(dot_types=()), recorded_plans() as plans:
+        check(model, feeds, oracle=lambda *_: [a.astype(np.int32) @ weights])
+    assert operand_types(plans) == [(DType.int16, DType.int8)]
+
+
+@pytest.mark.parametrize(("shape", "segments"), [((36, 21), 3), ((1, 8, 16), 1), ((7, 1), 1)])
+def test_safe_pairs_cannot_saturate_and_can_be_undone(shape, segments):
+    weights, packing = codes(*shape, dtype=np.int8), SafePairs(16, 8, segments)
+    packed = packing.pack(weights, Arena())
+    panels = packed[: Panels(16, 4).pack(weights, Arena()).size]
+    assert abs(panels.reshape(-1, 2).sum(1)).max() * 255 < 2**15
+    np.testing.assert_array_equal(packing.unpack(packed, shape), weights)
 
 
 def test_weights_that_pass_a_byte_once_centred_take_words():
@@ -117,10 +142,45 @@ def test_a_dequantized_convolution_runs_on_integers(dots):
         y = Conv<pads = [1, 2, 1, 0], strides = [2, 1]>(x, w, bias)
     }"""
     constants = {"scale": np.float32(0.02), "zero": np.uint8(117), "bias": random(37)}
-    model = parse(text, codes=codes(37, 3, 3, 3, dtype=np.int8), scales=random(37), **constants)
+    weights = (random(37, 3, 3, 3) * 40).clip(-128, 127).astype(np.int8)
+    model = parse(text, codes=weights, scales=random(37), **constants)
     with pretending(dot_types=dots), recorded_plans() as plans:
         check(model, {"q": codes(2, 3, 9, 7, dtype=np.uint8)})
-    assert operand_types(plans) == [((*dots, DType.int16)[0], DType.int8)]
+    assert operand_types(plans) == [(left_type(dots), DType.int8)]
+
+
+@pytest.mark.parametrize("dots", [(), (DType.uint8,)], ids=str)
+def test_a_residual_block_is_two_products_that_write_bytes(dots):
+    text = """g (uint8[1, 9, 7, 24] q) => (y) {
+        t = Transpose<perm = [0, 3, 1, 2]>(q)
+        x = DequantizeLinear(t, s0, z0)
+        u = DequantizeLinear<axis = 0>(left, scales)
+        v = DequantizeLinear<axis = 0>(right, scales)
+        a = Conv(x, u, bias)
+        b = Conv(x, v)
+        aq = QuantizeLinear(a, s1, z1)
+        bq = QuantizeLinear(b, s2, z0)
+        ad = DequantizeLinear(aq, s1, z1)
+        bd = DequantizeLinear(bq, s2, z0)
+        c = Add(ad, bd)
+        y = QuantizeLinear(c, s3, z1)
+    }"""
+    left, right = ((random(37, 24, 1, 1, seed=i) * 30).astype(np.int8) for i in (0, 1))
+    grids = {f"s{i}": np.float32(x) for i, x in enumerate([0.0213, 0.0517, 0.0731, 0.0893])}
+    grids |= {"z0": np.uint8(117), "z1": np.uint8(90), "scales": abs(random(37)) / 50}
+    model = parse(text, left=left, right=right, bias=random(37), **grids)
+    feeds = {"q": codes(1, 9, 7, 24, dtype=np.uint8)}
+    with pretending(dot_types=dots), recorded_plans() as plans:
+        [actual] = support.nxrt_session(model).run(None, feeds)
+    distance = abs(actual.astype(int) - support.on_ort(model, feeds)[0])
+    assert {0, 255} < set(actual.flat)
+    assert distance.max() <= 1
+    assert distance.mean() < 0.002
+    launches = [
+        launch for wave in plans[0] for launch in wave if "matmul" in kernel_names([[launch]])
+    ]
+    assert [launch.step.epilogue.store.buffer.dtype for launch in launches] == [DType.uint8] * 2
+    assert not any("divide" in str(launch.closure.arguments[0].kernel) for launch in launches)
 
 
 def test_scales_along_the_depth_stay_in_floats():
@@ -181,6 +241,8 @@ def test_the_widest_tiles_give_the_same_results():
         ("x86-64-v4-bf16", DType.bfloat16, DType.bfloat16, "vdpbf16ps"),
         ("x86-64-v4-vnni", DType.uint8, DType.int8, "vpdpbusd"),
         ("x86-64-v3-vnni", DType.uint8, DType.int8, "vpdpbusd"),
+        ("x86-64-v4", DType.uint8, DType.int8, "vpmaddubsw"),
+        ("x86-64-v2", DType.uint8, DType.int8, "pmaddubsw"),
         ("x86-64-v4", DType.int16, DType.int8, "vpmaddwd"),
         ("x86-64-v2", DType.int16, DType.int8, "pmaddwd"),
         ("armv8-a-dotprod", DType.int8, DType.int8, "sdot"),

@@ -19,6 +19,8 @@ from nxrt.target import Target, depth_group
 
 _NARROW_COLUMNS = 3
 """With no more columns than this, a tile would be nearly empty: sum along the rows instead."""
+_PAIRS_SPEED = 1.6
+"""How many times faster than float32 bytes multiply, on a CPU that sums them in pairs."""
 
 
 def _narrow_matmul(x: t.MatMul) -> Tensor:
@@ -75,9 +77,12 @@ class Expander:
         image, weights = x.inputs
         if weights.shape[1] == 1 and x.groups > 1:
             return depthwise(x)
-        form = self._formats.choose(image, weights, Axes(1, 1, 0, may_pad=x.groups == 1))
-        if x.dtype is DType.float32 and form.sums.is_float and is_constant(weights):
-            outputs = choose_outputs(x, self._target, depth_group(form.a.dtype))
+        form = self._formats.choose(image, weights, Axes(1, 1, 0, grouped=x.groups > 1))
+        # Without a dot product of bytes, Winograd's method in floats can beat them.
+        is_slow = form.sums.is_float or self._target.sums_byte_pairs
+        if x.dtype is DType.float32 and is_slow and is_constant(weights):
+            speed = depth_group(form.a.dtype) if form.sums.is_float else _PAIRS_SPEED
+            outputs = choose_outputs(x, self._target, speed)
             if outputs is not None:
                 return expand_winograd(x, outputs)
         return _convolution(x, form)

@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from nxrt import primitives as p
+from nxrt.compiler.cpu.pairs import extra_share
 from nxrt.compiler.quantized import Quantized, along_one_axis, as_quantized, uniform
 from nxrt.compiler.weights import constant_keys
 from nxrt.dtypes import DType
@@ -17,7 +18,8 @@ from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.target import Target, depth_group
 
-_MAX_CONSTANT_STEPS = 64
+_MAX_CONSTANT_STEPS = 128
+_MAX_EXTRA_LINES = 0.6
 
 
 def is_constant(x: Tensor) -> bool:
@@ -53,7 +55,7 @@ class Axes:
     a_depth: int
     b_depth: int
     b_columns: int
-    may_pad: bool = True
+    grouped: bool = False
 
 
 def _padded(x: Tensor, axis: int, group: int) -> Tensor:
@@ -105,7 +107,7 @@ class Formats:
         if found.b.shape[axes.b_depth] % group == 0:
             return found
         weights = _padded(found.b, axes.b_depth, group)
-        if not (axes.may_pad and is_constant(weights)):
+        if axes.grouped or not is_constant(weights):
             return self.plain(a, b)
         rest = found.sums, found.padding, found.offset, found.scale
         return Format(_padded(found.a, axes.a_depth, group), weights, *rest)
@@ -117,6 +119,16 @@ class Formats:
         if a.dtype in (DType.float16, DType.bfloat16):
             return Format(self._cast(a, DType.float32), b, DType.float32)
         return None
+
+    def _byte_type(self, weights: Tensor, axes: Axes) -> DType | None:
+        """The bytes that multiply these weights exactly, and faster than int16 does."""
+        if weights.dtype is not DType.int8:
+            return None
+        if not self._target.sums_byte_pairs:
+            return next((x for x in self._target.dot_types if x.itemsize == 1), None)
+        values = np.moveaxis(p.value_of(weights), axes.b_depth, -1)
+        share = extra_share(values, self._target.lanes(DType.int32))
+        return DType.uint8 if not axes.grouped and share < _MAX_EXTRA_LINES else None
 
     def _integer(self, left: Tensor, right: Tensor, axes: Axes) -> Format | None:
         a, b = as_quantized(left), as_quantized(right)
@@ -136,8 +148,8 @@ class Formats:
         weights = _smallest_weights(b)
 
         zero = p.full((), 0, a.codes.dtype) if a.zero is None else uniform(a.zero)
-        byte = next((x for x in self._target.dot_types if x.itemsize == 1), None)
-        if zero is None or byte is None or weights.dtype is not DType.int8:
+        byte = self._byte_type(weights, axes)
+        if zero is None or byte is None:
             key = (
                 a.codes,
                 a.zero.source if isinstance(a.zero, t.View) and zero is not None else a.zero,

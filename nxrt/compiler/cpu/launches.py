@@ -10,6 +10,7 @@ from nxrt.compiler.cpu.blocking import Panels, RoundedPanels, choose_blocks, fit
 from nxrt.compiler.cpu.blockwise import Blockwise, blockwise_launch
 from nxrt.compiler.cpu.loops import loop_launch
 from nxrt.compiler.cpu.operands import address_of, finishing, walk_table, weight_address
+from nxrt.compiler.cpu.pairs import SafePairs
 from nxrt.compiler.cpu.winograd import Winograd, winograd_launch
 from nxrt.compiler.fused import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
 from nxrt.compiler.indexing import Affine, Axis, combine, merge_axes, sizes
@@ -51,7 +52,9 @@ def _streams(epilogue: Epilogue) -> tuple[Argument, ...]:
     return *out, store.buffer.dtype.itemsize, *next(residuals, (out[0], (0, 0, 0)))
 
 
-def _right_operand(step: MatMulStep, width: int) -> tuple[Address, Shape, Dim, Dim]:
+def _right_operand(
+    step: MatMulStep, target: Target, segments: int
+) -> tuple[Address, Shape, Dim, Dim]:
     """Its address, the walk table of its batches, and its two strides if it is not packed."""
     if isinstance(step.b, Load):
         row_stride, column_stride = (step.b.position.step(axis) for axis in step.b_axes)
@@ -62,13 +65,17 @@ def _right_operand(step: MatMulStep, width: int) -> tuple[Address, Shape, Dim, D
             column_stride,
         )
     left, right = (operand.dtype for operand in step.product.inputs)
-    if left is DType.bfloat16 and right is DType.float32:
+    width = target.tile_columns(step.product.dtype)
+    if left is DType.uint8 and target.sums_byte_pairs:
+        panels = step.b(SafePairs(width, target.lanes(DType.int32), segments))
+    elif left is DType.bfloat16 and right is DType.float32:
         panels, right = step.b(RoundedPanels(width)), left
     else:
         panels = step.b(Panels(width, depth_group(left)))
     axes = [Axis(size) for size in step.product.shape[: step.product.batch_rank]]
     steps = zip(axes, panels.shape, panels.strides, strict=False)
-    stored = Affine(tuple((axis, stride // right.itemsize) for axis, n, stride in steps if n > 1))
+    moving = ((axis, stride) for axis, n, stride in steps if n > 1 and axis.size != 1)
+    stored = Affine(tuple((axis, stride // right.itemsize) for axis, stride in moving))
     return weight_address(panels, right), walk_table(axes, stored), 0, 0
 
 
@@ -78,7 +85,7 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     target, group = fitting_tile(target, dtype, columns, left), depth_group(left)
     batch, rows = dim.product(sizes(step.batch)), dim.product(sizes(step.rows))
     (segments, depth), packed = _segments(step), not isinstance(step.b, Load)
-    b = _right_operand(step, target.tile_columns(dtype))
+    b = _right_operand(step, target, len(segments))
     blocks = choose_blocks(target, dtype, group, batch, rows, columns, len(segments), depth, packed)
     arguments = (
         *(finish.closure, address_of(step.a), walk_table(step.batch, step.a.position)),

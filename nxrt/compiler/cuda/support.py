@@ -9,14 +9,16 @@ from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.compiler.partition import find_claims
 from nxrt.graph import Graph, Node
 from nxrt.primitives import tensor as t
-from nxrt.primitives.blocks import BlockMatMul
+from nxrt.primitives.blocks import BlockMatMul, Dequantized
 from nxrt.primitives.operations import OPERATIONS
+from nxrt.primitives.sub_byte import SubByteValue
 from nxrt.primitives.tensor import Tensor, walk
 
 # By exact class: a primitive that is added later is declined until it is listed here.
 _PRIMITIVES = {
     *(t.Input, t.Constant, t.Fill, t.Iota, t.View, t.Reshape, t.Map, t.Reduce, t.Take),
     *(t.Assemble, t.Buffered, t.MatMul, t.Conv, t.Scores, t.Attention, t.Result, BlockMatMul),
+    *(Dequantized, SubByteValue),
 }
 
 

@@ -50,6 +50,18 @@ def _pinned(total: Value) -> Value:
     return total.holding(total.builder.asm(signature, "", "=v,0", [total.llvm], side_effect=True))
 
 
+def _byte_pairs(unsigned: Value, signed: Value, target: Target) -> Value:
+    """The sum of each two products of bytes, as an int16 that saturates."""
+    operands = (_as_lanes(x, DType.int8) for x in (unsigned, signed))
+    name = _BYTE_INSTRUCTIONS[target.vector_bytes]
+    return _instruction(f"x86.{name}", _as_lanes(signed, DType.int16), *operands)
+
+
+def _sum_pairs(halves: Value, target: Target) -> Value:
+    name = _PAIR_INSTRUCTIONS[target.vector_bytes]
+    return _instruction(f"x86.{name}", _as_lanes(halves, DType.int32), halves, halves.constant(1))
+
+
 @dataclass(frozen=True)
 class Dot:
     """Multiplies `a` by a panel of `b`. Narrow types go `group` at a time, in 32-bit words."""
@@ -83,6 +95,10 @@ class Dot:
         if self.a is DType.uint8 and has_vnni:
             operands = (_as_lanes(x, DType.int8) for x in (factor, columns))
             return _instruction(f"x86.avx512.vpdpbusd.{bits}", total, total, *operands)
+        if self.a is DType.uint8 and self.target.sums_byte_pairs:
+            return _pinned(
+                total + _sum_pairs(_byte_pairs(factor, columns, self.target), self.target)
+            )
         if self.a is DType.int8 and "dotprod" in features:
             operands = (_as_lanes(x, DType.int8) for x in (factor, columns))
             return _instruction("aarch64.neon.sdot.v4i32.v16i8", total, total, *operands)
@@ -116,15 +132,10 @@ class SmallCodeDot:
             return Dot(self.target, self.target.dot_types[0], DType.int8).accumulate(
                 total, codes, factor
             )
-        operands = (_as_lanes(x, DType.int8) for x in (codes, factor))
-        name = _BYTE_INSTRUCTIONS[self.target.vector_bytes]
-        return _pinned(total + _instruction(f"x86.{name}", total, *operands))
+        return _pinned(total + _byte_pairs(codes, factor, self.target))
 
     def finish(self, total: Value) -> Value:
-        if not self._in_halves:
-            return total
-        name = _PAIR_INSTRUCTIONS[self.target.vector_bytes]
-        return _instruction(f"x86.{name}", _as_lanes(total, DType.int32), total, total.constant(1))
+        return _sum_pairs(total, self.target) if self._in_halves else total
 
 
 def _part(words: Value, dtype: DType, position: int) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nxrt.dtypes import DType
@@ -12,7 +13,7 @@ from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import call_closure, load, load_strided, scratch, store
 from nxrt.kernels.native import pointer_to
-from nxrt.kernels.values import Pointer, Span, Value, branch, loop, where
+from nxrt.kernels.values import Pointer, Span, Value, branch, loop, when, where
 from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
 
 
@@ -42,6 +43,30 @@ def _panel_copier(target: Target, dtype: DType, width: int) -> Callable[..., Non
     return copy
 
 
+def _extra_lines(target: Target, operands: tuple[DType, DType]) -> Callable[..., None]:
+    """Builds the function that adds the lines which `SafePairs` has set apart."""
+    multiply, line = panel_product(target.with_tile(1), False, operands), target.vector_bytes
+
+    @lanewise
+    def add(
+        sums: Pointer, stride: Value, a: Pointer, row_offsets: Pointer, height: Value,
+        segments: Pointer, count: Value, end_of_panels: Pointer, strip: Value, strips: Value,
+    ) -> None:  # fmt: skip
+        if operands[0] is not DType.uint8 or not target.sums_byte_pairs:
+            return
+        table, one = end_of_panels.reinterpreted(DType.int64), count.constant(1)
+        lines = end_of_panels + (8 * load(table + strips * count) - line * load(table))
+        with loop(0, count) as segment:
+            first, last = (load(table + (strip * count + segment + i)) for i in (0, 1))
+            with when(first < last):
+                multiply(
+                    sums, stride, one > 0, a + load(segments + segment), row_offsets, height, one,
+                    table + first, last - first, 4 * one, lines + first * line, lines,
+                )  # fmt: skip
+
+    return add
+
+
 def matmul(
     target: Target, operands: tuple[DType, DType], dtype: DType, packed: bool, vectors: int
 ) -> Callable[..., int]:
@@ -51,11 +76,17 @@ def matmul(
     line of a convolution's window. `out` and `residual` only say what to fetch for the epilogue.
     """
     target = target.with_tile(vectors)
+    if operands[0] is DType.uint8 and target.sums_byte_pairs:
+        # Summing the pairs takes two more registers.
+        target = replace(target, tile_heights=tuple(n - 1 for n in target.tile_heights))
     width, size, number = target.tile_columns(dtype), dtype.itemsize, dtype.storage.type
-    block_room = MAX_BLOCK_BYTES // size
+    block_room, lanes = MAX_BLOCK_BYTES // size, target.lanes(dtype)
     panel_room = 1 if packed else COPIED_PANEL_BYTES // size
     multiply = panel_product(target, packed, operands)
-    copy = _panel_copier(target, operands[1], width)
+    copy, add_extra_lines = (
+        _panel_copier(target, operands[1], width),
+        _extra_lines(target, operands),
+    )
 
     def kernel(
         start: int, stop: int, finish: Any,
@@ -71,7 +102,7 @@ def matmul(
             ceil_divide(rows, block_rows),
             ceil_divide(columns, block_columns),
         )
-        whole_depth = segment_count * depth
+        whole_depth, panels = segment_count * depth, ceil_divide(columns, width)
         for item in range(start, stop):
             rest, column_block = quotient_and_remainder(item, column_blocks)
             batch, row_block = quotient_and_remainder(rest, row_blocks)
@@ -115,6 +146,12 @@ def matmul(
                             (results + column * out_size, out_stride * is_last),
                             (addends + column * out_size, residual_stride * is_last),
                         )  # fmt: skip
+            end = b + panels * width * whole_depth
+            for column in range(left, right, lanes):
+                add_extra_lines(
+                    sums + (column - left), block_columns, a_matrix, row_offsets, height, segments,
+                    segment_count, end, column // lanes, panels * vectors,
+                )  # fmt: skip
             error = call_closure(finish, sums, block_columns, batch, top, top + height, left, right)
             if error:
                 return error

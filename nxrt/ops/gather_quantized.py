@@ -1,0 +1,87 @@
+"""Embedding tables that stay packed: only the chosen elements are dequantized."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nxrt import primitives as p
+from nxrt.dtypes import DType
+from nxrt.errors import Decline, ShapeError
+from nxrt.ops.casts import widen
+from nxrt.ops.gather import Gather
+from nxrt.ops.registry import op
+from nxrt.primitives import Tensor
+from nxrt.primitives.blocks import repeat_blocks, unpack_bits
+from nxrt.primitives.sub_byte import SubByteValue, decode, unwrap
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+from nxrt.shape.rules import normalize_axis
+
+
+def _gathered(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Whole bytes are gathered where each row of a sub-byte constant starts a byte."""
+    if isinstance(x, SubByteValue) and x.packed is not None and axis < x.rank - 1:
+        count, length = 8 // x.kind.bits, x.shape[-1]
+        if length % count == 0:
+            rows = Gather(p.reshape(x.packed, (*x.shape[:-1], length // count)), indices, axis=axis)
+            return decode(unpack_bits(rows, x.kind.bits, length), x.kind)
+    return Gather(unwrap(x), indices, axis=axis)
+
+
+def _with(shape: Sequence[Dim], axis: int, size: Dim) -> list[Dim]:
+    return [size if d == axis else other for d, other in enumerate(shape)]
+
+
+@op(domain="com.microsoft", sub_byte=True)
+def GatherBlockQuantized(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    axis, blocked = (normalize_axis(each, data.rank) for each in (gather_axis, quantize_axis))
+    is_bytes, last = data.dtype is DType.uint8 and not isinstance(data, SubByteValue), data.rank - 1
+    if is_bytes and bits not in (2, 4, 8):
+        raise Decline(f"bits must be 2, 4 or 8, not {bits}")
+    count = 8 // bits if is_bytes else 1
+    if count > 1 and (blocked != last or axis == last):
+        raise Decline("packed bytes must be quantized along the last axis, and gathered on another")
+    if block_size < 0 or not (block_size or data.dtype.is_float):
+        raise ShapeError(f"block_size cannot be {block_size}")
+    if zero_points is not None and data.dtype.is_float:
+        raise ShapeError("float data has no zero points")
+    shape = _with(data.shape, last, data.shape[last] * count)
+    length = shape[blocked]
+    table = _with(shape, blocked, dim.ceil_divide(length, block_size) if block_size else 1)
+
+    def per_element(x: Tensor, fields: int = 1) -> Tensor:
+        if axis == blocked:
+            block = p.checked_index(indices, length) / (block_size or length)
+            return _gathered(x, block, axis)
+        x = _gathered(x, indices, axis)
+        x = unpack_bits(x, bits, table[last]) if fields > 1 else x
+        if not block_size:
+            return x
+        place = blocked + (indices.rank - 1) * (blocked > axis)
+        return p.move_axis(repeat_blocks(p.move_axis(x, place, -1), block_size, length), -1, place)
+
+    codes = _gathered(data, indices, axis)
+    steps = p.cast(unpack_bits(codes, bits, length) if count > 1 else codes, DType.float32)
+    if zero_points is not None:
+        wanted = _with(table, last, dim.ceil_divide(table[last], count))
+        p.with_shape(unwrap(zero_points), wanted, "zero_points")
+        steps -= p.cast(per_element(zero_points, count), DType.float32)
+    elif is_bytes:
+        steps -= 2 ** (bits - 1)
+    if data.dtype.is_float:
+        repeats = [
+            1 if d != blocked and n == 1 else table[d]
+            for d, n in enumerate(scales.shape[: data.rank])
+        ]
+        scales = p.broadcast_to(p.with_shape(scales, repeats, "scales"), table)
+    return p.cast(steps * widen(per_element(p.with_shape(scales, table, "scales"))), scales.dtype)
