@@ -153,7 +153,8 @@ def VarlenCausalConvWithState(
     weight = p.transpose(p.with_shape(weight, (channels, 1, taps), "weight"), (1, 2, 0))
     past = required(initial_state, "initial_state")
     past = p.move_axis(p.with_shape(past, (batch, channels, held), "initial_state"), 1, 2)
-    joined = buffered(p.concatenate([p.reshape(past, (batch * held, channels)), x], 0), 2, 2)
+    parts = p.reshape(past, (batch * held, channels)), x
+    joined = p.join_blocks([(batch * held, tokens), (channels,)], lambda at: parts[at[0]], True)
 
     def samples(owners: Tensor, places: Tensor) -> Tensor:
         """The inputs at these places of these sequences. A negative place lies in the state."""

@@ -249,6 +249,14 @@ def test_bound_caches_are_updated_in_place():
 
 
 @recent
+def test_a_step_without_tokens_keeps_the_caches():
+    given = paged((0, 0), (9, 3))
+    y, *caches = run(PAGED, given, symbolic=True)
+    assert y.shape == (0, 120)
+    assert_close(caches, [given["key_cache"], given["value_cache"]], tolerance=0)
+
+
+@recent
 def test_bad_pages_name_the_node():
     given = paged((1, 2), (9, 3))
     session = nxrt_session(build(PAGED, given, symbolic=True)[0])
@@ -269,6 +277,7 @@ def test_bad_pages_name_the_node():
     ("change", "message"),
     [
         ({"k_quant_type": "PER_TENSOR"}, "attribute 'k_quant_type'"),
+        ({"kv_cache_layout": "LATENT", "outputs": 2}, "attribute 'kv_cache_layout'"),
         ({"v_scale": np.float32([1])}, "input 'v_scale'"),
         ({"v_cache_dtype": "int4"}, "attribute 'v_cache_dtype'"),
         ({"outputs": 1}, "add key_cache_out and value_cache_out"),
