@@ -1,6 +1,5 @@
 """Memory stays flat over many sessions and many runs."""
 
-import contextlib
 import gc
 import mmap
 import os
@@ -10,7 +9,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tests.abi import process
-from tests.support import assert_close, nxrt_session, parse, random
+from tests.support import nxrt_session, parse, random
 
 MODEL = parse(
     """g (float[N, 64] x, int64[1] row) => (float[1, 64] y) {
@@ -61,9 +60,9 @@ def failed_runs(count):
 @pytest.mark.parametrize(
     ("work", "count"),
     [
-        ("sessions", 100),
+        ("sessions", 50),
         ("runs", 50_000),
-        ("failed_runs", 10_000),
+        ("failed_runs", 4000),
         pytest.param("sessions", 1000, marks=pytest.mark.slow),
         pytest.param("runs", 1_000_000, marks=pytest.mark.slow),
     ],

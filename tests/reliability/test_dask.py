@@ -1,0 +1,27 @@
+"""The Dask example, on a cluster of two processes that listen on the loopback interface only."""
+
+from tests.abi import process
+
+
+def test_workers_get_the_model_and_its_op_and_compile_nothing(tmp_path):
+    # As for any script, the workers cannot import the example: its code reaches them by value.
+    process.run(f"""
+        import os, runpy, psutil
+        from distributed import Client
+        example = runpy.run_path("examples/dask_batches.py", run_name="script")
+        environment = {{"NXRT_CACHE_DIR": {str(tmp_path)!r}}}
+
+        def state(dask_worker):
+            from nxrt.runtime import cache
+            session = dask_worker.plugins["model"].session
+            return session.get_providers()[0], str(cache.summary().folder), cache.summary().entries
+
+        with example["local_cluster"](env=environment) as cluster, Client(cluster) as client:
+            assert example["classify"](client) < 1e-4
+            states = list(client.run(state).values())
+            assert states == 2 * [("NxrtExecutionProvider", {str(tmp_path / "kernels")!r}, 0)], states
+            assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+            family = psutil.Process(), *psutil.Process().children(recursive=True)
+            hosts = {{each.laddr.ip for member in family for each in member.net_connections()}}
+            assert hosts == {{"127.0.0.1"}}, hosts
+    """)
