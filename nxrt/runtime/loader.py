@@ -20,8 +20,7 @@ def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine()
-    # LLVM's own memory manager may put a kernel's constants beyond the reach of its code.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     # Never freed: a daemon thread may still run a kernel while Python shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
