@@ -35,6 +35,7 @@ _COMPLAINTS = (
     "fallback to CPU EP has been explicitly disabled",
     "Unable to compile any nodes",
     "Could not find an implementation for",
+    "Provider type for",
 )
 _UNKNOWN_OP = "is not a registered function/op"
 # A model with no nodes: IR version 8, a graph named "g" and opset 17.

@@ -44,7 +44,7 @@ class Layout:
     def slots(self) -> list[tuple[Operand, int] | None]:
         """Each input and then each output, with the position of its data in the frame."""
         positions = iter(range(len(self.outputs), self.count))
-        inputs = [x and (x, next(positions)) for x in self.inputs]
+        inputs = [(x, next(positions)) if x else None for x in self.inputs]
         return [*inputs, *((x, position) for position, x in enumerate(self.outputs))]
 
 

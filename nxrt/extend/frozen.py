@@ -58,6 +58,10 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
+def _is_data(value: object) -> bool:
+    return isinstance(value, int | float | str | tuple | list | dict | np.ndarray | np.generic)
+
+
 class _Freezer:
     def __init__(self) -> None:
         self._seen: dict[Hashable, Any] = {}
@@ -85,6 +89,11 @@ class _Freezer:
             return value if _is_library(value.__name__) else self._module(value, attributes)
         if type(value) is tuple:
             return tuple(self.value(item, attributes) for item in value)
+        if type(value) is type and not _is_library(value.__module__):
+            # A class that holds settings: a subclass keeps their present values.
+            names = [x for x in attributes & vars(value).keys() if _is_data(vars(value)[x])]
+            held = {name: copy.deepcopy(getattr(value, name)) for name in names}
+            return type(value.__name__, (value,), held) if held else value
         if callable(value) and _is_library(type(value).__module__):
             return value
         try:
@@ -118,7 +127,7 @@ class _Itself:
         return isinstance(other, _Itself) and other._value is self._value
 
 
-def fingerprint(value: Any, seen: list[object] | None = None) -> Hashable:
+def fingerprint(value: Any, seen: list[object] | None = None) -> Any:
     """Equal only for values that behave alike. A copy of an unknown object equals no other."""
     seen = [] if seen is None else seen
     if isinstance(value, Frozen | _Module):

@@ -53,7 +53,7 @@ def _numba_knows(function: FunctionType) -> bool:
 
 def _make_positional(function: FunctionType) -> None:
     """Numba confuses the positions of keyword-only parameters."""
-    code, parameters = function.__code__, inspect.signature(function).parameters.values()
+    code, parameters = function.__code__, list(inspect.signature(function).parameters.values())
     if code.co_kwonlyargcount:
         last = itertools.takewhile(lambda x: x.default is not x.empty, reversed(parameters))
         function.__defaults__, function.__kwdefaults__ = tuple(x.default for x in last)[::-1], None

@@ -125,7 +125,7 @@ class PluginLowering:
     ) -> list[Shape]:
         """A size that only a run knows travels as a negative number, equal for equal sizes."""
         symbols = dict.fromkeys(n for shape in shapes for n in shape or () if isinstance(n, Expr))
-        tokens: dict[Dim, int] = {symbol: -1 - i for i, symbol in enumerate(symbols)}
+        tokens: dict[Dim, Dim] = {symbol: -1 - i for i, symbol in enumerate(symbols)}
         output_types = self._schema.types_for(next(filter(None, types)))
         rooms = [(ctypes.c_int64 * MAX_RANK)() for _ in (*types, *output_types)]
         tensors: list[Any] = [

@@ -85,6 +85,7 @@ def _unwrapped(value: Any) -> Dim:
 
 def _method(name: str, swap: bool) -> Callable[[Size, Any], Any]:
     def method(self: Size, other: Any) -> Any:
+        pair: tuple[Any, Any]
         if name in _SYMBOLIC and isinstance(other, Size | int | np.integer):
             function, pair = _SYMBOLIC[name], (self.value, _unwrapped(other))
         else:

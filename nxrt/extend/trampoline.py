@@ -19,9 +19,9 @@ _WORD = ir.IntType(64)
 _STATUS, _TENSOR = STRUCTS["NxrtStatus"], STRUCTS["NxrtTensor"]
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(_STATUS))
-def _post(status: Any) -> int:
-    return failures.post(native.outcome(status.contents)[1])
+_POST = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(_STATUS))(
+    lambda status: failures.post(native.outcome(status.contents)[1])
+)
 
 
 def _module(layout: Layout, symbol: str) -> ir.Module:
@@ -77,7 +77,7 @@ class Trampoline:
     @staticmethod
     def extras(execute: int, kernel: int) -> tuple[int, ...]:
         """The end of its frame. With no address in the code, equal layouts share it."""
-        return execute, kernel, ctypes.cast(_post, ctypes.c_void_p).value or 0
+        return execute, kernel, ctypes.cast(_POST, ctypes.c_void_p).value or 0
 
     @property
     def _symbol(self) -> str:

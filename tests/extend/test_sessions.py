@@ -19,6 +19,8 @@ from tests.support import assert_close, random
 X = {"x": random(6)}
 CUSTOM = parse("g (float[N] x) => (float[N] y) { a = Abs(x) b = my.F(a) y = Sqrt(b) }")
 BUILT_IN = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
+RESHAPING = parse("""g (float[N] x, int64[2] k) => (float[A, B] y) {
+    a = Reshape(x, k)  b = my.F(a)  y = Neg(b) }""")
 SCALE = 1.0
 settings = types.ModuleType("settings")
 
@@ -55,6 +57,16 @@ def test_a_session_keeps_the_definition_and_values_of_its_creation(kind, monkeyp
         sessions.append(support.nxrt_session(CUSTOM))
     for session, (a, b) in zip(sessions, [(1, 0), (2, 0), (6, 0), (6, 1), (9, 0)], strict=True):
         assert_close(session.run(None, X), [np.sqrt(abs(X["x"]) * a + b)])
+
+
+def test_a_variant_that_is_built_later_sees_a_class_as_it_was():
+    class Config:
+        gain = 2.0
+
+    nxrt.elementwise("my", "F")(lambda x: x * Config.gain)
+    session = support.nxrt_session(RESHAPING)
+    Config.gain = 3.0
+    assert_close(session.run(None, X | {"k": np.int64([-1, 2])}), [-2 * X["x"].reshape(3, 2)])
 
 
 def test_replacing_a_built_in_op_spares_old_sessions_and_cached_plans(monkeypatch):
