@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GUARDED_OPS := attention group_query index_properties math_properties ordered products \
+	quantization recurrent signal weight_only
 OLDEST_ORT := 1.24.1
 # Models are exported in an environment of their own: transformers rules out the `hub` extra.
 export NXRT_EXPORT_PYTHON ?= .venv-export/bin/python
 
-.PHONY: demo test test-oldest-ort test-full matrix lint bench
+.PHONY: demo test test-oldest-ort test-full test-guarded matrix lint bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -24,9 +26,13 @@ test-oldest-ort: .venv/.installed-dev .venv/oldest-ort
 matrix: .venv/.installed-dev
 	$(BIN)/python scripts/matrix.py $(ARGS)
 
-test-full: test .venv/.installed-browser .venv/.installed-hub $(NXRT_EXPORT_PYTHON)
+test-full: test test-guarded .venv/.installed-browser .venv/.installed-dask .venv/.installed-hub $(NXRT_EXPORT_PYTHON)
 	$(BIN)/pytest -m slow
-	NXRT_GUARD_PAGES=after $(BIN)/pytest -n 2 -m "not slow" tests/ops tests/compiler
+
+# The tests that run kernels at odd sizes, with every buffer hard against a page that faults.
+test-guarded: .venv/.installed-dev
+	NXRT_GUARD_PAGES=after $(BIN)/pytest -n 2 -m "not slow" tests/compiler/test_fusion*.py \
+		$(patsubst %,tests/ops/test_%.py,$(GUARDED_OPS))
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -13,7 +13,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakValueDictionary
 
 _serials = itertools.count()
 _SPELLED_DEPTH = 3
@@ -27,6 +26,8 @@ class Guards(list["Expr"]):
         """Conditions that vary from one iteration of a loop to the next, each with its error."""
         self.label = ""
         """Names the node that is being lowered. Empty once lowering is over."""
+        self.atoms: dict[tuple[str, tuple[Dim, ...]], Atom] = {}
+        """The variant's one atom for each operation. A global table would keep them for ever."""
 
 
 class Atom:
@@ -216,20 +217,20 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "select": lambda condition, a, b: a if condition else b,
     "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
 }
-_interned: WeakValueDictionary[tuple[str, tuple[Dim, ...]], Atom] = WeakValueDictionary()
 
 
 def _apply(op: str, operands: tuple[Dim, ...], low: float, high: float) -> Dim:
-    atom = _interned.get((op, operands))
+    guards = next(operand.guards for operand in operands if isinstance(operand, Expr))
+    atom = guards.atoms.get((op, operands))
     if atom is None:
         compute, actuals = OPERATIONS[op], [actual(operand) for operand in operands]
-        atom = _interned[op, operands] = Atom(
+        atom = guards.atoms[op, operands] = Atom(
             op,
             operands,
             (low, high),
             int(compute(*map(typical, operands))),
             None if None in actuals else int(compute(*actuals)),
-            next(operand.guards for operand in operands if isinstance(operand, Expr)),
+            guards,
         )
     return from_atom(atom)
 

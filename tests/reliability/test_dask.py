@@ -1,8 +1,11 @@
 """The Dask example, on a cluster of two processes that listen on the loopback interface only."""
 
+import pytest
+
 from tests.abi import process
 
 
+@pytest.mark.slow
 def test_workers_get_the_model_and_its_op_and_compile_nothing(tmp_path):
     # As for any script, the workers cannot import the example: its code reaches them by value.
     process.run(f"""
@@ -18,8 +21,8 @@ def test_workers_get_the_model_and_its_op_and_compile_nothing(tmp_path):
 
         with example["local_cluster"](env=environment) as cluster, Client(cluster) as client:
             assert example["classify"](client) < 1e-4
-            states = list(client.run(state).values())
-            assert states == 2 * [("NxrtExecutionProvider", {str(tmp_path / "kernels")!r}, 0)], states
+            states, empty = list(client.run(state).values()), {str(tmp_path / "kernels")!r}
+            assert states == 2 * [("NxrtExecutionProvider", empty, 0)], states
             assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
             family = psutil.Process(), *psutil.Process().children(recursive=True)
             hosts = {{each.laddr.ip for member in family for each in member.net_connections()}}

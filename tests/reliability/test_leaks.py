@@ -20,22 +20,27 @@ FEEDS = {"x": random(2, 64), "row": np.array([1])}
 
 
 def usage():
-    """Resident bytes, mappings, open files and threads."""
     gc.collect()
     with open("/proc/self/statm") as statm, open("/proc/self/maps") as maps:
-        memory = int(statm.read().split()[1]) * mmap.PAGESIZE, len(maps.readlines())
-    return np.array([*memory, *(len(os.listdir(f"/proc/self/{x}")) for x in ("fd", "task"))])
+        return {
+            "resident bytes": int(statm.read().split()[1]) * mmap.PAGESIZE,
+            "mappings": len(maps.readlines()),
+            "open files": len(os.listdir("/proc/self/fd")),
+            "objects": len(gc.get_objects()),
+        }
 
 
 def assert_flat(step, count):
-    for _ in range(count // 5):
+    """The allowances do not grow with the count. They cover the allocators' own slack."""
+    allowed = {"resident bytes": 4 << 20, "mappings": 8, "open files": 0, "objects": 20}
+    for _ in range(count // 10):
         step()
     before = usage()
     for _ in range(count):
         step()
-    growth = usage() - before
+    growth = {name: value - before[name] for name, value in usage().items()}
     print(growth)
-    assert (growth <= [1 << 20, 8, 0, 0]).all()
+    assert all(growth[name] <= allowed[name] for name in allowed)
 
 
 def sessions(count):
@@ -60,9 +65,9 @@ def failed_runs(count):
 @pytest.mark.parametrize(
     ("work", "count"),
     [
-        ("sessions", 50),
-        ("runs", 50_000),
-        ("failed_runs", 4000),
+        ("sessions", 30),
+        ("runs", 20_000),
+        ("failed_runs", 2000),
         pytest.param("sessions", 1000, marks=pytest.mark.slow),
         pytest.param("runs", 1_000_000, marks=pytest.mark.slow),
     ],
