@@ -127,7 +127,7 @@ class PluginLowering:
         symbols = dict.fromkeys(n for shape in shapes for n in shape or () if isinstance(n, Expr))
         tokens: dict[Dim, Dim] = {symbol: -1 - i for i, symbol in enumerate(symbols)}
         output_types = self._schema.types_for(next(filter(None, types)))
-        rooms = [(ctypes.c_int64 * MAX_RANK)() for _ in (*types, *output_types)]
+        rooms: list[Any] = [(ctypes.c_int64 * MAX_RANK)() for _ in (*types, *output_types)]
         tensors: list[Any] = [
             dtype and native.new("NxrtTensor", dtype=dtype.value, shape=ctypes.addressof(room))
             for dtype, room in zip((*types, *output_types), rooms, strict=True)

@@ -164,6 +164,7 @@ def test_a_node_that_is_declined_says_why():
         nxrt.session(model, support.session_options())
 
 
+@pytest.mark.skipif(support.ORT_RELEASE < 25, reason="ORT hands over no node inside a body")
 def test_it_is_claimed_among_orts_nodes_and_inside_a_branch():
     nxrt.kernel("my", "F")(copy)
     branch = "then_branch = t () => (float[N] p) { p = my.F(a) }"
