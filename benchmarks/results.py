@@ -1,7 +1,9 @@
 """Measuring a workload, and judging the result against its target."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from benchmarks.workload import Workload
 from benchmarks.workloads import models
 from nxrt.target import host
 from nxrt.tools.bench import Engine, Measurement, Method, OpenVino, compare, count_flops
+from nxrt.tools.bench.engines import Feeds, Outputs
 
 DISQUALIFIED = ("failed", "wrong", "partial")
 
@@ -67,13 +70,24 @@ def judge_lead(speedup: float, rival: float | None) -> str:
     return "leads ORT" if rival is None else "met"
 
 
+def _as_written(model: Path | bytes, trials: Sequence[Feeds]) -> list[tuple[Feeds, Outputs]]:
+    """Each input with what the nodes give, one by one."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return [(feeds, session.run(None, feeds)) for feeds in trials]
+
+
 def measure(workload: Workload, engines: list[Engine], method: Method) -> Row:
     try:
         model, feeds = workload.model(), workload.feeds()
+        trials = _as_written(model, workload.trials()) if workload.trials else []
     except Exception as error:  # A failed download or export costs one row, not the run.
         failure = f"{type(error).__name__}: {error}"
         return Row(workload, [Measurement(engine.label, failure) for engine in engines])
-    measurements = compare(model, feeds, engines, method)
+    measurements = compare(model, feeds, engines, method, trials)
     if measurements[0].failure:
         return Row(workload, measurements)
     # A vector holds half as many float64 lanes, and the peak is measured in float32.

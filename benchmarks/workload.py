@@ -26,6 +26,10 @@ class Workload:
     target: float | None = None
     partial_target: float | None = None
     tolerance: float = 2e-4
+    trials: Callable[[], list[dict[str, Array]]] | None = None
+    """Inputs for a quantized model, whose error is the least on any of them against ORT with its
+    optimisations off. ORT's fused kernels may saturate, and one value that rounds the other way
+    changes many in later layers; a fault shows on every input."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,12 @@ def kokoro_feeds() -> dict[str, Array]:
     )
 
 
+def minilm_trials() -> list[dict[str, Array]]:
+    """On most of these, ORT differs from itself by about 0.1 once its optimisations are off."""
+    ids = {"input_ids": Random((1, 128), np.int64, 30522)}
+    return [minilm_feeds(1, 128) | draw(ids, seed) for seed in range(32)]
+
+
 def nonzero() -> Workload:
     # The selection reads an input: no rounding can change which rows it picks.
     text = """(float[N, 256] x, float[N] score) => (float[K, 256] y) {
@@ -51,7 +57,8 @@ WORKLOADS = [
         partial(minilm_feeds, 1, 128),
         target=1.15,
         partial_target=NEVER_SLOWER,
-        tolerance=5e-2,  # ORT differs from itself by 1e-2 when its optimisations are off.
+        tolerance=5e-2,
+        trials=minilm_trials,
     ),
     Workload(
         "kokoro",

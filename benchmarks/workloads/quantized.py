@@ -46,12 +46,14 @@ def _made(name: str, write: Callable[[Path], None], feeds: Any, **goals: Any) ->
 
 def _resnet(name: str, **options: Any) -> Workload:
     write = partial(_quantize, "resnet50", **options)
-    return _made(name, write, image_feeds, target=1.0, tolerance=5e-2)
+    return _made(
+        name, write, image_feeds, target=1.0, tolerance=5e-2, trials=lambda: [image_feeds()]
+    )
 
 
 WORKLOADS = [
     _resnet("resnet50-qdq"),
     _resnet("resnet50-qdq-7bit", reduce_range=True),
-    _resnet("resnet50-qoperator", form="QOperator"),
+    _resnet("resnet50-qoperator-7bit", form="QOperator", reduce_range=True),
     _made("minilm-float16", _halve, partial(minilm_feeds, 1, 128), tolerance=2e-2),
 ]

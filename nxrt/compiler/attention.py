@@ -148,12 +148,15 @@ class _Recogniser:
             return None
         weights = _through_regrouping(output.source)
         unguarded = _without_nan_guard(weights)
-        logits = _softmax_input(_through_regrouping(unguarded))
+        probabilities = _through_regrouping(unguarded)
+        if output.dtype.is_narrow_float and _operands(probabilities, "convert"):
+            probabilities = probabilities.source
+        logits = _softmax_input(probabilities)
         found: dict[Tensor, bool] = {}
         if logits is None or not _trace_scores(logits, _MAX_LOGIT_STEPS, found):
             return None
         scores = next(x for x, hit in found.items() if hit and isinstance(x, t.MatMul))
-        if scores.dtype is not output.dtype or output.dtype.is_narrow_float:
+        if scores.dtype is not output.dtype or logits.dtype is not output.dtype.compute:
             return None
         sizes = scores.source.shape[-1], output.shape[-1]
         if not assume(dim.both(*(dim.at_most(size, MAX_HEAD_SIZE) for size in sizes))):
@@ -172,12 +175,12 @@ class _Recogniser:
         found: dict[Tensor, bool],
         zero_nan: bool,
     ) -> Tensor:
-        batch = output.shape[:-2]
+        batch, dtype = output.shape[:-2], output.dtype.compute
         (query, query_scale), (key, key_scale) = map(_without_scale, scores.inputs)
-        raw: Tensor = t.Scores(scores.dtype, scores.shape, ())
+        raw: Tensor = t.Scores(dtype, scores.shape, ())
         for scale in (*query_scale, *key_scale):
-            raw *= scale
-        rebuilt: dict[Tensor, Tensor] = {scores: raw}
+            raw *= p.cast(scale, dtype)
+        rebuilt: dict[Tensor, Tensor] = {scores: p.cast(raw, scores.dtype)}
         for x, hit in found.items():
             if hit and x is not scores:
                 inputs = [rebuilt[s] if found.get(s) else self._mask(s) for s in x.inputs]
@@ -187,14 +190,14 @@ class _Recogniser:
                     else with_inputs(x, inputs)
                 )
         queries, keys = output.source.shape[-2:]
-        query, key = (_by_batch(x, scores) for x in (query, key))
+        query, key = (_by_batch(p.cast(x, dtype), scores) for x in (query, key))
         operands = (
             buffered(_fit(query, batch, (queries, query.shape[-1])), 2, dense_axes=1),
             buffered(_fit(key, batch, (query.shape[-1], keys)), 2),
-            buffered(_by_batch(output.inputs[1], output), 2),
+            buffered(_by_batch(p.cast(output.inputs[1], dtype), output), 2),
             p.reshape(rebuilt[logits], output.source.shape),
         )
-        return t.Attention(output.dtype, output.shape, operands, zero_nan)
+        return p.cast(t.Attention(dtype, output.shape, operands, zero_nan), output.dtype)
 
 
 def _fit(x: Tensor, batch: Sequence[dim.Dim], matrix: Sequence[dim.Dim]) -> Tensor:

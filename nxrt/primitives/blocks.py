@@ -100,7 +100,7 @@ def _packed_by_column(rows: Tensor, bits: int) -> Tensor:
     lines = [views.narrow(rows, 0, i, rows.shape[0] // count, count) for i in range(count)]
 
     def column(position: int) -> Tensor:
-        parts = (field(line, position, bits) * 2 ** (i * bits) for i, line in enumerate(lines))
+        parts = (field(line, position, bits) * (1 << i * bits) for i, line in enumerate(lines))
         return functools.reduce(operator.or_, parts)
 
     return views.transpose(interleave([column(i) for i in range(count)]), (1, 0))

@@ -34,14 +34,16 @@ def unwrap(x: Tensor) -> Tensor:
 
 def field(packed: Tensor, position: int, bits: int) -> Tensor:
     """One of the fields of each byte, counting from the lowest bits."""
-    return maps.apply("right_shift", packed, position * bits) & (2**bits - 1)
+    return maps.apply("right_shift", packed, position * bits) & ((1 << bits) - 1)
 
 
 def decode(fields: Tensor, kind: SubByte) -> Tensor:
     """The numbers that the low bits of these bytes stand for. The other bits must be 0."""
     if kind.holder is DType.float32:
         return maps.take(maps.constant(_E2M1, kind.holder), [maps.cast(fields, DType.int64)])
-    return (maps.cast(fields, kind.holder) ^ -kind.lowest) + kind.lowest if kind.lowest else fields
+    if not kind.lowest:
+        return fields
+    return maps.apply("add", maps.cast(fields, kind.holder) ^ -kind.lowest, kind.lowest)
 
 
 def interleave(parts: list[Tensor]) -> Tensor:

@@ -31,9 +31,9 @@ _INTRODUCTION = """\
 *Versions* are the opsets in which the op changed, from the one in force at opset 7. *Types* are
 the whole-byte types that ONNX's schema allows for the first input (the output, if there is no
 input). `floats` are float16, bfloat16, float32 and float64; `integers` are the signed and unsigned
-ones of 8 to 64 bits; `float8` leaves out float8e8m0. Strings, complex numbers and types of under
-8 bits are declined. So is a node with an attribute value or a shape that nxrt cannot handle:
-`nxrt explain` gives the reason.
+ones of 8 to 64 bits; `float8` leaves out float8e8m0. For types of under 8 bits, see
+[Quantization](quantization.md). Strings and complex numbers are declined. So is a node with an
+attribute value or a shape that nxrt cannot handle: `nxrt explain` gives the reason.
 
 - Integers are exact, and wrap on overflow. Division by zero is an error that names the node.
 - Float16 and bfloat16 are computed in float32. Fused nodes may skip the rounding between them.

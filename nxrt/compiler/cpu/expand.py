@@ -19,7 +19,7 @@ from nxrt.target import Target, depth_group
 
 _NARROW_COLUMNS = 3
 """With no more columns than this, a tile would be nearly empty: sum along the rows instead."""
-_PAIRS_SPEED = 1.6
+_PAIRS_SPEED = 2
 """How many times faster than float32 bytes multiply, on a CPU that sums them in pairs."""
 
 

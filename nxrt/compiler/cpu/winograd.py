@@ -61,7 +61,7 @@ class Transformed:
         return packed
 
 
-def choose_outputs(x: t.Conv, target: Target, direct_speed: float) -> int | None:
+def choose_outputs(x: t.Conv, target: Target, direct_speed: int) -> int | None:
     """The best tile for a convolution with constant float32 weights, or None for no Winograd.
 
     `direct_speed` is how many times faster than float32 the direct method would multiply.
