@@ -57,11 +57,11 @@ class FakeProvider:
 
     def __init__(self, options, session_config, log):
         self.options, self.session_config, self.log = options, session_config, log
-        self.declined = []
+        self.declined, self.partitions = [], []
 
     def claim(self, graph):
         groups = [[]]
-        self.declined = []
+        self.declined, self.partitions = [], []
         for position, node in enumerate(graph.nodes):
             if node.op_type in OPS and not node.assigned_to:
                 groups[-1].append(position)
