@@ -1,6 +1,7 @@
 """Sessions and variants built at once, runs without the GIL, and asynchronous runs."""
 
 import contextlib
+import gc
 import itertools
 import os
 import queue
@@ -8,21 +9,21 @@ import sys
 import tempfile
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import nxrt
 from nxrt.compiler import arena, cpu
+from nxrt.runtime import cache
 from tests.abi.process import isolated
 from tests.reliability.models import LOOP, VARYING, loop_feeds, varying_feeds
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
 from tests.support import (
     ORT_RELEASE,
     assert_close,
-    mixed_session,
     nxrt_session,
     on_ort,
     one_node,
@@ -42,10 +43,11 @@ def switching_every(seconds):
 
 @isolated
 def test_sessions_compiled_at_once_give_what_one_thread_gives():
-    """The threads also race to register nxrt, to import it, and to fill an empty cache."""
+    """The threads also race to register nxrt, and to fill an empty cache."""
     cases = [one_node(op, random(7, 33), symbolic=True) for op in ("Tanh", "Softmax", "Abs")]
     cases.append((block(), block_feeds(2, 9)))
     barrier = threading.Barrier(8)
+    cache._compile = mock.Mock(wraps=cache._compile)
 
     def run(case):
         return nxrt_session(case[0]).run(None, case[1])
@@ -56,6 +58,8 @@ def test_sessions_compiled_at_once_give_what_one_thread_gives():
         for case, result in zip(cases * 4, results, strict=True):
             assert_close(result, run(case), tolerance=0)
             assert_close(result, on_ort(*case))
+    symbols = [call.args[1] for call in cache._compile.call_args_list]
+    assert len(set(symbols)) == len(symbols) > len(cases)
 
 
 def test_partitions_that_pack_weights_at_once_get_memory_of_their_own():
@@ -72,20 +76,19 @@ def test_partitions_that_pack_weights_at_once_get_memory_of_their_own():
 
 
 def test_a_run_calls_no_python():
-    def files_entered(session, feeds):
-        files, native_run = [], session._sess.run
-        names = [output.name for output in session.get_outputs()]
-        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
+    def calls_nxrt(session, feeds):
+        files = set()
+        gc.collect()  # Freeing another session would call it too.
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
         try:
-            native_run(names, feeds, None)
+            session.run(None, feeds)
         finally:
             sys.setprofile(None)
-        return files
+        return any(file.startswith(os.path.dirname(nxrt.__file__) + os.sep) for file in files)
 
-    assert not files_entered(nxrt_session(block()), block_feeds(3, 50))
+    assert not calls_nxrt(nxrt_session(block()), block_feeds(3, 50))
     varying = nxrt_session(VARYING)
-    assert files_entered(varying, varying_feeds(1))
-    assert not files_entered(varying, varying_feeds(1))
+    assert [calls_nxrt(varying, varying_feeds(1)) for _ in range(2)] == [True, False]
 
 
 def test_a_run_goes_on_while_another_thread_holds_the_gil():
@@ -130,9 +133,10 @@ def test_run_async_gives_results_and_errors_and_builds_variants():
     assert "unsqueeze0" in answers.get()[1]
     run_async(varying, good, answers)
     assert_close(answers.get()[0], [random(5, 6)[:, None]])
-    time.sleep(0.2)  # ORT's thread must leave Python before the process does.
+    os._exit(0)  # ORT aborts a normal exit if its thread has not left the callback yet.
 
 
+@pytest.mark.skipif(ORT_RELEASE < 32, reason="an older ORT may free a session that is running")
 @isolated
 def test_a_session_may_be_dropped_during_run_async():
     answers, is_dropped = queue.SimpleQueue(), threading.Event()
@@ -149,4 +153,5 @@ def test_a_session_may_be_dropped_during_run_async():
         del session
         is_dropped.set()
         assert_close(answers.get()[0], [wanted])
-    time.sleep(0.2)
+    time.sleep(0.2)  # For the session to be freed.
+    os._exit(0)
