@@ -17,6 +17,7 @@ from nxrt.dtypes import DType
 from nxrt.kernels import build
 from nxrt.runtime import cache
 from tests import support
+from tests.compiled.models import load
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
 
 
@@ -94,7 +95,7 @@ INTEGER_CPUS = pytest.mark.parametrize("dots", [(), (DType.uint8,), (DType.int8,
 
 
 @INTEGER_CPUS
-def test_integer_products_are_exact_at_the_extremes(dots):
+def test_integer_products_are_exact_at_the_extremes(dots, tmp_path):
     weights = codes(1103, 37, dtype=np.int8) // 2
     weights[::500, 2:], weights[1::500, 2:] = 127, 2
     weights[:300, 0], weights[:200, 1] = 127, -128
@@ -104,7 +105,10 @@ def test_integer_products_are_exact_at_the_extremes(dots):
     expected = (a.astype(np.int32) - 3) @ weights.astype(np.int32)
     with pretending(dot_types=dots), recorded_plans() as plans:
         check(model, feeds, oracle=lambda *_: [expected])
-    assert operand_types(plans) == [(left_type(dots), DType.int8)]
+        [path] = nxrt.compile(model, tmp_path / "out.onnx", embed=True)
+        for use in ("use", "ignore"):
+            support.assert_close(load(path, stored_code=use).run(None, feeds), [expected])
+    assert set(operand_types(plans)) == {(left_type(dots), DType.int8)}
 
 
 def test_weights_that_mostly_saturate_pairs_take_words():
