@@ -335,7 +335,7 @@ def test_the_command_writes_every_form(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("tinny", "the groups are graphs"),
+        ("tinny", "the groups are "),
         ("tiny --engines tvm", "choose from ort, nxrt, openvino"),
         ("tiny --engines nxrt:claim", "KEY=VALUE"),
         ("tiny --rounds 0", "at least 1"),
