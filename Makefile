@@ -16,10 +16,10 @@ test: lint test-oldest-ort .venv/.installed-cuda13
 	$(BIN)/pytest -n 2 -m "not slow"
 
 # The tests that lean most on ORT, with the oldest release put in front of the installed one.
-test-oldest-ort: export PYTHONPATH := .venv/oldest-ort
+test-oldest-ort: OLD := PYTHONPATH=.venv/oldest-ort
 test-oldest-ort: .venv/.installed-dev .venv/oldest-ort
-	$(BIN)/python -c "import onnxruntime as ort; assert ort.__version__ == '$(OLDEST_ORT)'"
-	$(BIN)/pytest -n 2 -m "not slow" tests/test_api.py tests/abi/test_reader.py \
+	$(OLD) $(BIN)/python -c "import onnxruntime as ort; assert ort.__version__ == '$(OLDEST_ORT)'"
+	$(OLD) $(BIN)/pytest -n 2 -m "not slow" tests/test_api.py tests/abi/test_reader.py \
 		tests/compiled/test_compatibility.py tests/ops/test_control.py
 
 # For example: make matrix ARGS="--python 3.13 --ort newest tests/ops"

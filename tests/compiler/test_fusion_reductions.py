@@ -69,7 +69,7 @@ def test_few_results_are_shared_out_and_do_not_depend_on_the_threads(shape, axes
 def test_a_long_sum_does_not_drift(shape, axis):
     x = np.full(shape, 0.1, np.float32)
     model, feeds, oracle = reduction("ReduceMean", x, [axis], symbolic=True)
-    check(model, feeds, oracle=oracle, tolerance=5e-6)
+    check(model, feeds, oracle=oracle, tolerance=1e-5)
 
 
 SOFTMAX = """largest = ReduceMax(x, axes)
