@@ -11,7 +11,8 @@ from benchmarks.workload import Workload
 from benchmarks.workloads import models
 from nxrt.target import host
 from nxrt.tools.bench import Engine, Measurement, Method, OpenVino, compare, count_flops
-from nxrt.tools.bench.engines import Feeds, Outputs
+from nxrt.tools.bench.accuracy import relative_error
+from nxrt.tools.bench.engines import Feeds
 
 DISQUALIFIED = ("failed", "wrong", "partial")
 
@@ -23,6 +24,8 @@ class Row:
     workload: Workload
     measurements: list[Measurement]
     flops: int = 0
+    self_difference: float | None = None
+    """For a quantized model, the most by which ORT differs from itself."""
 
     def target(self, measurement: Measurement) -> float | None:
         if not measurement.whole and self.workload.partial_target:
@@ -35,11 +38,16 @@ class Row:
         return next((each for each in self.measurements if each.engine == OpenVino().label), None)
 
     def verdict(self, measurement: Measurement) -> str:
-        """Against the listed target: `met`, `missed`, why the ratio does not count, or nothing."""
+        """Against the listed target: `met`, `missed`, why the ratio does not count, or nothing.
+
+        An error above the tolerance is unresolved if ORT differs from itself by about as much.
+        """
         if measurement.speedup is None or measurement.error is None:
             return "failed"
         if not measurement.error <= self.workload.tolerance:
-            return "wrong"
+            if not measurement.error <= 2 * (self.self_difference or 0):
+                return "wrong"
+            return "error unresolved"
         if not measurement.whole and self.workload.partial_target is None:
             return "partial"
         target = self.target(measurement)
@@ -70,29 +78,32 @@ def judge_lead(speedup: float, rival: float | None) -> str:
     return "leads ORT" if rival is None else "met"
 
 
-def _as_written(model: Path | bytes, trials: Sequence[Feeds]) -> list[tuple[Feeds, Outputs]]:
-    """Each input with what the nodes give, one by one."""
+def _self_difference(model: Path | bytes, trials: Sequence[Feeds]) -> float:
+    """The largest error of ORT against itself with its optimisations off."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return [(feeds, session.run(None, feeds)) for feeds in trials]
+    usual, plain = (
+        ort.InferenceSession(model, each, providers=["CPUExecutionProvider"])
+        for each in (None, options)
+    )
+    return max(relative_error(plain.run(None, feeds), usual.run(None, feeds)) for feeds in trials)
 
 
 def measure(workload: Workload, engines: list[Engine], method: Method) -> Row:
     try:
         model, feeds = workload.model(), workload.feeds()
-        trials = _as_written(model, workload.trials()) if workload.trials else []
+        self_difference = _self_difference(model, workload.trials()) if workload.trials else None
     except Exception as error:  # A failed download or export costs one row, not the run.
         failure = f"{type(error).__name__}: {error}"
         return Row(workload, [Measurement(engine.label, failure) for engine in engines])
-    measurements = compare(model, feeds, engines, method, trials)
+    measurements = compare(model, feeds, engines, method)
     if measurements[0].failure:
         return Row(workload, measurements)
     # A vector holds half as many float64 lanes, and the peak is measured in float32.
     weight = 2 if any(feed.dtype == np.float64 for feed in feeds.values()) else 1
-    return Row(workload, measurements, weight * count_flops(model, feeds))
+    return Row(workload, measurements, weight * count_flops(model, feeds), self_difference)
 
 
 def model_rows(rows: list[Row]) -> list[Row]:

@@ -52,6 +52,11 @@ def speed_table(rows: list[Row], engines: list[Engine], peak_gflops: float | Non
             cells = _mean_cells(averaged, engines)
             table.rows.append(cells + [""] * (len(table.columns) - len(cells)))
         table.notes += _failures(row.workload.name, row.measurements)
+        if row.self_difference is not None:
+            table.notes.append(
+                f"On {row.workload.name}, ORT differs from itself by up to "
+                f"{row.self_difference:.0e} with its optimisations off."
+            )
     if not all(measurement.whole for row in rows for measurement in row.measurements):
         table.notes.append(PARTIAL_NOTE)
     return table

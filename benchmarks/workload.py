@@ -27,9 +27,8 @@ class Workload:
     partial_target: float | None = None
     tolerance: float = 2e-4
     trials: Callable[[], list[dict[str, Array]]] | None = None
-    """Inputs for a quantized model, whose error is the least on any of them against ORT with its
-    optimisations off. ORT's fused kernels may saturate, and one value that rounds the other way
-    changes many in later layers; a fault shows on every input."""
+    """For a quantized model, inputs on which to see how far ORT differs from itself. Its fused
+    kernels may saturate, and one value that rounds the other way changes many in later layers."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ import llvmlite.binding as llvm
 
 from nxrt.errors import NxrtError
 from nxrt.runtime.exclusive import exclusive
+
+_ELF_HEADER = struct.Struct("<40sQ12sH")
+"""As far as the place and the length of the table of sections."""
+_NO_BITS, _WRITE_ALLOCATE = 8, 3
+_SPARE_SECTION = struct.pack("<4xIQ16xQ8xQ8x", _NO_BITS, _WRITE_ALLOCATE, 2048, 8)
 
 _addresses: dict[str, int] = {}
 
@@ -20,10 +26,24 @@ def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    # LLVM's own memory manager may put a kernel's constants beyond the reach of its code.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
     # Never freed: a daemon thread may still run a kernel while Python shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
+
+
+def _with_spare_data(code: bytes) -> bytes:
+    """The ELF object with one more section, which is writable and unused.
+
+    llvmlite reserves room by the sections, and aborts when LLVM then asks for more: on x86-64,
+    for the addresses of the C functions that a kernel calls.
+    """
+    identity, table, fields, count = _ELF_HEADER.unpack_from(code)
+    end = -(-len(code) // 8) * 8
+    header = _ELF_HEADER.pack(identity, end, fields, count + 1)
+    sections = code[table : table + count * len(_SPARE_SECTION)]
+    return (header + code[len(header) :]).ljust(end, b"\0") + sections + _SPARE_SECTION
 
 
 def is_loaded(symbol: str) -> bool:
@@ -47,9 +67,9 @@ def load_all(codes: Mapping[str, bytes]) -> None:
         fresh = [symbol for symbol in codes if symbol not in _addresses]
         engine = _engine()
         for symbol in fresh:
-            engine.add_object_file(llvm.ObjectFileRef.from_data(codes[symbol]))
-        engine.finalize_object()
-        for symbol in fresh:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(_with_spare_data(codes[symbol])))
+            # One at a time: llvmlite miscounts the room in pages that objects share.
+            engine.finalize_object()
             found = engine.get_function_address(symbol)
             if not found:
                 raise NxrtError(f"the object code of {symbol} does not define it")

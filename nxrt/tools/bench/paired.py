@@ -66,16 +66,9 @@ class Measurement:
 
 
 def compare(
-    model: Model,
-    feeds: Feeds,
-    engines: Sequence[Engine],
-    method: Method | None = None,
-    trials: Sequence[tuple[Feeds, Outputs]] = (),
+    model: Model, feeds: Feeds, engines: Sequence[Engine], method: Method | None = None
 ) -> list[Measurement]:
-    """Measures each engine. The first is the reference for speed-ups and errors.
-
-    With `trials`, which are inputs and their right outputs, an error is the least over those.
-    """
+    """Measures each engine. The first is the reference for speed-ups and errors."""
     method = method or Method()
     with ExitStack() as cleanup:
         path = cleanup.enter_context(model_file(model))
@@ -87,13 +80,10 @@ def compare(
             for turn in range(len(entrants)):
                 entrants[(round_number + turn) % len(entrants)].burst()
         outputs = [entrant.finish() for entrant in entrants]
-        for entrant in entrants[1:] if trials else ():
-            entrant.judge(trials)
     measurements = [entrant.measurement for entrant in entrants]
     for measurement, output in list(zip(measurements, outputs, strict=True))[1:]:
-        if output is not None and outputs[0] is not None and not measurement.failure:
-            if not trials:
-                measurement.error = relative_error(output, outputs[0])
+        if output is not None and outputs[0] is not None:
+            measurement.error = relative_error(output, outputs[0])
             measurement.speedup = Speedup.of(
                 measurement.round_seconds, measurements[0].round_seconds
             )
@@ -138,11 +128,6 @@ class Entrant:
                 self.measurement.seconds = statistics.median(self.measurement.round_seconds)
                 return outputs
         return None
-
-    def judge(self, trials: Sequence[tuple[Feeds, Outputs]]) -> None:
-        if not self.failed:
-            with self.recording_failure():
-                self.measurement.error = self.worker.call(Subject.least_error, trials)
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from nxrt.tools.bench import memory
-from nxrt.tools.bench.accuracy import relative_error
 from nxrt.tools.bench.engines import Engine, Feeds, Outputs
 
 
@@ -57,9 +56,6 @@ class Subject:
 
     def outputs(self) -> Outputs:
         return self._run(self._feeds)
-
-    def least_error(self, trials: Sequence[tuple[Feeds, Outputs]]) -> float:
-        return min(relative_error(self._run(feeds), expected) for feeds, expected in trials)
 
     def _time(self, feeds: Feeds) -> float:
         start = perf_counter()
