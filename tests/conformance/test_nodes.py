@@ -5,6 +5,7 @@ import zlib
 import pytest
 
 from tests.conformance import cases
+from tests.versions import HAS_RECENT_SCHEMAS
 
 _FAST_SHARE = 1 / 16
 _TARGET = 1620
@@ -19,6 +20,8 @@ def _parameter(case):
 @pytest.mark.parametrize("case", list(map(_parameter, cases.all_cases())))
 def test_node(case):
     outcome, expected = cases.run(case), _EXPECTED.get(case.name, cases.PASSED)
+    if outcome.kind == "unloadable" and not HAS_RECENT_SCHEMAS:
+        pytest.skip("this ORT cannot load the model")
     assert outcome.satisfies(expected), f"{outcome}, but {cases.EXPECTED.name} says {expected}"
 
 

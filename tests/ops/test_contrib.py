@@ -14,6 +14,7 @@ from tests.support import (
     random,
     recorded_plans,
 )
+from tests.versions import recent_schema
 
 
 def contrib(name, *inputs, domain="com.microsoft", **options):
@@ -208,6 +209,7 @@ def test_packed_inputs_equal_separate_ones():
         check(*contrib("MultiHeadAttention", *inputs, num_heads=3), oracle=lambda *_: expected)
 
 
+@recent_schema
 def test_linear_attention_with_more_value_heads():
     q, k, v = random(2, 5, 16), random(2, 5, 16, seed=1) / 3, random(2, 5, 28)
     gates = -abs(random(2, 5, 4)), abs(random(2, 5, 4, seed=1)) / 3

@@ -13,6 +13,7 @@ from tests.support import (
     random,
     recorded_plans,
 )
+from tests.versions import recent_schema
 
 HEADS, KEY_HEADS, WIDTH = 6, 2, 16
 slow = pytest.mark.slow
@@ -78,6 +79,7 @@ def test_a_right_padded_prompt():
     assert_close([y[1][..., :4, :] for y in got], [y[1][..., :4, :] for y in wanted])
 
 
+@recent_schema
 def test_padded_chunks_say_how_many_queries_they_hold():
     model, feeds = step(4, [9, 6], 12, do_rotary=1)
     model.graph.node[0].input.extend(["", "", "", "", "counts"])
@@ -134,6 +136,7 @@ def test_bad_lengths_name_the_node(change, message):
         nxrt_session(model).run(None, feeds | change)
 
 
+@recent_schema
 def test_a_windowed_cache_is_declined_by_name():
     model, _ = step(1, [5], 4, sliding_window_cache=1, local_window_size=4)
     with pytest.raises(Exception, match="attribute 'sliding_window_cache' is not supported"):

@@ -17,6 +17,7 @@ from tests.support import (
     random,
     recorded_plans,
 )  # fmt: skip
+from tests.versions import recent_schema
 
 ROWS = (0, 1, 2, 3, 8, 9, 17, 33, 64, 101)
 COLUMNS = 75
@@ -113,6 +114,7 @@ def small_floats(op_type, *inputs, **attributes):
 
 
 @pytest.mark.parametrize("a_scale", [None, np.float32(0.25)])
+@recent_schema
 def test_fp8_weights(a_scale):
     b, scales = (random(COLUMNS, 150) * 40).astype(ml_dtypes.float8_e4m3fn), random(COLUMNS, 3) / 99
     a, given_scale = random(1, 1, 150, dtype=np.float16), a_scale and Fixed(a_scale)
@@ -130,6 +132,7 @@ def test_fp8_weights(a_scale):
 
 
 @pytest.mark.parametrize("block", [16, 6])
+@recent_schema
 def test_fp4_weights(block):
     b, bias = codes(COLUMNS, 45, dtype=np.uint8), random(COLUMNS, dtype=np.float16)
     scales = random(COLUMNS, -(-90 // block)).astype(ml_dtypes.float8_e4m3fn)
