@@ -64,10 +64,13 @@ def test_an_exception_in_each_callback_in_turn():
     with tempfile.TemporaryDirectory() as folder:
         use_every_callback(Path(folder))
         assert len(called) >= 12
+        if ORT_RELEASE < 32:
+            # If registration fails this late, ORT 1.24 goes on listing devices that it has freed.
+            del called["_create_nothing"], called["Devices._create_transfer"]
         for name in list(called):
             armed.add(name)
             outcome = outcome_of(lambda: use_every_callback(Path(folder)))
-            assert not armed
+            assert not armed, (name, outcome)
             assert f"injected into {name}" in outcome or name in CAUSE_IS_DROPPED.split(), (
                 name,
                 outcome,
