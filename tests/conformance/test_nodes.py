@@ -20,8 +20,8 @@ def _parameter(case):
 @pytest.mark.parametrize("case", list(map(_parameter, cases.all_cases())))
 def test_node(case):
     outcome, expected = cases.run(case), _EXPECTED.get(case.name, cases.PASSED)
-    if outcome.kind == "unloadable" and not HAS_RECENT_SCHEMAS:
-        pytest.skip("this ORT cannot load the model")
+    if not HAS_RECENT_SCHEMAS and (outcome.kind == "unloadable" or "needs ORT" in outcome.cause):
+        pytest.skip("this ORT is too old for the model")
     assert outcome.satisfies(expected), f"{outcome}, but {cases.EXPECTED.name} says {expected}"
 
 
