@@ -24,6 +24,7 @@ from tests.support import ORT_RELEASE, assert_close, nxrt_session, parse, random
 
 # ORT does not pass the failure of these callbacks on to the caller.
 CAUSE_IS_DROPPED = "Ep._get_capability Ep._create_state Trace._create Trace._start Trace._end"
+CAUSE_IS_DROPPED += " Factory._create_ep" * (ORT_RELEASE < 32)
 
 
 def plain(model, options=None):
