@@ -27,7 +27,7 @@ matrix: .venv/.installed-dev
 	$(BIN)/python scripts/matrix.py $(ARGS)
 
 test-full: test test-guarded .venv/.installed-browser .venv/.installed-dask .venv/.installed-hub $(NXRT_EXPORT_PYTHON)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 # The tests that run kernels at odd sizes, with every buffer hard against a page that faults.
 test-guarded: .venv/.installed-dev

@@ -99,7 +99,7 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
 def export(name: str, output: Path) -> None:
     torch.manual_seed(0)
     model, inputs = RECIPES[name]()
-    partial = output.with_suffix(".partial")
+    partial = output.with_suffix(f".{os.getpid()}.partial")
     torch.onnx.export(
         FirstOutput(model, list(inputs)).eval(),
         tuple(inputs.values()),

@@ -60,7 +60,7 @@ def main() -> None:
     logging.disable(logging.INFO)
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / "partial.onnx"
+    partial = folder / f"partial-{os.getpid()}.onnx"
     export_float32(partial)
     os.replace(partial, folder / "float32.onnx")
     quantize(folder / "float32.onnx", partial)

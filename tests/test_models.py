@@ -7,7 +7,6 @@ import pytest
 from benchmarks import workloads
 from benchmarks.sources import exported_decoder
 from benchmarks.workloads.models import minilm, minilm_feeds
-from examples import generate_text, sentence_embeddings
 from tests.support import nxrt_session, on_ort, recorded_plans, session_options
 
 pytestmark = pytest.mark.slow
@@ -41,6 +40,8 @@ def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():
 
 
 def test_similar_sentences_have_the_nearest_embeddings():
+    from examples import sentence_embeddings  # Needs the `hub` extra.
+
     embeddings = sentence_embeddings.Embedder()(sentence_embeddings.SENTENCES)
     similarities = embeddings @ embeddings.T - np.eye(4)
     assert list(similarities.argmax(1)) == [1, 0, 3, 2]
@@ -48,6 +49,8 @@ def test_similar_sentences_have_the_nearest_embeddings():
 
 @pytest.mark.parametrize("weights", ["float32", "int4"])
 def test_a_decoder_generates_on_one_plan(weights):
+    from examples import generate_text
+
     path, tokenizer = exported_decoder(weights), generate_text.load_tokenizer()
     prompt = generate_text.prompt_for("What is the capital of France?", tokenizer)
     with recorded_plans() as plans:
