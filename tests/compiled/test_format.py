@@ -47,9 +47,9 @@ def test_every_field_of_a_graph_is_stored_or_known_to_be_needless():
         Graph: {"nodes", "inputs", "outputs", "types", "constants", "name", "is_subgraph"},
         Node: {
             "name", "op_type", "domain", "version", "inputs", "outputs", "attributes",
-            "implicit_inputs", "assigned_to", "obstacle",
+            "implicit_inputs", "assigned_to", "obstacle", "user_lowering",
         },
-        ValueType: {"dtype", "shape", "description"},
+        ValueType: {"dtype", "shape", "description", "sub_byte"},
     }  # fmt: skip
 
 

@@ -52,8 +52,10 @@ CASES = {
     ),
     "multiply": ("QLinearMul", [*IMAGE, *quantized(8, seed=1), *RESULT], {}),
     "sigmoid": ("QLinearSigmoid", [*IMAGE, *grid(1 / 256, 0)], {}),
+    # ORT's own kernel aborts if the last zero point is left out.
     "leaky": (
-        "QLinearLeakyRelu", [*quantized(99, dtype=np.int8, zero=None), RESULT[0]], {"alpha": 0.2},
+        "QLinearLeakyRelu", [*quantized(99, dtype=np.int8, zero=None), *grid(0.0471, 3, np.int8)],
+        {"alpha": 0.2},
     ),
     "softmax": ("QLinearSoftmax", [*IMAGE, *grid(1 / 256, 0)], {"axis": 1, "opset": 13}),
     "old softmax": ("QLinearSoftmax", [*IMAGE, *grid(1 / 256, 0)], {"axis": 2, "opset": 11}),
