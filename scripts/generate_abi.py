@@ -308,6 +308,8 @@ def render(
         '"""ORT\'s slot numbers, signatures, layouts and enums. '
         'Written by scripts/generate_abi.py."""',
         "",
+        "# fmt: off",
+        "# ruff: noqa: E501",
         "from enum import IntEnum",
         "",
         f"API_VERSION = {OLDEST_VERSION}",

@@ -1,5 +1,7 @@
 """ORT's slot numbers, signatures, layouts and enums. Written by scripts/generate_abi.py."""
 
+# fmt: off
+# ruff: noqa: E501
 from enum import IntEnum
 
 API_VERSION = 24
@@ -133,10 +135,7 @@ FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {
         "KernelDefBuilder_SetOutputMemType": (28, "status(ptr, size, int)"),
         "KernelDefBuilder_Build": (32, "status(ptr, ptr)"),
         "ReleaseKernelDef": (33, "void(ptr)"),
-        "CreateProfilingEvent": (
-            65,
-            "status(int, int, int, str, int64, int64, ptr, ptr, size, ptr)",
-        ),
+        "CreateProfilingEvent": (65, "status(int, int, int, str, int64, int64, ptr, ptr, size, ptr)"),
         "ReleaseProfilingEvent": (66, "void(ptr)"),
         "ProfilingEvent_GetCategory": (67, "status(ptr, ptr)"),
         "ProfilingEvent_GetName": (68, "status(ptr, ptr)"),
