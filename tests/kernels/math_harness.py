@@ -69,4 +69,6 @@ def ulp_errors(actual, exact):
 
 def forms():
     """Arguments for `apply`: vectors at each level that runs here, then scalars at the best."""
-    return [*({"target": level} for level in runnable()), {"target": runnable()[0], "scalar": True}]
+    # The levels with dot products add nothing that these functions use.
+    levels = ({"target": level} for level in runnable() if not level.dot_types)
+    return [*levels, {"target": runnable()[0], "scalar": True}]
