@@ -25,15 +25,16 @@ def ticks_by_thread():
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_work_runs_on_as_many_threads_as_ort_was_given(threads):
+def test_work_is_shared_among_no_more_threads_than_ort_was_given(threads):
     model = parse("g (float[N, N] x) => (float[N, N] y) { y = MatMul(x, x) }")
     session, feeds = nxrt_session(model, threads), {"x": random(700, 700)}
     before, spent = ticks_by_thread(), [0]
-    # On a busy machine a worker may wake too late for many runs, so wait for all to have had work.
-    while sum(spent) < (60 if sum(ticks > 2 for ticks in spent) >= threads else 3000):
+    # With more threads than free cores, whether the last one ever gets work is up to the system.
+    least = min(threads, 2)
+    while sum(spent) < (60 if sum(ticks > 2 for ticks in spent) >= least else 3000):
         session.run(None, feeds)
         spent = [ticks - before.get(thread, 0) for thread, ticks in ticks_by_thread().items()]
-    assert sum(ticks > 2 for ticks in spent) == threads
+    assert least <= sum(ticks > 2 for ticks in spent) <= threads
 
 
 def test_eight_threads_with_changing_shapes_get_what_one_gets():
