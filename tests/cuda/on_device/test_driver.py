@@ -23,7 +23,7 @@ from scripts import validate_cuda
 from tests.cuda.mock.driver import Gpu, MockDriver
 from tests.cuda.on_device.support import check, cuda_session, on_gpu
 from tests.cuda.on_device.test_surfaces import SUM, ep_devices
-from tests.support import parse, random
+from tests.support import ORT_RELEASE, parse, random
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,7 @@ def test_a_driver_error_becomes_an_ort_error(driver, function, error):
     assert session.run(None, {"x": random(5)})[0].shape == (5,)
 
 
+@pytest.mark.skipif(ORT_RELEASE < 25, reason="ORT 1.24 binds no address on a plugin's device")
 def test_a_fault_in_a_kernel_becomes_an_ort_error():
     session, value = cuda_session(SUM), on_gpu(random(4))
     binding = session.io_binding()

@@ -17,6 +17,7 @@ from nxrt.abi.structs import Struct
 from nxrt.runtime import cuda
 from tests.cuda.on_device.support import IS_SIMULATED, check, cuda_session, on_gpu
 from tests.support import (
+    ORT_RELEASE,
     assert_close,
     assignment,
     on_ort,
@@ -54,6 +55,7 @@ def test_each_gpu_is_one_device():
     }
 
 
+@pytest.mark.skipif(ORT_RELEASE < 32, reason="ORT 1.24 itself drops it as it registers a plugin")
 def test_registration_leaves_a_users_allocator_in_place():
     nxrt.register()
     nxrt.unregister()
@@ -126,6 +128,7 @@ def test_what_has_no_cuda_form_is_declined_with_the_reason(model, reason):
         cuda_session(model)
 
 
+@pytest.mark.skipif(ORT_RELEASE < 25, reason="nodes in a body need ORT 1.25")
 def test_the_bodies_of_declined_control_flow_run_on_the_gpu():
     model = parse("""g (float[2] x, int64 trips) => (float[2] y) { y = Loop(trips, , x) <
         body = b (int64 i, bool go, float[2] old) => (bool more, float[2] new) {
