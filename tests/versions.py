@@ -6,3 +6,14 @@ from tests.support import ORT_RELEASE
 
 HAS_RECENT_SCHEMAS = ORT_RELEASE >= 32
 recent_schema = pytest.mark.skipif(not HAS_RECENT_SCHEMAS, reason="this schema is that of ORT 1.32")
+NEWEST_OPSET = 28 if HAS_RECENT_SCHEMAS else 25
+"""ORT 1.24 loads none after 25."""
+
+
+def needs_opset(opset):
+    return pytest.mark.skipif(opset > NEWEST_OPSET, reason=f"ORT 1.24 does not load opset {opset}")
+
+
+def since_1_32(lack):
+    """`lack` is what ORT 1.24 rejects."""
+    return pytest.mark.skipif(not HAS_RECENT_SCHEMAS, reason=f"ORT 1.24 has no {lack}")

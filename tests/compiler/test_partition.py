@@ -78,10 +78,8 @@ def without_rank(model):
             "the rank of 'x' is unknown: declare its shape",
         ),
         (
-            parse(
-                "g (float[2] x) => (float[?, ?] y) { y = com.microsoft.ExpandDims(x, a) }",
-                a=np.int32(0),
-            ),
+            # ORT 1.24's shape inference crashes on a constant axis that is stored as raw data.
+            parse("g (float[2] x, int32 a) => (y) { y = com.microsoft.ExpandDims(x, a) }"),
             "nxrt has no lowering for com.microsoft.ExpandDims",
         ),
         (one_node("Neg", np.zeros((1,) * (MAX_RANK + 1), "f"))[0], f"more than {MAX_RANK} axes"),

@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 from tests.ops.index_cases import FLOATS, Case, computed, draws
 from tests.support import on_ort, on_reference
+from tests.versions import HAS_RECENT_SCHEMAS
 
 
 def on_ort_in_float32(model, feeds, oracle=on_ort):
@@ -152,7 +153,11 @@ def _deform_conv(dice):
         *([batch, 2 * taps, *counts], [6], [batch, taps, *counts]),
     )
     inputs = [x, *(dice.data(shape, x.dtype) for shape in shapes[: dice.between(2, 4)])]
-    return Case(inputs, attributes | {"group": group, "offset_group": offsets}, on_ort_in_float32)
+    # ORT 1.24 has no kernel for this op.
+    oracle = functools.partial(
+        on_ort_in_float32, oracle=on_ort if HAS_RECENT_SCHEMAS else on_reference
+    )
+    return Case(inputs, attributes | {"group": group, "offset_group": offsets}, oracle)
 
 
 @draws("Resize")

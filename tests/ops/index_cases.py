@@ -188,7 +188,11 @@ def _trilu(dice):
 def _reverse_sequence(dice):
     x, time = dice.data(dice.shape(2, empty=False), np.float32, np.int8, np.float16), dice.flag()
     lengths = np.array(dice.several(x.shape[1 - time], 0, x.shape[time]))
-    return Case([x, lengths], {"time_axis": time, "batch_axis": 1 - time}, on_ort)
+    # ORT 1.24 does not write the output for a sequence of length 0.
+    y = x.copy()
+    for sequence, length in zip(np.moveaxis(y, 1 - time, 0), lengths, strict=True):
+        sequence[:length] = sequence[:length][::-1]
+    return Case([x, lengths], {"time_axis": time, "batch_axis": 1 - time}, computed(y))
 
 
 @draws("CenterCropPad")

@@ -15,6 +15,7 @@ from tests.support import (
     random,
     recorded_plans,
 )
+from tests.versions import HAS_RECENT_SCHEMAS, needs_opset
 
 
 def seeds(fast, slow):
@@ -35,6 +36,8 @@ def test_random_attention(seed):
         "right_window_size": rng.choice([-1, 1]),
         **({"q_num_heads": heads * groups, "kv_num_heads": heads} if flat else {}),
     }
+    if not HAS_RECENT_SCHEMAS:  # ORT 1.24's Attention has no windows.
+        del attributes["left_window_size"], attributes["right_window_size"]
 
     def build(batch, queries, keys, past):
         def tensor(count, tokens, size, seed):
@@ -99,6 +102,7 @@ def test_rotary_embedding(dtype, interleaved, rotated, flat):
         session.run(None, feeds | {"x3": feeds["x3"] + 10})
 
 
+@needs_opset(27)
 @pytest.mark.parametrize(
     ("rule", "dtype", "groups", "per_key"),
     [
@@ -126,6 +130,7 @@ def test_linear_attention(rule, dtype, groups, per_key):
     check(cases[0][0], *(feeds for _, feeds in cases), oracle=on_reference)
 
 
+@needs_opset(27)
 @pytest.mark.parametrize(
     ("dtype", "taps", "activation"), [(np.float32, 4, "silu"), (np.float16, 1, "none")]
 )

@@ -13,6 +13,7 @@ from tests.support import (
     random,
     recorded_plans,
 )
+from tests.versions import HAS_RECENT_SCHEMAS
 
 IMAGES = [(1, 3, 7, 9), (2, 3, 20, 37), (0, 3, 5, 5), (1, 3, 4, 4)]
 
@@ -105,7 +106,10 @@ def test_inexact_float_arithmetic_rounds_as_float32(number, lengths):
 
 @pytest.mark.parametrize("scale", [0.7, 0.9, 0.6, 1.3, 1 / 3, 1 / 300])
 def test_resize_rounds_its_length_as_ort_does(scale):
-    model, _ = one_node("Resize", random(1), None, floats(scale), symbolic=True)
+    # ORT 1.24 breaks a near tie the other way, so there no coordinate is rounded to nearest.
+    rounding = "round_prefer_floor" if HAS_RECENT_SCHEMAS else "floor"
+    inputs = random(1), None, floats(scale)
+    model, _ = one_node("Resize", *inputs, symbolic=True, nearest_mode=rounding)
     check(model, *({"x0": random(n)} for n in (300, 310, 311, 600, 1000, 90_000)), oracle=on_ort)
 
 

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 from nxrt import backend
 from tests import support
 from tests.support import Fixed, one_node, random
+from tests.versions import NEWEST_OPSET, needs_opset, since_1_32
 
 SPECIAL = np.array([-np.inf, -2.5, -1, -0.0, 0.0, 0.5, 1, 3, np.inf, np.nan], np.float32)
 
@@ -120,11 +121,11 @@ def test_integer_division_by_zero_names_the_node(op_type):
         run(op_type, a, Fixed(np.int32(0)))
 
 
-@pytest.mark.parametrize("fmod", [0, 1])
+@pytest.mark.parametrize("fmod", [pytest.param(0, marks=needs_opset(28)), 1])
 def test_mod_of_special_floats(fmod):
     with np.errstate(all="ignore"):
         expected = (np.fmod if fmod else np.mod)(SPECIAL[:, None], SPECIAL)
-    assert_same(run("Mod", SPECIAL[:, None], SPECIAL, fmod=fmod, opset=28), expected)
+    assert_same(run("Mod", SPECIAL[:, None], SPECIAL, fmod=fmod, opset=NEWEST_OPSET), expected)
 
 
 @pytest.mark.parametrize("exponent", [1, 2, 3, 4, -1, 0.5, -0.5, 2.5])
@@ -156,6 +157,7 @@ def test_rows_of_extreme_size():
     np.testing.assert_allclose(run("ReduceLogSumExp", x, Fixed([1])), expected, rtol=1e-6)
 
 
+@needs_opset(26)
 @pytest.mark.parametrize(
     "dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu]
 )
@@ -167,6 +169,7 @@ def test_bitcast_keeps_every_pattern(dtype):
     assert_same(run("BitCast", bits.view(dtype), to=bits_code, opset=26), bits)
 
 
+@since_1_32("float8e8m0")
 @pytest.mark.parametrize(
     ("mode", "expected"), [("up", [2, 2]), ("down", [1, 1]), ("nearest", [1, 2])]
 )

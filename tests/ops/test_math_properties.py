@@ -15,6 +15,7 @@ import pytest
 from nxrt import backend
 from tests import support
 from tests.support import Fixed
+from tests.versions import NEWEST_OPSET, needs_opset
 
 
 class Draw:
@@ -128,7 +129,7 @@ GENERATORS = {
     "LpNormalization": _unary(axis=lambda d: d.axis(1), p=lambda d: d.one_of(1, 2)),
     "LRN": _unary(alpha=Draw.number, beta=lambda d: d.one_of(0.75, 0.4), size=lambda d: 4),
 }
-_OPSET = 28
+_LAST_OPSET = 28
 _NUMERIC = r"tensor\((bool|float|double|b?float16|u?int(8|16|32|64))\)"
 _REFERENCE_IS_FLOAT32 = re.compile("Erf|Gelu|HardSwish|(Group|Layer|RMS)Normalization")
 _REFERENCE_REJECTS_EMPTY = re.compile("(Group|Layer)Normalization|ReduceMean|Softmax|.*Loss")
@@ -140,12 +141,16 @@ def _seed(*names):
 
 def _parameters():
     for op_type in GENERATORS:
-        allowed = onnx.defs.get_schema(op_type, _OPSET).inputs[op_type == "Where"].types
+        opset = NEWEST_OPSET if onnx.defs.has(op_type, NEWEST_OPSET) else _LAST_OPSET
+        # The reference refuses the types that the last opset has taken away.
+        schemas = (onnx.defs.get_schema(op_type, version) for version in (opset, _LAST_OPSET))
+        allowed = set.intersection(*(set(x.inputs[op_type == "Where"].types) for x in schemas))
         names = (name[7:-1] for name in allowed if re.fullmatch(_NUMERIC, name))
         dtypes = sorted({"float": "float32", "double": "float64"}.get(name, name) for name in names)
         fast = dtypes[_seed(op_type) % len(dtypes)]
         for name in dtypes:
-            yield pytest.param(op_type, name, marks=() if name == fast else pytest.mark.slow)
+            marks = [needs_opset(opset), *[pytest.mark.slow] * (name != fast)]
+            yield pytest.param(op_type, name, marks=marks)
 
 
 def _shapes(seed):
@@ -166,10 +171,11 @@ def test_against_the_reference(op_type, dtype):
     prepared = None
     for shape in _shapes(seed)[: 2 if _REFERENCE_REJECTS_EMPTY.fullmatch(op_type) else 3]:
         inputs, attributes = GENERATORS[op_type](Draw(seed, dtype, shape))
-        model, feeds = support.one_node(op_type, *inputs, opset=_OPSET, symbolic=True, **attributes)
+        attributes["opset"] = NEWEST_OPSET
+        model, feeds = support.one_node(op_type, *inputs, symbolic=True, **attributes)
         prepared = prepared or backend.prepare(model, sess_options=support.session_options())
         support.assert_all_on_nxrt(prepared.session)
-        wide = support.one_node(op_type, *map(_in_float64, inputs), opset=_OPSET, **attributes)
+        wide = support.one_node(op_type, *map(_in_float64, inputs), **attributes)
         [expected] = map(np.asarray, support.on_reference(*wide))
         is_loose = _REFERENCE_IS_FLOAT32.fullmatch(op_type) and dtype == np.float64
         if expected.dtype == np.float64 or op_type == "ReduceSumSquare":

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support import Fixed, check, nxrt_session, on_reference, one_node, random
+from tests.support import Fixed, assert_close, check, nxrt_session, on_reference, one_node, random
+from tests.versions import needs_opset
 
 SHAPES = [(0, 3, 2), (2, 0, 3), (1, 1, 1), (3, 5, 7), (1, 19, 37), (2, 3, 1100)]
 
@@ -25,16 +26,17 @@ def scanned(function, x, axis, exclusive, reverse):
         ("CumSum", np.float16, 2, 1, 1),
         ("CumSum", np.int64, -1, 1, 0),
         ("CumSum", np.uint32, 0, 1, 1),
-        ("CumProd", np.float64, 2, 0, 1),
-        ("CumProd", np.int32, -2, 1, 0),
-        ("CumProd", np.uint64, 2, 0, 0),
+        pytest.param("CumProd", np.float64, 2, 0, 1, marks=needs_opset(26)),
+        pytest.param("CumProd", np.int32, -2, 1, 0, marks=needs_opset(26)),
+        pytest.param("CumProd", np.uint64, 2, 0, 0, marks=needs_opset(26)),
     ],
 )
 def test_scans_round_as_a_plain_loop_does(name, dtype, axis, exclusive, reverse):
     inputs = [random(*shape, dtype=dtype) for shape in SHAPES]
     options = {"exclusive": exclusive, "reverse": reverse}
-    model, _ = one_node(name, inputs[0], Fixed(axis), opset=26, symbolic=True, **options)
-    session, function = nxrt_session(model), np.add if name == "CumSum" else np.multiply
+    function, opset = (np.add, 14) if name == "CumSum" else (np.multiply, 26)
+    model, _ = one_node(name, inputs[0], Fixed(axis), opset=opset, symbolic=True, **options)
+    session = nxrt_session(model)
     for x in inputs:
         expected = scanned(function, x, axis, **options)
         np.testing.assert_array_equal(session.run(None, {"x0": x})[0], expected, strict=True)
@@ -81,7 +83,9 @@ def test_top_k_ranks_nan_highest_and_zeros_equal(largest):
 
 def test_top_k_of_nothing_and_of_too_much():
     model, feeds = one_node("TopK", random(3, 4), np.array([0]), outputs=2, symbolic=True)
-    session = check(model, feeds, {"x0": random(0, 4), "x1": np.array([2])})
+    session, no_rows = check(model, feeds), {"x0": random(0, 4), "x1": np.array([2])}
+    # ORT 1.24's own TopK would divide by the number of rows.
+    assert_close(session.run(None, no_rows), [random(0, 2), random(0, 2, dtype=np.int64)])
     for k in (5, -1):
         with pytest.raises(Exception, match=f"TopK node 'subject'.*top {k} of 4"):
             session.run(None, feeds | {"x1": np.array([k])})

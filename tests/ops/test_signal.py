@@ -12,9 +12,10 @@ from tests.support import (
     random,
     recorded_plans,
 )
+from tests.versions import since_1_32
 
 LENGTHS = [1, 2, 3, 4, 7, 8, 11, 12, 13, 35, 49, 60, 64, 97, 400, 1021]
-slow = pytest.mark.slow
+slow, real_inverse = pytest.mark.slow, since_1_32("inverse one-sided DFT")
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ slow = pytest.mark.slow
         (np.float32, 2, 0, 0),
         (np.float32, 1, 0, 1),
         pytest.param(np.float64, 2, 1, 0, marks=slow),
-        pytest.param(np.float32, 2, 1, 1, marks=slow),
+        pytest.param(np.float32, 2, 1, 1, marks=[slow, real_inverse]),
     ],
 )
 def test_two_variants_serve_every_length(dtype, parts, inverse, onesided):
@@ -39,7 +40,11 @@ def test_two_variants_serve_every_length(dtype, parts, inverse, onesided):
 
 @pytest.mark.parametrize(
     ("dtype", "length", "axis", "inverse", "onesided"),
-    [(np.float32, 4, 0, 0, 0), (np.float16, 10, -2, 1, 0), (np.float32, 9, 1, 1, 1)],
+    [
+        (np.float32, 4, 0, 0, 0),
+        (np.float16, 10, -2, 1, 0),
+        pytest.param(np.float32, 9, 1, 1, 1, marks=real_inverse),
+    ],
 )
 def test_length_and_axis(dtype, length, axis, inverse, onesided):
     x, options = random(6, 3, 5, 2, dtype=dtype), {"inverse": inverse, "onesided": onesided}

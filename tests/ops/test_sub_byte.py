@@ -9,6 +9,7 @@ import nxrt
 from tests import support
 from tests.compiled import models
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
+from tests.versions import HAS_RECENT_SCHEMAS, since_1_32
 
 INT4, UINT4, FLOAT4 = ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float4_e2m1fn
 SUB_BYTE = [INT4, UINT4, ml_dtypes.int2, ml_dtypes.uint2, FLOAT4]
@@ -156,16 +157,28 @@ def test_gather_from_nibbles(dtype, shape, axis, blocked):
     check(*gather(*inputs, block_size=16, gather_axis=axis, quantize_axis=blocked))
 
 
+def fields(packed, bits):
+    """Each byte's, from its lowest bits up."""
+    shifted = packed[..., None] >> np.arange(0, 8, bits)
+    return (shifted % 2**bits).reshape(len(packed), -1).astype(np.float32)
+
+
 @pytest.mark.parametrize(("bits", "has_zeros"), [(2, False), (4, True), (8, False)])
 def test_gather_from_bytes(bits, has_zeros):
     zeros = [codes(9, -(-3 * bits // 8), dtype=np.uint8, seed=1)] * has_zeros
     data, indices = codes(9, 48 * bits // 8, dtype=np.uint8), np.array([8, 0, -2])
     model, feeds = gather(data, indices, scales(9, 3), *zeros, bits=bits, block_size=16)
-    session = check(model, feeds)
+    zero = fields(zeros[0], bits)[:, :3].repeat(16, 1) if has_zeros else 2 ** (bits - 1)
+    table = (fields(data, bits) - zero) * scales(9, 3).repeat(16, 1)
+    session = check(model, feeds, oracle=lambda *_: [table[indices]])
+    # ORT 1.24's kernel lacks 2 bits, and overlooks the padding after an odd number of zero points.
+    if HAS_RECENT_SCHEMAS:
+        support.assert_close(session.run(None, feeds), support.on_ort(model, feeds))
     with pytest.raises(Exception, match=r"subject.*out of range"):
         session.run(None, {"x1": np.array([0, 9, 1])})
 
 
+@since_1_32("GatherBlockQuantized of floats")
 def test_gather_from_floats_with_one_scale():
     data, scale = codes(9, 12, dtype=FLOAT4), scales(1, 1)
     model, feeds = gather(data, np.array([8, 0]), scale, block_size=0)
