@@ -7,6 +7,8 @@ import stat
 import sys
 from pathlib import Path
 
+DRAFT_SUFFIX = ".tmp"
+
 
 def cache_folder() -> Path:
     """The user's cache folder, created with mode 0700. `NXRT_CACHE_DIR` overrides its place.
@@ -19,6 +21,17 @@ def cache_folder() -> Path:
     if sys.platform != "win32" and _others_can_write(folder.stat()):
         raise PermissionError(f"other users can write to the cache folder {folder}")
     return folder
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Other processes see the old file or the new one, and never half of either."""
+    draft = path.with_name(f"{os.urandom(8).hex()}{DRAFT_SUFFIX}")
+    try:
+        draft.touch(mode)
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _default_folder() -> str:

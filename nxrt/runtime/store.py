@@ -10,11 +10,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from nxrt.folders import cache_folder
+from nxrt.folders import DRAFT_SUFFIX, cache_folder, write_atomically
 
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
-_DRAFT_SUFFIX = ".tmp"
 _ABANDONED_AFTER_SECONDS = 3600
 
 _has_warned = False
@@ -59,7 +58,7 @@ def write(name: str, content: bytes) -> None:
     try:
         folder = _folder()
         folder.mkdir(mode=0o700, exist_ok=True)
-        _replace(folder / name, _checksum(name, content) + content)
+        write_atomically(folder / name, _checksum(name, content) + content)
         _bytes_until_trim -= len(content)
         if _bytes_until_trim < 0:
             _bytes_until_trim = LIMIT_BYTES // 16
@@ -72,16 +71,6 @@ def write(name: str, content: bytes) -> None:
                 "Set NXRT_CACHE_DIR to a private, writable folder.",
                 error,
             )
-
-
-def _replace(path: Path, entry: bytes) -> None:
-    draft = path.with_name(f"{os.urandom(8).hex()}{_DRAFT_SUFFIX}")
-    try:
-        draft.touch(0o600)
-        draft.write_bytes(entry)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _files() -> list[tuple[str, os.stat_result]]:
@@ -99,7 +88,7 @@ def _trim(room: int) -> None:
     """Keeps the most recently used entries that fit, and drops what killed writers left."""
     abandoned = time.time() - _ABANDONED_AFTER_SECONDS
     for path, status in sorted(_files(), key=lambda file: -file[1].st_mtime_ns):
-        if path.endswith(_DRAFT_SUFFIX):
+        if path.endswith(DRAFT_SUFFIX):
             is_spare = status.st_mtime < abandoned
         else:
             room -= status.st_size
@@ -110,7 +99,7 @@ def _trim(room: int) -> None:
 
 def summary() -> Summary:
     """Raises OSError if there is no usable cache folder, as `clear` does."""
-    sizes = [status.st_size for path, status in _files() if not path.endswith(_DRAFT_SUFFIX)]
+    sizes = [status.st_size for path, status in _files() if not path.endswith(DRAFT_SUFFIX)]
     return Summary(_folder(), len(sizes), sum(sizes), LIMIT_BYTES)
 
 

@@ -1,7 +1,6 @@
 """ONNX's node tests, how each fares on nxrt with fallback off, and how each is expected to."""
 
 import functools
-import os
 import pickle
 import re
 import warnings
@@ -89,9 +88,7 @@ def all_cases():
     """Collecting takes seconds, so the result is kept in the cache folder."""
     path = folders.cache_folder() / f"node-tests-{onnx.__version__}-{NEWEST_OPSET}.pickle"
     if not path.exists():
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(pickle.dumps(_collect()))
-        draft.replace(path)
+        folders.write_atomically(path, pickle.dumps(_collect()))
     return pickle.loads(path.read_bytes())
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from nxrt.abi.api import POINTER_SIZE
 from nxrt.abi.stub import code, elf, macho, pe
 from nxrt.errors import NxrtError, unsupported_platform
-from nxrt.folders import cache_folder
+from nxrt.folders import cache_folder, write_atomically
 
 _BUILDERS: dict[tuple[str, str], Callable[[], bytes]] = {
     ("linux", "x86_64"): functools.partial(elf.build, "x86_64"),
@@ -73,14 +73,7 @@ def _store_in_cache(image: bytes) -> str:
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == image:
             return str(path)
-    # Renaming is atomic: processes that start together never see half a file.
-    draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-    try:
-        draft.touch(0o700)
-        draft.write_bytes(image)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, image, 0o700)
     return str(path)
 
 
