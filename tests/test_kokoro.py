@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 import nxrt
 from benchmarks import workloads
+from nxrt.tools.bench.accuracy import relative_error
 from tests.support import assignment, on_ort, session_options
 
 pytestmark = pytest.mark.slow
@@ -29,9 +30,9 @@ BOUNDS = {
 }
 
 
-def relative_error(got, wanted):
-    assert got.shape == wanted.shape
-    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+def parts(spectrum):
+    """`relative_error` takes real tensors."""
+    return [np.stack([spectrum.real, spectrum.imag])]
 
 
 def test_kokoro_is_claimed_and_each_stage_agrees():
@@ -49,13 +50,14 @@ def test_kokoro_is_claimed_and_each_stage_agrees():
     [window] = [numpy_helper.to_array(x) for x in graph.initializer if x.name == stft.input[2]]
     frames = np.lib.stride_tricks.sliding_window_view(ours[SOURCE][0], window.size)[::5]
     spectrum = ours[SPECTRUM][0] @ [1, 1j]
-    assert relative_error(spectrum, np.fft.rfft(frames.astype(np.float64) * window)) < 1e-6
+    exact = np.fft.rfft(frames.astype(np.float64) * window)
+    assert relative_error(parts(spectrum), parts(exact)) < 1e-6
     magnitude, phase = np.split(ours[FEATURES][0].T, 2, axis=1)
-    assert relative_error(magnitude * np.exp(1j * phase), spectrum) < 1e-5
+    assert relative_error(parts(magnitude * np.exp(1j * phase)), parts(spectrum)) < 1e-5
 
     [producer] = [node for node in graph.node if FEATURES in node.output]
     graph.node.remove(producer)
     graph.input.append(helper.make_tensor_value_info(FEATURES, onnx.TensorProto.FLOAT, None))
     theirs = dict(zip(names, on_ort(model, feeds | {FEATURES: ours[FEATURES]}), strict=True))
     for name, bound in (BOUNDS | {"waveform": 2e-4}).items():
-        assert relative_error(ours[name], theirs[name]) < bound, name
+        assert relative_error([ours[name]], [theirs[name]]) < bound, name

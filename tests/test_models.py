@@ -7,13 +7,10 @@ import pytest
 from benchmarks import workloads
 from benchmarks.sources import exported_decoder
 from benchmarks.workloads.models import minilm, minilm_feeds
+from nxrt.tools.bench.accuracy import relative_error
 from tests.support import nxrt_session, on_ort, recorded_plans, session_options
 
 pytestmark = pytest.mark.slow
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm((actual - expected).ravel()) / np.linalg.norm(expected.ravel())
 
 
 @pytest.mark.parametrize(
@@ -23,8 +20,7 @@ def test_a_model_is_claimed_whole_and_agrees_with_ort(name):
     workload = workloads.get(name)
     path, feeds = workload.model(), workload.feeds()
     results = nxrt_session(path, optimize=True).run(None, feeds)
-    for actual, expected in zip(results, on_ort(path, feeds), strict=True):
-        assert relative_error(actual, expected) < 1e-4
+    assert relative_error(results, on_ort(path, feeds)) < 1e-4
 
 
 def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():
@@ -34,7 +30,7 @@ def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():
             feeds = minilm_feeds(batch, length)
             feeds["attention_mask"][-1, length // 2 + 1 :] = 0
             [actual] = session.run(None, feeds)
-            assert relative_error(actual, on_ort(minilm(), feeds)[0]) < 1e-5
+            assert relative_error([actual], on_ort(minilm(), feeds)) < 1e-5
             np.testing.assert_array_equal(session.run(None, feeds)[0], actual)
     assert len(plans) == 1
 
