@@ -1,10 +1,9 @@
-"""The `com.microsoft` depthwise convolutions that carry their last inputs from call to call."""
+"""Depthwise convolutions that carry their last inputs from call to call."""
 
 from __future__ import annotations
 
 from nxrt import primitives as p
 from nxrt.errors import ShapeError
-from nxrt.ops import linear_attention
 from nxrt.ops.arguments import (
     choice,
     decline_given,
@@ -19,7 +18,7 @@ from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim
+from nxrt.shape.dim import Dim, Shape
 from nxrt.shape.guards import require
 
 
@@ -31,6 +30,10 @@ def _reach(weight: Tensor, dilation: int) -> Dim:
     return dim.maximum(taps - 1, 0) * dilation
 
 
+def _past_or_zeros(past: Tensor | None, shape: Shape, x: Tensor) -> Tensor:
+    return p.full(shape, 0, x.dtype) if past is None else p.with_shape(past, shape, "past_state")
+
+
 def _last_states(past: Tensor, x: Tensor, count: int) -> Tensor:
     """`[count, *past.shape]`: the state after each of the last positions, or zeros before them."""
     held, length = past.shape[2], x.shape[2]
@@ -40,8 +43,37 @@ def _last_states(past: Tensor, x: Tensor, count: int) -> Tensor:
     return p.where(p.iota(count, 0, 4) >= dim.minimum(count - length, count - 1), states, 0)
 
 
-@op(domain="com.microsoft")
+def _biased_and_activated(y: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """The channels are on axis 1."""
+    choice("activation", activation, "none", "silu", "swish")
+    if bias is not None:
+        y += p.along(widen(p.with_shape(bias, (y.shape[1],), "bias")), 1, y.rank)
+    return y if activation == "none" else y * p.apply("sigmoid", y)
+
+
+@op(since=27)
 def CausalConvWithState(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past_state: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    expect_rank(x, "input", 3)
+    (batch, channels, length), reach = x.shape, _reach(weight, dilation)
+    taps, history = weight.shape[2], (batch, channels, reach)
+    joined = p.concatenate([_past_or_zeros(past_state, history, x), x], 2)
+    windows = p.view(joined, (batch, channels, taps, length), [{0: 1}, {1: 1}, {2: dilation, 3: 1}])
+    weight = p.move_axis(p.with_shape(weight, (channels, 1, taps), "weight"), 1, 2)
+    y = p.reduce("add", widen(windows) * widen(weight), [2], keep=False)
+    y = _biased_and_activated(y, bias, activation)
+    return p.cast(y, x.dtype), p.narrow(joined, 2, length, reach)
+
+
+@op("CausalConvWithState", domain="com.microsoft")
+def convolve_in_any_layout(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -81,13 +113,12 @@ def CausalConvWithState(
     slots, channel_axes = (state_window,) * bool(state_window), shape[2:] if channels_last else ()
     layout = (held, *(channel_axes or (channels,))) if is_turned else (channels, held)
     stored = (*slots, batch, *layout)
-    past = p.full(stored, 0, x.dtype) if past_state is None else past_state
-    past = p.with_shape(past, stored, "past_state")
+    past = _past_or_zeros(past_state, stored, x)
     past = p.narrow(past, 0, state_window - 1, 1) if state_window else past
     past = p.reshape(past, (batch, held, channels) if is_turned else (batch, channels, held))
     past = p.move_axis(past, 1, 2) if is_turned else past
 
-    y, present = linear_attention.CausalConvWithState(
+    y, present = CausalConvWithState(
         x, weight, bias, p.narrow(past, 2, held - reach, reach),
         activation=activation, dilation=dilation,
     )  # fmt: skip
@@ -144,7 +175,6 @@ def VarlenCausalConvWithState(
     delta_offset: int = 0,
     group_size: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    choice("activation", activation, "none", "silu", "swish")
     require_both(kernel_delta, previous_mask, "kernel_delta and previous_mask")
     expect_rank(x, "input", 2)
     (tokens, channels), held = x.shape, _reach(weight, dilation)
@@ -172,10 +202,7 @@ def VarlenCausalConvWithState(
         )
     else:
         y = p.reduce("add", widen(windows) * buffered(widen(weight), 3, 3), [1], keep=False)
-    if bias is not None:
-        y += widen(p.with_shape(bias, (channels,), "bias"))
-    if activation != "none":
-        y *= p.apply("sigmoid", y)
+    y = _biased_and_activated(y, bias, activation)
 
     last = samples(p.iota(batch, 0, 2), p.along(sequences.lengths, 0, 2) + (p.iota(held) - held))
     counts = capture_counts(sequences, capture_count, state_update_capacity)

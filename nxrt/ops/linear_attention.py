@@ -1,4 +1,4 @@
-"""Ops that carry a state from token to token, and from call to call."""
+"""Attention that carries a state from token to token, and from call to call."""
 
 from __future__ import annotations
 
@@ -110,35 +110,3 @@ def LinearAttention(
     y, present = recur_linearly(q, k, v, p.cast(past, DType.float32), decay, beta, factor)
     y = p.reshape(y, (batch, tokens, y.shape[2] * y.shape[3]))
     return p.cast(y, query.dtype), p.cast(present, past.dtype)
-
-
-@op(since=27)
-def CausalConvWithState(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    past_state: Tensor | None = None,
-    *,
-    activation: str = "none",
-    dilation: int = 1,
-) -> tuple[Tensor, Tensor]:
-    choice("activation", activation, "none", "silu", "swish")
-    expect_rank(x, "input", 3)
-    expect_rank(weight, "weight", 3)
-    (batch, channels, length), taps, wide = x.shape, weight.shape[2], x.dtype.compute
-    require(dim.less(0, taps) * (dilation > 0), "the kernel and the dilation must be at least 1")
-    history = (batch, channels, dim.maximum(taps - 1, 0) * dilation)
-    past = (
-        p.full(history, 0, x.dtype)
-        if past_state is None
-        else p.with_shape(past_state, history, "past_state")
-    )
-    joined = p.concatenate([past, x], 2)
-    windows = p.view(joined, (batch, channels, taps, length), [{0: 1}, {1: 1}, {2: dilation, 3: 1}])
-    weight = p.move_axis(p.with_shape(weight, (channels, 1, taps), "weight"), 1, 2)
-    y = p.reduce("add", p.cast(windows, wide) * p.cast(weight, wide), [2], keep=False)
-    if bias is not None:
-        y += p.along(p.cast(p.with_shape(bias, (channels,), "bias"), wide), 1, 3)
-    if activation != "none":
-        y *= p.apply("sigmoid", y)
-    return p.cast(y, x.dtype), p.narrow(joined, 2, length, history[2])
