@@ -48,7 +48,7 @@ class Op(IntEnum):
     OUTPUT = auto()
     """The address of output number `a`, whose shape is the number `c` of registers from `b` on."""
     DETACH = auto()
-    """Move each input that overlaps an output to a copy.
+    """Move each input that overlaps an output to a copy, and fail if two outputs overlap.
 
     From register `a` on are the `Extent`s of all inputs, then those of number `b` of outputs.
     """
@@ -155,3 +155,5 @@ class Event(IntEnum):
     """For `a` bytes."""
     KERNEL_FAILED = auto()
     """In the variant at `a`, launch number `b` gave error code `c`."""
+    OUTPUTS_OVERLAP = auto()
+    """Those with the numbers `a` and `b`."""

@@ -105,6 +105,7 @@ class Partition:
             _positions(part.inputs, fused.inputs),
             _positions(part.outputs, fused.outputs),
         )
+        self._output_names = part.outputs
         self.variants: list[Variant] = []
         self._retired: list[Variant] = []
         self._asked_for: dict[int, Variant] = {}
@@ -166,6 +167,9 @@ class Partition:
         elif event == Event.KERNEL_FAILED:
             variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
             raise NxrtError(failures.message_for(c, variant.program.errors[b]))
+        elif event == Event.OUTPUTS_OVERLAP:
+            first, second = self._output_names[a], self._output_names[b]
+            raise NxrtError(f"the outputs {first!r} and {second!r} are bound to overlapping memory")
         elif event == Event.OUT_OF_MEMORY:
             raise NxrtError(f"{self._where}: cannot allocate {a:,} bytes of workspace")
         elif event == Event.OVERFLOW:

@@ -54,6 +54,45 @@ def test_an_output_may_overlap_an_input(nodes, shift):
     assert_close([target], on_ort(model, {"x": x}))
 
 
+THREE_OUTPUTS = parse("""g (float[N] x, float[M] w) => (float[N] a, float[M] b, float[N] c) {
+    a = Neg(x) b = Neg(w) c = Add(x, x) }""")
+
+
+def run_with_outputs_at(session, **spans):
+    """Each output is a slice of one array."""
+    memory = np.zeros(40, np.float32)
+    outputs = {name: memory[start:][: stop - start] for name, (start, stop) in spans.items()}
+    x, w = random(outputs["a"].size), random(outputs["b"].size, seed=1)
+    try:
+        run_bound(session, {"x": x, "w": w}, outputs)
+    except RuntimeError:
+        assert not memory.any()
+        raise
+    assert_close([outputs[name] for name in "abc"], [-x, -w, x + x])
+
+
+@pytest.mark.parametrize(
+    ("spans", "names"),
+    [
+        ({"a": (0, 8), "b": (8, 11), "c": (0, 8)}, "ac"),
+        ({"a": (0, 8), "b": (7, 10), "c": (20, 28)}, "ab"),
+        ({"a": (20, 28), "b": (0, 3), "c": (2, 10)}, "bc"),
+        ({"a": (0, 8), "b": (12, 15), "c": (10, 18)}, "bc"),
+    ],
+)
+def test_outputs_that_overlap_are_refused_before_any_is_written(spans, names):
+    session = nxrt_session(THREE_OUTPUTS)
+    with pytest.raises(RuntimeError, match=f"'[{names}]' and '[{names}]' are bound to overlapping"):
+        run_with_outputs_at(session, **spans)
+    run_with_outputs_at(session, a=(0, 8), b=(8, 11), c=(11, 19))
+
+
+def test_an_empty_output_may_lie_inside_another():
+    session = nxrt_session(THREE_OUTPUTS)
+    run_with_outputs_at(session, a=(0, 8), b=(3, 3), c=(8, 16))
+    run_with_outputs_at(session, a=(2, 2), b=(0, 8), c=(5, 5))
+
+
 def test_an_output_may_overlap_a_control_tensor():
     model = parse("""g (int64[1] start, int64[1] stop, int64[8] x) => (int64[1] y, int64[1] z) {
         y = Neg(start) squares = Mul(x, x) shifted = Add(x, y) picked = Slice(shifted, start, stop)

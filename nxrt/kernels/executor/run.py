@@ -118,6 +118,7 @@ class Run:
         """Kernels write outputs while they read inputs, and a caller may bind both to one place."""
         input_count = load(self.state + State.INPUT_COUNT)
         outputs, needed = extents + input_count * Extent.WORDS, Variable(self.word(0))
+        self._refuse_overlap(outputs, output_count)
         with loop(0, input_count) as position:
             needed.value += _room_for_copy(extents + position * Extent.WORDS, outputs, output_count)
         with when(needed.value > 0, likely=False):
@@ -131,6 +132,15 @@ class Run:
                     store(fed + Extent.ADDRESS, place.value)
                     store(inputs + position * Fed.WORDS + Fed.DATA, place.value)
                     place.value += room
+
+    def _refuse_overlap(self, outputs: Pointer, count: Value) -> None:
+        with loop(1, count) as later, loop(0, later) as earlier:
+            start, stop = _ends(outputs + later * Extent.WORDS)
+            first, last = _ends(outputs + earlier * Extent.WORDS)
+            overlap = (first < stop) & (start < last)
+            # An empty output may lie anywhere.
+            with when(overlap, likely=False), when((start < stop) & (first < last)):
+                self.report(Event.OUTPUTS_OVERLAP, earlier, later)
 
 
 def _ends(extent: Pointer) -> tuple[Value, Value]:
