@@ -151,9 +151,12 @@ class Event(IntEnum):
     """`a` is the table of inputs. The executor tries once more if Python raises nothing."""
     STILL_NO_VARIANT = auto()
     OVERFLOW = auto()
+    """`a` is the table of inputs."""
     OUT_OF_MEMORY = auto()
-    """For `a` bytes."""
+    """For `b` bytes in the slot's area `c`. For a workspace, `a` is the table of inputs."""
     KERNEL_FAILED = auto()
     """In the variant at `a`, launch number `b` gave error code `c`."""
+    NO_OUTPUT = auto()
+    """ORT answered the request for output number `a` with the status `b`, which Python frees."""
     OUTPUTS_OVERLAP = auto()
     """Those with the numbers `a` and `b`."""

@@ -6,6 +6,9 @@ from tests.support import ORT_RELEASE
 
 HAS_RECENT_SCHEMAS = ORT_RELEASE >= 32
 recent_schema = pytest.mark.skipif(not HAS_RECENT_SCHEMAS, reason="this schema is that of ORT 1.32")
+reads_outer_values = pytest.mark.skipif(
+    ORT_RELEASE < 27, reason="before 1.27, ORT passes no outer value to a fused body"
+)
 NEWEST_OPSET = 28 if HAS_RECENT_SCHEMAS else 25
 """ORT 1.24 loads none after 25."""
 

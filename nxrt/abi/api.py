@@ -102,6 +102,13 @@ def encode_message(message: str) -> bytes:
     return message.replace("\0", "\\0").encode("utf-8", "backslashreplace")
 
 
+def take_message(status: int) -> str:
+    """Frees the status."""
+    message = decode(ort.GetErrorMessage(status))
+    ort.ReleaseStatus(status)
+    return message
+
+
 def _missing(name: str) -> Exception:
     if name in NEWER_FUNCTIONS and _addresses:
         return NxrtError(f"ORT has {name} from version 1.{NEWER_FUNCTIONS[name]}")
@@ -136,6 +143,4 @@ def _bind_function(table: str, address: int, name: str) -> None:
 
 def _check_status(status: Any, function: Any, arguments: Any) -> Any:
     if status:
-        message = decode(ort.GetErrorMessage(status))
-        ort.ReleaseStatus(status)
-        raise OrtError(f"{function.__name__}: {message}")
+        raise OrtError(f"{function.__name__}: {take_message(status)}")

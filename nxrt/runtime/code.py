@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nxrt.bytecode import INSTRUCTION_WORDS, Op, State
-from nxrt.errors import NxrtError
 from nxrt.shape.dim import Atom, Dim, Expr, Monomial, as_atom
 
 _BINARY = {
@@ -89,7 +88,7 @@ class Code:
         elif -(2**63) <= value < 2**63:
             self.registers[register] = value
         else:
-            raise NxrtError("a tensor's size overflows 64 bits")
+            raise OverflowError(value)
 
     def move(self, register: int, source: int) -> None:
         self.emit(Op.ADD, source, self.dim(0), into=register)

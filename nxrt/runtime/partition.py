@@ -13,7 +13,7 @@ import numpy as np
 
 from nxrt import bytecode
 from nxrt.abi import api, guard
-from nxrt.bytecode import Event, Fed, State
+from nxrt.bytecode import Event, Fed, Slot, State
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
@@ -156,13 +156,8 @@ class Partition:
         # Other runs may have pushed out the new variant before its own run could try it.
         was_dropped = event == Event.STILL_NO_VARIANT and self._asked_for[a] not in self.variants
         if event == Event.NO_VARIANT or was_dropped:
-            entries = enumerate(self.graph.inputs)
-            feeds = [
-                _read_feed(a + 8 * Fed.WORDS * i, self.graph.types[name].dtype)
-                for i, name in entries
-            ]
             with self._lock:
-                self._add_variant(self._planner.plan(feeds))
+                self._add_variant(self._planner.plan(self._feeds(a)))
                 self._asked_for[a] = self.variants[-1]
         elif event == Event.KERNEL_FAILED:
             variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
@@ -170,15 +165,24 @@ class Partition:
         elif event == Event.OUTPUTS_OVERLAP:
             first, second = self._output_names[a], self._output_names[b]
             raise NxrtError(f"the outputs {first!r} and {second!r} are bound to overlapping memory")
+        elif event == Event.NO_OUTPUT:
+            name = self.graph.outputs[a]
+            node = next((node for node in self.graph.nodes if name in node.outputs), None)
+            raise self._planner.error(f"its output {name!r}: {api.take_message(b)}", node)
+        elif event == Event.OUT_OF_MEMORY and c < Slot.WORKSPACE:
+            raise self._planner.error(f"cannot allocate {b:,} bytes")
         elif event == Event.OUT_OF_MEMORY:
-            raise NxrtError(f"{self._where}: cannot allocate {a:,} bytes of workspace")
+            with self._lock:
+                raise self._planner.no_workspace(self._feeds(a), (c - Slot.WORKSPACE) // 2, b)
         elif event == Event.OVERFLOW:
-            raise NxrtError(f"{self._where}: a tensor's size overflows 64 bits")
+            raise self._planner.overflow(self._feeds(a))
         else:
             raise RuntimeError(
-                f"{self._where}: a new variant does not accept the inputs it was built for"
+                self._planner.error("a new variant does not accept the inputs it was built for")
             )
 
-    @property
-    def _where(self) -> str:
-        return f"the partition that ends with {self.graph.nodes[-1].label}"
+    def _feeds(self, table: int) -> list[Feed]:
+        return [
+            _read_feed(table + 8 * Fed.WORDS * position, self.graph.types[name].dtype)
+            for position, name in enumerate(self.graph.inputs)
+        ]

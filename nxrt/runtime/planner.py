@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nxrt.compiler.arena import Arena
-from nxrt.graph import Graph
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph, Node
 from nxrt.runtime.executable import Program
 from nxrt.target import Target
 
@@ -47,7 +48,31 @@ class Planner:
 
         lowered = lower_graph(self.graph, feeds)
         waves = cpu.plan(lowered.outputs, self.weights, self.target)
-        return Planned(assemble(lowered, waves), waves if self.keeps_plans else ())
+        try:
+            program = assemble(lowered, waves)
+        except OverflowError:
+            raise self.overflow(feeds) from None
+        return Planned(program, waves if self.keeps_plans else ())
+
+    def overflow(self, feeds: Sequence[Feed] | None) -> NxrtError:
+        from nxrt.compiler.lowering import lower_graph
+        from nxrt.runtime.oversize import first_to_overflow
+
+        node = first_to_overflow(lower_graph(self.graph, feeds).outputs)
+        return self.error("a tensor's size overflows 64 bits", node)
+
+    def no_workspace(self, feeds: Sequence[Feed], depth: int, size: int) -> NxrtError:
+        from nxrt.compiler import cpu
+        from nxrt.compiler.lowering import lower_graph
+        from nxrt.runtime.oversize import largest_user
+
+        waves = cpu.plan(lower_graph(self.graph, feeds).outputs, self.weights, self.target)
+        node = largest_user(waves, depth, size)
+        return self.error(f"cannot allocate {size:,} bytes of workspace", node)
+
+    def error(self, message: str, node: Node | None = None) -> NxrtError:
+        where = node.label if node else f"the partition that ends with {self.graph.nodes[-1].label}"
+        return NxrtError(f"{where}: {message}")
 
     def plan_ahead(self) -> Planned | None:
         """The variant for every size, or None if its structure depends on a run's values."""

@@ -17,10 +17,10 @@ from tests.support import (
     recorded_plans,
     variant_counts,
 )
+from tests.versions import reads_outer_values
 
 TRUE, FALSE = np.array(True), np.array(False)
 ZERO, ONE = np.float32(0), np.float32(1)
-reads_outer_values = pytest.mark.skipif(ORT_RELEASE < 27, reason="this ORT does not pass them on")
 
 
 @reads_outer_values

@@ -126,7 +126,7 @@ def test_a_failed_run_leaves_a_plain_session_on_nxrt():
     session = plain(model)
     good = {"x": random(5), "i": np.array([4, 0]), "shape": np.array([2])}
     for bad in ({"i": [5, 0]}, {"shape": [3]}, {"i": [0], "shape": [2**56]}):
-        with pytest.raises(Exception, match=r"(?i)gather0|expand1|allocate"):
+        with pytest.raises(Exception, match=r"gather0|expand1"):
             session.run(None, good | {name: np.array(value) for name, value in bad.items()})
         assert session.get_providers()[0] == nxrt.get_ep_name()
         assert_close(session.run(None, good), [random(5)[[4, 0]]])

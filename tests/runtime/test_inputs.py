@@ -8,7 +8,9 @@ import onnx
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
+import nxrt
 from nxrt.runtime import cache, partition
+from tests.compiled.models import load
 from tests.support import (
     Fixed,
     assert_close,
@@ -22,6 +24,7 @@ from tests.support import (
     random,
     recorded_plans,
 )
+from tests.versions import reads_outer_values
 
 BLOCK = """g (float[B, S, 8] x, float[B, S] mask) => (float[B, ?] y, float[B, S, S] weights) {
     q = MatMul(x, w)
@@ -195,9 +198,9 @@ def test_a_shape_error_names_the_node_and_the_session_keeps_working():
     [
         ("Expand", [-4, 3], r"Expand node 'subject': .*\[-4, 3\]"),
         ("Reshape", [-3, -1], r"Reshape node 'subject': cannot reshape \[1, 3\] to \[-3, -1\]"),
-        ("Reshape", [2**32 + 3, 2**32], "'subject': .*overflows 64 bits"),
+        ("Reshape", [2**32 + 3, 2**32], r"'subject': cannot reshape .* \[4294967299, 42"),
         ("Expand", [2**62, 3], "'subject': .*overflows 64 bits"),
-        ("Expand", [2**56, 3], "(?i)failed to allocate"),
+        ("Expand", [2**56, 3], "(?i)Expand node 'subject': its output 'y0': .*failed to allocate"),
     ],
 )
 def test_negative_and_huge_sizes_are_refused(op_type, shape, message):
@@ -208,19 +211,60 @@ def test_negative_and_huge_sizes_are_refused(op_type, shape, message):
     assert_close(session.run(None, feeds), [feeds["x0"]])
 
 
-def test_a_workspace_that_cannot_be_had_is_an_error():
+# Only `tall` and `sums` grow with the shape, and neither is the last node or an output.
+GROWING = "tall = Expand(x, shape) sums = CumSum(tall, axis) top = ReduceMax(sums)"
+TOO_LARGE = [
+    (2**62, "Expand node .*: a tensor's size overflows 64 bits"),
+    (2**57, "Expand node .*: a tensor's size overflows 64 bits"),  # Only the sum does.
+    (2**50, r"(Expand|CumSum) node .*: cannot allocate [\d,]+ bytes of workspace"),
+]
+
+
+def growing(in_body=False, **constants):
+    nodes = f"""peak = If(c) <
+        then_branch = yes () => (float[1, 1] top) {{ {GROWING} }},
+        else_branch = no () => (float[1, 1] low) {{ low = ReduceMin(x) }}>"""
+    signature = "float[1, 8] x, bool c" + ", int64[2] shape" * (not constants)
+    text = f"""g ({signature}) => (float[1, 8] y) {{
+        square = MatMul(x, w) {nodes if in_body else f"{GROWING} peak = Neg(top)"}
+        shifted = Add(square, peak) y = MatMul(shifted, w) }}"""
+    return parse(text, w=random(8, 8), axis=np.array(0), **constants)
+
+
+def check_too_large(session, model):
+    feeds = {"x": random(1, 8), "c": np.array(True), "shape": np.array([3, 8])}
+    for rows, message in TOO_LARGE:
+        with pytest.raises(Fail, match=message):
+            session.run(None, feeds | {"shape": np.array([rows, 8])})
+        assert_close(session.run(None, feeds), on_ort(model, feeds))
+
+
+@pytest.mark.parametrize("in_body", [False, pytest.param(True, marks=reads_outer_values)])
+def test_a_tensor_that_is_too_large_names_its_node(in_body):
+    check_too_large(nxrt_session(growing(in_body)), growing(in_body))
+
+
+def test_a_compiled_model_names_it_too(tmp_path):
+    [path] = nxrt.compile(growing(), tmp_path / "compiled.onnx", embed=True, strict=True)
+    check_too_large(load(path), growing())
+
+
+def test_a_fixed_size_that_overflows_fails_the_session_and_names_its_node():
+    with pytest.raises(Fail, match="Expand node 'expand1': a tensor's size overflows 64 bits"):
+        nxrt_session(growing(shape=np.array([2**62, 8])))
+
+
+def test_the_largest_buffer_decides_which_node_is_named():
     model = parse(
-        """g (float[1, 8] x, int64[2] shape) => (float[1, 8] y) {
-            rows = Expand(x, shape) a = MatMul(rows, w) b = Transpose(a) c = MatMul(b, a)
-            y = MatMul(x, c)
-        }""",
-        w=random(8, 8),
+        """g (float[1] x, int64[1] m, int64[1] n) => (y) {
+        a = Expand(x, m) b = CumSum(a, axis) c = ReduceMax(b)
+        d = Tile(c, n) e = CumSum(d, axis) y = ReduceMin(e) }""",
+        axis=np.array(0),
     )
-    feeds = {"x": random(1, 8), "shape": np.array([3, 8])}
-    session = check(model, feeds)
-    with pytest.raises(Fail, match=r"cannot allocate [\d,]+ bytes of workspace"):
-        session.run(None, feeds | {"shape": np.array([2**50, 8])})
-    assert_close(session.run(None, feeds), on_ort(model, feeds))
+    session = nxrt_session(model)
+    for m, n, nodes in (2**50, 2**40, "expand0|cumsum1"), (2**40, 2**50, "tile3|cumsum4"):
+        with pytest.raises(Fail, match=f"'({nodes})': cannot allocate"):
+            session.run(None, {"x": random(1), "m": np.array([m]), "n": np.array([n])})
 
 
 def test_only_so_many_variants_are_kept(monkeypatch):

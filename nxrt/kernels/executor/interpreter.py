@@ -84,7 +84,7 @@ class Interpreter:
 
     def _checked(self, result: Value, overflowed: Value) -> Value:
         with when(overflowed, likely=False):
-            self._run.report(Event.OVERFLOW)
+            self._run.report(Event.OVERFLOW, self._inputs)
         return result
 
     def _floor_divide(self, a: Value, b: Value) -> Value:

@@ -68,7 +68,7 @@ class Run:
         with when((size > load(area + 1)) | (load(area) == 0), likely=False):
             self._map(area, size)
             with when(load(area) == 0):
-                self.report(Event.OUT_OF_MEMORY, size)
+                self.report(Event.OUT_OF_MEMORY, load(self._slot + Slot.INPUTS), size, which)
         return load(area)
 
     def _map(self, area: Pointer, size: Value) -> None:
@@ -110,7 +110,9 @@ class Run:
 
     def allocate_output(self, position: Value, shape: Pointer, rank: Value) -> Value:
         found, index = self._found, self._ort_index(State.OUTPUT_ORDER, position)
-        self.attempt(State.KernelContext_GetOutput, self.context, index, shape, rank, found)
+        refusal = self.call(State.KernelContext_GetOutput, self.context, index, shape, rank, found)
+        with when(refusal != 0, likely=False):
+            self.report(Event.NO_OUTPUT, position, refusal)
         self.attempt(State.GetTensorMutableData, load(found), found)
         return load(found)
 
