@@ -33,7 +33,7 @@ class Ep:
 
     Only a failure of `Compile` stops session creation: after one of `CreateEp` or `GetCapability`,
     the model runs on the CPU provider. So an earlier failure is kept, one node is claimed, and
-    `Compile` reports it.
+    `Compile` reports it. Where even that fails, a warning gives the cause.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Ep:
         # The fused nodes go with everything else, in `close`.
         self.vtable = Struct("OrtEp", ReleaseNodeComputeInfos=no_op)
         self.vtable.answer("GetName", backend.name)
-        self.vtable.implement("GetCapability", self._get_capability)
+        self.vtable.implement("GetCapability", self._get_capability, may_be_ignored=True)
         self.vtable.implement("Compile", self._compile)
         self._info = context.InfoGetter(self._commit)
         self.vtable.set("GetCompiledModelCompatibilityInfo", self._info.address)

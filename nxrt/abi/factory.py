@@ -58,7 +58,7 @@ class Factory:
         vtable.answer("GetVendor", backend.vendor)
         vtable.answer("GetVersion", backend.version)
         vtable.implement("GetSupportedDevices", self._get_supported_devices, must_finish=True)
-        vtable.implement("CreateEp", self._create_ep, must_finish=True)
+        vtable.implement("CreateEp", self._create_ep, must_finish=True, may_be_ignored=True)
         vtable.implement("ReleaseEp", self._release_ep, must_finish=True)
         validate = functools.partial(context.validate, backend)
         vtable.implement("ValidateCompiledModelCompatibilityInfo", validate)

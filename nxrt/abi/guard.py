@@ -9,6 +9,7 @@ import _thread
 import ctypes
 import functools
 import itertools
+import logging
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,6 +31,7 @@ _FRAMES_SHOWN = 8
 _MESSAGE_BYTES = 2000
 """ORT cuts a longer message at its end, where the cause is, and even inside a character."""
 _INTERRUPTED = b"nxrt was interrupted"
+_IGNORED = "nxrt failed while a session was created, so ORT may run the model without it: %s"
 
 
 class Callback:
@@ -55,13 +57,18 @@ def constant(signature: str, value: int) -> Callback:
 
 
 def guarded(
-    signature: str, function: Callable[..., object], *, must_finish: bool = False
+    signature: str,
+    function: Callable[..., object],
+    *,
+    must_finish: bool = False,
+    may_be_ignored: bool = False,
 ) -> Callback:
     """Wraps a function whose native form returns an `OrtStatus`, nothing, or its own result.
 
     An exception becomes a status, or else is printed and gives 0. So does Ctrl-C, which is raised
     again once ORT has returned. With `must_finish`, Ctrl-C starts the function again instead: it
-    must be short and repeatable.
+    must be short and repeatable. With `may_be_ignored`, ORT may answer the status by going on
+    without nxrt, so the cause is logged too.
     """
     kind = split_signature(signature)[0]
     returns_status, returns_result = kind == "status", kind not in ("status", "void")
@@ -78,6 +85,8 @@ def guarded(
         if isinstance(error, Exception):
             if not returns_status:
                 traceback.print_exception(error)
+            if may_be_ignored:
+                logging.getLogger("nxrt").warning(_IGNORED, describe(error))
             return zip(failure(encode_message(shortened(describe(error)))), [None], strict=False)
         if must_finish:
             answer = function(*arguments)

@@ -29,11 +29,9 @@ class Struct:
             raise KeyError(member)
         setattr(self._memory, member, value)
 
-    def implement(
-        self, member: str, function: Callable[..., object], *, must_finish: bool = False
-    ) -> None:
-        signature = self._signatures[member]
-        self._install(member, guard.guarded(signature, function, must_finish=must_finish))
+    def implement(self, member: str, function: Callable[..., object], **traits: bool) -> None:
+        """`traits` are those of `guard.guarded`."""
+        self._install(member, guard.guarded(self._signatures[member], function, **traits))
 
     def answer(self, member: str, value: int | str) -> None:
         """Implements a getter that always gives `value`."""

@@ -1,7 +1,10 @@
 """An exception anywhere in nxrt is an error that gives its cause, and spoils nothing."""
 
 import itertools
+import logging
+import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -12,19 +15,26 @@ from onnxruntime.capi import _pybind_state
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
-from nxrt.abi import guard
+from nxrt.abi import api, guard
 from nxrt.compiler import cpu
 from nxrt.provider import Provider
 from nxrt.runtime.partition import Partition
-from tests.abi.fake import plain_session
+from tests.abi.fake import NEGATE, negates, plain_session
 from tests.abi.process import isolated
 from tests.reliability import models
 from tests.reliability.models import THREE_PARTS, VARYING, check_three_parts, three_parts
-from tests.support import ORT_RELEASE, assert_close, nxrt_session, parse, random, session_options
+from tests.support import (
+    ORT_RELEASE,
+    assert_close,
+    assignment,
+    nxrt_session,
+    parse,
+    random,
+    session_options,
+)
 
 # ORT does not pass the failure of these callbacks on to the caller.
-CAUSE_IS_DROPPED = "Ep._get_capability Ep._create_state Trace._create Trace._start Trace._end"
-CAUSE_IS_DROPPED += " Factory._create_ep" * (ORT_RELEASE < 32)
+CAUSE_IS_DROPPED = "Ep._create_state Trace._create Trace._start Trace._end"
 
 
 def plain(model, options=None):
@@ -80,13 +90,47 @@ def test_an_exception_in_each_callback_in_turn():
 
 
 def outcome_of(work):
-    """What it raised, or what was printed for a callback that cannot give a status."""
-    with mock.patch("traceback.print_exception") as printed:
+    """What it raised and warned of, or what was printed for a callback that has no status."""
+    with (
+        mock.patch("traceback.print_exception") as printed,
+        mock.patch.object(logging.getLogger("nxrt"), "warning") as warned,
+    ):
         try:
             work()
         except Exception as error:
-            return str(error)
-    return str(printed.call_args)
+            return f"{error} {warned.call_args}"
+    return f"{printed.call_args} {warned.call_args}"
+
+
+def failing_in_ort(name):
+    return mock.patch.object(api.ort, name, side_effect=api.OrtError(f"{name}: injected"))
+
+
+@pytest.mark.parametrize("function", ["Graph_GetNumNodes", "EpGraphSupportInfo_AddNodesToFuse"])
+def test_a_failure_to_claim_is_a_warning_or_with_strict_an_error(function, caplog):
+    nxrt.register()
+    with failing_in_ort(function):
+        session = nxrt.session(NEGATE, session_options())
+        assert list(assignment(session)) == ["CPUExecutionProvider"]
+        assert negates(session)
+        assert re.match(f"(?s).*may run the model without it.*{function}: injected", caplog.text)
+        with pytest.raises(Fail, match="fallback to CPU EP has been explicitly disabled"):
+            nxrt_session(NEGATE)
+    caplog.clear()
+    assert negates(nxrt_session(NEGATE))
+    assert not caplog.text
+
+
+def test_a_failure_to_create_the_provider_is_an_error_or_at_least_a_warning(caplog):
+    nxrt.register()
+    with failing_in_ort("GetSessionOptionsConfigEntries"):
+        with pytest.raises(Exception, match="injected"):
+            nxrt.session(NEGATE)
+        caplog.clear()
+        # ORT 1.24 raises a RuntimeError here, which its Python fallback catches.
+        with suppress(Fail):
+            assert plain(NEGATE).get_providers() == ["CPUExecutionProvider"]
+    assert re.match("(?s).*may run the model without it.*ConfigEntries: injected", caplog.text)
 
 
 @pytest.mark.skipif(ORT_RELEASE < 25, reason="nodes in a body need ORT 1.25")
