@@ -92,6 +92,11 @@ def test_a_declined_node_has_a_reason(model, reason):
     assert list(assignment(session)) == [CPU]
 
 
+def test_a_tensor_of_the_highest_rank_is_claimed():
+    x = random(2, 3, *[1] * (MAX_RANK - 3), 5)
+    check(*one_node("Transpose", x, symbolic=True), oracle=lambda *_: [x.T])
+
+
 VECTOR = ValueType(DType.float32, ("N",))
 
 

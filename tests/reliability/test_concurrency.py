@@ -1,6 +1,7 @@
 """Sessions and variants built at once, runs without the GIL, and asynchronous runs."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -16,8 +17,9 @@ import numpy as np
 import pytest
 
 import nxrt
+from nxrt.bytecode import RUN_SLOTS
 from nxrt.compiler import arena, cpu
-from nxrt.runtime import cache
+from nxrt.runtime import cache, partition
 from tests.abi.process import isolated
 from tests.reliability.models import LOOP, VARYING, loop_feeds, varying_feeds
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
@@ -114,6 +116,46 @@ def test_a_run_goes_on_while_another_thread_holds_the_gil():
     with switching_every(1000):
         assert any(has_seen_it_write() for _ in range(200))
     assert_close([y], [wanted])
+
+
+@isolated
+def test_runs_beyond_the_limit_wait_for_a_slot():
+    """Every run is held inside the executor, where it asks for the variant that all need."""
+    extra, inside, waiting = 3, set(), set()
+    is_full, is_queued, may_go_on = threading.Event(), threading.Event(), threading.Event()
+    report, libc_address = partition.Partition._report, partition.libc_address
+    lock = threading.Lock()
+
+    def hold(this, *words):
+        inside.add(threading.get_ident())
+        if len(inside) >= RUN_SLOTS:
+            is_full.set()
+        may_go_on.wait()
+        with lock:
+            if not this.variants:
+                report(this, *words)
+
+    @ctypes.CFUNCTYPE(None)
+    def sched_yield():
+        waiting.add(threading.get_ident())
+        if len(waiting) == extra:
+            is_queued.set()
+        may_go_on.wait()
+
+    stand_in = {"sched_yield": ctypes.cast(sched_yield, ctypes.c_void_p).value}
+    partition.libc_address = lambda name: stand_in.get(name) or libc_address(name)
+    partition.Partition._report = hold
+    session, count = nxrt_session(VARYING), RUN_SLOTS + extra
+    inputs = [random(2, 3, seed=seed) for seed in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        runs = [pool.submit(session.run, None, {"x": x, "axes": np.array([1])}) for x in inputs]
+        try:
+            assert is_full.wait(600) and is_queued.wait(600)
+            assert (len(inside), len(waiting - inside)) == (1024, extra)
+        finally:
+            may_go_on.set()
+    for run, x in zip(runs, inputs, strict=True):
+        assert_close(run.result(), [x[:, None]])
 
 
 def run_async(session, feeds, answers):
