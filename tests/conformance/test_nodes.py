@@ -21,7 +21,7 @@ def _parameter(case):
 def test_node(case):
     outcome, expected = cases.run(case), _EXPECTED.get(case.name, cases.PASSED)
     if not HAS_RECENT_SCHEMAS and (outcome.kind == "unloadable" or "needs ORT" in outcome.cause):
-        pytest.skip("this ORT is too old for the model")
+        pytest.skip(f"this ORT is too old for the model: {outcome.cause}")
     assert outcome.satisfies(expected), f"{outcome}, but {cases.EXPECTED.name} says {expected}"
 
 
