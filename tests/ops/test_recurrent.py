@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import (
+    ORT_RELEASE,
     Fixed,
     assert_close,
     check,
@@ -51,6 +52,13 @@ def recurrent(
     return build(1, 1)[0], lambda steps, batch: build(steps, batch)[1]
 
 
+def on_ort_without_empty_sequences(model, feeds):
+    """For a length of 0, ORT 1.24's RNN reads its last state from before its buffer."""
+    lengths = feeds["x4"]
+    results = on_ort(model, feeds | {"x4": np.maximum(lengths, 1)})
+    return [y * (lengths > 0)[:, None] for y in results]
+
+
 SIZES = [(1, 1), (2, 3), (7, 7), (4, 26)]
 slow = pytest.mark.slow
 
@@ -80,7 +88,8 @@ slow = pytest.mark.slow
 )
 def test_ragged_batches_follow_ort(name, hidden, options):
     model, feeds = recurrent(name, hidden, **options)
-    check(model, *(feeds(*size) for size in SIZES))
+    oracle = on_ort if name != "RNN" or ORT_RELEASE >= 32 else on_ort_without_empty_sequences
+    check(model, *(feeds(*size) for size in SIZES), oracle=oracle)
 
 
 @slow
