@@ -13,6 +13,7 @@ from nxrt.shape.dim import Dim
 from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
 
 _BLOCKS_PER_CORE = 8
+_MOST_TURNS = 3
 _SMALL_BLOCK_BYTES = 16 << 10
 
 
@@ -90,6 +91,26 @@ def even_share(total: Dim, most: Dim, unit: int) -> Dim:
     return dim.ceil_divide(units, parts) * unit
 
 
+def balanced_rows(
+    rows: Dim, block_rows: Dim, unit: int, column_blocks: Dim, overhead: int, cores: int
+) -> Dim:
+    """`block_rows`, or fewer if the cores then finish sooner, as with few blocks of columns.
+
+    Each block reads its weights anew, which costs as much as `overhead` rows.
+    """
+
+    def duration(height: Dim) -> Dim:
+        blocks = column_blocks * dim.ceil_divide(rows, height)
+        return dim.ceil_divide(blocks, cores) * (height + overhead)
+
+    best = block_rows
+    for turns in range(1, _MOST_TURNS + 1):
+        parts = dim.maximum(turns * cores // dim.maximum(column_blocks, 1), 1)
+        height = dim.clamp(dim.ceil_divide(rows, parts * unit) * unit, unit, block_rows)
+        best = dim.select(dim.less(duration(height), duration(best)), height, best)
+    return best
+
+
 def choose_blocks(
     target: Target,
     dtype: DType,
@@ -122,4 +143,7 @@ def choose_blocks(
     row_blocks = dim.maximum(batch * dim.ceil_divide(rows, block_rows), 1)
     for_balance = columns // dim.ceil_divide(wanted, row_blocks)
     block_columns = even_share(columns, dim.minimum(for_balance + width - 1, widest), width)
+    unit, column_blocks = target.tile_rows, batch * dim.ceil_divide(columns, block_columns)
+    overhead = unit * (1 if packed else 4)
+    block_rows = balanced_rows(rows, block_rows, unit, column_blocks, overhead, target.cores)
     return Blocks(block_rows, block_columns, block_depth, block_segments)

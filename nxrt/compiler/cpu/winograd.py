@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.blocking import Panels, even_share
+from nxrt.compiler.cpu.blocking import Panels, balanced_rows, even_share
 from nxrt.compiler.cpu.operands import address_of, finishing, weight_address
 from nxrt.compiler.fused import MatMulStep
 from nxrt.compiler.scalars import Load
@@ -28,6 +28,8 @@ _TRANSFORM_CYCLES = 3
 """For one vector at one point, in either direction."""
 _LEAST_GAIN = 1.15
 _MAX_TILES = 24
+_BLOCK_OVERHEAD = 6
+"""What reading the weights for one more block costs, in tiles."""
 _SUMS_PER_POINT = 2304
 _BLOCKS_PER_CORE = 2
 
@@ -113,6 +115,8 @@ def winograd_launch(step: MatMulStep, target: Target) -> Launch:
         _SUMS_PER_POINT // block_tiles, dim.ceil_divide(columns, parts) + width - 1
     )
     block_columns = even_share(columns, widest, width)
+    column_blocks = dim.ceil_divide(columns, block_columns)
+    block_tiles = balanced_rows(tiles, block_tiles, 1, column_blocks, _BLOCK_OVERHEAD, target.cores)
 
     finish = finishing(step.epilogue, DType.float32, target)
     arguments = (
@@ -126,6 +130,6 @@ def winograd_launch(step: MatMulStep, target: Target) -> Launch:
     )
     errors = (*finish.errors, f"{finish.nodes[0].label if finish.nodes else 'Conv'}: out of memory")
     closure = bind("cpu.winograd:winograd", arguments, outputs=outputs, out_of_memory=len(errors))
-    items = tile_blocks * dim.ceil_divide(columns, block_columns)
+    items = dim.ceil_divide(tiles, block_tiles) * column_blocks
     work = (outputs + 2) ** 2 * block_tiles * block_columns * channels
     return Launch(closure, items, work // (2 * target.lanes(DType.float32)), errors, finish.nodes)
