@@ -26,6 +26,7 @@ from nxrt.compiler.scalars import (
     Tile,
     reachable,
 )
+from nxrt.compiler.spelling import conversion, failure_message
 from nxrt.compiler.steps import Address, Argument
 from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import DType
@@ -249,12 +250,11 @@ class MapWriter(Text, ABC):
             )
             return self._widened(f"reinterpret({bits}, {holder})", node.dtype, name)
         if node.op == "convert":
-            return self._convert(node, operands[0], name)
+            return self._widened(conversion(node, operands[0]), node.dtype, name)
         return f"{node.op}({', '.join(operands)})"
 
     def _check(self, node: Apply, operands: list[str], block: Block) -> str:
-        origin = node.tensor.origin
-        self.errors.append(f"{origin.label}: {node.detail}" if origin else node.detail)
+        self.errors.append(failure_message(node))
         span = [self.span(block)] if self._is_vector(node, block) else []
         self.line(f"require({', '.join([str(len(self.errors)), operands[1], *span])})")
         if span and not self._is_vector(node.operands[0], block):
@@ -272,15 +272,6 @@ class MapWriter(Text, ABC):
         if not dtype.is_narrow_float:
             return value
         return self._bits.get(value, f"narrow_{dtype.name}({value})")
-
-    def _convert(self, node: Apply, operand: str, name: str) -> str:
-        if not node.dtype.is_narrow_float:
-            return f"convert({operand}, {node.dtype.name})"
-        source = node.operands[0].dtype
-        if not source.is_float:
-            operand = f"convert({operand}, {'float32' if source.itemsize < 4 else 'float64'})"
-        function = "_".join(filter(None, ("narrow", node.detail, node.dtype.name)))
-        return self._widened(f"{function}({operand})", node.dtype, name)
 
     def _load(self, node: Load, block: Block) -> str:
         pointer = self.pointers.get(node) or self.pointer(node.buffer, node.position, block)

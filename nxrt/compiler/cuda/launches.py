@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from nxrt.compiler.cuda.geometry import Geometry
+from nxrt.compiler.cuda.operands import (
+    axes_of,
+    count,
+    is_stored_along_rows,
+    operands,
+    runs_along,
+)
 from nxrt.compiler.cuda.source import Writer, main_read, memory_type, outermost_first, positions
+from nxrt.compiler.cuda.stages import in_stages
 from nxrt.compiler.fused import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
-from nxrt.compiler.indexing import Affine, Axis, Loop, flatten, leaves, merge_axes
-from nxrt.compiler.scalars import Fold, Load, Scalar, reachable
+from nxrt.compiler.indexing import Axis, Loop, leaves, merge_axes
+from nxrt.compiler.scalars import Fold, Scalar, reachable
 from nxrt.compiler.steps import Closure, Launch, bind
-from nxrt.compiler.storage import Buffer
-from nxrt.compiler.weights import ROW_MAJOR
 from nxrt.errors import NxrtError
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, ceil_divide, typical
@@ -23,24 +28,15 @@ from nxrt.target import MAX_HEAD_SIZE
 _EACH = 4
 """Elements, rows, or the side of a square of sums, that one thread holds."""
 _FEW_ROWS = 8
+_FILL_PERCENT = 70
+"""With blocks for this share of the processors, smaller tiles are not worth their extra loads."""
+_NARROW_HEAD_BYTES = 512
+"""Shared memory has room for the sums of several such queries in each warp."""
 _SHORT_FOLD = 16
 _MANY_ROWS = 2048
 """With this many, a thread for each row keeps a GPU busy."""
 
 Indices = Mapping[str, Sequence[Axis]]
-
-
-def _count(parts: Iterable[Axis | Loop]) -> Dim:
-    return dim.product(part.size for part in parts)
-
-
-def _runs_along(position: Affine, axes: Sequence[Axis], others: Sequence[Axis]) -> bool:
-    """Whether memory runs along `axes` rather than along `others`."""
-
-    def shortest_step(some: Sequence[Axis]) -> float:
-        return min(filter(None, (abs(typical(position.step(x))) for x in some)), default=math.inf)
-
-    return shortest_step(axes) < shortest_step(others)
 
 
 def _write_reader(writer: Writer, name: str, value: Scalar, indices: Indices, *others: str) -> None:
@@ -58,31 +54,23 @@ def _write_finish(writer: Writer, epilogue: Epilogue, transposed: bool = False) 
         writer.store(store.buffer, store.position, writer.stored_form(store.value))
 
 
-def _right_operand(step: MatMulStep) -> tuple[Scalar, Sequence[Axis]]:
-    """Its element, and its batch axes."""
-    if isinstance(step.b, Scalar):
-        return step.b, step.batch
-    tensor, data = step.product.inputs[1], step.b(ROW_MAJOR)
-    batch = [Axis(size) for size in tensor.shape[:-2]]
-    position = flatten([axis.index() for axis in (*batch, *step.b_axes)], tensor.shape)
-    return Load(
-        tensor.dtype, (), position, Buffer(tensor.dtype, data.size, "weight", data=data)
-    ), batch
+def _only_if(condition: Dim, launches: list[Launch]) -> list[Launch]:
+    return [dataclasses.replace(launch, items=launch.items * condition) for launch in launches]
 
 
 class Launcher:
     def __init__(self, geometry: Geometry) -> None:
-        self._threads, self._warp = geometry
+        self._geometry, self._threads, self._warp = geometry, geometry.threads, geometry.warp
         self.errors: list[str] = []
 
     def launches_for(self, step: Step) -> list[Launch]:
         match step:
             case LoopStep():
-                launches = [self._loops(step.store)]
+                launches = list(map(self._loops, in_stages(step.store, self._geometry)))
             case MatMulStep():
                 launches = self._matmul(step)
             case AttentionStep():
-                launches = [self._attention(step)]
+                launches = self._attention(step)
             case _:
                 raise NxrtError(f"a {type(step).__name__} has no CUDA form")
         return [launch for launch in launches if launch.items != 0]
@@ -103,77 +91,86 @@ class Launcher:
         if lanes == 1:
             return self._elements(store, loops, 1 if folds else _EACH)
         rest = [loop for loop in loops if loop not in rows]
-        writer = Writer([_count(rows)], self.errors)
+        writer = Writer([count(rows)], self.errors)
         with (
             writer.function("run_row", {"row": rows}, "lane", "is_live", "slots", lanes=lanes),
             writer.loop(rest, shared=True),
         ):
             writer.store(store.buffer, store.position, writer.stored_form(store.value), "is_live")
-        blocks = ceil_divide(_count(rows), self._threads // lanes) * dim.minimum(_count(rest), 1)
+        blocks = ceil_divide(count(rows), self._threads // lanes) * dim.minimum(count(rest), 1)
         return self._launch("loops:rows", writer, blocks, lanes=lanes)
 
     def _lanes_for(self, folds: list[Fold], loops: list[Loop], rows: list[Loop]) -> int:
         """How many threads share one row: one, a warp or a block."""
         if not folds:
             return 1
-        fold = max(folds, key=lambda fold: typical(_count(fold.over)))
-        length, row_count, total = (typical(_count(part)) for part in (fold.over, rows, loops))
+        if any(fold.portion for fold in folds):
+            return self._threads
+        fold = max(folds, key=lambda fold: typical(count(fold.over)))
+        length, row_count, total = (typical(count(part)) for part in (fold.over, rows, loops))
         if length <= min(_SHORT_FOLD, self._warp) and total <= length * row_count:
             return 1
-        row_axes = [axis for loop in rows for axis in loop.axes]
-        runs_down = rows == loops and _runs_along(main_read(fold.operands[0]), row_axes, fold.over)
+        read = main_read(fold.operands[0])
+        runs_down = rows == loops and runs_along(read, axes_of(rows), fold.over)
         if runs_down and (length <= 2 * self._warp or row_count >= _MANY_ROWS):
             return 1
         return self._warp if length <= self._warp**2 else self._threads
 
     def _elements(self, store: Store, loops: list[Loop], each: int) -> Launch:
-        writer, dtype = Writer([_count(loops)], self.errors), memory_type(store.buffer.dtype)
+        writer, dtype = Writer([count(loops)], self.errors), memory_type(store.buffer.dtype)
         with writer.function("compute", {"index": loops}):
             writer.line(f"return {writer.stored_form(store.value)}")
-        axes = [axis for loop in loops for axis in loop.axes]
-        with writer.function("put", {"index": merge_axes(axes, [store.position])}, "value"):
+        written = merge_axes(axes_of(loops), [store.position])
+        with writer.function("put", {"index": written}, "value"):
             writer.store(store.buffer, store.position, "value")
-        blocks = ceil_divide(_count(loops), self._threads * each)
+        blocks = ceil_divide(count(loops), self._threads * each)
         return self._launch("loops:elements", writer, blocks, each=each, dtype=dtype)
 
     def _matmul(self, step: MatMulStep) -> list[Launch]:
-        """Two kernels if the number of rows is symbolic. A run gives blocks to one of them."""
-        b, b_batch = _right_operand(step)
-        sides: list[tuple[Scalar, Sequence[Axis], Sequence[Axis], Sequence[Axis]]] = [
-            (step.a, step.batch, step.rows, step.depth),
-            (b, b_batch, step.b_axes[1].leaves(), step.b_axes[0].leaves()),
-        ]
+        """Every way that may suit the product, if its sizes are symbolic. A run takes one."""
+        left, right = operands(step)
         # A narrow result is a short one, transposed.
-        is_short, is_narrow = (dim.at_most(_count(side[2]), _FEW_ROWS) == 1 for side in sides)
+        is_short, is_narrow = (dim.at_most(count(x.outer), _FEW_ROWS) == 1 for x in (left, right))
         if transposed := is_narrow and not is_short:
-            sides.reverse()
-        batch, (rows, columns) = _count(step.batch), (_count(side[2]) for side in sides)
-        writer = Writer([rows, columns, _count(step.depth)], self.errors)
-        along_depth = []
-        for name, (value, own_batch, outer, depth) in zip(("left", "right"), sides, strict=True):
-            _write_reader(writer, name, value, {"batch": own_batch, "outer": outer, "k": depth})
-            along_depth.append(_runs_along(main_read(value), depth, outer))
-        _write_finish(writer, epilogue := step.epilogue, transposed)
+            left, right = right, left
+        batch, rows, columns = map(count, (step.batch, left.outer, right.outer))
+        writer = Writer([rows, columns, count(step.depth)], self.errors)
+        for name, x in (("left", left), ("right", right)):
+            _write_reader(
+                writer, name, x.element, {"batch": x.batch, "outer": x.outer, "k": x.depth}
+            )
+        _write_finish(writer, step.epilogue, transposed)
 
-        shared = {"each": _EACH, "dtype": step.product.dtype.compute}
-        shared |= {"right_along_depth": along_depth[1]}
+        options = {"each": _EACH, "dtype": step.product.dtype.compute}
+        options |= {"right_along_depth": right.is_along_depth}
         is_few = dim.at_most(rows, _FEW_ROWS)
-        width = self._threads // self._warp if along_depth[1] else self._warp
+        width = self._threads // self._warp if right.is_along_depth else self._warp
         strips = is_few * batch * ceil_divide(rows, _EACH) * ceil_divide(columns, width)
-        tile = math.isqrt(self._threads) * _EACH
-        tiles = (1 - is_few) * batch * ceil_divide(rows, tile) * ceil_divide(columns, tile)
-        row_axes = [axis for loop in epilogue.rows for axis in loop.axes]
-        along_rows = _runs_along(epilogue.store.position, row_axes, epilogue.columns.axes)
-        layout = {"left_along_depth": along_depth[0], "result_along_rows": along_rows}
-        return [
-            self._launch("matmul:few_rows", writer, strips, width=width, **shared),
-            self._launch("matmul:tiled", writer, tiles, **layout, **shared),
-        ]
+        launches = [self._launch("matmul:few_rows", writer, strips, width=width, **options)]
+        options |= {"left_along_depth": left.is_along_depth}
+        options |= {"result_along_rows": is_stored_along_rows(step.epilogue)}
+        tiled = []
+        for tiling in self._geometry.tilings:
+            tile = tiling.side * _EACH
+            blocks = batch * ceil_divide(rows, tile) * ceil_divide(columns, tile)
+            tiled.append(
+                self._launch("matmul:tiled", writer, blocks, **tiling._asdict(), **options)
+            )
+        return launches + _only_if(1 - is_few, self._first_that_fills(tiled))
 
-    def _attention(self, step: AttentionStep) -> Launch:
+    def _first_that_fills(self, launches: list[Launch]) -> list[Launch]:
+        """Of several ways to do a step, runs the first with enough blocks, or else the last."""
+        chosen, is_open = [], cast(Dim, 1)
+        for launch in launches[:-1]:
+            fills = dim.at_most(self._geometry.processors * _FILL_PERCENT // 100, launch.items)
+            chosen += _only_if(dim.both(is_open, fills), [launch])
+            is_open = dim.both(is_open, 1 - fills)
+        return chosen + _only_if(is_open, launches[-1:])
+
+    def _attention(self, step: AttentionStep) -> list[Launch]:
         batch, queries, keys = step.batch, [step.queries], [step.keys]
         depth, width = [step.depth], [step.width]
-        writer = Writer([_count(axes) for axes in (queries, keys, depth, width)], self.errors)
+        writer = Writer([count(axes) for axes in (queries, keys, depth, width)], self.errors)
         _write_reader(writer, "query", step.query, {"batch": batch, "row": queries, "k": depth})
         _write_reader(writer, "key", step.key, {"batch": batch, "row": keys, "k": depth})
         _write_reader(writer, "value", step.value, {"batch": batch, "row": keys, "column": width})
@@ -181,13 +178,15 @@ class Launcher:
         _write_reader(writer, "adjust", step.logits, indices, "total")
         _write_finish(writer, step.epilogue)
         widest = step.width.size if isinstance(step.width.size, int) else MAX_HEAD_SIZE
-        blocks = _count(batch) * ceil_divide(step.queries.size, self._threads // self._warp)
-        return self._launch(
-            "attention:attention",
-            writer,
-            blocks * dim.minimum(step.width.size, 1),
-            lanes=self._warp,
-            room=ceil_divide(widest, self._warp) * self._warp,
-            dtype=step.product.dtype.compute,
-            zero_nan=step.product.zero_nan,
-        )
+        dtype, room = step.product.dtype.compute, -(-widest // self._warp) * self._warp
+        options = {"lanes": self._warp, "room": room, "zero_nan": step.product.zero_nan}
+        launches = []
+        for each in (_EACH, 1) if room * dtype.itemsize <= _NARROW_HEAD_BYTES else (1,):
+            strips = ceil_divide(step.queries.size, self._threads // self._warp * each)
+            blocks = count(batch) * strips * dim.minimum(step.width.size, 1)
+            launches.append(
+                self._launch(
+                    "attention:attention", writer, blocks, each=each, dtype=dtype, **options
+                )
+            )
+        return self._first_that_fills(launches)

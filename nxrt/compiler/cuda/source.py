@@ -20,6 +20,7 @@ from nxrt.compiler.scalars import (
     Tile,
     reachable,
 )
+from nxrt.compiler.spelling import conversion, failure_message
 from nxrt.compiler.steps import Address, Argument
 from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import DType
@@ -31,10 +32,14 @@ STATUS = Buffer(DType.int64, 1, "output", -1)
 """Where a run's first failed check leaves its code."""
 _LITERAL_SIZES = 2, 3, 4, 8, 16, 32
 """Dividing by one of these as a literal is worth a kernel of its own."""
+_RUN = 256
+"""A thread sets a float sum aside after this many terms, before it grows to swallow them."""
 
 
 def positions(*values: Scalar) -> list[Affine]:
-    return [node.position for node in reachable(values) if isinstance(node, Positioned)]
+    nodes = reachable(values)
+    starts = [x.portion[0] for x in nodes if isinstance(x, Fold) and x.portion]
+    return [node.position for node in nodes if isinstance(node, Positioned)] + starts
 
 
 def main_read(value: Scalar) -> Affine:
@@ -111,15 +116,21 @@ class Writer:
         self._functions.append("\n    ".join([header, *lines]) + "\n")
 
     @contextmanager
-    def loop(self, loops: Sequence[Loop], shared: bool = False) -> Iterator[None]:
-        """Counts through `loops`: in each thread, or `shared` out among the lanes."""
+    def loop(
+        self, loops: Sequence[Loop], shared: bool = False, portion: tuple[Affine, Dim] | None = None
+    ) -> Iterator[str]:
+        """Counts through `loops` or a `portion`: in each thread, or `shared` among the lanes."""
         size = self._parameter("size", tuple(loops), dim.product(loop.size for loop in loops))
+        numbers = f"lane, {size}, {self._lanes}" if shared else size
+        if portion:
+            start = " + ".join(self._absolute(portion[0]))
+            end = f"min({start} + {self._parameter('width', portion, portion[1])}, {size})"
+            numbers = f"{start} + lane, {end}, {self._lanes}" if shared else f"{start}, {end}"
         index, outer = self._fresh("n"), self._scopes[-1]
         self._scopes.append(scope := _Scope(list(loops)))
         self._unravel(index, loops)
-        yield
+        yield index
         self._scopes.pop()
-        numbers = f"lane, {size}, {self._lanes}" if shared else size
         outer.lines += [f"for {index} in range({numbers}):", *(f"    {x}" for x in scope.lines)]
 
     def _fresh(self, prefix: str) -> str:
@@ -230,7 +241,7 @@ class Writer:
             bits, holder = self.stored_form(node.operands[0]), memory_type(node.dtype)
             return self._widened(f"reinterpret({bits}, {holder.name})", node.dtype)
         if node.op == "convert":
-            return self._convert(node, operands[0])
+            return self._widened(conversion(node, operands[0]), node.dtype)
         return self._assign(f"{node.op}({', '.join(operands)})")
 
     def _gather(self, node: Load) -> str:
@@ -247,38 +258,36 @@ class Writer:
         return f"{pointer}[{offset}] if 0 <= {offset} < {size} else {zero}"
 
     def _check(self, node: Apply, is_valid: str) -> None:
-        origin = node.tensor.origin
-        self._errors.append(f"{origin.label}: {node.detail}" if origin else node.detail)
+        self._errors.append(failure_message(node))
         status = self._parameter("status", None, Address(STATUS, writes=True))
         self.line(f"if not {is_valid} and {status}[0] == 0:")
         self.line(f"    {status}[0] = {self._parameter('code', node, len(self._errors))}")
 
-    def _convert(self, node: Apply, operand: str) -> str:
-        if not node.dtype.is_narrow_float:
-            return self._assign(f"convert({operand}, {node.dtype.name})")
-        source = node.operands[0].dtype
-        if not source.is_float:
-            operand = f"convert({operand}, {'float32' if source.itemsize < 4 else 'float64'})"
-        function = "_".join(filter(None, ("narrow", node.detail, node.dtype.name)))
-        return self._widened(f"{function}({operand})", node.dtype)
-
     def _fold(self, node: Fold) -> str:
-        assert not node.bounding, "only the CPU's passes bound a fold"
+        assert not node.slides, "only the CPU's passes slide a fold"
         [body], is_shared = node.operands, self._lanes > 1 and len(self._scopes) == 1
         loops = merge_axes(outermost_first(node.over, main_read(body)), positions(body))
-        total = self._assign(_literal(repr(identity_of(node.op, node.dtype)), node.dtype))
-        if not is_shared:
-            self._accumulate(node, total, loops)
-            return total
-        with self.loop(loops, shared=True):
-            self._accumulate(node, total, [])
-        self.line(f"for halving in range({self._lanes.bit_length() - 1}):")
-        self.line(f"    {total} = {node.op}({total}, exchange(slots, {total}, 1 << halving))")
-        return total
+        identity = _literal(repr(identity_of(node.op, node.dtype)), node.dtype)
+        total, lanes = self._assign(identity), self._lanes if is_shared else 1
+        is_long = not dim.known_at_most(dim.product(x.size for x in loops), 4 * _RUN * lanes)
+        aside = (
+            self._assign(identity) if is_long and node.op == "add" and node.dtype.is_float else ""
+        )
 
-    def _accumulate(self, node: Fold, total: str, loops: Sequence[Loop]) -> None:
-        if loops:
-            with self.loop(loops[:1]):
-                self._accumulate(node, total, loops[1:])
-        else:
-            self.line(f"{total} = {node.op}({total}, {self.value(node.operands[0])})")
+        def accumulate(nested: list[list[Loop]]) -> None:
+            if not nested:
+                self.line(f"{total} = {node.op}({total}, {self.value(body)})")
+                return
+            with self.loop(nested[0], is_shared, node.portion) as index:
+                accumulate(nested[1:])
+                if aside:
+                    self.line(f"if {index} & {_RUN * lanes - 1} >= {(_RUN - 1) * lanes}:")
+                    self.line(f"    {aside}, {total} = add({aside}, {total}), {identity}")
+
+        accumulate([loops] if is_shared or node.portion else [[loop] for loop in loops])
+        if aside:
+            self.line(f"{total} = add({aside}, {total})")
+        if is_shared:
+            self.line(f"for halving in range({lanes.bit_length() - 1}):")
+            self.line(f"    {total} = {node.op}({total}, exchange(slots, {total}, 1 << halving))")
+        return total

@@ -10,79 +10,100 @@ import numpy as np
 from numba import cuda
 
 from nxrt.dtypes import DType
-from nxrt.kernels.cuda.matmul import corner
 from nxrt.kernels.cuda.operations import exchange, find
+from nxrt.kernels.cuda.places import corner, thread_among
 from nxrt.kernels.cuda.tracing import shared_array
 
 divide, exp, larger, multiply_add = map(find, ("divide", "exp", "larger", "multiply_add"))
 
 
 def attention(
-    generated: Any, *, threads: int, lanes: int, room: int, dtype: DType, zero_nan: bool
+    generated: Any, *, threads: int, lanes: int, each: int, room: int, dtype: DType, zero_nan: bool
 ) -> Callable[..., None]:
-    """Each warp takes a query, and each lane a key of the tile, which the block's warps share.
+    """A warp takes `each` queries, and a lane one key of the tile, which the block's warps share.
 
     `room` bounds the width of the values, and is a multiple of `lanes`.
     """
     query, key, value = generated.query, generated.key, generated.value
     adjust, finish = generated.adjust, generated.finish
     kind, warps, halvings = dtype.storage.type, threads // lanes, lanes.bit_length() - 1
-    tile_shape, own_shape, sums_shape = (lanes, lanes + 1), (warps, lanes), (warps, room)
+    tile_shape, own_shape, sums_shape = (
+        (lanes, lanes + 1),
+        (warps, lanes, each),
+        (warps, each, room),
+    )
+    loads = lanes // warps
 
     def kernel(arguments: Any) -> None:
         queries, keys, depth, width = arguments[0], arguments[1], arguments[2], arguments[3]
-        batch, top, _ = corner(queries, 1, warps, 1)
-        warp, lane = cuda.threadIdx.x // lanes, cuda.threadIdx.x % lanes
-        row = min(top + warp, queries - 1)
+        batch, top, _ = corner(queries, 1, warps * each, 1)
+        warp, lane = thread_among(threads) // lanes, thread_among(lanes)
+        top += warp * each
         tile = shared_array(tile_shape, kind)
         own = shared_array(own_shape, kind)
         sums = shared_array(sums_shape, kind)
         slots = shared_array(threads, np.uint64)
-        for start in range(0, width, lanes):
-            sums[warp, start + lane] = kind(0)
-        peak, total = kind(-math.inf), kind(0)
+        peaks, totals = cuda.local.array(each, kind), cuda.local.array(each, kind)
+        rescales, running = cuda.local.array(each, kind), cuda.local.array(each, kind)
+        for q in range(each):
+            peaks[q], totals[q] = kind(-math.inf), kind(0)
+            for start in range(0, width, lanes):
+                sums[warp, q, start + lane] = kind(0)
 
         for first in range(0, keys, lanes):
-            score = kind(0)
+            for q in range(each):
+                running[q] = kind(0)
             for start in range(0, depth, lanes):
-                d = min(start + lane, depth - 1)
-                own[warp, lane] = query(arguments, batch, row, d)
-                for i in range(warp, lanes, warps):
-                    tile[i, lane] = key(arguments, batch, min(first + i, keys - 1), d)
+                d, is_inside = min(start + lane, depth - 1), start + lane < depth
+                for q in range(each):
+                    x = query(arguments, batch, min(top + q, queries - 1), d)
+                    own[warp, lane, q] = x if is_inside else kind(0)
+                for i in range(loads):
+                    x = key(arguments, batch, min(first + warp * loads + i, keys - 1), d)
+                    tile[warp * loads + i, lane] = x if is_inside else kind(0)
                 cuda.syncthreads()
-                for i in range(min(lanes, depth - start)):
-                    score = multiply_add(own[warp, i], tile[lane, i], score)
+                for i in range(lanes):
+                    for q in range(each):
+                        running[q] = multiply_add(own[warp, i, q], tile[lane, i], running[q])
                 cuda.syncthreads()
 
-            logit = adjust(arguments, batch, row, min(first + lane, keys - 1), score)
-            if first + lane >= keys:
-                logit = kind(-math.inf)
-            highest = larger(peak, logit)
-            for i in range(halvings):
-                highest = larger(highest, exchange(slots, highest, 1 << i))
-            # While every key so far is masked, there is no finite peak to subtract.
-            shift = highest if highest > -math.inf else kind(0)
-            weight, rescale = exp(logit - shift), exp(peak - shift)
-            peak, total = highest, multiply_add(total, rescale, weight)
-            own[warp, lane] = weight
+            for q in range(each):
+                row, column = min(top + q, queries - 1), min(first + lane, keys - 1)
+                logit = adjust(arguments, batch, row, column, running[q])
+                if first + lane >= keys:
+                    logit = kind(-math.inf)
+                highest = larger(peaks[q], logit)
+                for i in range(halvings):
+                    highest = larger(highest, exchange(slots, highest, 1 << i))
+                # While every key so far is masked, there is no finite peak to subtract.
+                shift = highest if highest > -math.inf else kind(0)
+                weight, rescales[q] = exp(logit - shift), exp(peaks[q] - shift)
+                peaks[q], totals[q] = highest, multiply_add(totals[q], rescales[q], weight)
+                own[warp, lane, q] = weight
 
             for start in range(0, width, lanes):
-                column = min(start + lane, width - 1)
-                for i in range(warp, lanes, warps):
-                    tile[i, lane] = value(arguments, batch, min(first + i, keys - 1), column)
+                for i in range(loads):
+                    row = first + warp * loads + i
+                    x = value(arguments, batch, min(row, keys - 1), min(start + lane, width - 1))
+                    tile[warp * loads + i, lane] = x if row < keys else kind(0)
                 cuda.syncthreads()
-                weighted = sums[warp, start + lane] * rescale
-                for i in range(min(lanes, keys - first)):
-                    weighted = multiply_add(own[warp, i], tile[i, lane], weighted)
-                sums[warp, start + lane] = weighted
+                for q in range(each):
+                    running[q] = sums[warp, q, start + lane] * rescales[q]
+                for i in range(lanes):
+                    for q in range(each):
+                        running[q] = multiply_add(own[warp, i, q], tile[i, lane], running[q])
+                for q in range(each):
+                    sums[warp, q, start + lane] = running[q]
                 cuda.syncthreads()
 
-        for i in range(halvings):
-            total += exchange(slots, total, 1 << i)
-        is_empty = keys == 0 or (zero_nan and not total > 0)
-        if top + warp < queries:
-            for column in range(lane, width, lanes):
-                result = kind(0) if is_empty else divide(sums[warp, column], total)
-                finish(arguments, batch, row, column, result)
+        for q in range(each):
+            total = totals[q]
+            for i in range(halvings):
+                total += exchange(slots, total, 1 << i)
+            is_empty = keys == 0 or (zero_nan and not total > 0)
+            if top + q < queries:
+                for column in range(lane, width, lanes):
+                    result = kind(0) if is_empty else divide(sums[warp, q, column], total)
+                    finish(arguments, batch, top + q, column, result)
 
     return kernel

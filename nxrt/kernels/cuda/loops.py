@@ -9,6 +9,7 @@ import numpy as np
 from numba import cuda
 
 from nxrt.dtypes import DType
+from nxrt.kernels.cuda.places import thread_among
 from nxrt.kernels.cuda.tracing import shared_array
 
 
@@ -21,7 +22,7 @@ def elements(generated: Any, *, threads: int, each: int, dtype: DType) -> Callab
 
     def kernel(arguments: Any) -> None:
         count = arguments[0]
-        first = cuda.blockIdx.x * (threads * each) + cuda.threadIdx.x
+        first = cuda.blockIdx.x * (threads * each) + thread_among(threads)
         values = cuda.local.array(each, kind)
         for i in range(each):
             values[i] = compute(arguments, min(first + i * threads, count - 1))
@@ -40,7 +41,7 @@ def rows(generated: Any, *, threads: int, lanes: int) -> Callable[..., None]:
     run_row = generated.run_row
 
     def kernel(arguments: Any) -> None:
-        count, thread = arguments[0], cuda.threadIdx.x
+        count, thread = arguments[0], thread_among(threads)
         slots = shared_array(threads, np.uint64)
         row = cuda.blockIdx.x * (threads // lanes) + thread // lanes
         run_row(arguments, min(row, count - 1), thread % lanes, row < count, slots)

@@ -6,7 +6,6 @@ The options with `_along_` say which way memory runs, so that a warp's accesses 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +13,22 @@ from numba import cuda
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda.operations import find
-from nxrt.kernels.cuda.tracing import inlined, shared_array
+from nxrt.kernels.cuda.places import corner, thread_among
+from nxrt.kernels.cuda.tracing import inlined, shared_array, unroll
 
 add, multiply_add = find("add"), find("multiply_add")
 
 
-@inlined
-def corner(rows: int, columns: int, height: int, width: int) -> tuple[int, int, int]:
-    """The batch, first row and first column of this block's piece of the result."""
-    across, down = (columns + width - 1) // width, (rows + height - 1) // height
-    rest = cuda.blockIdx.x // across
-    batch = rest // down
-    return batch, (rest - batch * down) * height, (cuda.blockIdx.x - rest * across) * width
+def _place_in_slab(tile: int, slab_depth: int, along_depth: bool) -> Any:
+    """Gives the row or column, and the depth, of the element that a slab's nth load takes."""
+
+    @inlined
+    def place(number: int) -> tuple[int, int]:
+        if along_depth:
+            return number // slab_depth, number % slab_depth
+        return number % tile, number // tile
+
+    return place
 
 
 def tiled(
@@ -33,65 +36,82 @@ def tiled(
     *,
     threads: int,
     each: int,
+    side: int,
+    slab_depth: int,
     dtype: DType,
     left_along_depth: bool,
     right_along_depth: bool,
     result_along_rows: bool,
 ) -> Callable[..., None]:
-    """A square of threads keeps `each` by `each` sums apiece, over slabs in shared memory."""
+    """A square of threads keeps `each` by `each` sums apiece, over slabs in shared memory.
+
+    A block with several squares shares out the depth of each slab among them.
+    """
     left, right, finish = generated.left, generated.right, generated.finish
-    kind, side = dtype.storage.type, math.isqrt(threads)
-    tile, count = side * each, each * each
-    slab_shape = side, tile + 1  # The odd length spreads a column over the memory banks.
+    kind, tile, squares = dtype.storage.type, side * each, threads // (side * side)
+    loads, steps = tile * slab_depth // threads, slab_depth // squares
+    left_place = _place_in_slab(tile, slab_depth, left_along_depth)
+    right_place = _place_in_slab(tile, slab_depth, right_along_depth)
+    # Padding spreads a column over the memory banks. The slabs' keeps a thread's reads aligned.
+    pitch, sums_pitch = tile + each, tile + 1
+    right_slab, square_size = slab_depth * pitch, tile * sums_pitch
+    room = max(2 * right_slab, squares * square_size)
 
     def kernel(arguments: Any) -> None:
         rows, columns, depth = arguments[0], arguments[1], arguments[2]
         batch, top, start = corner(rows, columns, tile, tile)
-        slow, fast = cuda.threadIdx.x // side, cuda.threadIdx.x % side
-        left_k, left_row = (fast, slow) if left_along_depth else (slow, fast)
-        right_k, right_column = (fast, slow) if right_along_depth else (slow, fast)
-        row, column = (fast, slow) if result_along_rows else (slow, fast)
-        left_slab = shared_array(slab_shape, kind)
-        right_slab = shared_array(slab_shape, kind)
-        next_left, next_right = cuda.local.array(each, kind), cuda.local.array(each, kind)
+        thread = thread_among(threads)
+        square = thread // (side * side)
+        row, column = thread // side % side * each, thread % side * each
+        shared = shared_array(room, kind)
+        next_left, next_right = cuda.local.array(loads, kind), cuda.local.array(loads, kind)
         sums = cuda.local.array((each, each), kind)
         for i in range(each):
             for j in range(each):
                 sums[i, j] = kind(0)
 
         # Each pass multiplies the slabs of the pass before, while its own loads are in flight.
-        for first in range(0, depth + side, side):
+        for first in range(0, depth + slab_depth, slab_depth):
             if first < depth:
-                for i in range(each):
-                    at_row = min(top + left_row + i * side, rows - 1)
-                    next_left[i] = left(arguments, batch, at_row, min(first + left_k, depth - 1))
-                for j in range(each):
-                    at_column = min(start + right_column + j * side, columns - 1)
-                    at_k = min(first + right_k, depth - 1)
-                    next_right[j] = right(arguments, batch, at_column, at_k)
+                for i in range(loads):
+                    outer, k = left_place(thread + i * threads)
+                    at, k = min(top + outer, rows - 1), min(first + k, depth - 1)
+                    next_left[i] = left(arguments, batch, at, k)
+                for i in range(loads):
+                    outer, k = right_place(thread + i * threads)
+                    at, k = min(start + outer, columns - 1), min(first + k, depth - 1)
+                    next_right[i] = right(arguments, batch, at, k)
             if first > 0:
-                for k in range(side):
+                for step in range(steps):
+                    line = (square * steps + step) * pitch
                     for i in range(each):
                         for j in range(each):
-                            a, b = left_slab[k, row + i * side], right_slab[k, column + j * side]
+                            a, b = shared[line + row + i], shared[right_slab + line + column + j]
                             sums[i, j] = multiply_add(a, b, sums[i, j])
+                    unroll()
             cuda.syncthreads()
-            for i in range(each):
-                a = next_left[i] if first + left_k < depth else kind(0)
-                b = next_right[i] if first + right_k < depth else kind(0)
-                left_slab[left_k, left_row + i * side] = a
-                right_slab[right_k, right_column + i * side] = b
-            cuda.syncthreads()
+            if first < depth:
+                for i in range(loads):
+                    outer, k = left_place(thread + i * threads)
+                    shared[k * pitch + outer] = next_left[i] if first + k < depth else kind(0)
+                    outer, k = right_place(thread + i * threads)
+                    b = next_right[i] if first + k < depth else kind(0)
+                    shared[right_slab + k * pitch + outer] = b
+                cuda.syncthreads()
 
-        # A long `finish` is not unrolled. Indexing `sums` from it would cost them their registers.
-        results = cuda.local.array(count, kind)
+        # The sums change hands, so that neighbouring threads finish neighbouring elements.
         for i in range(each):
             for j in range(each):
-                results[i * each + j] = sums[i, j]
-        for i in range(count):
-            at_row, at_column = top + row + i // each * side, start + column + i % each * side
-            if at_row < rows and at_column < columns:
-                finish(arguments, batch, at_row, at_column, results[i])
+                shared[square * square_size + (row + i) * sums_pitch + column + j] = sums[i, j]
+        cuda.syncthreads()
+        for number in range(thread, tile * tile, threads):
+            slow, fast = number // tile, number % tile
+            i, j = (fast, slow) if result_along_rows else (slow, fast)
+            if top + i < rows and start + j < columns:
+                total = shared[i * sums_pitch + j]
+                for other in range(1, squares):
+                    total = add(total, shared[other * square_size + i * sums_pitch + j])
+                finish(arguments, batch, top + i, start + j, total)
 
     return kernel
 
@@ -107,7 +127,7 @@ def few_rows(
     def kernel(arguments: Any) -> None:
         rows, columns, depth = arguments[0], arguments[1], arguments[2]
         batch, top, start = corner(rows, columns, each, width)
-        thread = cuda.threadIdx.x
+        thread = thread_among(threads)
         part = thread % parts if right_along_depth else thread // width
         column = thread // parts if right_along_depth else thread % width
         partial = shared_array(partial_shape, kind)

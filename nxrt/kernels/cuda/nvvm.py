@@ -76,6 +76,14 @@ class Builder:
         self._builder._insert(instruction)
 
 
+def unrolling(builder: Any) -> Any:
+    """The metadata that has a loop unrolled. LLVM wants it to start with itself."""
+    module = builder.module
+    node = ir.values.MDValue(module, [], str(len(module.metadata)))
+    node.operands = node, module.add_metadata(["llvm.loop.unroll.full"])
+    return node
+
+
 def _assembly(x: Value, text: str, constraints: str, dtype: DType) -> Value:
     signature = ir.FunctionType(llvm_type(dtype), [x.llvm.type])
     return x.holding(x.builder.asm(signature, text, constraints, [x.llvm], False), dtype)

@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import cuda
+from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import config, types
 from numba.cuda.extending import intrinsic
 from numba.np.numpy_support import as_dtype, from_dtype
@@ -48,10 +49,27 @@ def _simulated_shared_array(shape: Any, kind: Any) -> Any:
 
 @inlined
 def _shared_array(shape: Any, kind: Any) -> Any:
-    return cuda.shared.array(shape, kind)
+    return cuda.shared.array(shape, kind, alignment=16)
 
 
 shared_array = _simulated_shared_array if IS_SIMULATED else _shared_array
+
+
+def _unroll(typing_context: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def back_edge(header: Any) -> Any:
+            del builder.branch
+            (branch := builder.branch(header)).set_metadata("llvm.loop", nvvm.unrolling(builder))
+            return branch
+
+        builder.branch = back_edge
+        return context.get_dummy_value()
+
+    return types.none(), emit
+
+
+unroll = (lambda: None) if IS_SIMULATED else intrinsic(_unroll)
+"""As the last statement of a loop with constant bounds, it stands for CUDA C's `#pragma unroll`."""
 
 
 @functools.cache
@@ -105,7 +123,8 @@ def _for_simulator(function: Traced) -> Callable[..., Any]:
             (dtypes.from_numpy(x[0] if isinstance(x, tuple) else x), isinstance(x, tuple))
             for x in classes
         ]
-        return _compile_for_host(function, kinds)
+        with global_compiler_lock:  # The simulator's threads get here at once.
+            return _compile_for_host(function, kinds)
 
     def call(*arguments: Any) -> Any:
         classes: list[Any] = [(x,) if isinstance(x, type) else type(x) for x in arguments]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nxrt.abi.gpu.backend import Direction
-from nxrt.compiler.cuda.geometry import HARDWARE
+from nxrt.compiler.cuda import geometry
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.runtime.cuda import driver, toolkit
@@ -56,7 +56,6 @@ def find_hardware() -> tuple[HardwareDevice, ...]:
 
 class HardwareDevice:
     is_simulated = False
-    geometry = HARDWARE
 
     def __init__(self, api: Driver, ordinal: int) -> None:
         self._api, self.ordinal = api, ordinal
@@ -68,6 +67,8 @@ class HardwareDevice:
             number_from(api.cuDeviceGetAttribute, driver.CAPABILITY_MAJOR, device),
             number_from(api.cuDeviceGetAttribute, driver.CAPABILITY_MINOR, device),
         )
+        processors = number_from(api.cuDeviceGetAttribute, driver.PROCESSOR_COUNT, device)
+        self.geometry = geometry.of_hardware(processors)
         self.memory = Pool(self._allocate, functools.partial(self._destroy, api.cuMemFree_v2))
         self._functions: dict[Kernel, int] = {}
         self._images: list[bytes] = []

@@ -182,6 +182,7 @@ class MockDriver:
     def cuDeviceGetAttribute(self, out, attribute, device):
         names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
         values = dict(zip(map(_CONSTANTS.get, names), self.gpus[device].capability, strict=True))
+        values[_CONSTANTS["CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"]] = 4
         _put(out, values[attribute], ctypes.c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device):

@@ -36,7 +36,7 @@ def test_int4_weights_stay_packed():
     for rows in (1, 9):
         feeds = {"x0": random(rows, depth)}
         assert_close(session.run(None, feeds), on_ort(model, feeds))
-    assert kernel_names([partition]) == ["few_rows", "tiled"]
+    assert set(kernel_names([partition])) == {"few_rows", "tiled"}
     assert sum(weight.nbytes for weight, _ in partition._uploads.values()) < depth * columns
 
 

@@ -3,9 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
+from nxrt.runtime import cuda
 from tests.cuda.on_device.support import SLOW, check, cuda_session, sized, thorough
 from tests.support import Fixed, assert_close, on_ort, on_reference, one_node, parse, random
 
@@ -62,6 +63,48 @@ def test_reductions(op, dtype, axes):
     check(*one_node(op, x, Fixed(axes), symbolic=True), oracle=on_reference)
 
 
+@thorough
+@pytest.mark.parametrize(
+    ("op", "dtype", "shape", "axes"),
+    [
+        ("ReduceSum", np.float32, ("n", "m"), [0, 1]),
+        ("ReduceSum", np.int64, ("n", 3), [0]),
+        ("ReduceMax", np.float16, (2, "n"), [1]),
+        ("ReduceLogSumExp", np.float32, ("n", 2, "m"), [0, 2]),
+    ],
+)
+def test_a_long_reduction_to_a_few_values_runs_in_parts(op, dtype, shape, axes):
+    kind = TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).lower()
+    sides, results = ", ".join(map(str, shape)), ", ".join("?" * len(shape))
+    model = parse(f"g ({kind}[{sides}] x) => ({kind}[{results}] y) {{ y = {op}(x, a) }}", a=axes)
+    lengths = [{"n": n, "m": 3} for n in (1, 5, sized(43, 40_003))]
+    feeds = [{"x": random(*(named.get(s, s) for s in shape), dtype=dtype)} for named in lengths]
+    assert len(check(model, *feeds, oracle=on_reference)) >= 3
+
+
+@thorough
+def test_what_reads_a_long_reduction_is_spread_over_the_gpu():
+    model = parse("g (float[1, n] x) => (float[1, n] y) { y = Softmax(x) }")
+    assert check(model, {"x": random(1, sized(43, 40_003))})[-1] == "elements"
+
+
+@thorough
+def test_a_short_reduction_within_a_long_one():
+    model = parse("""g (float[n] x, float[3] few) => (float[1] y) {
+        peak = ReduceMax(few)  scaled = Mul(x, peak)  y = ReduceL1(scaled) }""")
+    check(model, {"x": random(sized(43, 40_003)), "few": random(3)})
+
+
+@thorough
+@pytest.mark.parametrize(("shape", "axis"), [((1, 32 * 2**15), 1), ((2**15, 1), 0)])
+def test_a_long_float_sum_keeps_its_digits(shape, axis):
+    """Added one by one, a thread's 2^15 equal terms would be off by 3e-4."""
+    x = np.full(np.minimum(shape, sized(4000, 2**20)), 0.1, np.float32)
+    expected = x.sum(axis, float, keepdims=True).astype(np.float32)
+    model, feeds = one_node("ReduceSum", x, Fixed([axis]), symbolic=True)
+    check(model, feeds, oracle=lambda *_: [expected], tolerance=5e-6)
+
+
 def test_bools_and_bits_pass_through_memory():
     model = parse("""g (bool[n] c, float16[n] x, int64[m] i) => (bool[m] y, float16[m] z) {
         flipped = Not(c)  y = Gather(flipped, i)  z = Gather(x, i) }""")
@@ -85,7 +128,7 @@ def test_a_product_takes_its_epilogue_and_picks_a_kernel_by_its_rows():
         w=random(depth, columns), b=random(columns),
     )  # fmt: skip
     feeds = [{"x": random(n, depth), "r": random(n, columns)} for n in (0, 1, 6, sized(11, 67))]
-    assert check(model, *feeds) == ["few_rows", "tiled"]
+    assert set(check(model, *feeds)) == {"few_rows", "tiled"}
 
 
 @thorough
@@ -102,6 +145,22 @@ def test_a_product_takes_its_epilogue_and_picks_a_kernel_by_its_rows():
 def test_products_of_two_inputs(dtype, left, right):
     a, b = random(*left, dtype=dtype), random(*right, dtype=dtype)
     check(*one_node("MatMul", a, b), oracle=on_reference)
+
+
+@thorough
+@pytest.mark.parametrize("tiling", cuda.devices()[0].geometry.tilings, ids=str)
+@pytest.mark.parametrize(
+    "body",
+    ["y = MatMul(a, b)", "p = Gemm<transA = 1, transB = 1>(b, a)  y = Transpose(p)"],
+    ids=["plain", "turned"],
+)
+def test_every_tiling_at_the_edges_of_its_tiles_and_slabs(tiling, body, monkeypatch):
+    device = cuda.devices()[0]
+    monkeypatch.setattr(device, "geometry", device.geometry._replace(tilings=(tiling,)))
+    model = parse(f"g (float[m, k] a, float[k, n] b) => (float[m, n] y) {{ {body} }}")
+    long, deep = max(4 * tiling.side, 9), tiling.slab_depth
+    sizes = (long, deep, long + 1), (long + 1, 2 * deep + 1, 9), (9, 1, 10)
+    check(model, *({"a": random(m, k), "b": random(k, n, seed=1)} for m, k, n in sizes))
 
 
 @thorough
@@ -190,6 +249,20 @@ def test_attention_on_a_fully_masked_row_and_on_no_keys(guard):
     ]
     feeds[0]["mask"][1] = -np.inf
     assert "attention" in check(model, *feeds, oracle=on_reference)
+
+
+@thorough
+@pytest.mark.parametrize("processors", [0, 10**6], ids=["several queries a warp", "one"])
+def test_attention_at_the_edges_of_its_tiles(processors, monkeypatch):
+    device = cuda.devices()[0]
+    monkeypatch.setattr(device, "geometry", device.geometry._replace(processors=processors))
+    queries, keys, depth, width = sized((9, 3, 3, 3), (35, 67, 40, 33))
+    model = parse(f"""g (float[2, n, {depth}] q, float[2, {depth}, m] k, float[2, m, {width}] v)
+        => (float[2, n, {width}] y) {{ s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }}""")
+    shapes = {"q": (queries, depth), "k": (depth, keys), "v": (keys, width)}
+    feeds = {name: random(2, *shape, seed=ord(name)) / 2 for name, shape in shapes.items()}
+    feeds["v"][1, -1, 0] = np.inf  # Threads beyond the last key read this one.
+    assert set(check(model, feeds)) == {"attention"}
 
 
 @pytest.mark.parametrize("bad", [5, -6, 2**62])

@@ -1,0 +1,63 @@
+"""The two sides of a product, and which way their memory runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nxrt.compiler.cuda.source import main_read
+from nxrt.compiler.fused import Epilogue, MatMulStep
+from nxrt.compiler.indexing import Affine, Axis, Loop, flatten
+from nxrt.compiler.scalars import Load, Scalar
+from nxrt.compiler.storage import Buffer
+from nxrt.compiler.weights import ROW_MAJOR
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim, typical
+
+
+def count(parts: Iterable[Axis | Loop]) -> Dim:
+    return dim.product(part.size for part in parts)
+
+
+def axes_of(loops: Iterable[Loop]) -> list[Axis]:
+    return [axis for loop in loops for axis in loop.axes]
+
+
+def runs_along(position: Affine, axes: Sequence[Axis], others: Sequence[Axis]) -> bool:
+    """Whether memory runs along `axes` rather than along `others`."""
+
+    def shortest_step(some: Sequence[Axis]) -> float:
+        return min(filter(None, (abs(typical(position.step(x))) for x in some)), default=math.inf)
+
+    return shortest_step(axes) < shortest_step(others)
+
+
+def is_stored_along_rows(epilogue: Epilogue) -> bool:
+    return runs_along(epilogue.store.position, axes_of(epilogue.rows), epilogue.columns.axes)
+
+
+class Operand(NamedTuple):
+    element: Scalar
+    batch: Sequence[Axis]
+    outer: Sequence[Axis]
+    """The rows of the left operand, or the columns of the right."""
+    depth: Sequence[Axis]
+
+    @property
+    def is_along_depth(self) -> bool:
+        return runs_along(main_read(self.element), self.depth, self.outer)
+
+
+def operands(step: MatMulStep) -> tuple[Operand, Operand]:
+    element, batch = step.b, step.batch
+    if not isinstance(element, Scalar):
+        tensor, data = step.product.inputs[1], element(ROW_MAJOR)
+        batch = tuple(Axis(size) for size in tensor.shape[:-2])
+        position = flatten([axis.index() for axis in (*batch, *step.b_axes)], tensor.shape)
+        buffer = Buffer(tensor.dtype, data.size, "weight", data=data)
+        element = Load(tensor.dtype, (), position, buffer)
+    depth, columns = (axis.leaves() for axis in step.b_axes)
+    return Operand(step.a, step.batch, step.rows, step.depth), Operand(
+        element, batch, columns, depth
+    )

@@ -1,0 +1,46 @@
+"""Splits a long reduction that has too few results to keep a GPU busy."""
+
+from __future__ import annotations
+
+from nxrt.compiler.cuda.geometry import Geometry
+from nxrt.compiler.cuda.operands import count
+from nxrt.compiler.fused import Store
+from nxrt.compiler.indexing import Axis, combine, flatten, sizes
+from nxrt.compiler.scalars import Apply, Fold, Load, Rebuild, Scalar, like, replaced
+from nxrt.compiler.storage import Buffer
+from nxrt.shape import dim
+
+_BLOCKS_PER_PROCESSOR = 8
+_FEWEST_PARTS = 4
+
+
+def in_stages(whole: Store, geometry: Geometry) -> list[Store]:
+    """For each such fold, its parts and then their total; and at last what uses the totals."""
+    stores: list[Store] = []
+
+    def stored(value: Scalar, written: list[Axis], read: list[Axis]) -> Scalar:
+        buffer = Buffer(value.dtype, count(written))
+        to, source = (flatten([x.index() for x in axes], sizes(axes)) for axes in (written, read))
+        stores.append(Store(value, tuple(written), buffer, to))
+        return like(value, Load(buffer.dtype, (), source, buffer))
+
+    def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
+        if not isinstance(node, Fold) or not node.axes <= set(whole.axes):
+            return None
+        axes, terms = [axis for axis in whole.axes if axis in node.axes], count(node.over)
+        results, worthy = count(axes), terms // (geometry.threads * geometry.warp)
+        if not (isinstance(results, int) and 0 < results <= geometry.processors):
+            return None
+        if dim.bounds(worthy)[1] < _FEWEST_PARTS:
+            return None
+        parts = dim.clamp(worthy, 1, _BLOCKS_PER_PROCESSOR * geometry.processors // results)
+        written, read, width = Axis(parts), Axis(parts), dim.ceil_divide(terms, parts)
+        portion = combine([(written.index(), width)]), width
+        dtype, term = node.dtype.compute, rebuild(node.operands[0])
+        part = like(node, Fold(dtype, (term,), node.op, node.over, portion=portion))
+        partial = stored(part, [*axes, written], [*axes, read])
+        total = stored(like(node, Fold(dtype, (partial,), node.op, (read,))), axes, axes)
+        return total if dtype is node.dtype else like(node, Apply(node.dtype, (total,), "convert"))
+
+    value = replaced(whole.value, rule)
+    return [*stores, Store(value, whole.axes, whole.buffer, whole.position)]
