@@ -7,7 +7,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nxrt.abi import guard
 from nxrt.abi.gpu import context as ort_context
@@ -21,6 +21,7 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime.cuda.device import Device
 from nxrt.runtime.cuda.driver import DriverError
+from nxrt.runtime.cuda.overlaps import inputs_to_copy
 from nxrt.runtime.cuda.variant import Binding, Variant
 from nxrt.runtime.partition import MAX_VARIANTS
 from nxrt.shape.guards import NeedsValue
@@ -62,6 +63,15 @@ class CudaPartition:
     def _where(self) -> str:
         return f"the partition that ends with {self.graph.nodes[-1].label}"
 
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OverflowError:
+            raise NxrtError(f"{self._where}: a tensor is too large for a GPU") from None
+        except DriverError as error:
+            raise NxrtError(f"{self._where}: {error}") from None
+
     def _no_room(self, size: int, purpose: str) -> NxrtError:
         return NxrtError(
             f"{self._where}: cannot allocate {size:,} bytes of GPU memory for {purpose}"
@@ -84,7 +94,8 @@ class CudaPartition:
     def _add_variant(self, feeds: Sequence[Feed] | None) -> Variant:
         lowered = lower_graph(self.graph, feeds)
         planned = plan(lowered.outputs, self._weights, self._device.geometry)
-        self.variants.append(Variant(lowered, planned, self._device, self._upload))
+        with self._naming_errors():
+            self.variants.append(Variant(lowered, planned, self._device, self._upload))
         if len(self.variants) > MAX_VARIANTS:
             del self.variants[1]
         return self.variants[-1]
@@ -122,23 +133,30 @@ class CudaPartition:
         stream = ort_context.stream_of(context)
         inputs = [ort_context.input_of(context, i) for i in range(len(self.graph.inputs))]
         addresses = list(map(ort_context.data_address, inputs))
-        try:
+        with self._naming_errors():
             pairs = zip(inputs, addresses, strict=True)
             binding = self._binding([self._feed(*pair, stream) for pair in pairs])
             for position, shape in enumerate(binding.output_shapes):
                 output = ort_context.new_output(context, position, shape)
                 addresses.append(ort_context.data_address(output))
             self._run(binding, addresses, stream)
-        except OverflowError:
-            raise NxrtError(f"{self._where}: a tensor is too large for a GPU") from None
-        except DriverError as error:
-            raise NxrtError(f"{self._where}: {error}") from None
 
-    def _run(self, binding: Binding, tensors: Sequence[int], stream: int) -> None:
+    def _run(self, binding: Binding, tensors: list[int], stream: int) -> None:
         device = self._device
-        if not (workspace := device.memory.allocate(binding.workspace_bytes)):
-            raise self._no_room(binding.workspace_bytes, "workspace")
+        borrowed: list[int] = []
+
+        def borrow(size: int, purpose: str) -> int:
+            if not (address := device.memory.allocate(size)):
+                raise self._no_room(size, purpose)
+            borrowed.append(address)
+            return address
+
         try:
+            for position in inputs_to_copy(self.graph, tensors, binding.byte_sizes):
+                bound, size = tensors[position], binding.byte_sizes[position]
+                tensors[position] = borrow(size, f"a copy of {self.graph.inputs[position]!r}")
+                device.copy("within", tensors[position], bound, size, stream)
+            workspace = borrow(binding.workspace_bytes, "workspace")
             if binding.errors:
                 device.copy("upload", workspace, ctypes.addressof(_ZERO), 8, stream)
             device.launch(binding.grids, binding.words(workspace, tensors), stream)
@@ -148,4 +166,5 @@ class CudaPartition:
             try:
                 device.synchronize(stream)
             finally:
-                device.memory.free(workspace)
+                for address in borrowed:
+                    device.memory.free(address)

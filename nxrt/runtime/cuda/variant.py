@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,14 @@ _ALIGNMENT = 256
 _MAX_BLOCKS = 2**31 - 1
 _NOWHERE, _WORKSPACE, _FIRST_INPUT = range(3)
 """What an argument is relative to. The outputs follow the inputs."""
+
+
+class _Place(NamedTuple):
+    base: int
+    slot: int = 0
+    """Of the workspace, counted from 1."""
+    address: int = 0
+    """Of a weight."""
 
 
 class _Sizes:
@@ -67,6 +77,8 @@ class Binding:
     errors: list[str]
     offsets: Array
     bases: Array
+    byte_sizes: list[int]
+    """Of the inputs and then the outputs."""
 
     def words(self, workspace: int, tensors: Sequence[int]) -> Array:
         """The parameters of all launches, given the addresses of the inputs and then outputs."""
@@ -75,59 +87,80 @@ class Binding:
 
 
 class Variant:
+    """A new shape evaluates each distinct expression once, however many layers repeat it."""
+
     def __init__(
         self, lowered: Lowered, plan: Plan, device: Device, upload: Callable[[Array], int]
     ) -> None:
         self._ranks = [x.rank for x in lowered.inputs]
         self._guards = list(dict.fromkeys(lowered.guards))
+        self._input_widths = [x.dtype.itemsize for x in lowered.inputs]
         self._outputs = [(x.shape, x.size * x.dtype.itemsize) for x in lowered.outputs]
         self.plan = plan
         self._functions = [device.load(launch.closure.kernel) for launch in plan.launches]
-        self._slots = plan_workspace([[launch] for launch in plan.launches])
-        self._places = {STATUS: (_WORKSPACE, 0)}
-        for buffer in {x.buffer for launch in plan.launches for x in launch.addresses} - {STATUS}:
-            if buffer.data is not None:
-                self._places[buffer] = _NOWHERE, upload(buffer.data)
-            elif buffer.kind == "input" and buffer.position in plan.quantized:
-                self._places[buffer] = _NOWHERE, upload(plan.quantized[buffer.position])
-            elif buffer.kind != "workspace":
-                first = _FIRST_INPUT + len(self._ranks) * (buffer.kind == "output")
-                self._places[buffer] = first + buffer.position, 0
+        slots = plan_workspace([[launch] for launch in plan.launches])
+        self._slot_sizes = [slot.byte_sizes for slot in slots]
+        places = {x: _Place(_WORKSPACE, n) for n, slot in enumerate(slots, 1) for x in slot.buffers}
+        places[STATUS] = _Place(_WORKSPACE)
+        for address in (address for launch in plan.launches for address in launch.addresses):
+            if address.buffer not in places:
+                places[address.buffer] = self._place_of(address.buffer, upload)
+        numbers: dict[Dim, int] = {0: 0}
+        self._blocks = [numbers.setdefault(x.items, len(numbers)) for x in plan.launches]
+        self._block_counts = list(numbers)
+        self._arguments = [
+            np.array([_word(x, places, numbers) for x in launch.closure.arguments], np.int64)
+            for launch in plan.launches
+        ]
+        self._expressions = list(numbers)
+
+    def _place_of(self, buffer: Buffer, upload: Callable[[Array], int]) -> _Place:
+        if buffer.data is not None:
+            return _Place(_NOWHERE, address=upload(buffer.data))
+        if buffer.kind == "input" and buffer.position in self.plan.quantized:
+            return _Place(_NOWHERE, address=upload(self.plan.quantized[buffer.position]))
+        return _Place(_FIRST_INPUT + len(self._ranks) * (buffer.kind == "output") + buffer.position)
 
     def bind(self, feeds: Sequence[Feed]) -> Binding | None:
         """None if this variant does not serve them. Raises OverflowError for absurd sizes."""
         sizes = _Sizes(feeds)
         if [len(feed.shape) for feed in feeds] != self._ranks or not all(map(sizes, self._guards)):
             return None
-        places, workspace_bytes = self._lay_out(sizes)
-        if any(sizes(size) >= 2**63 for _, size in self._outputs):
+        lengths = (-(-max(map(sizes, x)) // _ALIGNMENT) * _ALIGNMENT for x in self._slot_sizes)
+        *starts, workspace_bytes = itertools.accumulate(lengths, initial=_ALIGNMENT)
+        spans = [math.prod(x.shape) * n for x, n in zip(feeds, self._input_widths, strict=True)]
+        spans += (sizes(size) for _, size in self._outputs)
+        counts = list(map(sizes, self._block_counts))
+        if max(spans) >= 2**63 or max(counts) > _MAX_BLOCKS:
             raise OverflowError
-        grids: list[Grid] = []
-        words: list[tuple[int, int]] = []
-        for launch, function in zip(self.plan.launches, self._functions, strict=True):
-            if (blocks := sizes(launch.items)) > _MAX_BLOCKS:
-                raise OverflowError
-            if blocks:
-                grids.append(Grid(function, blocks, len(words)))
-                words += (_word(x, places, sizes) for x in launch.closure.arguments)
-        bases, offsets = np.array(words, np.int64).reshape(-1, 2).T
+
+        grids, tables, first_word = [], [np.empty((0, 4), np.int64)], 0
+        for function, number, table in zip(
+            self._functions, self._blocks, self._arguments, strict=True
+        ):
+            if counts[number]:
+                grids.append(Grid(function, counts[number], first_word))
+                tables.append(table)
+                first_word += len(table)
+        bases, slots, constants, numbers = np.concatenate(tables).T
+        needed, repeats = np.unique(numbers, return_inverse=True)
+        values = np.array([sizes(self._expressions[x]) for x in needed.tolist()], np.int64)
+        offsets = constants + values[repeats] + np.array([0, *starts], np.int64)[slots]
         shapes = [list(map(sizes, shape)) for shape, _ in self._outputs]
         errors = self.plan.errors
-        return Binding(sizes.controls, shapes, workspace_bytes, grids, errors, offsets, bases)
-
-    def _lay_out(self, sizes: _Sizes) -> tuple[dict[Buffer, tuple[int, int]], int]:
-        places, end = dict(self._places), _ALIGNMENT
-        for slot in self._slots:
-            places.update(dict.fromkeys(slot.buffers, (_WORKSPACE, end)))
-            end += -(-max(map(sizes, slot.byte_sizes)) // _ALIGNMENT) * _ALIGNMENT
-        return places, end
+        return Binding(
+            sizes.controls, shapes, workspace_bytes, grids, errors, offsets, bases, spans
+        )
 
 
 def _word(
-    argument: object, places: dict[Buffer, tuple[int, int]], sizes: _Sizes
-) -> tuple[int, int]:
+    argument: object, places: dict[Buffer, _Place], numbers: dict[Dim, int]
+) -> tuple[int, int, int, int]:
+    """The terms of a parameter: its base, its slot, a constant, and an expression's number."""
+    place = _Place(_NOWHERE)
     if isinstance(argument, Address):
-        base, start = places[argument.buffer]
-        return base, start + sizes(argument.offset) * argument.buffer.dtype.itemsize
-    assert isinstance(argument, int | Expr)
-    return _NOWHERE, sizes(argument)
+        place, argument = places[argument.buffer], argument.offset * argument.buffer.dtype.itemsize
+    if isinstance(argument, Expr):
+        return *place, numbers.setdefault(argument, len(numbers))
+    assert isinstance(argument, int)
+    return place.base, place.slot, place.address + argument, 0

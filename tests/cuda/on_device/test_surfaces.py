@@ -55,7 +55,7 @@ def test_each_gpu_is_one_device():
     }
 
 
-@pytest.mark.skipif(ORT_RELEASE < 32, reason="ORT 1.24 itself drops it as it registers a plugin")
+@pytest.mark.skipif(ORT_RELEASE < 30, reason="ORT 1.24 itself drops it as it registers a plugin")
 def test_registration_leaves_a_users_allocator_in_place():
     nxrt.register()
     nxrt.unregister()
