@@ -15,43 +15,53 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from nxrt.runtime import cuda
+from nxrt.target import core_count
 
 ROOT = Path(__file__).resolve().parents[1]
 BANDWIDTH_TARGET = 0.8
 _CHAIN_ELEMENTS = 1 << 28
 _REPEATS = 60
+_TESTS = "tests/cuda/on_device"
+_NOT_SANITIZED = "test_driver", "test_models"
+"""One needs the mock, and the other is too large for racecheck."""
 
 
 class Unavailable(Exception):
     """A check lacks a tool."""
 
 
-def _tests(*wrapper: str, selection: str = "") -> bool:
-    command = [
-        *wrapper,
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        selection,
-        "tests/cuda/on_device",
-    ]
+def _pytest(*arguments: str | Path, wrapper: Sequence[str] = ()) -> bool:
+    command = [*wrapper, sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments]
     environment = os.environ | {"NXRT_TEST_GPU": "hardware"}
-    return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
+    result = subprocess.run(
+        command, cwd=ROOT, env=environment, stdout=PIPE, stderr=STDOUT, text=True
+    )
+    lines = result.stdout.splitlines()
+    print(*arguments, *(lines if result.returncode else lines[-2:]), sep="\n  ", flush=True)
+    return result.returncode == 0
+
+
+def _tests() -> bool:
+    return _pytest(f"-n{core_count()}", _TESTS)
 
 
 def _sanitized_tests(tool: str) -> bool:
     if not (sanitizer := shutil.which("compute-sanitizer")):
         raise Unavailable("compute-sanitizer is not on the PATH")
     # One test asks for more memory than there is, on purpose.
-    options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"
-    return _tests(sanitizer, *options, selection="not slow")
+    wrapper = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    if tool == "racecheck":
+        wrapper += "--kernel-name", "kns=nxrt_"
+    files = [x for x in sorted((ROOT / _TESTS).glob("test_*.py")) if x.stem not in _NOT_SANITIZED]
+    with ThreadPoolExecutor(core_count()) as pool:
+        return all(list(pool.map(partial(_pytest, wrapper=wrapper), files)))
 
 
 def _bandwidth() -> bool:
