@@ -26,9 +26,13 @@ def test_the_standard_runner_drives_the_backend():
     ]
     with mock.patch.object(runner, "load_model_tests", lambda kind: found * (kind == "node")):
         suite = onnx.backend.test.BackendTest(backend, __name__).test_suite
-    result = suite.run(unittest.TestResult())
+    # Python 3.12.1 leaves skipped tests out of `testsRun`.
+    result, passed = unittest.TestResult(), []
+    result.addSuccess = passed.append
+    suite.run(result)
+    assert [test.id().rpartition(".")[2] for test in passed] == ["test_right_cpu"]
     assert [test.id().rpartition(".")[2] for test, _ in result.failures] == ["test_wrong_cpu"]
-    assert (result.testsRun, len(result.skipped), result.errors) == (4, 2, [])
+    assert (len(result.skipped), result.errors) == (2, [])
 
 
 def test_run_node_names_its_outputs():
