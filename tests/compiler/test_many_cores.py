@@ -41,13 +41,27 @@ def test_a_narrow_product_gives_most_cores_work_and_the_same_sums(case):
     assert dim.typical(product.items) >= 24
 
 
-@pytest.mark.parametrize("cores", [3, 16, 61])
-def test_every_number_of_rows(cores):
-    model, _ = one_node("MatMul", random(1, 300), Fixed(random(300, 70)), symbolic=True)
-    session = nxrt_session(model, cores=cores)
-    for rows in (0, 1, 5, 6, 7, 13, 49, 143, 144, 145, 1000):
-        feeds = {"x0": random(rows, 300)}
-        assert_close(session.run(None, feeds), on_ort(model, feeds))
+def assert_same_on_any_cores(model, feed_sets):
+    alone, *others = (nxrt_session(model, cores=cores) for cores in (1, 3, 16, 61))
+    for feeds in feed_sets:
+        expected = alone.run(None, feeds)
+        assert_close(expected, on_ort(model, feeds))
+        for session in others:
+            np.testing.assert_array_equal(session.run(None, feeds), expected)
+
+
+@pytest.mark.parametrize("columns", [7, 70])
+def test_every_number_of_rows(columns):
+    model, _ = one_node("MatMul", random(1, 300), Fixed(random(300, columns)), symbolic=True)
+    counts = (*range(20), 49, 143, 144, 145, 1000)
+    assert_same_on_any_cores(model, ({"x0": random(rows, 300)} for rows in counts))
+
+
+def test_every_number_of_winograd_tiles():
+    weights = Fixed(random(70, 64, 3, 3))
+    for height in (4, 9, 13, 30):
+        model, feeds = one_node("Conv", random(1, 64, height, 27), weights, pads=[1] * 4)
+        assert_same_on_any_cores(model, [feeds])
 
 
 @pytest.mark.parametrize(

@@ -146,14 +146,15 @@ def attention(
                     ):
                         continue
                     multiply(
-                        scores, width, False, block_of_keys, key_offsets, height, 1,
+                        scores, width, False, block_of_keys, key_offsets, height, True, 1,
                         one_run, 1, depth, panel, panel,
                     )  # fmt: skip
                     call_closure(adjust, scores, width, batch, top, top + height, left, right)
                     if weigh(scores, height, state, channels):
                         multiply(
                             state + 2 * width, width, True, v_matrix + top * v_stride,
-                            channel_offsets, channels, v_stride, one_run, 1, height, scores, scores,
+                            channel_offsets, channels, True, v_stride,
+                            one_run, 1, height, scores, scores,
                         )  # fmt: skip
 
             for lane in range(0, count, width):

@@ -164,7 +164,7 @@ def blockwise(
                 decode(piece, parts, first, end)
                 store(one_run, first * per_word)
                 multiply(
-                    sums, sums_stride, first > 0, a, row_offsets, row_count, one,
+                    sums, sums_stride, first > 0, a, row_offsets, row_count, one > 0, one,
                     one_run, one, (end - first) * per_word, piece, piece,
                 )  # fmt: skip
 

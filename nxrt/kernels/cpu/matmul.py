@@ -56,11 +56,12 @@ def _extra_lines(target: Target, operands: tuple[DType, DType]) -> Callable[...,
             return
         table, one = end_of_panels.reinterpreted(DType.int64), count.constant(1)
         lines = end_of_panels + (8 * load(table + strips * count) - line * load(table))
+        yes = one > 0
         with loop(0, count) as segment:
             first, last = (load(table + (strip * count + segment + i)) for i in (0, 1))
             with when(first < last):
                 multiply(
-                    sums, stride, one > 0, a + load(segments + segment), row_offsets, height, one,
+                    sums, stride, yes, a + load(segments + segment), row_offsets, height, yes, one,
                     table + first, last - first, 4 * one, lines + first * line, lines,
                 )  # fmt: skip
 
@@ -81,7 +82,7 @@ def matmul(
         target = replace(target, tile_heights=tuple(n - 1 for n in target.tile_heights))
     width, size, number = target.tile_columns(dtype), dtype.itemsize, dtype.storage.type
     block_room, lanes = MAX_BLOCK_BYTES // size, target.lanes(dtype)
-    panel_room = 1 if packed else COPIED_PANEL_BYTES // size
+    panel_room, tile_rows = 1 if packed else COPIED_PANEL_BYTES // size, target.tile_rows
     multiply = panel_product(target, packed, operands)
     copy, add_extra_lines = (
         _panel_copier(target, operands[1], width),
@@ -141,8 +142,8 @@ def matmul(
                             )
                         multiply(
                             sums + (column - left), block_columns, passed > 0,
-                            a_matrix + k, row_offsets, height, 1, segments + segment, runs, length,
-                            panel, next_panel,
+                            a_matrix + k, row_offsets, height, rows <= tile_rows, 1,
+                            segments + segment, runs, length, panel, next_panel,
                             (results + column * out_size, out_stride * is_last),
                             (addends + column * out_size, residual_stride * is_last),
                         )  # fmt: skip

@@ -215,7 +215,7 @@ def attend(
                 for lane in range(0, count if height and not by_row else 0, width):
                     panel, state = panels + lane * depth, states + lane * (channels + 2)
                     multiply(
-                        scores, width, False, keys, key_offsets, height, 1,
+                        scores, width, False, keys, key_offsets, height, True, 1,
                         one_run, 1, depth, panel, panel,
                     )  # fmt: skip
                     mask_panel(
@@ -226,7 +226,7 @@ def attend(
                     if weigh_panel(scores, height, state, channels):
                         multiply(
                             state + 2 * width, width, True, values, channel_offsets, channels,
-                            channels, one_run, 1, height, scores, scores,
+                            True, channels, one_run, 1, height, scores, scores,
                         )  # fmt: skip
 
             for row in range(count if by_row else 0):

@@ -112,8 +112,8 @@ def recur(
                     )
                     multiply(
                         sums + gate * panel, gates * panel, False,
-                        source + (direction * batch + top) * padded, offsets, bottom - top, 1,
-                        offsets, 1, hidden, packed, packed,
+                        source + (direction * batch + top) * padded, offsets, bottom - top, True,
+                        1, offsets, 1, hidden, packed, packed,
                     )  # fmt: skip
                 for row in range(top, bottom):
                     is_live = step < lengths[row]

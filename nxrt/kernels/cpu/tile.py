@@ -10,7 +10,7 @@ from nxrt.kernels.arithmetic import quotient_and_remainder
 from nxrt.kernels.cpu.dot import Dot
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import load, prefetch, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, when
+from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, when, where
 from nxrt.target import Target
 
 _LINE_BYTES = 64
@@ -49,6 +49,7 @@ def _tile(
     sums: list[Pointer],
     accumulate: Value,
     rows: list[Pointer],
+    may_reorder: Value,
     depth: _Depth,
     panel: Pointer,
     fetch_ahead: Callable[[], None],
@@ -78,6 +79,8 @@ def _tile(
     # A large tile needs little unrolling, and with more LLVM hoists its loads until they spill.
     unroll = 2 if len(places) > 12 else 4
     unrolled = depth.length & -(unroll * group)
+    if copies > 1:
+        unrolled = where(may_reorder, unrolled, 0)
     with loop(0, depth.count) as segment:
         start, weights = load(depth.starts + segment), panel + segment * depth.length * width
         with loop(0, unrolled, unroll * group) as k:
@@ -142,6 +145,7 @@ def panel_product(
         a: Pointer,
         row_offsets: Pointer,
         row_count: Value,
+        may_reorder: Value,
         a_step: Value,
         segments: Pointer,
         segment_count: Value,
@@ -154,6 +158,9 @@ def panel_product(
 
         While it works, `next_panel` is fetched at an even pace, so that it is never waited for.
         So are `streams`, the byte matrices that the epilogue will touch, each with its row stride.
+
+        With `may_reorder`, a short tile sums in a faster order. Rows that are divided among the
+        cores must do without, or their sums would depend on the number of cores.
         """
         dot = Dot(target, *(operands or (sums.dtype, sums.dtype)))
         depth, width = (
@@ -171,6 +178,6 @@ def panel_product(
         for rows in tiles_of(row_count, target.tile_rows, fetch_streams):
             starts = [a + load(row_offsets + row) for row in rows]
             places = [sums + row * sums_stride for row in rows]
-            _tile(dot, places, accumulate, starts, depth, panel, fetch_ahead)
+            _tile(dot, places, accumulate, starts, may_reorder, depth, panel, fetch_ahead)
 
     return multiply

@@ -183,7 +183,7 @@ def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., 
                         following = matrix_size + left * channels
                     multiply(
                         sums + (point * sums_stride + column - left), block_columns, False,
-                        inputs + point * inputs_stride, tile_offsets, count, 1,
+                        inputs + point * inputs_stride, tile_offsets, count, False, 1,
                         tile_offsets, 1, channels, matrix + column * channels, matrix + following,
                     )  # fmt: skip
 
