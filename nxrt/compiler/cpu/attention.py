@@ -19,7 +19,7 @@ from nxrt.target import MAX_HEAD_SIZE, Target
 
 _WIDEST_PANEL = 32
 """A wider one leaves too many lanes idle at the end of a sequence."""
-_MAX_BLOCK_QUERIES = 128
+_MAX_BLOCK_QUERIES = 256
 _BLOCKS_PER_CORE = 6
 
 

@@ -67,14 +67,15 @@ def _tile(
         for total, place in zip(totals[0], places, strict=True):
             total.value = load(place, span)
 
-    def step(start: Value, weights: Pointer, k: Value, copy: int) -> None:
+    def step(offset: Variable, weights: Pointer, k: Value, copy: int) -> None:
         line = weights + k * width
         columns = [dot.columns(line + span.count * group * j, span.count) for j in range(vectors)]
         fetch_ahead()
         for i, row in enumerate(rows):
-            factor = dot.factor(row + (start + k * depth.step))
+            factor = dot.factor(row + offset.value)
             for total, column in zip(totals[copy][i * vectors :], columns, strict=False):
                 total.value = dot.accumulate(total.value, factor, column)
+        offset.value += depth.step * group
 
     # A large tile needs little unrolling, and with more LLVM hoists its loads until they spill.
     unroll = 2 if len(places) > 12 else 4
@@ -82,12 +83,13 @@ def _tile(
     if copies > 1:
         unrolled = where(may_reorder, unrolled, 0)
     with loop(0, depth.count) as segment:
-        start, weights = load(depth.starts + segment), panel + segment * depth.length * width
+        offset = Variable(load(depth.starts + segment))
+        weights = panel + segment * depth.length * width
         with loop(0, unrolled, unroll * group) as k:
             for turn in range(unroll):
-                step(start, weights, k + turn * group, turn % copies)
+                step(offset, weights, k + turn * group, turn % copies)
         with loop(unrolled, depth.length, group) as k:
-            step(start, weights, k, 0)
+            step(offset, weights, k, 0)
     for place, *parts in zip(places, *totals, strict=True):
         store(place, sum((part.value for part in parts[1:]), parts[0].value), span)
 
