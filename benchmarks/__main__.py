@@ -53,14 +53,15 @@ def _engines(names: list[str] | None) -> list[Engine]:
     return [Ort(), *engines]
 
 
-def _fma_peak(threads: int) -> float | None:
+def _fma_peak(threads: int, best: float | None) -> float | None:
+    """A shared host can halve it for seconds at a time, so the run's best reading counts."""
     try:
-        from nxrt.tools.limits import fma_peak_gflops
+        from nxrt.tools.limits import measure_fma_gflops
 
-        return fma_peak_gflops(threads)
+        return max(measure_fma_gflops(threads), best or 0)
     except Exception as error:  # It compiles a kernel, and the timings are good without it.
         _say(f"The FMA peak could not be measured: {error}")
-        return None
+        return best
 
 
 def _say(message: str) -> None:
@@ -89,11 +90,11 @@ def main(argv: list[str] | None = None) -> int:
         for number, workload in enumerate(chosen, 1):
             _say(f"[{number}/{len(chosen)}] {workload.name}")
             report.rows.append(measure(workload, engines, method))
+            if report.rows[-1].flops:
+                report.peak_gflops = _fma_peak(method.threads, report.peak_gflops)
         if STARTUP in arguments.names:
             _say(STARTUP)
             report.startup = measure_startup(engines, method)
-        if any(row.flops for row in report.rows):
-            report.peak_gflops = _fma_peak(method.threads)
     except KeyboardInterrupt:
         interrupted = True
         _say("Interrupted. The results so far:")

@@ -15,6 +15,7 @@ from nxrt.tools.bench.accuracy import relative_error
 from nxrt.tools.bench.engines import Feeds
 
 DISQUALIFIED = ("failed", "wrong", "partial")
+BFLOAT16_TOLERANCE = 2e-2
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Row:
             return self.workload.partial_target
         return self.workload.target or self.workload.partial_target
 
+    def tolerance(self, measurement: Measurement) -> float:
+        rounds = "precision=bf16" in measurement.engine
+        return max(self.workload.tolerance, BFLOAT16_TOLERANCE if rounds else 0)
+
     @property
     def rival(self) -> Measurement | None:
         """OpenVINO in float32, if it took part."""
@@ -44,7 +49,7 @@ class Row:
         """
         if measurement.speedup is None or measurement.error is None:
             return "failed"
-        if not measurement.error <= self.workload.tolerance:
+        if not measurement.error <= self.tolerance(measurement):
             if not measurement.error <= 2 * (self.self_difference or 0):
                 return "wrong"
             return "error unresolved"

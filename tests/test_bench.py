@@ -268,9 +268,9 @@ def test_a_failed_export_costs_one_row_and_says_what_to_do(tmp_path, monkeypatch
     assert "install the `export` extra" in row.measurements[0].failure
 
 
-def row_of(workload, speedup, claimed=1.0, error=0.0):
+def row_of(workload, speedup, claimed=1.0, error=0.0, engine="nxrt"):
     loading = Loading(0.1, 0.1, claimed, MIB, 2 * MIB, compiled=False)
-    ours = bench.Measurement("nxrt", loading=loading, seconds=1 / speedup, error=error)
+    ours = bench.Measurement(engine, loading=loading, seconds=1 / speedup, error=error)
     ours.speedup = bench.Speedup(speedup, speedup, speedup)
     return Row(workload, [bench.Measurement("ort", seconds=1.0), ours], flops=10**9)
 
@@ -290,6 +290,13 @@ def test_verdicts(name, speedup, claimed, error, verdict):
     row = row_of(workloads.get(name), speedup, claimed, error)
     assert row.verdict(row.measurements[1]) == verdict
     assert Report([bench.Ort(), bench.Nxrt()], QUICK, rows=[row]).sound == (verdict != "wrong")
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(1e-2, "met"), (3e-2, "wrong")])
+def test_bfloat16_has_a_tolerance_of_its_own(error, verdict):
+    engine = bench.Nxrt({"precision": "bf16"}).label
+    row = row_of(workloads.get("vit"), 2.0, error=error, engine=engine)
+    assert row.verdict(row.measurements[1]) == verdict
 
 
 @pytest.mark.parametrize(

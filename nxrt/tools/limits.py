@@ -24,8 +24,7 @@ _STREAMS = 4
 _MEMORY_BYTES = 256 << 20
 
 
-@functools.cache
-def fma_peak_gflops(threads: int) -> float:
+def measure_fma_gflops(threads: int) -> float:
     """The float32 multiply-add rate of `threads` threads, in GFLOP/s."""
     target = host()
     # As many independent sums as a matmul tile has: enough to hide the latency.
@@ -34,6 +33,9 @@ def fma_peak_gflops(threads: int) -> float:
     shares = [np.ones(size, np.float32) for _ in range(threads)]
     seconds = _best_seconds(_native("multiply_adds", chains=chains), shares, _STEPS)
     return 2 * size * _STEPS * threads / seconds / 1e9
+
+
+fma_peak_gflops = functools.cache(measure_fma_gflops)
 
 
 @functools.cache
