@@ -7,6 +7,8 @@ import pytest
 from benchmarks import workloads
 from benchmarks.sources import exported_decoder
 from benchmarks.workloads.models import minilm, minilm_feeds
+from nxrt.dtypes import DType
+from nxrt.target import host
 from nxrt.tools.bench.accuracy import relative_error
 from tests.support import nxrt_session, on_ort, recorded_plans, session_options
 
@@ -21,6 +23,17 @@ def test_a_model_is_claimed_whole_and_agrees_with_ort(name):
     path, feeds = workload.model(), workload.feeds()
     results = nxrt_session(path, optimize=True).run(None, feeds)
     assert relative_error(results, on_ort(path, feeds)) < 1e-4
+    divided = nxrt_session(path, optimize=True, cores=24)
+    np.testing.assert_array_equal(divided.run(None, feeds), results)
+
+
+@pytest.mark.parametrize("name", ["minilm-1x128", "resnet50", "vit"])
+def test_bfloat16_precision_stays_near_float32(name):
+    workload = workloads.get(name)
+    path, feeds = workload.model(), workload.feeds()
+    results = nxrt_session(path, optimize=True, precision="bf16").run(None, feeds)
+    error = relative_error(results, on_ort(path, feeds))
+    assert 1e-4 < error < 2e-2 if DType.bfloat16 in host().dot_types else error < 1e-4
 
 
 def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():

@@ -1,5 +1,6 @@
 """One case for each kind of kernel, at every level of this CPU. `test_emulated` repeats them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -49,6 +50,14 @@ def test_an_integer_product(level):
     with recorded_plans() as plans:
         check(model, feeds, oracle=lambda *_: [(a.astype(np.int32) - 3) @ weights])
     assert operand_types(plans) == [((*level.dot_types, DType.int16)[0], DType.int8)]
+
+
+def test_a_product_rounded_to_bfloat16(level):
+    a, weights = random(14, 203), random(203, 37)
+    model, feeds = one_node("MatMul", a, Fixed(weights))
+    if DType.bfloat16 in level.dot_types:
+        a, weights = (x.astype(ml_dtypes.bfloat16).astype(np.float32) for x in (a, weights))
+    check(model, feeds, oracle=lambda *_: [a @ weights], precision="bf16")
 
 
 def test_a_fused_loop_with_exp_and_a_reduction(level):
