@@ -58,16 +58,15 @@ def default_scale(width: Dim, dtype: DType) -> Tensor | float:
     return 1 / p.apply("sqrt", p.cast(p.full((), dim.maximum(width, 1), DType.int64), dtype))
 
 
-def _turn_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Tables with an entry for each channel keep every store contiguous."""
-    count = 2 * cos.shape[3]
-    channel = p.iota(count, 3, 4)
-    cos, sin = (
-        p.take_along(table, {3: p.apply("right_shift", channel, 1)}) for table in (cos, sin)
-    )
-    cos, sin = (buffered(table, 4) for table in (cos, p.where(p.equal(channel & 1, 0), -sin, sin)))
-    own, partner = p.narrow(x, 3, 0, count), p.take_along(x, {3: channel ^ 1})
-    return p.cast(p.cast(own, cos.dtype) * cos + p.cast(partner, cos.dtype) * sin, x.dtype)
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Each pair gets an axis of its own, so that one pass over `x` writes both members."""
+    half = cos.shape[3]
+    members, pairs = (4, (half, 2)) if interleaved else (3, (2, half))
+    own = p.cast(p.reshape(p.narrow(x, 3, 0, 2 * half), (*x.shape[:3], *pairs)), cos.dtype)
+    cos, sin = (p.unsqueeze(table, [members]) for table in (cos, sin))
+    sign = p.cast(2 * p.iota(2, members, 5) - 1, cos.dtype)
+    turned = own * cos + p.narrow(own, members, 1, 2, -1) * (sin * sign)
+    return p.reshape(p.cast(turned, x.dtype), (*x.shape[:3], 2 * half))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -80,13 +79,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         p.unsqueeze(p.broadcast_to(p.cast(table, wide), (batch, tokens, half)), [1])
         for table in (cos, p.with_shape(sin, cos.shape, "sin_cache"))
     )
-    if interleaved:
-        turned = [_turn_neighbours(x, cos, sin)]
-    else:
-        a, b = (p.cast(part, wide) for part in pieces(x, (half, half)))
-        turned = [p.cast(part, x.dtype) for part in (a * cos - b * sin, a * sin + b * cos)]
     rest = p.narrow(x, 3, 2 * half, dim.maximum(width - 2 * half, 0))
-    return p.with_shape(p.concatenate([*turned, rest], 3), x.shape)
+    return p.with_shape(p.concatenate([_turned(x, cos, sin, interleaved), rest], 3), x.shape)
 
 
 def table_rows(table: Tensor, positions: Tensor, name: str) -> Tensor:

@@ -119,9 +119,10 @@ def DequantizeLinear(
 
 @op()
 def DynamicQuantizeLinear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    axes = range(x.rank)
-    high = p.maximum(p.reduce("larger", x, axes, keep=False), 0)
-    depth = p.maximum(p.reduce("larger", -x, axes, keep=False), 0)
+    # One reduction finds both extremes, so `x` comes from memory once.
+    signed = p.unsqueeze(x, [0]) * p.cast(1 - 2 * p.iota(2, 0, x.rank + 1), x.dtype)
+    extremes = p.maximum(p.reduce("larger", signed, range(1, x.rank + 1), keep=False), 0)
+    high, depth = (p.reshape(p.narrow(extremes, 0, i, 1), ()) for i in (0, 1))
     scale = p.where(high + depth > 0, (high + depth) / 255, 1)
     zero_point = _quantize(depth / scale, p.full((), 0, DType.uint8))
     return _quantize(x / scale, zero_point), scale, zero_point
