@@ -67,8 +67,8 @@ class Options:
     """The level to build for. Only a compiled model may be for one that cannot run here."""
     cores: int | None = _parsed(None, _positive, "a number from 1 to 4096")
     """How many cores to divide the work for, if not this machine's."""
-    stored_code: Literal["use", "ignore"] = _one_of("use", "ignore")
-    """Whether to run a compiled model's native code, or to compile its source graph again."""
+    stored_code: Literal["trusted", "use", "ignore"] = _one_of("trusted", "use", "ignore")
+    """When to run a compiled model's native code: if a trusted key signed it, always, or never."""
     precision: Literal["f32", "bf16"] = _one_of("f32", "bf16")
     """Whether float32 products with weights may run in bfloat16, where the CPU gains by it."""
     replacements: Literal["use", "ignore"] = _one_of("use", "ignore")

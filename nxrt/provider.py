@@ -153,14 +153,15 @@ class Provider:
         from nxrt.compiled.loading import Loader
 
         loader = Loader(graphs, self._config)
-        self._shaping = loader.options | self._shaping
+        inherited = {name: loader.options[name] for name in loader.options.keys() - _NOT_SHAPING}
+        self._shaping = inherited | self._shaping
         self._target = self._target_for(self._options.cpu)
         return {graph: self._load_one(graph, loader) for graph in graphs}
 
     def _load_one(self, graph: Graph, loader: Loader) -> Part:
         source = self._user_ops.attach(loader.source(graph))
         level = loader.stored_level(graph, self._shaping)
-        is_wanted = self._options.stored_code == "use" and self._options.cpu in (None, level)
+        is_wanted = self._options.stored_code != "ignore" and self._options.cpu in (None, level)
         if level and is_wanted and not self._exports:
             return loader.restored(graph, self._planner(source, self._target_for(level)))
         return loader.rebuilt(graph, self._planner(source, self._target))
