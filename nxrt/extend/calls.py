@@ -14,7 +14,7 @@ from nxrt.errors import Decline
 from nxrt.graph import Graph, Initializer, Node
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
-from nxrt.shape.dim import Shape
+from nxrt.shape.dim import Dim, Shape
 
 _CYCLES_PER_ELEMENT = 4
 
@@ -54,19 +54,23 @@ def call(
     inputs: Sequence[Tensor | None],
     results: Sequence[tuple[DType, Shape]],
     extras: Sequence[int] = (),
-    by_rows: bool = False,
+    by_rows: Tensor | None = None,
 ) -> list[Tensor]:
-    """With `by_rows`, an item is one index of the outputs' first axis."""
+    """With the input `by_rows`, an item is one index of its first axis and of the outputs'."""
     given = [x for x in inputs if x is not None]
     shapes = [*(shape for _, shape in results), *(x.shape for x in given)]
-    row = sum(dim.product(shape[1:]) for shape in shapes[: len(results) + 1])
+    items: Dim
+    items, elements = 1, sum(map(dim.product, shapes))
+    if by_rows is not None:
+        sliced = *shapes[: len(results)], by_rows.shape
+        items, elements = shapes[0][0], sum(dim.product(shape[1:]) for shape in sliced)
     return p.call(
         f"user:{name}",
         given,
         results,
         [*shapes, *extras],
-        items=shapes[0][0] if by_rows else 1,
-        cycles=_CYCLES_PER_ELEMENT * (row if by_rows else sum(map(dim.product, shapes))),
+        items=items,
+        cycles=_CYCLES_PER_ELEMENT * elements,
         options={"foreign": code},
         errors=[f"{name} failed"],
     )

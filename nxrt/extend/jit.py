@@ -147,7 +147,7 @@ def _post_exception(context: Any, builder: Any, status: Any) -> Any:
     return ticket
 
 
-def _entry(callee: Any, layout: Layout, attributes: Sequence[Any], cut_inputs: int) -> Any:
+def _entry(callee: Any, layout: Layout, attributes: Sequence[Any], sliced: tuple[int, ...]) -> Any:
     def emit(context: Any, builder: Any, signature: Any, parameters: Any) -> Any:
         frame, *rows = parameters
         kinds, arguments = callee.signature.args, []
@@ -157,7 +157,7 @@ def _entry(callee: Any, layout: Layout, attributes: Sequence[Any], cut_inputs: i
                 continue
             words = (slot[1], slot[1] + layout.count)
             data, sizes = (builder.load(builder.gep(frame, [_WORD(i)])) for i in words)
-            is_cut = cut_inputs and not cut_inputs <= position < len(layout.inputs)
+            is_cut = sliced and (position in sliced or position >= len(layout.inputs))
             arguments.append(
                 _array(context, builder, kinds[position], data, sizes, is_cut and rows)
             )
@@ -197,12 +197,12 @@ def compile_kernel(
     function: Frozen,
     layout: Layout,
     attributes: tuple[Any, ...],
-    cut_inputs: int,
+    sliced: tuple[int, ...],
     check_results: Any = None,
 ) -> Compiled:
     """With `check_results`, it is a function of numbers, to be applied to each element."""
     identity = fingerprint(function)
-    key = identity, layout, fingerprint(attributes), cut_inputs, bool(check_results)
+    key = identity, layout, fingerprint(attributes), sliced, bool(check_results)
     if identity not in _dispatchers:
         _dispatchers[identity] = _dispatcher(function)
     dispatcher, constants = _dispatchers[identity], tuple(map(numba.typeof, attributes))
@@ -220,6 +220,6 @@ def compile_kernel(
         callee = _typed(function, dispatcher, signature)
         if callee.signature.return_type != types.none:
             raise NxrtError(f"{function.place} must write into its outputs, and return nothing")
-        entry = _entry(callee, layout, attributes, cut_inputs)
+        entry = _entry(callee, layout, attributes, sliced)
         _compiled[key] = Compiled(entry, dispatcher, signature)
     return _compiled[key]

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, NxrtError, ShapeError
@@ -32,8 +34,8 @@ class _NumbaCode:
     function: Frozen
     layout: Layout
     attributes: tuple[Any, ...]
-    cut_inputs: int
-    """How many leading inputs the threads share out by rows, as they do the outputs."""
+    sliced: tuple[int, ...]
+    """The inputs that the threads share out by rows, along with the outputs."""
     label: str
     check_results: Callable[[list[bool]], object] | None = None
 
@@ -41,7 +43,7 @@ class _NumbaCode:
     def _compiled(self) -> Compiled:
         from nxrt.extend.jit import compile_kernel
 
-        arguments = self.layout, self.attributes, self.cut_inputs, self.check_results
+        arguments = self.layout, self.attributes, self.sliced, self.check_results
         try:
             compiled: Compiled = compile_kernel(self.function, *arguments)
         except tracing.Fault as error:
@@ -120,8 +122,9 @@ class OverElements(_PythonLowering):
         inputs = [None if x is None else p.reshape(p.broadcast_to(x, shape), flat) for x in inputs]
         results = [(dtype, flat) for dtype in types]
         layout, values = Layout.of(inputs, results), tuple(attributes.values())
-        code = _NumbaCode(self._function, layout, values, len(inputs), node.label, check)
-        outputs = calls.call(self._name, code, inputs, results, by_rows=True)
+        sliced = tuple(range(len(inputs)))
+        code = _NumbaCode(self._function, layout, values, sliced, node.label, check)
+        outputs = calls.call(self._name, code, inputs, results, by_rows=inputs[0])
         return [p.reshape(x, shape) for x in outputs]
 
     def _check_results(self, types: list[DType], are_floats: list[bool]) -> list[DType]:
@@ -142,7 +145,7 @@ class OverArrays(_PythonLowering):
         schema: Schema,
         accepts: frozenset[DType] | None,
         shape: Callable[..., Any] | None,
-        parallel: bool,
+        parallel: bool | tuple[str, ...],
     ) -> None:
         super().__init__(function, schema, accepts)
         self._rule, self._parallel = shape and thaw(freeze(shape)), parallel
@@ -153,16 +156,41 @@ class OverArrays(_PythonLowering):
         given = [None if x is None else x.shape for x in inputs]
         first = given[0] or ()
         shapes = self._shapes(given, attributes, len(types)) or [first] * len(types)
-        if self._parallel:
-            if not all((first, *shapes)):
-                raise ShapeError(f"{self._name} is parallel, which a scalar cannot be")
-            for shape in shapes:
-                problem = "a parallel kernel needs the same first axis in {} and {}"
-                same_size(first[0], shape[0], problem, first, shape)
-        results = list(zip(types, shapes, strict=True))
-        layout, values = Layout.of(inputs, results), tuple(attributes.values())
-        code = _NumbaCode(self._function, layout, values, int(self._parallel), node.label)
-        return calls.call(self._name, code, inputs, results, by_rows=self._parallel)
+        results, values = list(zip(types, shapes, strict=True)), tuple(attributes.values())
+        sliced = self._sliced(given, shapes, values) if self._parallel else ()
+        code = _NumbaCode(self._function, Layout.of(inputs, results), values, sliced, node.label)
+        by_rows = inputs[sliced[0]] if sliced else None
+        return calls.call(self._name, code, inputs, results, by_rows=by_rows)
+
+    def _sliced(
+        self, given: Sequence[Shape | None], outputs: Sequence[Shape], attributes: Sequence[Any]
+    ) -> tuple[int, ...]:
+        """The inputs to slice. With none, one thread gets whole arrays, which is always right."""
+        shapes = {position: shape for position, shape in enumerate(given) if shape is not None}
+        names = self._parallel if isinstance(self._parallel, tuple) else self._parameters[:1]
+        named = tuple(position for position in shapes if self._parameters[position] in names)
+        first, *others = *(shapes[position] for position in named), *outputs
+        if not all((first, *others)):
+            raise ShapeError(f"{self._name} is parallel, which a scalar cannot be")
+        for shape in others:
+            problem = "a parallel kernel needs the same first axis in {} and {}"
+            same_size(first[0], shape[0], problem, first, shape)
+        read = *attributes, *self._function.names.values(), *self._function.cells
+        is_alone = not any(given[1:]) and not any(isinstance(x, tuple | np.ndarray) for x in read)
+        if isinstance(self._parallel, tuple) or is_alone:
+            return named
+        if self._paired is None:
+            return ()
+        paired = tuple(i for i in shapes if i == 0 or self._parameters[i] in self._paired)
+        fits = all(shapes[i] and sizes.are_equal(shapes[i][0], first[0]) for i in paired[1:])
+        return paired if fits else ()
+
+    @functools.cached_property
+    def _paired(self) -> set[str] | None:
+        from nxrt.extend.rows import paired_inputs
+
+        names, count = self._parameters, self._schema.input_count
+        return paired_inputs(self._function.original, names[:count], (names[0], *names[count:]))
 
     def _shapes(
         self, given: Sequence[Shape | None], attributes: dict[str, Any], count: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import pickle
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -70,18 +70,21 @@ def kernel(
     shape: Callable[..., Any] | None = None,
     dtypes: Any = None,
     accepts: Any = None,
-    parallel: bool = False,
+    parallel: bool | str | Collection[str] = False,
 ) -> Callable[[Callable[..., Any]], PythonOp]:
     """Defines an op by a function over arrays that Numba can compile.
 
     The function takes the inputs, then the outputs to fill, then keyword-only attributes.
     `shape` takes the inputs' shapes and any of the attributes, and gives the output's shape, or
     one for each output; by default that is the first input's. With `parallel`, threads share out
-    the first axis of the first input and of the outputs. For the rest, see `elementwise`.
+    the first axis of the outputs and of the inputs that it names. `True` finds those inputs in the
+    function's code, and uses one thread if it cannot. For the rest, see `elementwise`.
     """
     if not (shape is None or isinstance(python_function(shape), FunctionType)):
         raise TypeError(f"shape must be a function of the inputs' shapes, not {shape!r}")
-    return _decorator(domain, op_type, dtypes, accepts, {"shape": shape, "parallel": parallel})
+    names = [parallel] if isinstance(parallel, str) else parallel
+    sliced = tuple(names) if isinstance(names, Collection) else bool(names)
+    return _decorator(domain, op_type, dtypes, accepts, {"shape": shape, "parallel": sliced})
 
 
 def _decorator(
@@ -99,6 +102,13 @@ def _decorator(
                 f"{function.__name__} must take at least one input"
                 + f", followed by {len(outputs)} output array(s) to fill" * ("shape" in settings)
             )
+        if isinstance(sliced := settings.get("parallel"), tuple):
+            inputs = python_function(function).__code__.co_varnames[:count]
+            for name in (name for name in sliced if name not in inputs):
+                raise TypeError(
+                    f"parallel names {name!r}, which is no input of {function.__name__}: "
+                    f"choose from {', '.join(inputs)}"
+                )
         schema = Schema("" if domain == "ai.onnx" else domain, op_type, count, outputs)
         return PythonOp(function, schema, {**settings, "accepts": accepted})
 

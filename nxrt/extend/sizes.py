@@ -29,6 +29,11 @@ def _equal(a: Dim, b: Dim) -> bool:
     return _holds(dim.equal(a, b), likely=0 not in (a, b) and 1 not in (a, b))
 
 
+def are_equal(a: Dim, b: Dim) -> bool:
+    """Yes, until a run shows otherwise."""
+    return _holds(dim.equal(a, b), likely=True)
+
+
 def _nonzero(b: Dim) -> Dim:
     if _equal(b, 0):
         raise ZeroDivisionError("a size is divided by zero")
