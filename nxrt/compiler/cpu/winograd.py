@@ -13,7 +13,7 @@ from nxrt.compiler.cpu.operands import address_of, finishing, weight_address
 from nxrt.compiler.fused import MatMulStep
 from nxrt.compiler.scalars import Load
 from nxrt.compiler.steps import Launch, bind
-from nxrt.compiler.weights import Arena
+from nxrt.compiler.weights import ROW_MAJOR, Arena
 from nxrt.dtypes import Array, DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
@@ -26,12 +26,18 @@ _BYTES_PER_CYCLE = 10
 """How fast weights stream, counting only the wait that arithmetic does not hide."""
 _TRANSFORM_CYCLES = 3
 """For one vector at one point, in either direction."""
-_LEAST_GAIN = 1.15
+_LEAST_SPEEDUP = 1.15
 _MAX_TILES = 24
 _BLOCK_OVERHEAD = 6
 """What reading the weights for one more block costs, in tiles."""
 _SUMS_PER_POINT = 2304
 _BLOCKS_PER_CORE = 2
+_LEAST_MEAN_DENSITY, _LEAST_DENSITY = 0.75, 0.5
+"""The share of weights that are not zero, among all filters and in any one."""
+_WHOLE_BITS = 10
+"""A filter is integral if a power of two makes all its weights integers of this many bits."""
+_LEAST_GAIN = 2.0**-40
+"""Only a pixel of zeros may have no energy."""
 
 
 @dataclass(eq=False, repr=False)
@@ -63,6 +69,49 @@ class Transformed:
         return packed
 
 
+@dataclass(frozen=True)
+class ChannelGains:
+    """How much the filters use each channel: the mean square of its weights, with 1 the most."""
+
+    unpack = None
+
+    def pack(self, values: Array, arena: Arena) -> Array:
+        taps = values.reshape(9, -1, values.shape[-1])
+        # Scaling keeps the squares in range.
+        taps = taps / max(taps.max(), -taps.min())
+        squares = np.einsum("tcf,tcf->cf", taps, taps)
+        totals = squares.sum(0)
+        gains = (squares / np.where(totals > 0, totals, 1)).sum(1)
+        return ROW_MAJOR.pack(np.maximum(gains / gains.max(), _LEAST_GAIN), arena)
+
+
+def _is_ordinary(weights: Array) -> bool:
+    """Whether `[filters, channels, 3, 3]` looks learned, so that only rounding is at stake.
+
+    With weights that are sparse, whole multiples of a unit, or of one sign, the direct method
+    gives exact zeros, counts or signs. Models rely on those, and the transforms would lose them.
+    """
+    rows = weights.reshape(len(weights), -1)
+    highest, lowest = rows.max(1), rows.min(1)
+    peak, is_live = max(highest.max(), -lowest.min()), (highest != 0) | (lowest != 0)
+    if not 0 < peak < np.inf or (is_live & ((lowest >= 0) | (highest <= 0))).any():
+        return False
+    is_used = rows != 0
+    live_taps = 9 * np.count_nonzero(is_used.any(0).reshape(-1, 9).any(1))
+    density = np.count_nonzero(is_used, 1)[is_live] / live_taps
+    if density.mean() < _LEAST_MEAN_DENSITY or density.min() < _LEAST_DENSITY:
+        return False
+    # A few weights of each filter rule out nearly all of them.
+    exponents = np.frexp(np.maximum(highest, -lowest))[1][:, None]
+    suspects = is_live & _are_whole(rows[:, :16], exponents)
+    return not _are_whole(rows[suspects], exponents[suspects]).any()
+
+
+def _are_whole(rows: Array, exponents: Array) -> Array:
+    units = np.ldexp(rows, _WHOLE_BITS - exponents)
+    return np.asarray((units == np.rint(units)).all(1))
+
+
 def choose_outputs(x: t.Conv, target: Target, direct_speed: int) -> int | None:
     """The best tile for a convolution with constant float32 weights, or None for no Winograd.
 
@@ -86,7 +135,8 @@ def choose_outputs(x: t.Conv, target: Target, direct_speed: int) -> int | None:
     }
     best = min(costs, key=costs.__getitem__)
     direct = cycles(batch * rows * length, 9, False) / direct_speed
-    return best if costs[best] * _LEAST_GAIN < direct else None
+    pays = costs[best] * _LEAST_SPEEDUP < direct
+    return best if pays and _is_ordinary(p.value_of(x.inputs[1])) else None
 
 
 def expand_winograd(x: t.Conv, outputs: int) -> Tensor:
@@ -123,7 +173,7 @@ def winograd_launch(step: MatMulStep, target: Target) -> Launch:
         finish.closure,
         *(
             weight_address(pack(form), DType.float32)
-            for form in (Transformed(outputs, width), Panels(width))
+            for form in (Transformed(outputs, width), Panels(width), ChannelGains())
         ),
         *(address_of(step.a), *strides, *image[1:], *(w.before for w in product.windows)),
         *(rows, length, tiles, columns, channels, block_tiles, block_columns),

@@ -16,9 +16,10 @@ from nxrt.dtypes import DType
 from nxrt.kernels.arithmetic import multiply_add, quotient_and_remainder
 from nxrt.kernels.cpu.heap import allocate, release
 from nxrt.kernels.cpu.tile import ceil_divide, panel_product
+from nxrt.kernels.cpu.winograd_guard import Screen, mender, pixel_at
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import call_closure, load, scratch, store
-from nxrt.kernels.native import address_of, pointer_to
+from nxrt.kernels.native import address_of
 from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, where
 from nxrt.target import MAX_BLOCK_ROWS, WINOGRAD_POINTS, Target
 
@@ -69,7 +70,7 @@ def _both_ways(
 
 def _stages(target: Target, outputs: int) -> tuple[Callable[..., Any], ...]:
     points, side = WINOGRAD_POINTS[outputs], outputs + 2
-    span, width = Span(target.lanes(DType.float32)), target.tile_columns(DType.float32)
+    span = Span(target.lanes(DType.float32))
 
     @lanewise
     def locate(
@@ -83,25 +84,27 @@ def _stages(target: Target, outputs: int) -> tuple[Callable[..., Any], ...]:
             pixel = address_of(image + y * row_stride + x * pixel_stride)
             store(pixels + i * side + j, where(inside, pixel, address_of(zeros)))
 
-    def pixel_at(pixels: Pointer, position: Value | int) -> Pointer:
-        return pointer_to(load(pixels + position), DType.float32)
-
     @lanewise
-    def spread(out: Pointer, point_stride: Value, pixels: Pointer, channels: Value) -> None:
+    def spread(
+        out: Pointer, point_stride: Value, pixels: Pointer, gains: Pointer, channels: Value,
+        rows: Value, length: Value,
+    ) -> Value:  # fmt: skip
+        """The input transform. Gives whether some window may be far smaller than the tile."""
+        screen = Screen(outputs, channels.constant(0, DType.float32).spread(span.count))
         with loop(0, channels, span.count) as start:
             # The last vector overlaps the one before, so that none is partial.
             channel = where(start + span.count > channels, channels - span.count, start)
-            values = _both_ways(
-                _forward, points, lambda i: load(pixel_at(pixels, i) + channel, span)
-            )
-            for point, value in enumerate(values):
+            square = [load(pixel_at(pixels, i) + channel, span) for i in range(side * side)]
+            screen.include(square, load(gains + channel, span))
+            for point, value in enumerate(_both_ways(_forward, points, square.__getitem__)):
                 store(out + point_stride * point + channel, value, span)
+        return screen.is_uneven(rows, length).to(DType.int64)
 
     @lanewise
     def collect(
         out: Pointer, out_stride: Value, sums: Pointer, point_stride: Value, columns: Value
     ) -> Value:
-        """Gives whether some result is not finite."""
+        """The output transform. Gives whether some result is not finite."""
         probe = Variable(columns.constant(0, DType.float32).spread(span.count))
         with loop(0, columns, span.count) as column:
             values = _both_ways(
@@ -114,32 +117,17 @@ def _stages(target: Target, outputs: int) -> tuple[Callable[..., Any], ...]:
             probe.value += sum(corners, probe.value) * 0
         return any_lane(probe.value != probe.value)
 
-    @lanewise
-    def convolve_directly(
-        out: Pointer, out_stride: Value, pixels: Pointer, channels: Value,
-        weights: Pointer, columns: Value,
-    ) -> None:  # fmt: skip
-        """The transforms smear an infinity or NaN over the whole tile: this keeps it in place."""
-        whole = Span(width)
-        with loop(0, columns.constant(outputs**2)) as pixel, loop(0, columns, width) as column:
-            total = Variable(columns.constant(0, DType.float32).spread(width))
-            with loop(0, columns.constant(9)) as tap, loop(0, channels) as channel:
-                position = (pixel // outputs + tap // 3) * side + pixel % outputs + tap % 3
-                line = weights + column * 9 * channels + (tap * channels + channel) * width
-                total.value += load(pixel_at(pixels, position) + channel) * load(line, whole)
-            store(out + out_stride * pixel + column, total.value, whole)
-
-    return locate, spread, collect, convolve_directly
+    return locate, spread, collect
 
 
 def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., int]:
     """`transformed` holds panels for each point, and `weights` the plain ones."""
     width, points = target.tile_columns(DType.float32), (outputs + 2) ** 2
-    locate, spread, collect, convolve_directly = _stages(target, outputs)
-    multiply = panel_product(target, prefetching=True)
+    locate, spread, collect = _stages(target, outputs)
+    multiply, mend = panel_product(target, prefetching=True), mender(target, outputs)
 
     def kernel(
-        start: int, stop: int, finish: Any, transformed: Any, weights: Any,
+        start: int, stop: int, finish: Any, transformed: Any, weights: Any, gains: Any,
         image: Any, image_stride: int, row_stride: int, pixel_stride: int,
         height: int, length: int, pad_top: int, pad_left: int, rows: int, row_length: int,
         tiles: int, columns: int, channels: int, block_tiles: int, block_columns: int,
@@ -156,6 +144,7 @@ def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., 
         for channel in range(channels):
             zeros[channel] = float32(0)
         pixels, tile_offsets = scratch(finish, points), scratch(finish, MAX_BLOCK_ROWS)
+        uneven = scratch(finish, MAX_BLOCK_ROWS)
         for tile in range(block_tiles):
             tile_offsets[tile] = tile * channels
         down, across = ceil_divide(rows, outputs), ceil_divide(row_length, outputs)
@@ -173,7 +162,10 @@ def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., 
                     pixels, image + batch * image_stride, zeros, y * outputs - pad_top,
                     x * outputs - pad_left, height, length, row_stride, pixel_stride,
                 )  # fmt: skip
-                spread(inputs + tile * channels, inputs_stride, pixels, channels)
+                uneven[tile] = spread(
+                    inputs + tile * channels, inputs_stride, pixels, gains, channels,
+                    rows - y * outputs, row_length - x * outputs,
+                )  # fmt: skip
 
             for point in range(points):
                 matrix = transformed + point * matrix_size
@@ -192,18 +184,22 @@ def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., 
                 batch, y = quotient_and_remainder(line, down)
                 y, x = y * outputs, x * outputs
                 tile_sums = sums + tile * block_columns
-                if collect(out, block_columns, tile_sums, sums_stride, right - left):
+                tall, wide = min(outputs, rows - y), min(outputs, row_length - x)
+                overflowed = collect(out, block_columns, tile_sums, sums_stride, right - left)
+                if overflowed or uneven[tile]:
                     locate(
                         pixels, image + batch * image_stride, zeros, y - pad_top, x - pad_left,
                         height, length, row_stride, pixel_stride,
                     )  # fmt: skip
-                    plain = weights + left * 9 * channels
-                    convolve_directly(out, block_columns, pixels, channels, plain, right - left)
-                for i in range(min(outputs, rows - y)):
+                    mend(
+                        out, block_columns, tall, wide, overflowed,
+                        pixels, gains, channels, weights + left * 9 * channels, right - left,
+                    )  # fmt: skip
+                for i in range(tall):
                     top = (batch * rows + y + i) * row_length + x
                     error = error or call_closure(
                         finish, out + i * outputs * block_columns, block_columns,
-                        0, top, top + min(outputs, row_length - x), left, right,
+                        0, top, top + wide, left, right,
                     )  # fmt: skip
         release(handle)
         return error
