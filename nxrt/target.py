@@ -21,7 +21,9 @@ _V4_VNNI = (*_V4, "avx512vnni")
 _V4_BF16 = (*_V4_VNNI, "avx512bf16")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
 
-# A matmul keeps one block of sums, and a copy of one panel of a run-time operand, on the stack.
+# The variable, defined by the loader, with the pthread key of each thread's scratch memory.
+SCRATCH_KEY_SYMBOL = "nxrt_scratch_key"
+# A matmul keeps one block of sums, and a copy of one panel of a run-time operand, there.
 MAX_BLOCK_ROWS = 144
 MAX_BLOCK_BYTES = 72 << 10
 COPIED_PANEL_BYTES = 32 << 10

@@ -308,8 +308,7 @@ def prefetch(pointer: Pointer) -> None:
     call_llvm(pointer.builder, "prefetch", [address.type], ir.VoidType(), arguments)
 
 
-@lanewise
-def scratch(like: Pointer, count: int) -> Pointer:
+def on_stack(like: Pointer, count: int) -> Pointer:
     """Room on the stack for `count` elements of the same type as `like`, on a cache line."""
     builder, element = like.builder, like.llvm.type.pointee
     with builder.goto_entry_block():

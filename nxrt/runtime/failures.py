@@ -26,6 +26,8 @@ def post(message: str) -> int:
 
 
 def message_for(code: int, fixed: tuple[str, ...]) -> str:
+    if code < 0:
+        return "out of memory for a thread's scratch space"
     if code < _FIRST_TICKET:
         return fixed[code - 1]
     return f"{fixed[0]}: {_messages.pop(code, 'its message was lost')}"

@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 
 from nxrt.errors import NxrtError
 from nxrt.runtime.exclusive import exclusive
+from nxrt.target import SCRATCH_KEY_SYMBOL
 
 _ELF_HEADER = struct.Struct("<40sQ12sH")
 """As far as the place and the length of the table of sections."""
@@ -21,8 +22,17 @@ _SPARE_SECTION = struct.pack("<4xIQ16xQ8xQ8x", _NO_BITS, _WRITE_ALLOCATE, 2048, 
 _addresses: dict[str, int] = {}
 
 
+def _define_scratch_key() -> None:
+    libc, key = ctypes.CDLL(None), ctypes.c_int64()
+    if libc.pthread_key_create(ctypes.byref(key), libc.free):
+        raise NxrtError("this process has no key left for thread-specific data")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(key))
+    llvm.add_symbol(SCRATCH_KEY_SYMBOL, ctypes.addressof(key))
+
+
 @functools.cache
 def _engine() -> Any:
+    _define_scratch_key()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine()

@@ -122,7 +122,7 @@ def choose_blocks(
     depth: Dim,
     packed: bool,
 ) -> Blocks:
-    """An item is a block of the result. Its sums stay on the stack until the epilogue."""
+    """An item is a block of the result. Its sums stay in scratch memory until the epilogue."""
     width, size = target.tile_columns(dtype), dtype.itemsize
     deepest = (target.panel_bytes if packed else COPIED_PANEL_BYTES) // (width * size) * group
     block_depth = even_share(depth, deepest, group)

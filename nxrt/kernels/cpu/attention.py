@@ -14,12 +14,13 @@ import numpy as np
 
 from nxrt.dtypes import DType
 from nxrt.kernels.arithmetic import larger, quotient_and_remainder
+from nxrt.kernels.cpu.heap import scratch
 from nxrt.kernels.cpu.softmax import inverse_of, mask_probe, normalized, shift_for
 from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.math import exp_nonpositive
-from nxrt.kernels.memory import call_closure, load, scratch, store
+from nxrt.kernels.memory import call_closure, load, store
 from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, when
 from nxrt.target import MAX_HEAD_SIZE, Target
 
@@ -50,7 +51,7 @@ def panel_stages(dtype: DType, width: int, zero_nan: bool) -> tuple[Callable[...
         counts = any_lane((highest.value - shift > underflow) | (probe.value != probe.value))
         counts |= any_lane(peak == math.inf)
         with when(counts):
-            total = Variable(load(state + width, span))
+            total, added = Variable(load(state + width, span)), Variable(zeros)
             with when(any_lane((peak > earlier) & (earlier > -math.inf))):
                 decay = exp_nonpositive(earlier - shift)
                 total.value *= decay
@@ -59,9 +60,9 @@ def panel_stages(dtype: DType, width: int, zero_nan: bool) -> tuple[Callable[...
             with loop(0, keys) as key:
                 weights = exp_nonpositive(load(scores + key * width, span) - shift)
                 store(scores + key * width, weights, span)
-                total.value += weights
+                added.value += weights
             store(state, peak, span)
-            store(state + width, total.value, span)
+            store(state + width, total.value + added.value, span)
         return counts
 
     @lanewise

@@ -8,10 +8,11 @@ from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels.arithmetic import quotient_and_remainder
+from nxrt.kernels.cpu.heap import scratch
 from nxrt.kernels.cpu.tile import ceil_divide
 from nxrt.kernels.cpu.transpose import transposed
 from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, scratch, store
+from nxrt.kernels.memory import load, store
 from nxrt.kernels.values import Pointer, Span, Value, Variable, loop
 from nxrt.target import Target
 

@@ -14,11 +14,12 @@ from nxrt.kernels.arithmetic import (
     multiply_add,
     quotient_and_remainder,
 )
+from nxrt.kernels.cpu.heap import scratch
 from nxrt.kernels.cpu.softmax import inverse_of, mask_probe, normalized, shift_for
 from nxrt.kernels.cpu.tile import offset_at
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.math import exp_nonpositive
-from nxrt.kernels.memory import active_or, call_closure, load, scratch, span_of, store
+from nxrt.kernels.memory import active_or, call_closure, load, span_of, store
 from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, where
 from nxrt.target import MAX_HEAD_SIZE, Target
 
@@ -78,13 +79,14 @@ def row_stages(dtype: DType, lanes: int, zero_nan: bool) -> tuple[Callable[..., 
     ) -> None:  # fmt: skip
         def add(first: Value, spans: list[Span]) -> None:
             columns = [first + lanes * i for i in range(len(spans))]
-            totals = [Variable(load(sums + column, whole) * decay) for column in columns]
+            totals = [Variable(zeros(count)) for _ in columns]
             with loop(0, count) as key:
                 for total, column, span in zip(totals, columns, spans, strict=True):
                     part = load(values + key * stride + column, span)
                     total.value = multiply_add(load(weights + key), part, total.value)
             for total, column in zip(totals, columns, strict=True):
-                store(sums + column, total.value, whole)
+                earlier = load(sums + column, whole)
+                store(sums + column, multiply_add(earlier, decay, total.value), whole)
 
         done = channels.constant(0)
         for vectors in (_VECTORS_AT_ONCE, _VECTORS_AT_ONCE // 2):

@@ -1,23 +1,70 @@
-"""Scratch memory that is too large for a thread's stack."""
+"""Scratch memory for kernels. Little of it may be on the stack: a thread can have only 128 KiB."""
 
 from __future__ import annotations
+
+import weakref
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from nxrt.dtypes import DType
 from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.memory import on_stack
 from nxrt.kernels.native import pointer_to
-from nxrt.kernels.values import Pointer, Value
+from nxrt.kernels.values import Pointer, Value, Variable, when
+from nxrt.target import SCRATCH_KEY_SYMBOL
 
 _WORD = ir.IntType(64)
 _LINE = 64
+_MOST_ON_STACK = 4 << 10
+_BLOCK_BYTES = 1 << 20
+"""A thread's block, of which only the pages that kernels touch become resident."""
+
+_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""How many bytes of the block each function that is being traced has used."""
 
 
-def _libc(name: str, argument: Value) -> Value:
-    builder = argument.builder
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, [_WORD]), name)
-    return argument.holding(builder.call(function, [argument.llvm]))
+def _libc(name: str, *arguments: Value) -> Value:
+    builder, signature = arguments[0].builder, ir.FunctionType(_WORD, [_WORD] * len(arguments))
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return arguments[0].holding(builder.call(function, [x.llvm for x in arguments]))
+
+
+def _on_line(address: Value) -> Value:
+    return (address + _LINE - 1) & -_LINE
+
+
+def _thread_block(builder: Any) -> Value:
+    """Its address. The first use allocates it, and the thread's exit frees it."""
+    module = builder.module
+    symbol = module.globals.get(SCRATCH_KEY_SYMBOL)
+    symbol = symbol or ir.GlobalVariable(module, _WORD, SCRATCH_KEY_SYMBOL)
+    key = Value(builder, builder.load(symbol), DType.int64)
+    block = Variable(_libc("pthread_getspecific", key))
+    with when(block.value == 0, likely=False):
+        block.value = _libc("malloc", key.constant(_BLOCK_BYTES + _LINE))
+        refused = _libc("pthread_setspecific", key, block.value).to(DType.int32) != 0
+        with when(refused | (block.value == 0)):
+            release(block.value)
+            # To Numba's callers this status is an exception, which the kernel's entry reports.
+            builder.ret(ir.IntType(32)(1))
+    return _on_line(block.value)
+
+
+@lanewise
+def scratch(like: Pointer, count: int) -> Pointer:
+    """Room for `count` elements of the same type as `like`, on a cache line, until the return.
+
+    Large ones share the thread's block, so a kernel that takes one must call no other that does.
+    """
+    size, function = -(-count * like.dtype.itemsize // _LINE) * _LINE, like.builder.function
+    if size <= _MOST_ON_STACK:
+        return on_stack(like, count)
+    offset = _taken.get(function, 0)
+    _taken[function] = offset + size
+    assert offset + size <= _BLOCK_BYTES
+    return pointer_to(_thread_block(like.builder) + offset, like.dtype)
 
 
 @lanewise
@@ -27,7 +74,7 @@ def allocate(like: Pointer, count: Value) -> tuple[Pointer, Value]:
     Each thread has an arena of its own, so a task mostly gets memory that is in its cache.
     """
     handle = _libc("malloc", count.to(DType.int64) * like.dtype.itemsize + _LINE)
-    return pointer_to((handle + _LINE - 1) & -_LINE, like.dtype), handle
+    return pointer_to(_on_line(handle), like.dtype), handle
 
 
 @lanewise

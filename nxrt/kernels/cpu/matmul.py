@@ -8,10 +8,11 @@ from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels.arithmetic import quotient_and_remainder
+from nxrt.kernels.cpu.heap import scratch
 from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import call_closure, load, load_strided, scratch, store
+from nxrt.kernels.memory import call_closure, load, load_strided, store
 from nxrt.kernels.native import pointer_to
 from nxrt.kernels.values import Pointer, Span, Value, branch, loop, when, where
 from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target

@@ -16,11 +16,12 @@ from nxrt.kernels import math as vector_math
 from nxrt.kernels.arithmetic import minimum, quotient_and_remainder
 from nxrt.kernels.cpu.attention import panel_stages
 from nxrt.kernels.cpu.decoding import row_stages
+from nxrt.kernels.cpu.heap import scratch
 from nxrt.kernels.cpu.tile import panel_product
 from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.iteration import vectors
 from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, prefetch, scratch, store
+from nxrt.kernels.memory import load, prefetch, store
 from nxrt.kernels.values import (
     Pointer,
     Span,

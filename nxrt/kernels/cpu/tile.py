@@ -63,9 +63,6 @@ def _tile(
     # Few rows leave too few independent sums to fill the FMA pipes: take turns between copies.
     copies = 2 if len(places) < 8 else 1
     totals = [[Variable(zero) for _ in places] for _ in range(copies)]
-    with when(accumulate):
-        for total, place in zip(totals[0], places, strict=True):
-            total.value = load(place, span)
 
     def step(offset: Variable, weights: Pointer, k: Value, copy: int) -> None:
         line = weights + k * width
@@ -90,6 +87,10 @@ def _tile(
                 step(offset, weights, k + turn * group, turn % copies)
         with loop(unrolled, depth.length, group) as k:
             step(offset, weights, k, 0)
+    # Earlier blocks of the depth come in last: beside a large sum, small terms would be lost.
+    with when(accumulate):
+        for total, place in zip(totals[0], places, strict=True):
+            total.value += load(place, span)
     for place, *parts in zip(places, *totals, strict=True):
         store(place, sum((part.value for part in parts[1:]), parts[0].value), span)
 

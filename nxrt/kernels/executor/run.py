@@ -7,7 +7,7 @@ import time
 
 from nxrt.bytecode import RUN_SLOTS, Event, Extent, Fed, Slot, State
 from nxrt.dtypes import DType
-from nxrt.kernels.memory import load, scratch, store
+from nxrt.kernels.memory import load, on_stack, store
 from nxrt.kernels.native import call, exchange, pointer_to, store_release
 from nxrt.kernels.values import Pointer, Value, Variable, loop, repeat_while, when, where
 
@@ -28,7 +28,7 @@ class Run:
     def __init__(self, state: Pointer, context: Value) -> None:
         self.state, self.context = state, context
         self._status = Variable(self.word(0))
-        self._found = scratch(state, 2)
+        self._found = on_stack(state, 2)
         self._slot = self._take_slot()
 
     def word(self, number: int) -> Value:
