@@ -20,7 +20,6 @@ from nxrt.abi.gpu.backend import GpuBackend
 from nxrt.errors import NxrtError, require_linux
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
 from nxrt.runtime import cuda
-from nxrt.target import core_count
 
 if TYPE_CHECKING:
     import onnx
@@ -215,8 +214,6 @@ def _create_session(
 
     chosen = [_choose_device(ep_name, provider_options.get("device_id"))]
     options = ort.SessionOptions() if sess_options is None else _copy_options(sess_options)
-    if ep_name == _EP_NAME:
-        provider_options = _cores_to_use(options) | provider_options
     options.add_provider_for_devices(chosen, provider_options)
     if _config_entry(options, DISABLE_FALLBACK_KEY) == "1":
         strict = True
@@ -237,15 +234,6 @@ def _create_session(
     if not sess_options.has_providers():
         sess_options.add_provider_for_devices(chosen, provider_options)
     return ort.InferenceSession(source, sess_options, enable_fallback=0)
-
-
-def _cores_to_use(options: ort.SessionOptions) -> dict[str, str]:
-    """ORT does not tell a provider its threads, and work that is cut for more runs slower."""
-    is_for_others = _config_entry(options, "ep.context_enable") == "1"
-    if is_for_others or _config_entry(options, f"ep.{_EP_NAME.lower()}.cores"):
-        return {}
-    threads = options.intra_op_num_threads
-    return {"cores": str(threads)} if 0 < threads < core_count() else {}
 
 
 def _copy_options(options: ort.SessionOptions) -> ort.SessionOptions:

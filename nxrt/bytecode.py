@@ -33,8 +33,6 @@ class Op(IntEnum):
     """The address of register `a`."""
     BYTE = auto()
     """The byte at address `a`."""
-    STATE = auto()
-    """Word number `a` of the partition's state."""
     CALL = auto()
     """Call the function in word number `a` of the state, with three registers from `b` on."""
     JUMP_UNLESS = auto()
@@ -54,6 +52,8 @@ class Op(IntEnum):
     """
     LAUNCH = auto()
     """Run wave number `b`, which is described in the registers from `a` on."""
+    POLL = auto()
+    """Fail if `RunOptions.terminate` is set. LAUNCH does so too."""
     END = auto()
 
 
@@ -67,12 +67,17 @@ class State(IntEnum):
     INPUT_ORDER = auto()
     """If set, a table with ORT's number for each input."""
     OUTPUT_ORDER = auto()
-    RUN_OPTIONS_KEY = auto()
-    """The thread-specific key under which a run's `OrtRunOptions` may be found."""
-    TERMINATE_OFFSET = auto()
-    """Where those options hold their `terminate` flag, or 0 if nobody watches it."""
+    WATCH = auto()
+    """The process's table of `Watch` words."""
+    MEMORY_INFO = auto()
+    """If set, the `OrtMemoryInfo` of the allocator that lends each run its workspace."""
     REPORT = auto()
     RUN_TASK = auto()
+    AllocatorAlloc = auto()
+    AllocatorFree = auto()
+    ReleaseAllocator = auto()
+    ReleaseStatus = auto()
+    KernelContext_GetAllocator = auto()
     KernelContext_GetInput = auto()
     KernelContext_GetOutput = auto()
     KernelContext_ParallelFor = auto()
@@ -85,9 +90,17 @@ class State(IntEnum):
     mprotect = auto()
     memmove = auto()
     memset = auto()
-    pthread_getspecific = auto()
     sched_yield = auto()
     clock_gettime = auto()
+
+
+class Watch(IntEnum):
+    """How runs find `RunOptions.terminate`."""
+
+    LATEST_FLAG = 0
+    """The address of that flag for the run that began last. It may be gone: only compare it."""
+    CONTEXT_WORD = auto()
+    """Which word of a kernel context points to its run's flag, or 0 until a run has found out."""
 
 
 class Variant(IntEnum):
@@ -160,3 +173,4 @@ class Event(IntEnum):
     """ORT answered the request for output number `a` with the status `b`, which Python frees."""
     OUTPUTS_OVERLAP = auto()
     """Those with the numbers `a` and `b`."""
+    TERMINATED = auto()

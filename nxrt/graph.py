@@ -43,6 +43,8 @@ class Initializer:
     """Gives an array of `dtype.storage`. It may borrow ORT's memory: copy what you keep."""
     is_outer: bool = False
     """Whether the body that lists it takes it from an outer scope."""
+    share: Callable[[], Array] | None = None
+    """Set if the values can be kept without a copy, as in a mapped file. Call it like `read`."""
 
 
 class UserLowering(Protocol):
@@ -105,6 +107,8 @@ class Graph:
     name: str = ""
     is_subgraph: bool = False
     """True for the body of a control-flow node."""
+    find_override: Callable[[str, ValueType], Initializer | None] | None = None
+    """For the constants inside an EPContext node: what the session's options put in their place."""
 
     def all_graphs(self) -> Iterator[Graph]:
         """This graph, and the bodies in it at every depth."""

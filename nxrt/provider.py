@@ -14,7 +14,7 @@ from nxrt import extensions, target
 from nxrt.abi import backend, context
 from nxrt.abi.backend import Compiled
 from nxrt.compiler.arena import Arena
-from nxrt.errors import NxrtError
+from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.options import Options
 from nxrt.runtime import cache
@@ -50,7 +50,7 @@ class Provider:
         self._exports = session_config.get("ep.context_enable") == "1"
         self._shaping = _shaping_options(session_config, self._name)
         self._target = self._target_for(options.cpu)
-        self._slots, self._arena = RunSlots(), Arena()
+        self._slots, self._arena = RunSlots(_borrows_memory(session_config)), Arena()
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""
         self._bodies, self._is_in_body = Bodies(), False
@@ -72,8 +72,14 @@ class Provider:
                 f"code for {cpu} cannot run on this machine: only nxrt.compile can build for it"
             )
         rounds = Options.parse(self._shaping).precision == "bf16"
-        cores = self._options.cores or target.core_count()
+        cores = self._options.cores or self._threads() or target.core_count()
         return dataclasses.replace(level, rounds_products=rounds, cores=cores)
+
+    def _threads(self) -> int:
+        """How many the session chose for its pool, or 0. A model is compiled for other sessions."""
+        if self._exports or self._config.get(backend.OWN_THREADS_KEY) == "0":
+            return 0
+        return max(int(self._config.get(backend.THREADS_KEY, 0)), 0)
 
     @property
     def declined(self) -> list[Declined]:
@@ -160,7 +166,8 @@ class Provider:
 
     def _load_one(self, graph: Graph, loader: Loader) -> Part:
         source = self._user_ops.attach(loader.source(graph))
-        level = loader.stored_level(graph, self._shaping)
+        is_as_compiled = not _apply_overrides(source, graph)
+        level = is_as_compiled and loader.stored_level(graph, self._shaping)
         is_wanted = self._options.stored_code != "ignore" and self._options.cpu in (None, level)
         if level and is_wanted and not self._exports:
             return loader.restored(graph, self._planner(source, self._target_for(level)))
@@ -187,6 +194,25 @@ class Provider:
             if name in inputs and (node.label, name) in self._types
         }
         return self._user_ops.attach(dataclasses.replace(graph, types=graph.types | known))
+
+
+def _borrows_memory(config: Mapping[str, str]) -> bool:
+    """Whether the session says how memory is to be had, which only ORT's allocator can obey."""
+    return config.get(backend.ARENA_KEY) == "0" or config.get("session.use_env_allocators") == "1"
+
+
+def _apply_overrides(source: Graph, fused: Graph) -> bool:
+    """Puts the tensors of `add_initializer` into a stored graph. Tells if there were any."""
+    is_changed = False
+    for graph in source.all_graphs():
+        for name in graph.constants:
+            try:
+                override = fused.find_override and fused.find_override(name, graph.types[name])
+            except Decline as what:
+                raise NxrtError(f"{name!r} is {what}, but the compiled model holds it") from None
+            if override:
+                graph.constants[name], is_changed = override, True
+    return is_changed
 
 
 def _shaping_options(config: Mapping[str, str], provider_name: str) -> dict[str, str]:

@@ -6,8 +6,8 @@ import ctypes
 import functools
 import os
 import platform
-import sys
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from nxrt.dtypes import DType
 from nxrt.errors import NxrtError, require_linux
@@ -19,6 +19,7 @@ _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsa
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _V4_VNNI = (*_V4, "avx512vnni")
 _V4_BF16 = (*_V4_VNNI, "avx512bf16")
+_CPU_FOLDER = Path("/sys/devices/system/cpu")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
 
 # The variable, defined by the loader, with the pthread key of each thread's scratch memory.
@@ -34,7 +35,16 @@ WINOGRAD_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """The size of ORT's pool of threads, in a session that does not choose one."""
+    wanted = os.environ.get("ORT_INTRA_OP_NUM_THREADS", "")
+    return (int(wanted) if wanted.isdecimal() else 0) or physical_cores()
+
+
+@functools.cache
+def physical_cores() -> int:
+    """Of the whole machine: ORT pins a thread to each, whatever this process's affinity."""
+    siblings = _CPU_FOLDER.glob("cpu[0-9]*/topology/thread_siblings_list")
+    return len({each.read_text() for each in siblings}) or os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

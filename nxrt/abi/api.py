@@ -97,6 +97,10 @@ def decode(text: bytes | None) -> str:
     return text.decode("utf-8", "surrogateescape") if text else ""
 
 
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
 def encode_message(message: str) -> bytes:
     """Valid UTF-8 without a NUL, as ORT's Python binding needs to show it whole."""
     return message.replace("\0", "\\0").encode("utf-8", "backslashreplace")

@@ -19,6 +19,10 @@ MODEL_PATH_KEY = "nxrt.model_path"
 """Empty for a model that was loaded from memory."""
 MODEL_COMPATIBILITY_KEY = "nxrt.model_compatibility"
 """Empty unless this provider compiled the model."""
+THREADS_KEY = "nxrt.intra_op_num_threads"
+OWN_THREADS_KEY = "nxrt.use_per_session_threads"
+ARENA_KEY = "nxrt.enable_cpu_mem_arena"
+SAVED_PATH_LENGTH_KEY = "nxrt.optimized_model_filepath_length"
 
 
 def is_context(node: Node, provider_name: str) -> bool:
@@ -50,7 +54,10 @@ class Export(Protocol):
 
 
 class Compiled(Protocol):
-    """One fused node, ready to run. It is kept alive as long as its session."""
+    """One fused node, ready to run. It is kept alive as long as its session.
+
+    If it has a method `attach`, that is given the session's `OrtEp`, to set members of it.
+    """
 
     @property
     def compute(self) -> int:

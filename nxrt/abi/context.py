@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nxrt.abi import guard
-from nxrt.abi.api import OrtError, decode, ort
+from nxrt.abi.api import OrtError, decode, encode, ort
 from nxrt.abi.backend import CONTEXT_OP, METADATA_PREFIX, Backend, ContextNode
 from nxrt.abi.generated import OrtCompiledModelCompatibility, OrtOpAttrType
 from nxrt.abi.getters import Getters
@@ -29,10 +29,6 @@ _VERDICTS = {
     name.rpartition("_EP_")[2].removeprefix("SUPPORTED_").lower(): member.value
     for name, member in OrtCompiledModelCompatibility.__members__.items()
 }
-
-
-def _encode(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
 
 
 def lend_payload(attribute: int, is_open: Callable[[], bool]) -> Initializer:
@@ -97,17 +93,16 @@ def mark_unsaveable(graph: Graph, claimed: set[Node]) -> bool:
 
 def create_node(node: ContextNode, fused_node: int, source: str) -> int:
     """ORT finds the node that it replaces by name. It owns the result once `Compile` returns."""
-    name = _encode(Getters().text(ort.Node_GetName, fused_node))
+    name = encode(Getters().text(ort.Node_GetName, fused_node))
     inputs, outputs = (
-        (ctypes.c_char_p * len(names))(*map(_encode, names))
-        for names in (node.inputs, node.outputs)
+        (ctypes.c_char_p * len(names))(*map(encode, names)) for names in (node.inputs, node.outputs)
     )
     given = {**node.attributes, "source": source}
     attributes, result = (ctypes.c_size_t * len(given))(), ctypes.c_size_t()
     try:
         for position, (key, value) in enumerate(given.items()):
             attributes[position] = _create_attribute(key, value)
-        domain, op_type = map(_encode, CONTEXT_OP)
+        domain, op_type = map(encode, CONTEXT_OP)
         ort.CreateNode(
             op_type, domain, name, inputs, len(inputs), outputs, len(outputs),
             attributes, len(attributes), ctypes.byref(result),
@@ -123,7 +118,7 @@ def _create_attribute(name: str, value: int | str | memoryview) -> int:
     if isinstance(value, int):
         kind, content = OrtOpAttrType.ORT_OP_ATTR_INT, np.array([value], np.int64)
     else:
-        data = _encode(value) if isinstance(value, str) else value
+        data = encode(value) if isinstance(value, str) else value
         kind, content = OrtOpAttrType.ORT_OP_ATTR_STRING, np.frombuffer(data, np.uint8)
     result = ctypes.c_size_t()
     ort.CreateOpAttr(name.encode(), content.ctypes.data, content.size, kind, ctypes.byref(result))

@@ -21,7 +21,9 @@ from nxrt.abi.backend import (
 from nxrt.abi.generated import STRUCTS, OrtLoggingLevel
 from nxrt.abi.profiler import Trace
 from nxrt.abi.reader import GraphReader
+from nxrt.abi.session_options import SharedInitializers
 from nxrt.abi.structs import Struct
+from nxrt.abi.undisturbed import undisturbed
 from nxrt.errors import NxrtError
 
 _FILE = "nxrt\0".encode("utf-16-le" if sys.platform == "win32" else "utf-8")
@@ -37,9 +39,15 @@ class Ep:
     """
 
     def __init__(
-        self, backend: Backend, config: Mapping[str, str], logger: int, no_op: int
+        self,
+        backend: Backend,
+        config: Mapping[str, str],
+        shared: SharedInitializers,
+        logger: int,
+        no_op: int,
     ) -> None:
         self._backend, self._config, self._logger, self._no_op = backend, config, logger, no_op
+        self._shared = shared
         self._provider: Provider | None = None
         self._failure: str | None = None
         self._fused: dict[int, tuple[Struct, Compiled]] = {}
@@ -63,6 +71,7 @@ class Ep:
         if export := self._export:
             export.discard()
         self._provider = None
+        self._shared.close()
 
     @property
     def _export(self) -> Export | None:
@@ -89,8 +98,12 @@ class Ep:
                 self._provider = self._backend.trace_provider(self._provider, self._trace)
         return self._provider
 
+    def _reader(self) -> GraphReader:
+        return GraphReader(self._shared, self._config.get("session.disable_prepacking") != "1")
+
+    @undisturbed()
     def _get_capability(self, this: int, graph: int, support_info: int) -> None:
-        with GraphReader() as reader:
+        with self._reader() as reader:
             nodes = reader.node_handles(graph)
             groups: list[list[int]] = []
             contexts: set[int] = set()
@@ -129,12 +142,13 @@ class Ep:
         contexts = {each for each, node in pairs if is_context(node, self._backend.name)}
         return [[nodes[position] for position in group] for group in groups], contexts
 
+    @undisturbed()
     def _compile(
         self, this: int, graphs: int, fused_nodes: int, count: int, infos: int, context_nodes: int
     ) -> None:
         if self._failure is not None:
             raise NxrtError(self._failure)
-        with GraphReader() as reader:
+        with self._reader() as reader:
             handles = read_words(graphs, count), read_words(fused_nodes, count)
             provider = self._get_provider(handles[0][0])
             results = provider.compile(list(map(reader.read_fused, *handles)))
@@ -164,6 +178,7 @@ class Ep:
         if self._export:
             self._export.commit()
 
+    @undisturbed()
     def _create_state(self, info: int, context: int, result: int) -> None:
         compiled = self._fused[info][1]
         try:
@@ -172,8 +187,8 @@ class Ep:
             # A body's partition is built here, and ORT's error for this callback gives no cause.
             self._log(guard.describe(error), OrtLoggingLevel.ORT_LOGGING_LEVEL_ERROR)
             raise
-        for member, function in getattr(compiled, "hooks", {}).items():
-            self.vtable.set(member, function)
+        if attach := getattr(compiled, "attach", None):
+            attach(self.vtable)
         if not self._heap_is_trimmed:
             # By now ORT has freed the weights that we took over.
             self._heap_is_trimmed = True

@@ -15,6 +15,7 @@ from nxrt.abi.ep import Ep
 from nxrt.abi.generated import OrtHardwareDeviceType
 from nxrt.abi.gpu.backend import GpuBackend
 from nxrt.abi.gpu.devices import Devices
+from nxrt.abi.session_options import SharedInitializers, read_config
 from nxrt.abi.structs import Struct
 from nxrt.abi.stub import load_stub
 from nxrt.errors import NxrtError
@@ -93,10 +94,10 @@ class Factory:
         logger: int,
         result: int,
     ) -> None:
-        config = _read_config(session_options)
+        config = read_config(session_options)
         if self._gpus:
             config |= self._gpus.selection(metadata, device_count)
-        ep = Ep(self._backend, config, logger, self._no_op)
+        ep = Ep(self._backend, config, SharedInitializers(session_options), logger, self._no_op)
         if self._gpus:
             self._gpus.equip(ep.vtable)
         write_word(result, ep.vtable.address)
@@ -111,14 +112,3 @@ class Factory:
 def _create_nothing(*arguments: int) -> None:
     """Host memory needs no allocator, transfer or stream of ours. The result comes last."""
     write_word(arguments[-1], 0)
-
-
-def _read_config(session_options: int) -> dict[str, str]:
-    pairs, count = ctypes.c_void_p(), ctypes.c_size_t()
-    keys, values = ctypes.POINTER(ctypes.c_char_p)(), ctypes.POINTER(ctypes.c_char_p)()
-    ort.GetSessionOptionsConfigEntries(session_options, ctypes.byref(pairs))
-    try:
-        ort.GetKeyValuePairs(pairs, *map(ctypes.byref, (keys, values, count)))
-        return {api.decode(keys[index]): api.decode(values[index]) for index in range(count.value)}
-    finally:
-        ort.ReleaseKeyValuePairs(pairs)

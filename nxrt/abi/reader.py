@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import math
+import os
 from collections.abc import Callable
 from typing import Any, cast
 
-from nxrt.abi.api import decode, ort
+import numpy as np
+
+from nxrt.abi import external
+from nxrt.abi.api import OrtError, decode, ort
 from nxrt.abi.attributes import read_attribute
-from nxrt.abi.context import lend_payload
+from nxrt.abi.backend import CONTEXT_OP
+from nxrt.abi.context import lend_payload, model_path
 from nxrt.abi.getters import Getters
 from nxrt.abi.obstacles import mark_obstacles
-from nxrt.abi.values import borrow_tensor, read_type, sub_byte_layout, tensor_layout
+from nxrt.abi.session_options import SharedInitializers
+from nxrt.abi.values import borrow_tensor, is_on_host, read_type, sub_byte_layout, tensor_layout
 from nxrt.dtypes import Array, DType
-from nxrt.errors import NxrtError
+from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph, Initializer, Node, ValueType
+
+_SHARED_BYTES = 1 << 20
+"""A smaller constant is always copied."""
 
 
 class GraphReader:
     """Reads graphs during one callback. Their constants can be read until its `with` block ends."""
 
-    def __init__(self) -> None:
-        self._get = Getters()
+    def __init__(self, shared: SharedInitializers, may_prepack: bool) -> None:
+        self._get, self._shared, self._may_prepack = Getters(), shared, may_prepack
+        self._files, self._folder = external.ExternalFiles(), ""
         self._is_open = True
 
     def __enter__(self) -> GraphReader:
@@ -50,10 +62,13 @@ class GraphReader:
         outputs = get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, fused_node)
         graph.inputs = tuple(get.text(ort.GetValueInfoName, value) for value in inputs)
         graph.outputs = tuple(get.text(ort.GetValueInfoName, value) for value in outputs)
+        if any((node.domain, node.op_type) == CONTEXT_OP for node in graph.nodes):
+            graph.find_override = self._find_override
         return graph
 
     def _read_graph(self, handle: int, *, outer_values_are_inputs: bool = False) -> Graph:
         get, names = self._get, _Names(self._get)
+        self._folder = os.path.dirname(model_path(handle))
         own_inputs = set(names.of(get.handles(ort.Graph_GetNumInputs, ort.Graph_GetInputs, handle)))
         nodes = [self._read_node(node, names) for node in self.node_handles(handle)]
         outputs = names.of(get.handles(ort.Graph_GetNumOutputs, ort.Graph_GetOutputs, handle))
@@ -67,10 +82,14 @@ class GraphReader:
                 continue
             if not get.flag(ort.ValueInfo_IsConstantInitializer, value):
                 fed.append(name)
-            elif constant := self._read_constant(name, value, types[name]):
-                constants[name] = constant
-                if not types[name].sub_byte:
-                    types[name] = ValueType(constant.dtype, constant.shape)
+                continue
+            try:
+                if constant := self._read_constant(name, value, types[name]):
+                    constants[name] = constant
+                    if not types[name].sub_byte:
+                        types[name] = ValueType(constant.dtype, constant.shape)
+            except Decline as what:
+                types[name] = ValueType(None, None, str(what))
         return Graph(
             nodes=nodes,
             # The graph's own inputs were named first, so they lead `fed` in their order.
@@ -119,48 +138,84 @@ class GraphReader:
         ort.Node_GetSubgraphs(node, graphs, count, names)
         return {decode(names[index]): self._read_graph(graphs[index]) for index in range(count)}
 
+    def _check_open(self, name: str) -> None:
+        if not self._is_open:
+            raise RuntimeError(f"the constant {name!r} was read after ORT took its graph back")
+
     def _read_constant(self, name: str, value: int, declared: ValueType) -> Initializer | None:
         def tensor() -> int:
-            if not self._is_open:
-                raise RuntimeError(f"the constant {name!r} was read after ORT took its graph back")
+            self._check_open(name)
             # Not through the shared out parameter: the compiler may read on several threads.
             handle = ctypes.c_size_t()
-            ort.ValueInfo_GetInitializerValue(value, ctypes.byref(handle))
+            try:
+                ort.ValueInfo_GetInitializerValue(value, ctypes.byref(handle))
+            except OrtError as error:
+                raise _unreadable(name, value, error) from None
             return handle.value
 
-        is_outer = self._get.flag(ort.ValueInfo_IsFromOuterScope, value)
-        if declared.sub_byte:
-            return (
-                _packed_constant(name, tensor, declared, is_outer) if _is_fixed(declared) else None
-            )
         # Asking for the tensor maps an external file, so trust a declaration that is complete.
-        if declared.dtype and _is_fixed(declared):
-            dtype, shape = declared.dtype, cast(tuple[int, ...], declared.shape)
-        else:
-            actual_dtype, shape = tensor_layout(tensor())
-            if actual_dtype is None:
+        if not ((declared.dtype or declared.sub_byte) and _is_fixed(declared)):
+            declared = declared if declared.sub_byte else ValueType(*tensor_layout(tensor()))
+            if declared.dtype is None:
                 return None
-            dtype = actual_dtype
+        constant = self._find_override(name, declared)
+        if constant is None:
+            constant = _constant(name, tensor, declared)
+            if _is_large(constant) and (location := external.location_of(value)):
+                constant.share = functools.partial(self._mapped, constant.read, *location)
+        constant.is_outer = self._get.flag(ort.ValueInfo_IsFromOuterScope, value)
+        return constant
 
-        def read() -> Array:
-            handle = tensor()
-            if tensor_layout(handle) != (dtype, shape):
-                raise NxrtError(f"the initializer {name!r} contradicts its declared type or shape")
-            return borrow_tensor(handle, dtype, shape)
+    def _mapped(self, read: Callable[[], Array], path: str, offset: int) -> Array:
+        """ORT's own mapping ends with the callback. Asking for it has ORT check the location."""
+        lent = read()
+        return self._files.view(os.path.join(self._folder, path), offset, lent.dtype, lent.shape)
 
-        return Initializer(dtype, shape, read, is_outer)
+    def _find_override(self, name: str, declared: ValueType) -> Initializer | None:
+        """The tensor that `add_initializer` puts in a constant's place, if any."""
+        if name not in self._shared:
+            return None
+        if not self._may_prepack:
+            raise Decline("a tensor of add_initializer that session.disable_prepacking keeps live")
+        if not (tensor := self._shared.tensor(name)):
+            raise Decline("a tensor of add_initializer, which this release of ORT does not show")
+        if not (is_on_host(tensor) and _has_type(tensor, declared)):
+            raise Decline("replaced with add_initializer by another type, shape or device")
+        constant = _constant(name, lambda: tensor, declared)
+        if _is_large(constant):
+            # Its owner must keep it for as long as the session, which is how sessions share it.
+            constant.share = functools.partial(np.asarray, constant.read())
+        return constant
 
 
-def _packed_constant(
-    name: str, tensor: Callable[[], int], declared: ValueType, is_outer: bool
-) -> Initializer:
+def _constant(name: str, tensor: Callable[[], int], declared: ValueType) -> Initializer:
+    dtype, shape = declared.dtype or DType.uint8, cast(tuple[int, ...], declared.shape)
+    shape = declared.packed_shape if declared.sub_byte else shape
+
     def read() -> Array:
         handle = tensor()
-        if sub_byte_layout(handle) != (declared.sub_byte, declared.shape):
+        if not _has_type(handle, declared):
             raise NxrtError(f"the initializer {name!r} contradicts its declared type or shape")
-        return borrow_tensor(handle, DType.uint8, declared.packed_shape)
+        return borrow_tensor(handle, dtype, shape)
 
-    return Initializer(DType.uint8, declared.packed_shape, read, is_outer)
+    return Initializer(dtype, shape, read)
+
+
+def _has_type(tensor: int, declared: ValueType) -> bool:
+    if declared.sub_byte:
+        return sub_byte_layout(tensor) == (declared.sub_byte, declared.shape)
+    return tensor_layout(tensor) == (declared.dtype, declared.shape)
+
+
+def _is_large(constant: Initializer) -> bool:
+    return math.prod(constant.shape) * constant.dtype.itemsize >= _SHARED_BYTES
+
+
+def _unreadable(name: str, value: int, error: OrtError) -> NxrtError:
+    location = external.location_of(value)
+    source = f" from {location[0]}" if location else ""
+    cause = " ".join(str(error).partition(": ")[2].split())
+    return NxrtError(f"cannot read the initializer {name!r}{source}: {cause}")
 
 
 def _is_fixed(declared: ValueType) -> bool:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from nxrt.abi.api import OrtError, ort
-from nxrt.abi.generated import ONNXTensorElementDataType, ONNXType
+from nxrt.abi.generated import ONNXTensorElementDataType, ONNXType, OrtMemoryInfoDeviceType
 from nxrt.abi.getters import Getters
 from nxrt.dtypes import SUB_BYTE_CODES, Array, DType, SubByte, from_ort_code, onnx_code
 from nxrt.graph import DeclaredDim, ValueType
@@ -72,6 +72,11 @@ def tensor_layout(tensor: int) -> tuple[DType | None, tuple[int, ...]]:
 def sub_byte_layout(tensor: int) -> tuple[SubByte | None, tuple[int, ...]]:
     code, shape = _code_and_shape(tensor)
     return SUB_BYTE_CODES.get(onnx_code(code)), shape
+
+
+def is_on_host(tensor: int) -> bool:
+    device = ort.MemoryDevice_GetDeviceType(ort.Value_GetMemoryDevice(tensor))
+    return bool(device == OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_CPU)
 
 
 def borrow_tensor(tensor: int, dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -6,8 +6,10 @@ An entry holds no graph and no large weight: it names the constants that ORT len
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import io
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from nxrt.compiled.objects import Unstorable
 from nxrt.compiled.programs import read_code
 from nxrt.compiled.verdicts import code_digest, user_ops
 from nxrt.compiler.arena import aligned_bytes
+from nxrt.dtypes import Array
 from nxrt.graph import Initializer
 from nxrt.runtime import guard_pages, loader, sources, store
 from nxrt.runtime.planner import Planned, Planner
@@ -34,42 +37,76 @@ def plan_ahead(planner: Planner) -> Planned | None:
     name, lent = _identify(planner)
     if (entry := store.read(name)) and (planned := _read(entry, lent, planner)):
         return planned
-    planned = planner.plan_ahead()
+    with _noting_reads([each for each in lent if each.share]) as used:
+        planned = planner.plan_ahead()
     if planned and sources.package_is_unchanged():
         with contextlib.suppress(Unstorable):
-            store.write(name, _write(planned, lent, planner))
+            store.write(name, _write(planned, lent, used, planner))
     return planned
 
 
 def _identify(planner: Planner) -> tuple[str, list[Initializer]]:
-    """The entry's name, and the graph's constants. Planning may read any of their values."""
+    """The entry's name, and the graph's constants. Planning may read any of their values.
+
+    A mapped table must not be read whole, so a constant that can be shared is left out of the name.
+    The entry holds the hashes of those that planning did read.
+    """
     numbers: dict[Initializer, int] = {}
     graph = write_graph(planner.graph, lambda each: numbers.setdefault(each, len(numbers)))
     graph["name"] = ""  # ORT derives it from the model's path.
-    types = [(x.dtype, x.shape) for x in numbers]
+    types = [(x.dtype, x.shape, x.share is None) for x in numbers]
     facts = code_digest(), vars(planner.target), types, guard_pages.chosen_side()
     digest = hashlib.sha256(repr(facts).encode() + to_json(graph))
     for constant in numbers:
-        digest.update(bytes_of(constant.read()))
+        if constant.share is None:
+            digest.update(bytes_of(constant.read()))
     return f"plan_{digest.hexdigest()[:40]}", list(numbers)
 
 
-def _write(planned: Planned, lent: list[Initializer], planner: Planner) -> bytes:
+@contextlib.contextmanager
+def _noting_reads(constants: list[Initializer]) -> Iterator[set[Initializer]]:
+    """Gives a set that gains each of the constants as it is read."""
+    used, readers = set(), {each: each.read for each in constants}
+
+    def read(constant: Initializer) -> Array:
+        used.add(constant)
+        return readers[constant]()
+
+    try:
+        for constant in constants:
+            constant.read = functools.partial(read, constant)
+        yield used
+    finally:
+        for constant in constants:
+            constant.read = readers[constant]
+
+
+def _hash(constant: Initializer) -> str:
+    return hashlib.sha256(bytes_of(constant.read())).hexdigest()
+
+
+def _write(
+    planned: Planned, lent: list[Initializer], used: set[Initializer], planner: Planner
+) -> bytes:
     from nxrt.compiled.writer import CodeWriter
 
     archive = Writer(file := io.BytesIO())
     constants = ConstantWriter(archive, lent)
     code = CodeWriter(archive, constants, planner.target)
     span = code.add(planner, planned.program)
-    archive.finish({"code": span, "constants": constants.entries, "kernels": list(code.kernels)})
+    hashes = [(number, _hash(each)) for number, each in enumerate(lent) if each in used]
+    index = {"code": span, "constants": constants.entries, "kernels": list(code.kernels)}
+    archive.finish(index | {"hashes": hashes})
     return file.getvalue()
 
 
 def _read(entry: bytes, lent: list[Initializer], planner: Planner) -> Planned | None:
-    """None if one of its kernels has left the cache."""
+    """None if one of its kernels has left the cache, or it was planned for other weights."""
     content = aligned_bytes(len(entry))
     content[:] = np.frombuffer(entry, np.uint8)
     archive = Archive(content)
+    if any(_hash(lent[number]) != digest for number, digest in archive.index["hashes"]):
+        return None
     wanted = [symbol for symbol in archive.index["kernels"] if not loader.is_loaded(symbol)]
     codes = {symbol: code for symbol in wanted if (code := store.read(symbol))}
     if len(codes) < len(wanted):

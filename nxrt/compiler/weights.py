@@ -116,13 +116,9 @@ class Weights:
 
     def packed(self, tensor: Tensor, key: str, packing: Packing = ROW_MAJOR) -> Array:
         if (key, packing) not in self.entries:
-            try:
-                values = evaluate(tensor)
-            except Decline as error:
-                raise NxrtError(
-                    f"{tensor.origin.label if tensor.origin else ''}: {error}"
-                ) from None
-            array = packing.pack(values, self._arena)
+            array = _shared(tensor) if packing == ROW_MAJOR else None
+            if array is None:
+                array = packing.pack(_evaluated(tensor), self._arena)
             self.entries[key, packing] = Packed(array, tensor)
             self._remember_source(tensor, array, packing)
         return self.entries[key, packing].array
@@ -154,6 +150,28 @@ class Weights:
     def keep(self, initializer: Initializer) -> None:
         """Make an initializer outlive ORT's copy, without holding its bytes twice."""
         if initializer not in self.holders:
-            copy = ROW_MAJOR.pack(initializer.read(), self._arena)
-            self.holders[initializer] = Holder(copy, np.asarray)
-        initializer.read = self.holders[initializer].read
+            share = initializer.share
+            array = share() if share else ROW_MAJOR.pack(initializer.read(), self._arena)
+            self.holders[initializer] = Holder(array, np.asarray)
+        holder = self.holders[initializer]
+        initializer.read = holder.read
+        initializer.share = (
+            holder.read if holder.recover is np.asarray and initializer.share else None
+        )
+
+
+def _evaluated(tensor: Tensor) -> Array:
+    try:
+        return evaluate(tensor)
+    except Decline as error:
+        raise NxrtError(f"{tensor.origin.label if tensor.origin else ''}: {error}") from None
+
+
+def _shared(tensor: Tensor) -> Array | None:
+    """The tensor's elements where they already lie, if they will stay there."""
+    source = tensor
+    while isinstance(source, Reshape | Buffered):
+        source = source.source
+    if isinstance(source, Constant) and source.data.share:
+        return source.data.share().reshape(cast(tuple[int, ...], tensor.shape))
+    return None

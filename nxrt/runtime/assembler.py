@@ -156,11 +156,8 @@ class Assembler(Code):
         outputs = [self.variable(address) for address in (*starts, *results[count:end])]
         [body] = nested.control.bodies
         sizes = [self.dim(x.size * x.dtype.itemsize) for x in body.outputs]
-        terminate, node = self._terminate_flag(), nested.control.origin
-        stopped = f"{node.label if node else 'a loop'}: exiting because the terminate flag is set"
         with self.repeat(loop.counter, loop.trips, current[0] if loop.is_conditional else None):
-            goes_on = self.computed(Op.EQUAL, self.computed(Op.BYTE, terminate), self.dim(0))
-            self._check(goes_on, stopped)
+            self.emit(Op.POLL)
             self._body(nested, 0, [*current, *inputs[count:]], outputs)
             for state, written, final, spare in zip(current, outputs, finals, spares, strict=False):
                 self.move(state, written)
@@ -172,14 +169,3 @@ class Assembler(Code):
             is_there = self.computed(Op.EQUAL, final, state)
             with self.only_if(self.computed(Op.EQUAL, is_there, self.dim(0))):
                 self.call(State.memmove, final, state, size)
-
-    def _terminate_flag(self) -> int:
-        """The address of `RunOptions.terminate`, or of a zero where ORT does not show it."""
-        offset = self.computed(Op.STATE, State.TERMINATE_OFFSET)
-        flag = self.variable(self.computed(Op.REGISTER, self.dim(0)))
-        with self.only_if(offset):
-            key = self.computed(Op.STATE, State.RUN_OPTIONS_KEY)
-            options = self.call(State.pthread_getspecific, key)
-            with self.only_if(options):
-                self.emit(Op.ADD, options, offset, into=flag)
-        return flag

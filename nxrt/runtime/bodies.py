@@ -15,26 +15,28 @@ from nxrt.graph import Graph, Initializer, Node
 
 if TYPE_CHECKING:
     from nxrt.abi.backend import Compiled
+    from nxrt.abi.structs import Struct
+    from nxrt.runtime.partition import Partition
 
 
 class _Deferred:
     """ORT asks for a fused node's state only if the node survives partitioning."""
 
-    def __init__(self, compute: int, build: Callable[[], Compiled]) -> None:
+    def __init__(self, compute: int, build: Callable[[], Partition]) -> None:
         self.compute, self._build = compute, functools.cache(build)
 
     @property
     def state(self) -> int:
         return self._build().state
 
-    @property
-    def hooks(self) -> dict[str, int]:
-        return getattr(self._build(), "hooks", {})
+    def attach(self, ep: Struct) -> None:
+        self._build().attach(ep)
 
 
 def _copied(constant: Initializer) -> Initializer:
-    values = constant.read().copy()
-    return dataclasses.replace(constant, read=lambda: values)
+    values = constant.share() if constant.share else constant.read().copy()
+    share = (lambda: values) if constant.share else None
+    return dataclasses.replace(constant, read=lambda: values, share=share)
 
 
 def _owned(graph: Graph) -> Graph:
@@ -48,7 +50,7 @@ class Bodies:
         self._fused: dict[str, Graph] = {}
         """By name, which ORT makes the op type of the fused node."""
 
-    def defer(self, graph: Graph, compute: int, build: Callable[[Graph], Compiled]) -> Compiled:
+    def defer(self, graph: Graph, compute: int, build: Callable[[Graph], Partition]) -> Compiled:
         name, fused = graph.name, self._fused
         fused[name] = _owned(graph)
         return _Deferred(compute, lambda: build(fused.pop(name)))

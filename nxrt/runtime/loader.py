@@ -69,6 +69,12 @@ def load(symbol: str, code: bytes) -> int:
     return address(symbol)
 
 
+def further_address(symbol: str) -> int:
+    """Of another symbol that a loaded piece of code defines."""
+    with exclusive():
+        return int(_engine().get_function_address(symbol))
+
+
 def load_all(codes: Mapping[str, bytes]) -> None:
     """Each piece of code defines its symbol. Loading a symbol again changes nothing."""
     if not codes:

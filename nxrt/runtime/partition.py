@@ -13,14 +13,17 @@ import numpy as np
 
 from nxrt import bytecode
 from nxrt.abi import api, guard
+from nxrt.abi.session_options import cpu_memory_info
+from nxrt.abi.structs import Struct
+from nxrt.abi.undisturbed import undisturbed
 from nxrt.bytecode import Event, Fed, Slot, State
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.runtime import cache, failures, termination
+from nxrt.runtime import cache, failures, hooks
 from nxrt.runtime.planner import Planned, Planner
 from nxrt.runtime.slots import RunSlots, libc_address
-from nxrt.target import Target, core_count
+from nxrt.target import Target
 
 if TYPE_CHECKING:
     from nxrt.compiler.lowering import Feed
@@ -118,40 +121,43 @@ class Partition:
         self._callback = guard.status_callback(lambda *words: this._report(*words), 4)
         compute, run_task = cache.addresses(executor, self.target).values()
         self._state = np.zeros(len(State), np.int64)
-        self._state[State.INPUT_COUNT], self._state[State.CORES] = (
-            len(self.graph.inputs),
-            core_count(),
-        )
+        self._state[State.INPUT_COUNT] = len(self.graph.inputs)
+        self._state[[State.CORES, State.WATCH]] = self.target.cores, hooks.WATCH_ADDRESS
+        self._state[State.MEMORY_INFO] = cpu_memory_info() if slots.borrows else 0
         self._state[State.SLOTS], self._state[State.REPORT] = slots.address, self._callback.address
         self._state[[State.INPUT_ORDER, State.OUTPUT_ORDER]] = [x.ctypes.data for x in self._orders]
         self._state[State.RUN_TASK] = run_task
         for word in list(State)[State.RUN_TASK + 1 :]:
             find = api.function_address if word.name[0].isupper() else libc_address
             self._state[word] = find(word.name)
-        self.hooks: dict[str, int] = {}
-        """What the provider's `OrtEp` must call for this partition."""
-        if any(node.bodies for node in self.graph.nodes) and (watch := termination.watch()):
-            self._state[[State.RUN_OPTIONS_KEY, State.TERMINATE_OFFSET]] = watch.key, watch.offset
-            self.hooks = watch.hooks
         self.compute: int = compute
         self.state: int = self._state.ctypes.data
 
         if part.first:
             self._add_variant(part.first)
 
+    def attach(self, ep: Struct) -> None:
+        hooks.install(ep, self._slots.shrink)
+
     def _add_variant(self, planned: Planned) -> None:
-        """Ctrl-C may come at any step: what is linked stays alive, and all links are set anew."""
+        """Ctrl-C may come at any step: what is linked stays alive, and all links are set anew.
+
+        Other runs follow the links meanwhile. They load each with acquire ordering, and the
+        exchange releases all that was written for the new variant.
+        """
         variants = [*self.variants, Variant(planned, self.target)]
         if len(variants) > MAX_VARIANTS:
             self._retired.append(variants.pop(1))
         self.variants, following = variants, 0
         for variant in reversed(variants):
-            variant.header[bytecode.Variant.NEXT], following = following, variant.address
-        self._state[State.FIRST_VARIANT] = following
+            hooks.exchange(variant.address + 8 * bytecode.Variant.NEXT, following)
+            following = variant.address
+        hooks.exchange(self.state + 8 * State.FIRST_VARIANT, following)
         if self._slots.busy <= 1:
             # No other run can be inside a variant that is unlinked.
             self._retired.clear()
 
+    @undisturbed()
     def _report(self, event: int, a: int, b: int, c: int) -> None:
         # Other runs may have pushed out the new variant before its own run could try it.
         was_dropped = event == Event.STILL_NO_VARIANT and self._asked_for[a] not in self.variants
@@ -174,6 +180,9 @@ class Partition:
         elif event == Event.OUT_OF_MEMORY:
             with self._lock:
                 raise self._planner.no_workspace(self._feeds(a), (c - Slot.WORKSPACE) // 2, b)
+        elif event == Event.TERMINATED:
+            # In ORT's words, which callers match.
+            raise self._planner.error("Exiting due to terminate flag being set to true.")
         elif event == Event.OVERFLOW:
             raise self._planner.overflow(self._feeds(a))
         else:

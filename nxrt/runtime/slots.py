@@ -10,6 +10,7 @@ import numpy as np
 
 from nxrt.bytecode import RUN_SLOTS, Slot
 from nxrt.dtypes import Array
+from nxrt.runtime import hooks
 
 
 @functools.cache
@@ -22,21 +23,38 @@ def libc_address(name: str) -> int:
     return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 
-def _unmap(table: Array) -> None:
-    for area in range(Slot.INPUTS, Slot.WORDS - 1, 2):
-        for address, capacity in table[table[:, area] != 0, area : area + 2].tolist():
+def _unmap(slots: Array, first: Slot) -> None:
+    """Each area from `first` on."""
+    for area in range(first, Slot.WORDS - 1, 2):
+        for slot in np.flatnonzero(slots[:, area]):
+            address, capacity = slots[slot, area : area + 2].tolist()
+            slots[slot, area : area + 2] = 0
             _libc().munmap(ctypes.c_void_p(address), ctypes.c_size_t(capacity))
 
 
 class RunSlots:
     """One slot for each concurrent run, shared by all partitions of a session."""
 
-    def __init__(self) -> None:
+    def __init__(self, borrows: bool = False) -> None:
+        self.borrows = borrows
+        """Whether each run takes its workspace from ORT's allocator, and gives it back."""
         self._table = np.zeros((RUN_SLOTS, Slot.WORDS), np.int64)
         self.address: int = self._table.ctypes.data
         # Not at exit, when a daemon thread may still be running.
-        weakref.finalize(self, _unmap, self._table).atexit = False
+        weakref.finalize(self, _unmap, self._table, Slot.INPUTS).atexit = False
 
     @property
     def busy(self) -> int:
         return int(np.count_nonzero(self._table[:, Slot.BUSY]))
+
+    def shrink(self) -> None:
+        """Gives the system the workspace of each slot that no run is in."""
+        if self.borrows:
+            return
+        for number in np.flatnonzero(self._table[:, Slot.INPUTS]):
+            slot = self._table[number : number + 1]
+            if not hooks.exchange(slot.ctypes.data, 1):
+                try:
+                    _unmap(slot, Slot.COPIES)
+                finally:
+                    hooks.exchange(slot.ctypes.data, 0)

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from nxrt import bytecode
-from nxrt.abi import guard
+from nxrt.abi import forks, guard
 from nxrt.abi.api import decode, ort
 from nxrt.abi.backend import Compiled
 from nxrt.abi.profiler import Span, Trace
+from nxrt.abi.structs import Struct
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
@@ -64,7 +65,7 @@ class _Traced:
         self._compiled, self._partitions, self._listen = compiled, partitions, listen
         self._native = _NativeCompute(compiled.compute)
         self._timings: dict[Variant, Array] = {}
-        self._lock = threading.Lock()
+        self._turn = forks.RunLock()
         # A weak reference, so that the weights go with the session.
         this = weakref.proxy(self)
         self._callback = guard.status_callback(lambda *words: this._compute(*words), 3)
@@ -74,13 +75,16 @@ class _Traced:
     def state(self) -> int:
         return self._compiled.state
 
+    def attach(self, ep: Struct) -> None:
+        self._partition.attach(ep)
+
     @functools.cached_property
     def _partition(self) -> Partition:
         """Found late: one in the body of a loop is built only when ORT asks for its state."""
         return next(each for each in self._partitions if each.state == self.state)
 
     def _compute(self, this: int, state: int, context: int) -> None:
-        with self._lock:
+        with self._turn.lock:
             planned = (each for each in self._partition.variants if each.waves)
             self._timings = {each: self._cleared(each) for each in planned}
             start = time.monotonic_ns()

@@ -1,7 +1,5 @@
 """Work that is divided for more cores than this machine may have."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -65,10 +63,10 @@ def test_every_number_of_winograd_tiles():
 
 
 @pytest.mark.parametrize(
-    ("threads", "given", "cores"), [(3, {}, 3), (0, {}, 8), (9, {}, 8), (3, {"cores": 5}, 5)]
+    ("threads", "given", "cores"), [(3, {}, 3), (0, {}, 8), (9, {}, 9), (3, {"cores": 5}, 5)]
 )
 def test_work_is_divided_for_the_sessions_threads(threads, given, cores, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(8)))
+    monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", "8")
     model, feeds = one_node("MatMul", random(40, 30), Fixed(random(30, 20)))
     session, provider = mixed_session(model, threads, **given)
     assert_all_on_nxrt(session)

@@ -83,7 +83,7 @@ def test_terminate_ends_a_long_loop():
     timer = threading.Timer(0.2, setattr, (options, "terminate", True))
     timer.start()
     # About a minute's work, so that a fault fails the test rather than hanging it.
-    with pytest.raises(Fail, match=r"Loop node 'loop0': exiting because the terminate flag is set"):
+    with pytest.raises(Fail, match=r"Loop node 'loop0': Exiting due to terminate flag"):
         session.run(None, {"n": np.array(10**9), "x": random(4)}, options)
     timer.join()
     assert_close(session.run(None, {"n": np.array(3), "x": random(4)}), [-random(4)])

@@ -64,15 +64,15 @@ class Interpreter:
             Op.INPUT: lambda a, *_: self._fed(a, Fed.DATA),
             Op.REGISTER: lambda a, *_: address_of(registers + a),
             Op.BYTE: lambda a, *_: load(pointer_to(read(a), DType.uint8)),
-            Op.STATE: lambda a, *_: load(run.state + a),
             Op.CALL: lambda a, b, _: run.call(a, read(b), read(b + 1), read(b + 2)),
             Op.JUMP_UNLESS: lambda a, b, _: self._jump_unless(read(a), b),
             Op.CHECK: lambda a, b, c: self._check(read(a), b, c),
             Op.GUARD: lambda a, *_: self._stop(read(a) == 0, _REJECTED),
-            Op.WORKSPACE: lambda a, b, _: run.reserve(b * 2 + Slot.WORKSPACE, read(a)),
+            Op.WORKSPACE: lambda a, b, _: run.reserve_bulk(b * 2 + Slot.WORKSPACE, read(a)),
             Op.OUTPUT: lambda a, b, c: run.allocate_output(a, registers + b, c),
             Op.DETACH: lambda a, b, _: run.detach(self._inputs, registers + a, b),
             Op.LAUNCH: lambda a, b, _: self._launch(registers + a, b),
+            Op.POLL: lambda *_: run.poll(),
             Op.END: lambda *_: self._stop(run.is_well, _ENDED),
         }
 
@@ -121,6 +121,8 @@ class Interpreter:
         total = words_at(timings) + number
         with when(timings != 0, likely=False):
             store(total, load(total) - self._run.nanoseconds())
-        waves.launch(self._run, self._variant, wave)
+        self._run.poll()
+        with when(self._run.is_well, likely=True):
+            waves.launch(self._run, self._variant, wave)
         with when(timings != 0, likely=False):
             store(total, load(total) + self._run.nanoseconds())

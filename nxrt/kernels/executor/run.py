@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import mmap
 import time
+from collections.abc import Callable
 
-from nxrt.bytecode import RUN_SLOTS, Event, Extent, Fed, Slot, State
+from nxrt.bytecode import MAX_NESTING, RUN_SLOTS, Event, Extent, Fed, Slot, State, Watch
 from nxrt.dtypes import DType
 from nxrt.kernels.memory import load, on_stack, store
-from nxrt.kernels.native import call, exchange, pointer_to, store_release
-from nxrt.kernels.values import Pointer, Value, Variable, loop, repeat_while, when, where
+from nxrt.kernels.native import call, exchange, load_acquire, pointer_to, store_release
+from nxrt.kernels.values import Pointer, Value, Variable, branch, loop, repeat_while, when, where
 
 _LINE = 64
 _HUGE_PAGE = 2 << 20
 _MAX_BYTES = 1 << 56
+_CONTEXT_WORDS = 14
+"""How much of a kernel context is searched for the terminate flag."""
 
 Word = Value | Pointer | int
 
@@ -30,6 +33,11 @@ class Run:
         self._status = Variable(self.word(0))
         self._found = on_stack(state, 2)
         self._slot = self._take_slot()
+        self._terminate = self._find_terminate_flag()
+        self._allocator = Variable(self.word(0))
+        with when((info := load(state + State.MEMORY_INFO)) != 0, likely=False):
+            self.attempt(State.KernelContext_GetAllocator, context, info, self._found)
+            self._allocator.value = where(self.is_well, load(self._found), 0)
 
     def word(self, number: int) -> Value:
         return self.context.constant(number)
@@ -50,7 +58,30 @@ class Run:
     def report(self, event: Event | Value, a: Word = 0, b: Word = 0, c: Word = 0) -> None:
         self.attempt(State.REPORT, event, a, b, c)
 
+    def poll(self) -> None:
+        with when(self._terminate != 0, likely=True):
+            is_set = load(pointer_to(self._terminate, DType.uint8)).to(DType.int64) != 0
+            with when(is_set, likely=False):
+                self.report(Event.TERMINATED)
+
+    def _find_terminate_flag(self) -> Value:
+        """Its address, or 0. `runtime/hooks.py` explains the method."""
+        watch, context = words_at(load(self.state + State.WATCH)), words_at(self.context)
+        index = Variable(load_acquire(watch + Watch.CONTEXT_WORD))
+        with when(index.value == 0, likely=False):
+            latest = load_acquire(watch + Watch.LATEST_FLAG)
+            with loop(1, self.word(_CONTEXT_WORDS)) as word:
+                is_flag = (latest != 0) & (load(context + word) == latest)
+                with when(is_flag & (index.value == 0)):
+                    index.value = word
+                    store_release(watch + Watch.CONTEXT_WORD, word)
+        return where(index.value == 0, 0, load(context + index.value))
+
     def finish(self) -> Value:
+        with when(self._allocator.value != 0, likely=False):
+            with loop(0, self.word(MAX_NESTING + 2)) as number:
+                self._give_back(self._slot + Slot.COPIES + 2 * number)
+            self.call(State.ReleaseAllocator, self._allocator.value)
         store_release(self._slot + Slot.BUSY, self.word(0))
         return self._status.value
 
@@ -62,14 +93,48 @@ class Run:
                 self.call(State.sched_yield)
         return slots + turn.value * Slot.WORDS
 
-    def reserve(self, which: Slot | Value, size: Value) -> Value:
+    def reserve(self, which: Slot, size: Value) -> Value:
         """The address of at least `size` bytes in an area of the slot. Old contents may be lost."""
+        return self._reserve(which, size, self._map)
+
+    def reserve_bulk(self, which: Slot | Value, size: Value) -> Value:
+        """`reserve` for tensors, whose memory ORT lends if the session's options ask for that."""
+
+        def obtain(area: Pointer, size: Value) -> None:
+            with branch(self._allocator.value != 0) as (lent, mapped):
+                with lent:
+                    self._borrow(area, size)
+                with mapped:
+                    self._map(area, size)
+
+        return self._reserve(which, size, obtain)
+
+    def _reserve(
+        self, which: Slot | Value, size: Value, obtain: Callable[[Pointer, Value], None]
+    ) -> Value:
         area = self._slot + which
         with when((size > load(area + 1)) | (load(area) == 0), likely=False):
-            self._map(area, size)
+            obtain(area, size)
             with when(load(area) == 0):
                 self.report(Event.OUT_OF_MEMORY, load(self._slot + Slot.INPUTS), size, which)
         return load(area)
+
+    def _borrow(self, area: Pointer, size: Value) -> None:
+        self._give_back(area)
+        capacity = where(size < _LINE, _LINE, size)
+        refusal = self.call(State.AllocatorAlloc, self._allocator.value, capacity, self._found)
+        with branch(refusal == 0) as (granted, refused):
+            with granted:
+                store(area, load(self._found))
+                store(area + 1, capacity)
+            with refused:
+                self.call(State.ReleaseStatus, refusal)
+
+    def _give_back(self, area: Pointer) -> None:
+        with when(load(area) != 0):
+            self.call(State.AllocatorFree, self._allocator.value, load(area))
+            store(area, self.word(0))
+            store(area + 1, self.word(0))
 
     def _map(self, area: Pointer, size: Value) -> None:
         with when(load(area) != 0):
@@ -124,7 +189,7 @@ class Run:
         with loop(0, input_count) as position:
             needed.value += _room_for_copy(extents + position * Extent.WORDS, outputs, output_count)
         with when(needed.value > 0, likely=False):
-            place = Variable(self.reserve(Slot.COPIES, needed.value))
+            place = Variable(self.reserve_bulk(Slot.COPIES, needed.value))
             with loop(0, input_count) as position:
                 fed = extents + position * Extent.WORDS
                 room = _room_for_copy(fed, outputs, output_count)

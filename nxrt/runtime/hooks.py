@@ -1,0 +1,116 @@
+"""The few native functions besides the executor: `OnRunStart`, `OnRunEnd` and an atomic exchange.
+
+They are built without Numba, which a compiled model must not need, and for this process only.
+
+ORT tests `RunOptions.terminate` only between nodes, and has no getter for it. But a kernel context
+refers to its run's flag. `OnRunStart` notes where the latest run's flag is, and the executor learns
+which word of a context that is by finding the address there once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from nxrt.abi import api, fields, guard
+from nxrt.abi.structs import Struct
+from nxrt.bytecode import Watch
+from nxrt.runtime import loader
+from nxrt.runtime.exclusive import exclusive
+
+_SHRINKAGE_KEY = "memory.enable_memory_arena_shrinkage"
+_SOURCE = """
+@key = private constant [{key_size} x i8] c"{key}\\00"
+
+define ptr @nxrt_on_run_start(ptr %provider, ptr %options) {{
+    %flag = getelementptr i8, ptr %options, i64 {flag_offset}
+    store atomic ptr %flag, ptr inttoptr (i64 {latest_flag} to ptr) monotonic, align 8
+    ret ptr null
+}}
+
+define ptr @nxrt_on_run_end(ptr %provider, ptr %options) {{
+    %devices = call ptr inttoptr (i64 {get_entry} to ptr)(ptr %options, ptr @key)
+    %is_unset = icmp eq ptr %devices, null
+    br i1 %is_unset, label %done, label %shrink
+shrink:
+    %status = call ptr inttoptr (i64 {shrink} to ptr)(ptr %provider, ptr %devices)
+    ret ptr %status
+done:
+    ret ptr null
+}}
+
+define i64 @nxrt_exchange(ptr %word, i64 %value) {{
+    %old = atomicrmw xchg ptr %word, i64 %value seq_cst
+    fence seq_cst
+    ret i64 %old
+}}"""
+
+_watch = (ctypes.c_int64 * len(Watch))()
+WATCH_ADDRESS = ctypes.addressof(_watch)
+_shrinkers: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
+"""By the address of a session's `OrtEp`."""
+
+
+@dataclass(frozen=True)
+class _Functions:
+    members: dict[str, int]
+    exchange: Callable[[int, int], int]
+
+
+def _shrink(provider: int, devices: int) -> None:
+    if b"cpu" in ctypes.string_at(devices) and (release := _shrinkers[provider]()):
+        release()
+
+
+@functools.cache
+def _create() -> _Functions:
+    with fields.fresh("RunOptions") as options:
+        offset = fields.offset_of(options, api.ort.RunOptionsSetTerminate, ctypes.c_uint8, 0, 1)
+    shrink = guard.status_callback(_shrink, 2)
+    # Daemon threads may go on running while Python clears this module.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((shrink, _watch)))
+    source = _SOURCE.format(
+        key=_SHRINKAGE_KEY,
+        key_size=len(_SHRINKAGE_KEY) + 1,
+        flag_offset=offset or 0,
+        latest_flag=WATCH_ADDRESS + 8 * Watch.LATEST_FLAG,
+        get_entry=api.function_address("GetRunConfigEntry"),
+        shrink=shrink.address,
+    )
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        opt=0, reloc="pic", codemodel="small"
+    )
+    code = machine.emit_object(llvm.parse_assembly(source, llvm.create_context()))
+    start = loader.load("nxrt_on_run_start", code)
+    end, swap = map(loader.further_address, ("nxrt_on_run_end", "nxrt_exchange"))
+    members = {"OnRunEnd": end} | ({"OnRunStart": start} if offset else {})
+    return _Functions(members, ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(swap))
+
+
+def _functions() -> _Functions:
+    if _create.cache_info().currsize:
+        return _create()
+    with exclusive():
+        return _create()
+
+
+def exchange(address: int, value: int) -> int:
+    """Swaps a word that native runs read. It is a full barrier, which no store from Python is."""
+    return _functions().exchange(address, value)
+
+
+def install(ep: Struct, release_memory: Callable[[], None]) -> None:
+    """`release_memory` is a bound method, and its object is not kept alive."""
+    for member, function in _functions().members.items():
+        ep.set(member, function)
+    address = ep.address
+    if address not in _shrinkers:
+        weakref.finalize(ep, _shrinkers.pop, address).atexit = False
+    _shrinkers[address] = weakref.WeakMethod(release_memory)
