@@ -76,7 +76,8 @@ class _Traced:
         return self._compiled.state
 
     def attach(self, ep: Struct) -> None:
-        self._partition.attach(ep)
+        if attach := getattr(self._compiled, "attach", None):
+            attach(ep)
 
     @functools.cached_property
     def _partition(self) -> Partition:
