@@ -7,7 +7,7 @@ from nxrt._session import get_ep_name, get_ep_names, get_library_path, register,
 from nxrt._version import VERSION
 
 if TYPE_CHECKING:
-    from nxrt._compiled import compatibility, compile
+    from nxrt._compiled import compatibility, compile, public_key
     from nxrt.extend.plugins import get_include, load_plugin
     from nxrt.extend.python import elementwise, kernel
     from nxrt.tools.benchmarking import bench
@@ -32,6 +32,7 @@ __all__ = [
     "kernel",
     "load_plugin",
     "profile",
+    "public_key",
     "register",
     "session",
     "unregister",
@@ -41,6 +42,7 @@ __all__ = [
 _MODULES = {
     "compatibility": "nxrt._compiled",
     "compile": "nxrt._compiled",
+    "public_key": "nxrt._compiled",
     "elementwise": "nxrt.extend.python",
     "kernel": "nxrt.extend.python",
     "get_include": "nxrt.extend.plugins",

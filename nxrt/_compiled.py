@@ -1,14 +1,20 @@
-"""Compiles models ahead of time, and tells whether a compiled model suits this machine."""
+"""Compiles models ahead of time, and tells whether a compiled model suits this machine and user."""
 
 from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from nxrt import _session
 from nxrt.abi.backend import METADATA_PREFIX
+from nxrt.compiled import files
+from nxrt.compiled.seals import add_seal
+from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, Options, as_text
 
 if TYPE_CHECKING:
@@ -17,6 +23,7 @@ if TYPE_CHECKING:
     from nxrt.compiled.verdicts import Compatibility
 
 _EXTERNAL_FROM_BYTES = 1 << 20
+_WORST_FIRST = "unsupported", "prefer_recompilation", "optimal", "not_applicable"
 
 
 def compile(
@@ -34,27 +41,42 @@ def compile(
     The model comes first in that list. Unless `embed` is set, the others must stay beside it.
     `cpu` names a level such as "x86-64-v3", and need not be one that this machine can run.
     `cores` is how many to divide the work for. Both default to this machine's.
-    With `strict`, a node that nxrt declines is an error. A failure leaves no file behind.
+    With `strict`, a node that nxrt declines is an error. A failure leaves no file behind,
+    and no file of `model` is ever replaced.
     """
     given = {name: as_text(value) for name, value in provider_options.items()}
     given |= {name: str(x) for name, x in (("cpu", cpu), ("cores", cores)) if x is not None}
     Options.parse(given)
     source, output = _session.path_or_bytes(model), Path(output)
     if isinstance(source, str) and output.exists() and output.samefile(source):
-        raise ValueError(f"the output {output} is the model to compile: choose another name")
-    if output.is_dir():
-        raise IsADirectoryError(f"the output {output} is a folder: give the name of a file")
+        raise files.OutputError(f"the output {output} is the model to compile: choose another name")
+    inputs = files.files_of(source)
+    _check_replaceable(output, inputs)
     if not output.parent.is_dir():
         raise FileNotFoundError(f"the folder of the output {output} does not exist")
     with tempfile.TemporaryDirectory(prefix=".nxrt-", dir=output.parent) as drafts:
         draft = Path(drafts, output.name).absolute()
         with _session.explaining_declines():
             _compile_to(draft, source, embed, strict, given)
-        others = sorted(path for path in draft.parent.iterdir() if path != draft)
-        written = [
-            path.replace(output.with_name(path.name)) for path in others if path.stat().st_size
-        ]
+        others = sorted(x for x in draft.parent.iterdir() if x != draft and x.stat().st_size)
+        for path in others:
+            _check_replaceable(output.with_name(path.name), inputs)
+        if (weights := draft.with_name(_ort_file_name(draft))) in others:
+            add_seal(draft, weights, _session.get_ep_name())
+        written = [path.replace(output.with_name(path.name)) for path in others]
         return [draft.replace(output), *written]
+
+
+def _check_replaceable(output: Path, inputs: list[str]) -> None:
+    if output.is_dir():
+        raise IsADirectoryError(f"the output {output} is a folder: give the name of a file")
+    if output.exists() and not output.is_file():
+        raise files.OutputError(f"the output {output} is not a regular file")
+    files.spare(inputs, output)
+
+
+def _ort_file_name(output: Path) -> str:
+    return f"{output.stem}_ort.bin"
 
 
 def _compile_to(
@@ -73,7 +95,7 @@ def _compile_to(
         options,
         source,
         embed_compiled_data_into_model=embed,
-        external_initializers_file_path=None if embed else f"{output.stem}_ort.bin",
+        external_initializers_file_path=None if embed else _ort_file_name(output),
         external_initializers_size_threshold=_EXTERNAL_FROM_BYTES,
         flags=ort.OrtCompileApiFlags.ERROR_IF_NO_NODES_COMPILED,
         # What a session shows to nxrt. Higher levels depend on the CPU, and are applied at load.
@@ -93,17 +115,44 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
     is_path = not isinstance(path_or_info, str) or (
         not text.startswith(PREFIX) and (text.endswith(".onnx") or os.path.isfile(text))
     )
-    return judge(_info_in(text) if is_path else text)
+    if not is_path:
+        return judge(text)
+    if (model := files.parse(Path(text).read_bytes())) is None:
+        raise NxrtError(f"{text!r} is not an ONNX model, or is cut short")
+    key = METADATA_PREFIX + _session.get_ep_name()
+    stated = next((entry.value for entry in model.metadata_props if entry.key == key), "")
+    found = [*_judge_archives(model, text), judge(stated if isinstance(stated, str) else "")]
+    return min(found, key=lambda each: _WORST_FIRST.index(each.verdict))
 
 
-def _info_in(path: str) -> str:
-    from onnxruntime.capi import _pybind_state
+def _judge_archives(model: onnx.ModelProto, path: str) -> Iterator[Compatibility]:
+    """The string in the metadata is only a claim about them."""
+    from nxrt.compiled.nodes import MissingSideFile, archive_in
+    from nxrt.compiled.reader import StoredModel
+    from nxrt.compiled.verdicts import Compatibility
 
-    with open(path, "rb"):  # A missing or unreadable file gets Python's usual error.
-        name = _session.get_ep_name()
-    if read := getattr(_pybind_state, "get_compatibility_info_from_model", None):
-        return read(path, name) or ""
-    import onnx  # The first ORT 1.24 lacks that function.
+    payloads = {
+        (payload, node.get("embed_mode", 1)): None
+        for node in files.context_attributes(model)
+        if node.get("source") == _session.get_ep_name().encode()
+        and node.get("main_context", 1)
+        and isinstance(payload := node.get("ep_cache_context"), bytes)
+    }
+    for payload, embed_mode in payloads:
+        try:
+            content = archive_in(np.frombuffer(payload, np.uint8), embed_mode, path)
+            yield StoredModel(content).compatibility
+        except MissingSideFile:
+            continue
+        except NxrtError as error:
+            yield Compatibility("unsupported", str(error))
 
-    entries = onnx.load(path, "protobuf", load_external_data=False).metadata_props
-    return next((entry.value for entry in entries if entry.key == METADATA_PREFIX + name), "")
+
+def public_key() -> str:
+    """The public half of the key that signs this user's compiled models. It is made on first use.
+
+    A process with it in the environment variable `NXRT_TRUSTED_KEYS` runs their stored code.
+    """
+    from nxrt.compiled import keys
+
+    return keys.public_text(keys.private_key())

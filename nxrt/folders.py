@@ -23,6 +23,18 @@ def cache_folder() -> Path:
     return folder
 
 
+def config_folder() -> Path:
+    """The user's configuration folder, which may not exist. `NXRT_CONFIG_DIR` overrides it."""
+    if chosen := os.environ.get("NXRT_CONFIG_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    folder = platformdirs.user_config_path("nxrt")
+    if not folder.is_absolute():  # The working folder may hold a stranger's files.
+        raise FileNotFoundError(f"the configuration folder {folder} is no absolute path")
+    return folder
+
+
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
     """Other processes see the old file or the new one, and never half of either."""
     draft = path.with_name(f"{os.urandom(8).hex()}{DRAFT_SUFFIX}")

@@ -1,4 +1,4 @@
-"""The container: a header, a body of aligned blobs, and a JSON index. Every byte is checked."""
+"""The container: a header, a body of aligned blobs, and a JSON index."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
+import blake3
 import numpy as np
 
 from nxrt.dtypes import Array
@@ -62,6 +63,12 @@ def to_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
+def _digest(body: blake3.blake3, index: Mapping[str, Any]) -> str:
+    """What a signature covers: the body, and the index less the signature and the CRCs."""
+    rest = {key: index[key] for key in index if key not in ("info", "crc32")}
+    return blake3.blake3(body.digest() + to_json(rest)).hexdigest()
+
+
 class Writer:
     """Streams blobs into a file. Equal blobs are written once."""
 
@@ -70,6 +77,7 @@ class Writer:
         self._spans: dict[bytes, Span] = {}
         self._sizes: set[int] = set()
         self._checksums: list[int] = []
+        self._body = blake3.blake3()
         file.write(bytes(_HEADER_BYTES))
 
     def find(self, content: Array) -> Span | None:
@@ -95,7 +103,12 @@ class Writer:
             piece, data = data[:room], data[room:]
             self._file.write(piece)
             self._checksums[-1] = zlib.crc32(piece, self._checksums[-1])
+            self._body.update(piece)
             self._size += len(piece)
+
+    def digest(self, index: Mapping[str, Any]) -> str:
+        """`Archive.digest`, once the last blob is added."""
+        return _digest(self._body, index)
 
     def finish(self, index: Mapping[str, Any]) -> str:
         """Gives the archive's identity."""
@@ -109,7 +122,7 @@ class Writer:
 
 
 class Archive:
-    """Checks `content`, whose first byte must be aligned, and lends out views of it."""
+    """Checks the index of `content`, whose first byte must be aligned, and lends out views."""
 
     def __init__(self, content: Array) -> None:
         header = content[:_HEADER_BYTES].tobytes()
@@ -132,12 +145,17 @@ class Archive:
         self._body = content[_HEADER_BYTES:body_end]
         with parsing("its index"):
             self.index: dict[str, Any] = json.loads(text)
-            if self.index["crc32"] != self._checksums():
-                raise damaged("its weights or code fail their checksum")
 
-    def _checksums(self) -> list[int]:
+    def check_body(self) -> None:
+        """Finds damage, but not tampering."""
         starts = range(0, self._body.size, CHUNK_BYTES)
-        return [zlib.crc32(self._body[start : start + CHUNK_BYTES].data) for start in starts]
+        found = [zlib.crc32(self._body[start : start + CHUNK_BYTES].data) for start in starts]
+        if found != self.index["crc32"]:
+            raise damaged("its weights or code fail their checksum")
+
+    def digest(self) -> str:
+        """BLAKE3 is as fast as the CRCs that it then spares, and SHA-256 several times slower."""
+        return _digest(blake3.blake3(self._body.data), self.index)
 
     def blob(self, span: Span) -> Array:
         offset, size = span

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nxrt.abi.backend import MODEL_PATH_KEY, ContextNode
+from nxrt.compiled.files import files_of, spare
 from nxrt.compiled.writer import ModelWriter
 from nxrt.errors import NxrtError
 from nxrt.runtime.partition import Part
@@ -30,6 +31,9 @@ class Export:
         config: Mapping[str, str],
     ) -> None:
         self._side_file = _side_file_for(config)
+        for output in config.get("ep.context_file_path"), self._side_file:
+            if output and os.path.exists(output) and config.get(MODEL_PATH_KEY):
+                spare(files_of(config[MODEL_PATH_KEY]), output)
         self._draft: Path | None = None
         prefix = config.get("ep.context_node_name_prefix", "")
         named = {f"{prefix}nxrt_{number}": part for number, part in enumerate(parts)}

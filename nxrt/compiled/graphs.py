@@ -99,6 +99,10 @@ def _read_attribute(value: Any, constants: Sequence[Initializer]) -> Any:
 def _read_type(
     code: int | None, shape: Any, description: str, sub_byte: int | None = None
 ) -> ValueType:
+    if any(isinstance(size, int) and not 0 <= size < 2**63 for size in shape or ()):
+        raise ValueError(f"a value has the shape {shape!r:.40}")
+    if code is not None and sub_byte is not None:
+        raise ValueError("a value has two types")
     return ValueType(
         None if code is None else DType(code),
         None if shape is None else _tuple_of(shape, int | str | None),

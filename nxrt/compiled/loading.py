@@ -6,11 +6,12 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from nxrt.abi.backend import MODEL_PATH_KEY
+from nxrt.abi.backend import MODEL_PATH_KEY, NAME_KEY
 from nxrt.compiled.archive import damaged
 from nxrt.compiled.nodes import Archives
 from nxrt.compiled.reader import StoredModel
-from nxrt.compiled.verdicts import Info, judge, user_ops
+from nxrt.compiled.seals import check_seal, inputs_of
+from nxrt.compiled.verdicts import Compatibility, Info, user_ops
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.options import OptionError, Options
@@ -25,25 +26,29 @@ class Loader:
 
     def __init__(self, fused: Sequence[Graph], config: Mapping[str, str]) -> None:
         path = config.get(MODEL_PATH_KEY) or config.get("ep.context_file_path", "")
-        self._archives = Archives((graph.nodes[0] for graph in fused), path)
+        stored_code = Options.from_session_config(config, config[NAME_KEY]).stored_code
+        self._archives = Archives((graph.nodes[0] for graph in fused), path, stored_code)
+        self._exports = config.get("ep.context_enable") == "1"
+        for graph in fused:
+            check_seal(graph)
         self.options: dict[str, str] = {}
         """The options that shaped the stored code, as far as this release knows them."""
         for model in self._archives.models:
-            _enforce(model.info, config.get(FAIL_ON_SUBOPTIMAL_KEY) == "1")
+            _enforce(model.compatibility, config.get(FAIL_ON_SUBOPTIMAL_KEY) == "1")
             self.options |= _known_options(model)
 
     def stored_level(self, fused: Graph, shaping: Mapping[str, str]) -> str | None:
-        """The CPU level of the node's code, if that code is valid here under these options."""
+        """The CPU level of the node's code, if it is trusted, and valid here with these options."""
         model = self._archives.behind(fused.nodes[0])
         usable = Info.parse(model.info).usable_target
         is_same = Options.parse(_known_options(model)) == Options.parse(shaping)
-        return usable.name if usable and is_same else None
+        return usable.name if model.is_trusted and usable and is_same else None
 
     def source(self, fused: Graph) -> Graph:
         """The graph that the node stands for, less any outputs that ORT has optimised away."""
         [node] = fused.nodes
         graph = self._archives.behind(node).graph(_name_of(fused))
-        for ours, theirs in (graph.inputs, node.inputs), (graph.outputs, node.outputs):
+        for ours, theirs in (graph.inputs, inputs_of(node)), (graph.outputs, node.outputs):
             dtypes = [fused.types[name].dtype if name else None for name in theirs]
             if dtypes != [graph.types[name].dtype for name in ours]:
                 raise damaged(f"the inputs or outputs of {node.label} have been changed")
@@ -54,7 +59,9 @@ class Loader:
 
     def rebuilt(self, fused: Graph, planner: Planner) -> Part:
         """Uses none of the stored code."""
-        first = planner.plan_ahead()
+        from nxrt.compiled import plans
+
+        first = planner.plan_ahead() if self._exports else plans.plan_ahead(planner)
         planner.keep_constants()
         return _part(fused, planner, first)
 
@@ -90,12 +97,11 @@ def _part(
 ) -> Part:
     [node] = fused.nodes
     outputs = [name for name in node.outputs if name and name in fused.outputs]
-    return Part(planner, first, node.reads, outputs, executor)
+    return Part(planner, first, list(filter(None, inputs_of(node))), outputs, executor)
 
 
-def _enforce(info: str, must_be_optimal: bool) -> None:
+def _enforce(found: Compatibility, must_be_optimal: bool) -> None:
     """ORT's Python API never asks for the verdict."""
-    found = judge(info)
     if found.verdict == "not_applicable":
         raise damaged("its compatibility string is not nxrt's")
     if found.verdict == "unsupported":

@@ -16,10 +16,14 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Initializer, Node
 
 
+class MissingSideFile(NxrtError):
+    """It may not have been fetched yet."""
+
+
 class Archives:
     """Those of one model, each opened once. `model_path` is empty if there is none."""
 
-    def __init__(self, nodes: Iterable[Node], model_path: str) -> None:
+    def __init__(self, nodes: Iterable[Node], model_path: str, stored_code: str) -> None:
         self._models: dict[object, StoredModel] = {}
         for node in nodes:
             identity, payload = (
@@ -30,10 +34,8 @@ class Archives:
                 continue
             if not isinstance(payload, Initializer):
                 raise damaged(f"{node.label} has no ep_cache_context")
-            content = payload.read()
-            if not node.attributes.get("embed_mode", 1):
-                content = _map(_side_file(os.fsdecode(content.tobytes()), model_path))
-            model = self._models[identity] = StoredModel(content)
+            content = archive_in(payload.read(), node.attributes.get("embed_mode", 1), model_path)
+            model = self._models[identity] = StoredModel(content, stored_code)
             if model.identity != identity:
                 raise damaged(f"{node.label} and its data come from different compiles")
 
@@ -45,6 +47,11 @@ class Archives:
         if (identity := node.attributes.get("notes")) not in self._models:
             raise damaged(f"the node that holds the data of {node.label} is missing")
         return self._models[identity]
+
+
+def archive_in(payload: Array, embed_mode: int, model_path: str) -> Array:
+    """What a node's `ep_cache_context` holds or names."""
+    return payload if embed_mode else _map(_side_file(os.fsdecode(payload.tobytes()), model_path))
 
 
 def _side_file(name: str, model_path: str) -> Path:
@@ -76,7 +83,7 @@ def _map(path: Path) -> Array:
                 return np.empty(0, np.uint8)
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
-        raise NxrtError(
+        raise (MissingSideFile if isinstance(error, FileNotFoundError) else NxrtError)(
             f"cannot read the compiled model's side file {path} ({error.strerror}). "
             "Copy it along with the model"
         ) from None

@@ -8,7 +8,9 @@ from nxrt.compiled.archive import Archive, parsing
 from nxrt.compiled.constants import read_constant
 from nxrt.compiled.graphs import read_graph
 from nxrt.compiled.programs import read_code
+from nxrt.compiled.verdicts import Compatibility, Info, judge
 from nxrt.dtypes import Array
+from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime import loader
 from nxrt.runtime.executable import Program
@@ -16,18 +18,43 @@ from nxrt.runtime.planner import Planner
 
 
 class StoredModel:
-    def __init__(self, content: Array) -> None:
+    def __init__(self, content: Array, stored_code: str = "trusted") -> None:
         self._archive = archive = Archive(content)
         self.identity = archive.identity
         with parsing("its index"):
             self.info = str(archive.index["info"])
+            self._distrust = self._verify() if stored_code == "trusted" else None
+            if stored_code != "trusted" or self._distrust:
+                archive.check_body()
+            self.is_trusted = stored_code != "ignore" and not self._distrust
+            """Whether its code may run. If not, all else in it is a stranger's data."""
             self.options = {name: str(value) for name, value in archive.index["options"].items()}
             self._constants = [read_constant(archive, each) for each in archive.index["constants"]]
             self._partitions = dict(archive.index["partitions"])
 
+    def _verify(self) -> str | None:
+        """Why the archive is not just what a trusted key signed, if it is not."""
+        try:
+            info = Info.parse(self.info)
+        except NxrtError as error:
+            return str(error)
+        if cause := info.distrust():
+            return cause
+        is_intact = info.digest == self._archive.digest()
+        return None if is_intact else "it has changed since it was signed"
+
+    @property
+    def compatibility(self) -> Compatibility:
+        return judge(self.info, lambda _: self._distrust)
+
     def graph(self, name: str) -> Graph:
         with parsing(f"the graph of partition {name!r}"):
-            return read_graph(self._partitions[name]["graph"], self._constants)
+            graph = read_graph(self._partitions[name]["graph"], self._constants)
+            if not self.is_trusted:
+                from nxrt.compiled.validation import validate
+
+                validate(graph)
+            return graph
 
     @functools.cached_property
     def executor(self) -> tuple[str, ...]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 from urllib.parse import quote, unquote
 
 from nxrt import extensions, target
 from nxrt._version import VERSION
+from nxrt.compiled import keys
 from nxrt.compiled.archive import FORMAT, newer_format
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph
@@ -44,11 +46,18 @@ class Info:
     """The digest of everything that the stored code depends on."""
     needs: tuple[str, ...] = ()
     """The ops, as `domain::type`, whose code is not nxrt's own."""
+    digest: str = ""
+    """Of the archive. It is empty if the model is not signed, as are the next two."""
+    key: str = ""
+    signature: str = ""
+    """Of the string's other fields."""
 
     def __str__(self) -> str:
         needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
         built = f"release={self.release};cpu={self.cpu};cores={self.cores};code={self.code}"
-        return f"{PREFIX}format={FORMAT};{built};needs={needs}"
+        signed = {"digest": self.digest, "key": self.key, "signature": self.signature}
+        rest = "".join(f";{name}={value}" for name, value in signed.items() if value)
+        return f"{PREFIX}format={FORMAT};{built};needs={needs}{rest}"
 
     @classmethod
     def parse(cls, text: str) -> Info:
@@ -61,11 +70,37 @@ class Info:
             raise NxrtError("its compatibility string is damaged. Compile the source model again")
         names = filter(None, fields["needs"].split(","))
         needs = tuple(unquote(name, errors="surrogateescape") for name in names)
-        return cls(fields["release"], fields["cpu"], cores, fields["code"], needs)
+        signed = (fields.get(name, "") for name in ("digest", "key", "signature"))
+        return cls(fields["release"], fields["cpu"], cores, fields["code"], needs, *signed)
 
     @classmethod
     def here(cls, cpu: target.Target, needs: Iterable[str]) -> Info:
         return cls(VERSION, cpu.name, cpu.cores, code_digest(), tuple(sorted(set(needs))))
+
+    def signed(self, digest: str) -> Info:
+        """Without a key the model stays unsigned, and still loads."""
+        try:
+            key = keys.private_key()
+        except NxrtError as error:
+            logging.getLogger("nxrt").warning(
+                "The compiled model is not signed, so each load will compile it again: %s", error
+            )
+            return self
+        info = replace(self, digest=digest, key=keys.public_text(key))
+        return replace(info, signature=key.sign(info._message()).hex())
+
+    def _message(self) -> bytes:
+        return str(replace(self, signature="")).encode(errors="surrogatepass")
+
+    def distrust(self) -> str | None:
+        """Why an archive with this `digest` may not run its code here, if it may not."""
+        if not (self.digest and self.key and self.signature):
+            return "it is not signed"
+        if not keys.is_signed(self._message(), self.signature, self.key):
+            return "its signature is not valid"
+        if objection := keys.distrust(self.key):
+            return f"it is signed by the key {self.key}, which {objection}"
+        return None
 
     @property
     def usable_target(self) -> target.Target | None:
@@ -124,7 +159,7 @@ def _names(needs: Iterable[str]) -> str:
     return ", ".join(need.removeprefix("::") for need in needs)
 
 
-def judge(text: str) -> Compatibility:
+def judge(text: str, distrust: Callable[[Info], str | None] = Info.distrust) -> Compatibility:
     if not text.startswith(PREFIX):
         return Compatibility("not_applicable", "it was not compiled by nxrt")
     try:
@@ -137,18 +172,22 @@ def judge(text: str) -> Compatibility:
             f"it needs user-defined code for {_names(missing)}, which this process lacks. "
             "Import the module or load the plugin that defines it before creating the session",
         )
-    if drawback := _drawback(info, best):
+    if drawback := _drawback(info, best, distrust):
         return Compatibility("prefer_recompilation", drawback)
     return Compatibility("optimal", f"it loads as it is, with code for {info.cpu}")
 
 
-def _drawback(info: Info, best: target.Target) -> str | None:
+def _drawback(
+    info: Info, best: target.Target, distrust: Callable[[Info], str | None]
+) -> str | None:
     again = "so it is compiled again at each load"
     if info.code != code_digest():
         maker = "another build of nxrt" if info.release == VERSION else f"nxrt {info.release}"
         return f"it holds code from {maker} and this is {VERSION}, {again}"
     if info.usable_target is None:
         return f"it holds code for {info.cpu}, which cannot run on {best.name}, {again}"
+    if cause := distrust(info):
+        return f'{cause}, {again} unless stored_code="use" vouches for it'
     if info.cpu != best.name:
         return f"it holds code for {info.cpu}, and code for {best.name} would be faster here"
     if (cores := target.core_count()) > _CORES_SPREAD * info.cores:

@@ -49,15 +49,14 @@ class ModelWriter:
         executor = [self._code.symbol(kernel) for kernel in executor_kernels()]
         codes = cache.object_codes(self._code.kernels, self._target)
         kernels = {symbol: self._archive.add(codes[symbol]) for symbol in self._code.kernels}
-        info = Info.here(self._target, self._needs)
         index = {
-            "info": str(info),
             "options": dict(options),
             "constants": self._constants.entries,
             "partitions": self._partitions,
             "code": self._archive.add(to_json({"kernels": kernels, "executor": executor})),
         }
-        return self._archive.finish(index), info
+        info = Info.here(self._target, self._needs).signed(self._archive.digest(index))
+        return self._archive.finish({"info": str(info), **index}), info
 
 
 class CodeWriter:

@@ -169,7 +169,7 @@ class OverArrays(_PythonLowering):
         shapes = {position: shape for position, shape in enumerate(given) if shape is not None}
         names = self._parallel if isinstance(self._parallel, tuple) else self._parameters[:1]
         named = tuple(position for position in shapes if self._parameters[position] in names)
-        first, *others = *(shapes[position] for position in named), *outputs
+        first, *others = [shapes[position] for position in named] + list(outputs)
         if not all((first, *others)):
             raise ShapeError(f"{self._name} is parallel, which a scalar cannot be")
         for shape in others:

@@ -23,7 +23,7 @@ from nxrt.tools.document import (
     duration,
     one_line,
 )
-from nxrt.tools.models import InputError, Model, model_name
+from nxrt.tools.models import InputError, Model, model_files, model_name
 
 _ROUNDS = 11
 
@@ -131,7 +131,8 @@ def bench(
                 {**common, "engine": label, **_figures(result)}
                 for label, result in zip(labels, results, strict=True)
             ]
-    return Benchmark(name, rows, labels, "ort" in labels and bool(extensions.new_schemas()))
+    found = Benchmark(name, rows, labels, "ort" in labels and bool(extensions.new_schemas()))
+    return found._made_from(model_files(subject) if shapes is None else ())
 
 
 def _engine(label: str, options: Mapping[str, object]) -> Engine:

@@ -16,9 +16,9 @@ from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.extensions import needs_nxrt
 from nxrt.graph import Graph, Node
 from nxrt.tools import feeds as feeding
-from nxrt.tools.bench.accuracy import relative_error
+from nxrt.tools.bench.accuracy import leaves, relative_error
 from nxrt.tools.document import Block, Report, Table, Text, one_line, type_text
-from nxrt.tools.models import InputError, Model, model_name, opening, session_options
+from nxrt.tools.models import InputError, Model, model_files, model_name, opening, session_options
 
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2}
 
@@ -170,14 +170,19 @@ def check(
         culprit = _bisect(whole, lambda nodes: trial(set(map(key_of, nodes)), partial))
     return Check(
         model_name(model), str(inputs), len(whole.claimed), whole.outputs, whole.failure, culprit
-    )
+    )._made_from(model_files(model))
 
 
 def _on_ort(
     model: Model, feeds: Mapping[str, Any] | None, dims: Mapping[str, int] | None
 ) -> tuple[feeding.Inputs, dict[str, Any]]:
-    with opening(model):
-        session = _session.reference_session(_session.path_or_bytes(model), session_options())
+    try:
+        with opening(model):
+            session = _session.reference_session(_session.path_or_bytes(model), session_options())
+    except Exception as error:
+        if "EPContext" not in str(error):
+            raise
+        raise InputError("ORT alone cannot run a compiled model: check its source") from None
     inputs = feeding.complete(session, feeds, dims)
     names = [output.name for output in session.get_outputs()]
     return inputs, dict(zip(names, inputs.run(session), strict=True))
@@ -196,7 +201,7 @@ def _bisect(whole: _Trial, trial: Callable[[Sequence[Node]], _Trial]) -> Culprit
 
 
 def _compare(name: str, actual: Any, expected: Any, tolerance: float | None) -> Output:
-    ours, theirs = _leaves(actual), _leaves(expected)
+    ours, theirs = leaves(actual), leaves(expected)
     if tolerance is None:
         tolerance = max((_TOLERANCES.get(x.dtype.name, 0.0) for x in theirs), default=0.0)
     error = math.inf
@@ -213,12 +218,3 @@ def _error(actual: Any, expected: Any) -> float:
     # Large integers that differ can be equal as floats.
     error = relative_error([actual], [expected]) if expected.dtype.kind in "iub" else math.inf
     return max(error, float(np.finfo(np.float64).eps))
-
-
-def _leaves(value: Any) -> list[Any]:
-    """The arrays in a tensor, a sequence, a map or an empty optional."""
-    if isinstance(value, dict):
-        return [np.array(list(value)), np.array(list(value.values()), np.float32)]
-    if isinstance(value, list):
-        return [leaf for item in value for leaf in _leaves(item)]
-    return [] if value is None else [np.asarray(value)]

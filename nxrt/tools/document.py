@@ -11,9 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
+
+from nxrt.compiled.files import spare
 
 SUFFIXES = ".html", ".json", ".txt"
 
@@ -85,6 +87,9 @@ Block = Text | Heading | Facts | Table | Code | Figure | Folded
 class Report(ABC):
     """Prints as text, shows as HTML in a notebook, and saves as either or as JSON."""
 
+    _inputs: Sequence[str] = ()
+    """The files that it was made from, which saving must spare."""
+
     @property
     @abstractmethod
     def _title(self) -> str: ...
@@ -106,7 +111,15 @@ class Report(ABC):
             content = to_json(self.to_dict())
         else:
             content = self._page() if suffix == ".html" else str(self)
-        Path(path).write_text(content + "\n", encoding="utf-8")
+        self._write(path, content + "\n")
+
+    def _write(self, path: str | os.PathLike[str], content: str) -> None:
+        spare(self._inputs, path)
+        Path(path).write_text(content, encoding="utf-8", errors="backslashreplace")
+
+    def _made_from(self, inputs: Sequence[str]) -> Self:
+        object.__setattr__(self, "_inputs", inputs)  # Reports are frozen.
+        return self
 
     def __repr__(self) -> str:
         from nxrt.tools import terminal
@@ -225,4 +238,6 @@ def shape_text(shape: Iterable[object] | None) -> str:
 def type_text(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"{'string' if value.dtype == object else value.dtype}{shape_text(value.shape)}"
-    return f"a sequence of {len(value)}" if isinstance(value, list) else type(value).__name__
+    if isinstance(value, list | dict):
+        return f"a {'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
+    return "an empty optional" if value is None else type(value).__name__

@@ -31,7 +31,15 @@ from nxrt.tools.document import (
 )
 from nxrt.tools.feeds import check_dims
 from nxrt.tools.folding import Placed
-from nxrt.tools.models import DryProvider, InputError, Model, model_name, opening, session_options
+from nxrt.tools.models import (
+    DryProvider,
+    InputError,
+    Model,
+    model_files,
+    model_name,
+    opening,
+    session_options,
+)
 from nxrt.tools.reasons import advised, without_names
 from nxrt.tools.steps import Step, Value, plan_of
 
@@ -200,7 +208,10 @@ def explain(
     placed += [Placed(x.node, None, y.reason) for x, y in zip(left, declined, strict=True)]
     unmatched = _unmatched(options, [each.node for each in placed])
     placed = [each for each in placed if key_of(each.node) not in providers[-1].in_bodies]
-    return Explanation(model_name(model), partitions, declined, failure, placed, unmatched)
+    inputs = model_files(model)
+    partitions = [partition._made_from(inputs) for partition in partitions]
+    found = Explanation(model_name(model), partitions, declined, failure, placed, unmatched)
+    return found._made_from(inputs)
 
 
 def _unmatched(options: dict[str, Any], nodes: Sequence[graph.Node]) -> list[str]:

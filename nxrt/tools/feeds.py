@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import Array
-from nxrt.tools.document import one_line, shape_text
+from nxrt.tools.document import one_line, shape_text, type_text
 from nxrt.tools.models import InputError
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
@@ -25,14 +26,23 @@ class FromFile:
     path: str
     stored_name: str = ""
 
-    def choose(self, required: list[str], known: Collection[str]) -> str:
-        stem = Path(self.path).stem
-        for name in (self.stored_name, stem):
-            if name in known:
-                return name
-        # ONNX's test data sets number their files.
-        if (number := re.fullmatch(r"input_(\d+)", stem)) and int(number[1]) < len(required):
-            return required[int(number[1])]
+    @property
+    def number(self) -> int | None:
+        """ONNX's test data sets number their files."""
+        found = re.fullmatch(r"input_([0-9]{1,9})", Path(self.path).stem)
+        return int(found[1]) if found else None
+
+    def name_among(self, known: Collection[str]) -> str | None:
+        return next((x for x in (self.stored_name, Path(self.path).stem) if x in known), None)
+
+    def choose(self, required: list[str], known: Collection[str], by_number: bool) -> str:
+        """`by_number` if a file's name `input_N` gives a position, even where an input has it."""
+        if self.stored_name in known:
+            return self.stored_name
+        if by_number and self.number is not None and self.number < len(required):
+            return required[self.number]
+        if name := self.name_among(known):
+            return name
         if len(required) == 1:
             return required[0]
         raise InputError(
@@ -42,13 +52,37 @@ class FromFile:
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """A .pb file that holds no tensor. Only the input's type tells a sequence from an optional."""
+
+    path: str
+    content: bytes
+
+    def decode(self, kind: str) -> Any:
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        helper = onnx.numpy_helper
+        with contextlib.suppress(DecodeError, LookupError, TypeError, ValueError, OSError):
+            if kind.startswith("seq"):
+                return helper.to_list(onnx.SequenceProto.FromString(self.content))
+            if kind.startswith("optional"):
+                return helper.to_optional(onnx.OptionalProto.FromString(self.content))
+            if kind.startswith("map"):
+                pairs = helper.to_dict(onnx.MapProto.FromString(self.content)).items()
+                return {k.decode() if isinstance(k, bytes) else k: x.item() for k, x in pairs}
+        wanted = "tensor" if kind.startswith("tensor") else kind
+        raise InputError(f"the input file {self.path!r} does not hold a whole ONNX {wanted}")
+
+
+@dataclass(frozen=True)
 class Inputs:
     values: dict[str, Any]
     generated: list[str]
 
     def __str__(self) -> str:
         shown = [
-            f"{name} {shape_text(getattr(x, 'shape', None))}"
+            f"{name} {shape_text(x.shape) if isinstance(x, np.ndarray) else f'({type_text(x)})'}"
             + " (generated)" * (name in self.generated and len(self.generated) < len(self.values))
             for name, x in self.values.items()
         ]
@@ -80,6 +114,14 @@ class Declared:
         found = re.fullmatch(r"tensor\((bool|float|float16|double|u?int(8|16|32|64))\)", self.type)
         return np.dtype(_NUMPY_NAMES.get(found[1], found[1])) if found else None
 
+    @property
+    def is_text(self) -> bool:
+        return self.type == "tensor(string)"
+
+    @property
+    def is_optional(self) -> bool:
+        return self.type.startswith("optional")
+
     def label(self, axis: int) -> str:
         """The name by which `dims` sets a size."""
         size = (self.shape or ())[axis]
@@ -94,15 +136,19 @@ def complete(
     required = _declared(session.get_inputs())
     inputs, sizes = required | _declared(session.get_overridable_initializers()), dict(dims or {})
     given = {}
+    # Keras names its inputs from input_1, and their test data sets count from input_0.
+    numbered = (key for key in feeds or {} if isinstance(key, FromFile) and key.number is not None)
+    by_number = not all(key.name_among(inputs) for key in numbered)
     for key, value in (feeds or {}).items():
-        name = key.choose(list(required), inputs) if isinstance(key, FromFile) else key
+        name = key.choose(list(required), inputs, by_number) if isinstance(key, FromFile) else key
         if name not in inputs:
             raise InputError(f"the model has no input {name!r}; its inputs are {_listed(required)}")
         if name in given:
             raise InputError(f"the input {name!r} is given twice")
         given[name] = _checked(inputs[name], value, sizes, dims or {})
     generator = np.random.default_rng(0)
-    drawn = {name: _draw(x, sizes, generator) for name, x in required.items() if name not in given}
+    wanted = (x for x in required.values() if not (x.name in given or x.is_optional))
+    drawn = {declared.name: _draw(declared, sizes, generator) for declared in wanted}
     return Inputs(given | drawn, list(drawn))
 
 
@@ -141,11 +187,16 @@ def check_dims(session: Any, dims: Mapping[str, int]) -> None:
 
 def _checked(declared: Declared, value: Any, sizes: dict[str, int], dims: Mapping[str, int]) -> Any:
     """Adds to `sizes` the free dimensions that the value settles."""
-    if declared.dtype is None:
+    if isinstance(value, Encoded):
+        value = value.decode(declared.type)
+    if declared.dtype is None and not declared.is_text:
         return value
     where = f"the input {declared.name!r}"
     array = np.asarray(value)
-    if array.dtype.newbyteorder("=") != declared.dtype:
+    if declared.is_text:
+        if array.dtype.kind not in "OSTU":
+            raise InputError(f"{where} must be strings, not {array.dtype}")
+    elif array.dtype.newbyteorder("=") != declared.dtype:
         raise InputError(f"{where} must be {declared.dtype}, not {array.dtype}")
     shape = array.shape if declared.shape is None else declared.shape
     if len(shape) != array.ndim or any(
@@ -160,12 +211,15 @@ def _checked(declared: Declared, value: Any, sizes: dict[str, int], dims: Mappin
             if dims.get(label, fed) != fed:
                 raise InputError(f"{where} has {label} = {fed}, not {dims[label]}")
             sizes.setdefault(label, fed)
+    if declared.is_text:
+        texts = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.flat]
+        return np.array(texts, object).reshape(array.shape)
     # ORT would read another byte order as its own.
     return np.asarray(array, declared.dtype, order="C")
 
 
 def _draw(declared: Declared, sizes: dict[str, int], generator: Any) -> Array:
-    if declared.dtype is None:
+    if declared.dtype is None and not declared.is_text:
         raise InputError(f"cannot generate {declared.name!r}, a {declared.type}: supply it")
     sizes_declared = declared.shape or ()
     shape = tuple(
@@ -177,6 +231,8 @@ def _draw(declared: Declared, sizes: dict[str, int], generator: Any) -> Array:
         for axis, size in enumerate(sizes_declared)
     )
     try:
+        if declared.dtype is None:
+            return np.asarray(generator.integers(0, 2, shape)).astype(str).astype(object)
         if "mask" in declared.name.lower() or (declared.dtype.kind == "f" and shape in ((), (1,))):
             # A lone float is mostly a scale or a rate, which must be positive.
             return np.ones(shape, declared.dtype)

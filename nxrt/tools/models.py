@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nxrt import _session
 from nxrt.abi import guard
 from nxrt.abi.backend import is_context
+from nxrt.compiled import files
 from nxrt.compiler.declines import NodeKey, key_of
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
@@ -24,6 +27,10 @@ if TYPE_CHECKING:
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_ABOUT_FILES = (
+    *("Load model from", "Failed to load model", "External data path", "external initializer"),
+    *("compiled model is damaged", "compiled model is unsupported", "compiled model's side file"),
+)
 
 
 class InputError(NxrtError, ValueError):
@@ -35,6 +42,10 @@ def model_name(model: Model) -> str:
         return os.path.basename(os.fsdecode(model))
     name = getattr(getattr(model, "graph", None), "name", "")
     return name if name and isinstance(name, str) else "a model"
+
+
+def model_files(model: Model) -> list[str]:
+    return files.files_of(_session.path_or_bytes(model))
 
 
 def session_options(threads: int = 0) -> ort.SessionOptions:
@@ -56,6 +67,9 @@ def claimed_nodes(session: Any) -> tuple[int, int]:
 
 def check_file(path: str, role: str) -> None:
     try:
+        # Opening a pipe may wait for ever, and its first bytes could not be read again.
+        if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            raise InputError(f"the {role} {path!r} is not a regular file")
         with open(path, "rb") as file:
             head = file.read(len(_LFS_POINTER))
     except OSError as error:
@@ -66,12 +80,18 @@ def check_file(path: str, role: str) -> None:
         raise InputError(f"the {role} {path!r} is empty")
 
 
+def check_name(path: str) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in path):
+        raise InputError(f"ORT takes only paths in UTF-8, which {path!r} is not")
+
+
 @contextmanager
 def opening(model: Model) -> Iterator[None]:
     """Goes around the creation of a session, and replaces ORT's error if a file is to blame."""
     path = os.fsdecode(model) if isinstance(model, str | os.PathLike) else None
     if path is not None:
         check_file(path, "model")
+        check_name(path)
     try:
         yield
     except Exception as error:
@@ -81,27 +101,26 @@ def opening(model: Model) -> Iterator[None]:
         message = str(error)
         if isinstance(error, UnicodeDecodeError):
             message = error.object.decode(errors="replace")
-        if "Load model from" in message:
+        if any(complaint in message for complaint in _ABOUT_FILES):
             raise InputError(one_line(message)) from None
         raise
 
 
 def _check_contents(path: str) -> None:
-    import onnx
-    from google.protobuf.message import DecodeError
-    from onnx.external_data_helper import ExternalDataInfo, uses_external_data
-
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
-        model = onnx.ModelProto()
-    if not (model.HasField("graph") and model.ir_version):
+    model = files.parse(Path(path).read_bytes())
+    if model is None or not (model.HasField("graph") and model.ir_version):
         raise InputError(f"{path!r} is not an ONNX model, or is cut short") from None
-    stored = (ExternalDataInfo(x) for x in model.graph.initializer if uses_external_data(x))
-    for info in stored:
-        weights = os.path.join(os.path.dirname(path), info.location)
+    for place in files.external_data(model):
+        name, *extent = (
+            place.get("location", ""),
+            place.get("offset", "0"),
+            place.get("length", "0"),
+        )
+        if "\0" in name or not all(x.isascii() and x.isdigit() and len(x) < 20 for x in extent):
+            raise InputError(f"{path!r} describes its external data wrongly: {place}") from None
+        weights = os.path.join(os.path.dirname(path), name)
         check_file(weights, "weights file")
-        if os.path.getsize(weights) < (info.offset or 0) + (info.length or 0):
+        if os.path.getsize(weights) < sum(map(int, extent)):
             raise InputError(f"the weights file {weights!r} is cut short") from None
 
 
@@ -128,15 +147,16 @@ class DryProvider:
 
     def compile(self, graphs: Sequence[Graph]) -> list[Any]:
         typed = [self.real.with_types(self._bodies.absorb(graph)) for graph in graphs]
-        if self._is_in_body:
+        if stored := [x for x in typed if is_context(x.nodes[0], _session.get_ep_name())]:
+            from nxrt.compiled.loading import Loader
+
+            loader = Loader(stored, self.real._config)
+            typed = [self.real.with_types(loader.source(x)) if x in stored else x for x in typed]
+        if self._is_in_body and not stored:
             return [self._bodies.defer(x, self._refusal.address, self._build) for x in typed]
         return list(map(self._build, typed))
 
     def _build(self, graph: Graph) -> Any:
-        if is_context(graph.nodes[0], _session.get_ep_name()):
-            from nxrt.compiled.loading import Loader
-
-            graph = self.real.with_types(Loader([graph], self.real._config).source(graph))
         self._compiled(graph)
         return SimpleNamespace(compute=self._refusal.address, state=1)
 

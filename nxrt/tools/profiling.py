@@ -8,7 +8,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from nxrt.compiler.steps import Wave
@@ -32,7 +31,7 @@ from nxrt.tools.document import (
     shorten,
     tally,
 )
-from nxrt.tools.models import InputError, Model, model_name
+from nxrt.tools.models import InputError, Model, model_files, model_name
 from nxrt.tools.recording import Samples, record
 
 _ROWS_SHOWN = 30
@@ -86,7 +85,7 @@ class Profile(Report):
             names = {"name": step.pop("name"), "cat": step["provider"], "args": step}
             events.append({**names, "ph": "X", "ts": now, "dur": length, "pid": 0, "tid": 0})
             now += length
-        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        self._write(path, json.dumps({"traceEvents": events}))
 
     @property
     def _title(self) -> str:
@@ -201,7 +200,7 @@ def profile(
         statistics.median(recording.run_seconds),
         *peaks,
         [step for _, step in sorted(timed, key=lambda pair: pair[0].first_start)],
-    )
+    )._made_from(model_files(model))
 
 
 def _our_step(wave: Wave, sizes: work.Sizes, samples: Samples) -> TimedStep:

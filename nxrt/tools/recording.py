@@ -82,7 +82,7 @@ def _sizes_in(visit: Visit) -> work.Sizes:
     """Copies the inputs' shapes, and the leading bytes that a control tensor could hold."""
     graph, shapes, heads = visit.partition.graph, [], []
     value, kind, shape, rank, data = (ctypes.c_size_t() for _ in range(5))
-    for position, name in enumerate(graph.inputs):
+    for position, name in zip(visit.partition._orders[0].tolist(), graph.inputs, strict=True):
         ort.KernelContext_GetInput(visit.context, position, ctypes.byref(value))
         ort.GetTensorElementTypeAndShapeDataReference(
             value.value, *map(ctypes.byref, (kind, shape, rank))

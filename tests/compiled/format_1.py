@@ -10,7 +10,7 @@ import numpy as np
 from tests.support import parse
 
 
-def _ramp(*shape):
+def ramp(*shape):
     """No random generator promises the same numbers for ever."""
     return ((np.arange(np.prod(shape)) * 37 % 101 - 50) / 64).astype(np.float32).reshape(shape)
 
@@ -32,12 +32,12 @@ SOURCE = parse(
             }
         >
     }""",
-    weights=_ramp(6, 19),
-    bias=_ramp(19),
+    weights=ramp(6, 19),
+    bias=ramp(19),
     zero=np.float32(0),
     axes=np.array([0]),
 )
 FEEDS = [
-    {"x": _ramp(rows, 6), "score": _ramp(rows), "flag": np.array(flag)}
+    {"x": ramp(rows, 6), "score": ramp(rows), "flag": np.array(flag)}
     for rows, flag in ((7, True), (3, False))
 ]

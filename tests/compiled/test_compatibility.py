@@ -132,7 +132,7 @@ def test_stored_code_can_be_ignored(compiled):
     useless = models.resealed(compiled, models.destroy_code)
     assert_computes(load(useless, stored_code="ignore"), DENSE)
     with pytest.raises(Exception, match="damaged"):
-        load(useless)
+        load(useless, stored_code="use")
 
 
 def test_options_that_shaped_the_code_are_inherited_unless_given(tmp_path):

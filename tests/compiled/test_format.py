@@ -44,7 +44,10 @@ def test_every_field_of_a_graph_is_stored_or_known_to_be_needless():
     """A new field must get a place in the format, and a default for files that lack it."""
     names = {kind: {f.name for f in dataclasses.fields(kind)} for kind in (Graph, Node, ValueType)}
     assert names == {
-        Graph: {"nodes", "inputs", "outputs", "types", "constants", "name", "is_subgraph"},
+        Graph: {
+            "nodes", "inputs", "outputs", "types", "constants", "name", "is_subgraph",
+            "find_override",
+        },
         Node: {
             "name", "op_type", "domain", "version", "inputs", "outputs", "attributes",
             "implicit_inputs", "assigned_to", "obstacle", "user_lowering",

@@ -2,22 +2,40 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 
-def relative_error(outputs: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:
+def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     """The largest relative L2 error of any output.
 
-    It is infinite where the counts, the shapes, the NaNs or the infinities disagree.
+    It is infinite where the counts, the shapes, the strings, the NaNs or the infinities disagree.
     """
     if len(outputs) != len(expected):
         return math.inf
-    return max(map(_tensor_error, outputs, expected), default=0.0)
+    return max(map(_value_error, outputs, expected), default=0.0)
 
 
-def _tensor_error(output: ArrayLike, expected: ArrayLike) -> float:
+def leaves(value: Any) -> list[Any]:
+    """The arrays in a tensor, a sequence, a map or an empty optional."""
+    if isinstance(value, dict):
+        return [np.array(list(value)), np.array(list(value.values()), np.float32)]
+    if isinstance(value, list):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [] if value is None else [np.asarray(value)]
+
+
+def _value_error(output: Any, expected: Any) -> float:
+    ours, theirs = leaves(output), leaves(expected)
+    if len(ours) != len(theirs):
+        return math.inf
+    return max(map(_tensor_error, ours, theirs), default=0.0)
+
+
+def _tensor_error(output: Any, expected: Any) -> float:
+    if {output.dtype.kind, expected.dtype.kind} & set("OSU"):
+        return 0.0 if np.array_equal(output, expected) else math.inf
     actual, wanted = np.asarray(output, np.float64), np.asarray(expected, np.float64)
     if actual.shape != wanted.shape:
         return math.inf

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
+from nxrt.compiled.files import OutputError, files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import OptionError
 from nxrt.tools.cli import commands
 from nxrt.tools.cli.arguments import parser
+from nxrt.tools.cli.files import named_files
 from nxrt.tools.document import Report, one_line, to_json, visible
 from nxrt.tools.models import InputError
 
@@ -20,6 +23,7 @@ _ORT_INPUT_ERRORS = "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoSuc
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     try:
+        _check_outputs(arguments)
         report, succeeded = getattr(commands, arguments.command)(arguments)
         _show(report, arguments.json)
         if arguments.save:
@@ -39,6 +43,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if succeeded else _FAILED
 
 
+def _check_outputs(arguments: Namespace) -> None:
+    """Before any work: no output may be an input, or another output."""
+    given = vars(arguments)
+    outputs = [given[name] for name in ("output", "trace", "save") if given.get(name)]
+    if not outputs or "model" not in given:
+        return
+    inputs = [path for each in given.get("input", ()) for _, path in named_files(each)]
+    for output in filter(os.path.isfile, outputs):
+        spare([*inputs, *files_of(arguments.model)], output)
+    if len(set(map(os.path.realpath, outputs))) < len(outputs):
+        raise OutputError(f"{outputs[0]} is given for two outputs: choose another name for one")
+
+
 def _show(report: Report, as_json: bool) -> None:
     if as_json:
         print(to_json(report.to_dict()), flush=True)
@@ -50,7 +67,7 @@ def _show(report: Report, as_json: bool) -> None:
 
 def _status_of(error: Exception) -> int | None:
     """None for a bug, which keeps its traceback."""
-    if isinstance(error, InputError | OptionError | OSError):
+    if isinstance(error, InputError | OutputError | OptionError | OSError):
         return _BAD_INPUT
     if type(error).__module__.startswith("onnxruntime"):
         return _BAD_INPUT if type(error).__name__ in _ORT_INPUT_ERRORS else _FAILED

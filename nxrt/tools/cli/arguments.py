@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import os
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -50,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
     ops.add_argument("--declined", action="store_true", help="list the other ops instead")
     cache = command("cache", "show or clear the kernel cache")
     cache.add_argument("action", nargs="?", choices=("info", "clear"), default="info")
+    command("key", "print the public key that signs your compiled models")
     command("doctor", "test the installation, and say what is missing")
     return top
 
@@ -130,7 +132,7 @@ def _attribute(text: str) -> tuple[str, object]:
 
 def _new_file(text: str) -> str:
     """Found out before the work, not after it."""
-    if not Path(text).parent.is_dir() or Path(text).is_dir():
+    if not (text and os.path.isdir(os.path.dirname(text) or ".")) or os.path.isdir(text):
         raise argparse.ArgumentTypeError(f"{text!r} must be a file in a folder that exists")
     return text
 

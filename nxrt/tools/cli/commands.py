@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
@@ -24,7 +25,14 @@ from nxrt.tools.document import (
     counted,
     type_text,
 )
-from nxrt.tools.models import InputError, claimed_nodes, model_name, opening, session_options
+from nxrt.tools.models import (
+    InputError,
+    check_name,
+    claimed_nodes,
+    model_name,
+    opening,
+    session_options,
+)
 
 Outcome = tuple[Report, bool]
 
@@ -108,6 +116,7 @@ def profile(arguments: Namespace) -> Outcome:
 
 def compile(arguments: Namespace) -> Outcome:
     options = {"cpu": arguments.cpu, "embed": arguments.embed, **_options(arguments)}
+    check_name(os.path.abspath(arguments.output))
     with opening(arguments.model):
         paths = nxrt.compile(arguments.model, arguments.output, **options)
     sizes = {str(path): path.stat().st_size for path in paths}
@@ -144,6 +153,17 @@ def cache(arguments: Namespace) -> Outcome:
     line = f"Deleted {held}." if clears else f"{held} of at most {byte_size(found.limit_bytes)}."
     data = asdict(found) | {"folder": str(found.folder), "cleared": clears}
     return Plain(f"Kernel cache in {found.folder}", [Text(line)], data), True
+
+
+class _Key(Plain):
+    def __rich__(self) -> Any:
+        """Bare, for `NXRT_TRUSTED_KEYS=$(nxrt key)`."""
+        return self.data["public_key"]
+
+
+def key(arguments: Namespace) -> Outcome:
+    public = nxrt.public_key()
+    return _Key("Your public key", [Text(public)], {"public_key": public}), True
 
 
 def doctor(arguments: Namespace) -> Outcome:

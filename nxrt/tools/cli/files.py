@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
+import tempfile
 import tokenize
 import zipfile
 import zlib
@@ -13,21 +16,22 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import Array
-from nxrt.tools.feeds import FromFile
+from nxrt.tools.feeds import Encoded, FromFile
 from nxrt.tools.models import InputError, check_file
 
 _NUMPY_MAGIC = b"\x93NUMPY", b"PK"
 _DAMAGE = (
-    *(ValueError, EOFError, RuntimeError, SyntaxError),
+    *(ValueError, EOFError, RuntimeError, SyntaxError, TypeError, OverflowError, MemoryError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
 Key = str | FromFile
+Value = Array | Encoded
 
 
-def read_inputs(arguments: Sequence[str]) -> dict[Key, Array]:
+def read_inputs(arguments: Sequence[str]) -> dict[Key, Value]:
     """Each argument is `FILE`, `NAME=FILE` or a folder of `input_N.pb`."""
-    feeds: dict[Key, Array] = {}
+    feeds: dict[Key, Value] = {}
     for key, value in (pair for argument in arguments for pair in _read_argument(argument)):
         if key in feeds:
             raise InputError(f"the input {getattr(key, 'path', key)!r} is given twice")
@@ -40,30 +44,42 @@ def write_outputs(path: str, outputs: Mapping[str, Any]) -> None:
     for name, value in outputs.items():
         if not isinstance(value, np.ndarray):
             raise InputError(f"the output {name!r} is no tensor, so an .npz file cannot hold it")
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, value in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, value.astype(str) if value.dtype == object else value)
+    # zipfile trusts `tell`, which a device such as /dev/null gets wrong.
+    with tempfile.TemporaryFile() as draft:
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, value in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, value.astype(str) if value.dtype == object else value)
+        draft.seek(0)
+        with open(path, "wb") as file:
+            shutil.copyfileobj(draft, file)
 
 
-def _read_argument(argument: str) -> Iterator[tuple[Key, Array]]:
+def named_files(argument: str) -> list[tuple[str | None, str]]:
+    """The files that an argument stands for, each with the input's name if that was given."""
     if os.path.isdir(argument):
         paths = sorted(Path(argument).glob("input_*.pb"))
         if not paths:
             raise InputError(f"the folder {argument!r} holds no input_N.pb file")
-        for each in paths:
-            yield from _read_file(str(each))
-    elif os.path.exists(argument) or "=" not in argument:
-        yield from _read_file(argument)
-    else:
-        name, _, path = argument.partition("=")
-        arrays = dict(_read_file(os.path.expanduser(path)))
-        if len(arrays) != 1:
-            raise InputError(f"{path!r} holds {len(arrays)} arrays: give it without a name")
-        yield name, next(iter(arrays.values()))
+        return [(None, str(path)) for path in paths]
+    if os.path.exists(argument) or "=" not in argument:
+        return [(None, argument)]
+    name, _, path = argument.partition("=")
+    return [(name, os.path.expanduser(path))]
 
 
-def _read_file(path: str) -> list[tuple[Key, Array]]:
+def _read_argument(argument: str) -> Iterator[tuple[Key, Value]]:
+    for name, path in named_files(argument):
+        found = _read_file(path)
+        if name is None:
+            yield from found
+        elif len(found) == 1:
+            yield name, found[0][1]
+        else:
+            raise InputError(f"{path!r} holds {len(found)} arrays: give it without a name")
+
+
+def _read_file(path: str) -> Sequence[tuple[Key, Value]]:
     check_file(path, "input file")
     with open(path, "rb") as file:
         is_numpy = file.read(8).startswith(_NUMPY_MAGIC)
@@ -91,14 +107,13 @@ def _read_numpy(path: str) -> list[tuple[Key, Array]]:
     return list(arrays.items())
 
 
-def _read_tensor(path: str) -> tuple[Key, Array]:
+def _read_tensor(path: str) -> tuple[Key, Value]:
     import onnx
     from google.protobuf.message import DecodeError
 
-    try:
-        tensor = onnx.TensorProto.FromString(Path(path).read_bytes())
+    content = Path(path).read_bytes()
+    with contextlib.suppress(DecodeError, KeyError, TypeError, ValueError):
+        tensor = onnx.TensorProto.FromString(content)
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return FromFile(path, tensor.name), onnx.numpy_helper.to_array(tensor)
-    except (DecodeError, KeyError, TypeError, ValueError):
-        pass
-    raise InputError(f"the input file {path!r} does not hold a whole ONNX tensor")
+    return FromFile(path), Encoded(path, content)

@@ -1,0 +1,86 @@
+"""The user's Ed25519 key, which signs compiled models, and the keys that this process trusts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nxrt.errors import NxrtError
+from nxrt.folders import DRAFT_SUFFIX, config_folder
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+TRUSTED_KEYS = "NXRT_TRUSTED_KEYS"
+_FILE_NAME = "signing-key"
+
+
+def private_key() -> Ed25519PrivateKey:
+    """Made on first use. Raises `NxrtError` if it can be neither read nor made."""
+    try:
+        path = config_folder() / _FILE_NAME
+        if not path.exists():
+            _create(path)
+        return _read(path)
+    except OSError as error:
+        raise NxrtError(
+            f"nxrt has no signing key ({error}): set NXRT_CONFIG_DIR to a writable folder"
+        ) from None
+
+
+def public_text(key: Ed25519PrivateKey) -> str:
+    return key.public_key().public_bytes_raw().hex()
+
+
+def _create(path: Path) -> None:
+    """Of processes that race, one links its key into place, and all then read that one."""
+    import tempfile
+
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=DRAFT_SUFFIX) as draft:
+        print(os.urandom(32).hex(), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)
+
+
+def _read(path: Path) -> Ed25519PrivateKey:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    with path.open("rb") as file:
+        status, text = os.fstat(file.fileno()), file.read(128)
+    if status.st_mode & 0o077 or status.st_uid not in (os.geteuid(), 0):
+        raise NxrtError(f"other users can use the signing key {path}: own it, with mode 0600")
+    try:
+        return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(text.decode()))
+    except ValueError:
+        raise NxrtError(f"the signing key {path} is damaged: restore it, or delete it") from None
+
+
+def distrust(public: str) -> str | None:
+    """Why this process does not trust a public key, if it does not. No key is made."""
+    if public in re.split(r"[\s,]+", os.environ.get(TRUSTED_KEYS, "").lower()):
+        return None
+    try:
+        if public == public_text(_read(config_folder() / _FILE_NAME)):
+            return None
+    except FileNotFoundError:
+        pass
+    except (NxrtError, OSError) as error:
+        return f"is not in {TRUSTED_KEYS}, and yours is unusable ({error})"
+    return f"is neither yours nor in {TRUSTED_KEYS}"
+
+
+def is_signed(message: bytes, signature: str, public: str) -> bool:
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    try:
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public))
+        key.verify(bytes.fromhex(signature), message)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
