@@ -7,6 +7,7 @@ import math
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
+from nxrt.graph import Node
 from nxrt.ops import heads
 from nxrt.ops.arguments import expect_rank, require_both
 from nxrt.ops.registry import op
@@ -25,12 +26,14 @@ def _by_head(x: Tensor, count: int | None, name: str) -> Tensor:
     return heads.split_heads(x, count, name)
 
 
-def _covering(mask: Tensor, keys: Dim) -> Tensor:
-    """A mask that is shorter than the keys hides the rest of them."""
+def _covering(mask: Tensor, keys: Dim, version: int) -> Tensor:
+    """A mask that is shorter than the keys hides the rest. Version 23 repeats a single column."""
     expect_rank(mask, "attn_mask", 1, 2, 3, 4)
     length = mask.shape[-1]
     if assume(dim.equal(length, keys)):
         return p.with_shape(mask, (*mask.shape[:-1], keys))
+    if version == 23 and assume(dim.equal(length, 1)):
+        return p.with_shape(mask, (*mask.shape[:-1], 1))
     require(dim.less(length, keys), "attn_mask covers {} keys but there are {}", length, keys)
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * (mask.rank - 1) + [(0, keys - length)]
     return p.pad(mask, widths, False if mask.dtype is DType.bool_ else -math.inf)
@@ -40,6 +43,12 @@ def _reach(size: int, name: str) -> int | None:
     if size < -1:
         raise ShapeError(f"{name} must be -1 or more, not {size}")
     return None if size < 0 else size
+
+
+def _has_ort_kernel(node: Node, query: Tensor, mask: Tensor | None) -> bool:
+    """For other nodes ORT runs the function that the specification gives."""
+    is_plain_mask = mask is None or mask.dtype in (DType.bool_, query.dtype)
+    return node.version < 25 and query.dtype in (DType.float32, DType.float16) and is_plain_mask
 
 
 @op(since=23)
@@ -61,12 +70,14 @@ def Attention(
     softmax_precision: int | None = None,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    node: Node,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     require_both(past_key, past_value, "past_key and past_value")
     if past_key is not None and nonpad_kv_seqlen is not None:
         raise ShapeError("nonpad_kv_seqlen cannot be given with past_key")
-    if qk_matmul_output_mode not in range(4):
-        raise ShapeError(f"qk_matmul_output_mode must be 0 to 3, not {qk_matmul_output_mode}")
+    stage = qk_matmul_output_mode if any(node.outputs[3:]) else 0
+    if stage not in range(4):
+        raise ShapeError(f"qk_matmul_output_mode must be 0 to 3, not {stage}")
     q = _by_head(query, q_num_heads, "Q")
     k = heads.append_tokens(past_key, _by_head(key, kv_num_heads, "K"), "past_key")
     v = heads.append_tokens(past_value, _by_head(value, kv_num_heads, "V"), "past_value")
@@ -74,10 +85,16 @@ def Attention(
 
     bias = mask = unpadded = None
     if attn_mask is not None and attn_mask.dtype is DType.bool_:
-        mask = _covering(attn_mask, keys)
+        mask = _covering(attn_mask, keys, node.version)
     elif attn_mask is not None:
-        bias = _covering(p.cast(attn_mask, query.dtype.compute), keys)
-    offset: Tensor | Dim = 0 if past_key is None else past_key.shape[2]
+        bias = _covering(p.cast(attn_mask, query.dtype.compute), keys, node.version)
+    past, hiding_bias = 0 if past_key is None else past_key.shape[2], -math.inf
+    offset: Tensor | Dim = past
+    if _has_ort_kernel(node, query, attn_mask):
+        # It shows every key to a lone query that follows a past.
+        offset = dim.select(dim.both(dim.equal(queries, 1), dim.less(0, past)), keys, past)
+        hiding_bias = heads.lowest_finite(query.dtype)
+        is_causal, scale = is_causal == 1, None if scale is None or math.isnan(scale) else scale
     if nonpad_kv_seqlen is not None:
         lengths = p.with_shape(nonpad_kv_seqlen, q.shape[:1], "nonpad_kv_seqlen")
         offset, unpadded = lengths - queries, p.iota(keys, 3, 4) < p.along(lengths, 0, 4)
@@ -90,12 +107,13 @@ def Attention(
         bias=bias,
         mask=heads.all_of(mask, unpadded, heads.visible_keys(queries, keys, offset, before, after)),
         may_be_empty=any(x is not None for x in (attn_mask, unpadded, before)),
+        hiding_bias=hiding_bias,
         precision=DType.float64 if softmax_precision == DType.float64.value else None,
     )
     # Like ONNX's reference, mode 0 shows the scores before any cap.
     stages = result.scaled, result.capped, result.masked, result.weights
     y = heads.join_heads(result.output) if query.rank == 3 else result.output
-    return y, k, v, stages[qk_matmul_output_mode]
+    return y, k, v, stages[stage]
 
 
 @op(since=23)
@@ -111,11 +129,10 @@ def RotaryEmbedding(
 ) -> Tensor:
     by_head = _by_head(x, num_heads, "X")
     rotated = rotary_embedding_dim or by_head.shape[3]
-    require(dim.equal(rotated % 2, 0), "cannot rotate an odd number of channels, {}", rotated)
     expect_rank(cos, "cos_cache", 3 if position_ids is None else 2)
     cos = p.with_shape(cos, (*cos.shape[:-1], rotated // 2), "cos_cache")
     if position_ids is None:
-        y = heads.rotate(by_head, cos, sin, bool(interleaved))
+        y = heads.rotate(by_head, cos, sin, interleaved == 1)
     else:
-        y = heads.rotate_at(by_head, position_ids, cos, sin, bool(interleaved))
+        y = heads.rotate_at(by_head, position_ids, cos, sin, interleaved == 1)
     return p.with_shape(heads.join_heads(y) if x.rank == 3 else y, x.shape)

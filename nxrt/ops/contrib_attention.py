@@ -10,21 +10,27 @@ from nxrt.ops.arguments import decline_given, expect_rank, require_both
 from nxrt.ops.casts import widen
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import assume, require
+
+_NEAR_LOWEST = -1e38
+"""No score makes up the distance from the lowest float32 to a logit above this."""
 
 
 def _kept_keys(mask: Tensor, batch: Dim, queries: Dim, keys: Dim) -> Tensor:
     """From a mask of ones and zeros, or from where each sequence ends and perhaps starts."""
     if mask.rank == 1:
+        sizes = batch, 2 * batch, 3 * batch + 2
+        fits = dim.either(*(dim.equal(mask.size, size) for size in sizes))
+        require(fits, "a mask of {} numbers fits no batch of {}", mask.size, batch)
         key, bounds = p.iota(keys, 3, 4), p.cast(mask, DType.int64)
-        if assume(dim.equal(mask.size, batch)):
-            return key < p.along(p.with_shape(bounds, (batch,)), 0, 4)
-        problem = "a mask of {} numbers for a batch of {} is not supported"
-        require(dim.equal(mask.size, 2 * batch), problem, mask.size, batch)
-        ends, starts = (p.along(p.narrow(bounds, 0, at, batch), 0, 4) for at in (0, batch))
-        return (key < ends) & (key >= starts)
+        # Of the longest form, ORT's CPU kernel reads only the ends.
+        kept = key < p.along(p.narrow(bounds, 0, 0, batch), 0, 4)
+        if assume(dim.either(dim.equal(mask.size, batch), dim.less(2 * batch, mask.size))):
+            return kept
+        return kept & (key >= p.along(p.narrow(bounds, 0, batch, batch), 0, 4))
     if mask.rank not in (2, 3):
         raise Decline(f"a mask of rank {mask.rank} is not supported")
     if mask.rank == 2:
@@ -32,21 +38,35 @@ def _kept_keys(mask: Tensor, batch: Dim, queries: Dim, keys: Dim) -> Tensor:
     return p.unsqueeze(p.with_shape(mask, (batch, queries, keys), "the mask"), [1]) > 0
 
 
+def _causal_mask(queries: Dim, keys: Dim, past_length: Dim) -> Tensor:
+    """In ORT the last query sees every key, even where there are more keys than queries."""
+    query = p.iota(queries, 2, 4)
+    return (p.iota(keys, 3, 4) <= query + past_length) | p.equal(query, queries - 1)
+
+
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None,
     past_length: Dim, scale: float, unidirectional: int, mask_filter_value: float,
 ) -> Tensor:  # fmt: skip
-    (batch, _, queries, _), keys = q.shape, k.shape[2]
-    bias = None if bias is None else widen(bias)
+    (batch, _, queries, _), keys, wide = q.shape, k.shape[2], q.dtype.compute
+    penalty = visible = None
     if mask is not None:
         kept = _kept_keys(mask, batch, queries, keys)
-        penalty = p.where(kept, p.full((), 0, q.dtype.compute), mask_filter_value)
-        bias = penalty if bias is None else bias + penalty
-    # In ORT a lone query sees every key.
-    offset = dim.select(dim.equal(queries, 1), keys, past_length)
-    visible = heads.visible_keys(queries, keys, offset, None, 0 if unidirectional else None)
+        penalty = p.where(kept, p.full((), 0, wide), mask_filter_value)
+    if unidirectional == 1:
+        visible = _causal_mask(queries, keys, past_length)
+    # ORT hides later keys by the lowest finite logit, so they count if the earlier ones are no
+    # higher. That keeps a query of left padding finite.
+    may_see_later_keys = bias is not None or (mask is not None and mask_filter_value < _NEAR_LOWEST)
+    if visible is not None and may_see_later_keys:
+        earlier = p.full((), 0, wide) if penalty is None else penalty
+        penalty = p.where(visible, earlier, heads.lowest_finite(wide))
+    if bias is not None:
+        penalty = widen(bias) if penalty is None else widen(bias) + penalty
+    if visible is not None and penalty is not None and may_see_later_keys:
+        visible |= buffered(p.reduce("larger", penalty, [-1]), 4) < _NEAR_LOWEST
     return heads.join_heads(
-        heads.attend(q, k, v, scale=scale or None, bias=bias, mask=visible).output
+        heads.attend(q, k, v, scale=scale or None, bias=penalty, mask=visible).output
     )
 
 
@@ -99,6 +119,11 @@ def Attention(
             raise ShapeError("with a past, keys and values must be equally wide")
         present = heads.append_tokens(past, present, "past")
         k, v = (p.squeeze(p.narrow(present, 0, i, 1), [0]) for i in (0, 1))
+    if mask_index is not None and mask_index.rank == 2:
+        # ORT ignores a mask of one column that would need broadcasting.
+        rows, columns = mask_index.shape
+        is_whole = dim.both(dim.equal(rows, x.shape[0]), dim.equal(k.shape[2], 1))
+        mask_index = p.maximum(mask_index, dim.both(dim.equal(columns, 1), 1 - is_whole))
     details = k.shape[2] - q.shape[2], scale, unidirectional, mask_filter_value
     return _attend(q, k, v, mask_index, attention_bias, *details), present
 
@@ -169,17 +194,25 @@ def RotaryEmbedding(
     decline_given(is_packed_batching=is_packed_batching, scale=scale != 1)
     expect_rank(x, "input", 3, 4)
     expect_rank(cos, "cos_cache", 2)
-    by_head, rotated = x, 2 * cos.shape[1]
+    by_head, (rows, columns) = x, cos.shape
     if x.rank == 3:
-        count = num_heads if rotary_embedding_dim else x.shape[2] // rotated
+        count = num_heads or dim.maximum(x.shape[2] // dim.maximum(2 * columns, 1), 1)
         by_head = heads.split_heads(x, count, "input")
-    wanted = rotary_embedding_dim or by_head.shape[3]
-    require(dim.equal(rotated, wanted), "cos_cache rotates {} channels, not {}", rotated, wanted)
-    batch, _, tokens, _ = by_head.shape
+    batch, _, tokens, width = by_head.shape
+    half = (rotary_embedding_dim or width) // 2
+    is_wider = dim.both(dim.less(half, columns), dim.at_most(columns, width // 2))
+    fits = dim.either(dim.equal(columns, half), is_wider, dim.equal(width, 0))
+    require(fits, "cos_cache rotates {} channels, not {}", 2 * columns, 2 * half)
+    if not assume(dim.equal(columns, half)):
+        # ORT reads the rows of a wider table as if they lay end to end at the narrower width.
+        cos, sin = (
+            p.reshape(p.narrow(p.reshape(t, (t.size,)), 0, 0, rows * half), (rows, half))
+            for t in (cos, p.with_shape(sin, cos.shape, "sin_cache"))
+        )
     if position_ids.rank < 2:
         require(dim.equal(position_ids.size, 1), "position_ids must be one offset, or a matrix")
         positions = p.reshape(position_ids, ()) + p.iota(tokens)
     else:
         positions = p.with_shape(position_ids, (batch, tokens), "position_ids")
-    y = heads.rotate_at(by_head, positions, cos, sin, bool(interleaved))
+    y = heads.rotate_at(by_head, positions, cos, sin, interleaved == 1)
     return p.with_shape(heads.join_heads(y) if x.rank == 3 else y, x.shape)

@@ -2,38 +2,58 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.ops import heads
-from nxrt.ops.arguments import decline_given, expect_rank, require_both, required, size_of
+from nxrt.ops.arguments import (
+    decline_given,
+    expect_rank,
+    require_both,
+    require_rank,
+    required,
+    size_of,
+)
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.tensor import Constant, Input
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import assume, require
 
 _ROWS_PER_ITEM = 256
+_MAX_LENGTHS_READ = 256
 
 
-def extend_cache(past: Tensor, new: Tensor, starts: Tensor, ends: Tensor, used: Dim) -> Tensor:
+def extend_cache(
+    past: Tensor, new: Tensor, starts: Tensor, ends: Tensor, used: Dim, keeps_padding: bool
+) -> Tensor:
     """A cache with room for `used` rows: `past` up to `starts`, `new` up to `ends`, then zeros.
 
-    The bounds hold one int64 for each batch entry, which the caller has checked. A `past` that
-    has room already keeps its rows from `used` on, and is not copied if a run binds it and the
-    result to one buffer.
+    The bounds hold one int64 for each batch entry, which the caller has checked. If it
+    `keeps_padding`, the rows of `new` beyond `ends` come before the zeros. If a run binds the past
+    and the result to one buffer, nothing is copied, and the rows from `used` on are left alone.
     """
     batch, count, held, width = past.shape
     grows = assume(dim.less(held, used))
-    tokens = p.move_axis(new, 1, 2)
+    # An empty view gives the kernel the address of the past, and lets the result lie there too.
+    sources = [past] if grows else [past, p.narrow(past, 0, 0, 0)]
     [present] = p.call(
         "cache:extend",
-        [past, tokens, starts, ends] if grows else [past, tokens, tokens, starts, ends],
+        [*sources, p.move_axis(new, 1, 2), starts, ends],
         [(past.dtype, (batch, count, used, width) if grows else past.shape)],
         [count, held, new.shape[2], used, width],
         items=batch * count * dim.ceil_divide(used, _ROWS_PER_ITEM),
         cycles=dim.minimum(used if grows else new.shape[2], _ROWS_PER_ITEM) * width // 2,
-        options={"grows": grows, "block": _ROWS_PER_ITEM, "lanes": 32 // past.dtype.itemsize},
+        options={
+            "dtype": past.dtype,
+            "grows": grows,
+            "keeps_padding": keeps_padding,
+            "block": _ROWS_PER_ITEM,
+        },
         updates=int(not grows),
     )
     return present
@@ -70,31 +90,67 @@ def _cache(past: Tensor | None, new: Tensor, name: str) -> Tensor:
     return past
 
 
+def _longest_sequence(seqlens_k: Tensor, total: Dim, held: Dim) -> Dim:
+    """In a cache with room to spare, ORT lets `seqlens_k` pass `total_sequence_length`.
+
+    The lengths then set a size, so they must be there when a run starts. They are read only where
+    that splits no partition and takes no variant for each size of the batch.
+    """
+    if not isinstance(seqlens_k, Input | Constant) or assume(dim.less(held, total)):
+        return total
+    if isinstance(seqlens_k.size, int) and seqlens_k.size <= _MAX_LENGTHS_READ:
+        lengths = p.dims_of(seqlens_k)
+    elif isinstance(seqlens_k, Input) and assume(dim.equal(seqlens_k.size, 1)):
+        lengths = [seqlens_k.element(0)]
+    else:
+        return total
+    return dim.maximum(total, dim.minimum(functools.reduce(dim.maximum, lengths, 0) + 1, held))
+
+
 def _token_range(
-    seqlens_k: Tensor, query_seqlens: Tensor | None, batch: Dim, tokens: Dim, total: Dim
+    seqlens_k: Tensor, query_seqlens: Tensor | None, tokens: Dim, used: Dim, is_prompt: Dim
 ) -> tuple[Tensor, Tensor]:
     """For each batch entry, the position of its first query and the end of its sequence."""
-    require(dim.equal(seqlens_k.size, batch), "seqlens_k must hold {} numbers", batch)
-    ends = p.cast(p.reshape(seqlens_k, (batch,)), DType.int64) + 1
+    ends = p.cast(seqlens_k, DType.int64) + 1
     problem = "seqlens_k must be at least 0 and less than total_sequence_length"
-    ends = p.check(ends, (ends > 0) & (ends <= total), problem)
-    counts = p.minimum(ends, tokens)
+    ends = p.check(ends, (ends > 0) & (ends <= used), problem)
+    counts = p.minimum(ends, dim.select(is_prompt, used, tokens))
     if query_seqlens is not None:
-        given = p.cast(p.with_shape(query_seqlens, (batch,), "query_seqlens"), DType.int64)
+        given = p.cast(p.with_shape(query_seqlens, ends.shape, "query_seqlens"), DType.int64)
         counts = p.check(given, (given >= 0) & (given <= counts), "query_seqlens is out of range")
     return ends - counts, ends
 
 
 def _positions(
-    position_ids: Tensor | None, starts: Tensor, ends: Tensor, tokens: Dim, is_prompt: Dim
+    position_ids: Tensor | None, starts: Tensor, ends: Tensor, tokens: Dim, is_prompt: Dim,
+    table_rows: Dim,
+) -> Tensor:  # fmt: skip
+    positions = places = p.along(starts, 0, 2) + p.iota(tokens)
+    if position_ids is not None:
+        require_rank(position_ids, 2)
+        batch, length = position_ids.shape[:2]
+        fits = dim.both(dim.equal(batch, starts.size), dim.at_most(places.size, position_ids.size))
+        require(fits, "position_ids has shape {} but must cover {}", (batch, length), places.shape)
+        # ORT takes the first numbers of a longer buffer, whatever the length of its rows.
+        flat = p.reshape(position_ids, (position_ids.size,))
+        given = p.reshape(p.narrow(flat, 0, 0, places.size), places.shape)
+        # A first prompt counts on from the first element alone, as the schema says.
+        counted = p.view(flat, places.shape, [{}]) + p.iota(tokens)
+        positions = p.where(p.full((), is_prompt, DType.int64) > 0, counted, given)
+    in_table = p.maximum(p.minimum(positions, table_rows - 1), 0)
+    return p.where(places < p.along(ends, 0, 2), positions, in_table)
+
+
+def _visible_keys(
+    starts: Tensor, ends: Tensor, tokens: Dim, used: Dim, causal: int, window: int, slides: bool
 ) -> Tensor:
-    if position_ids is None:
-        # Padding stays at the last real position, which the tables must hold anyway.
-        return p.minimum(p.along(starts, 0, 2) + p.iota(tokens), p.along(ends, 0, 2) - 1)
-    given = p.with_shape(position_ids, (starts.size, tokens), "position_ids")
-    # A first prompt counts on from the first element alone, as the schema says.
-    counted = p.view(given, given.shape, [{}, {}]) + p.iota(tokens)
-    return p.where(p.full((), is_prompt, DType.int64) > 0, counted, given)
+    """The window of a padding query either `slides` off its sequence, or stops at the end."""
+    key, end = p.iota(used, 3, 4), p.along(ends, 0, 4)
+    query = p.along(starts, 0, 4) + p.iota(tokens, 2, 4)
+    visible = key <= p.minimum(query, end - 1) if causal else key < end
+    if window > 0:
+        visible &= key > (query if slides else p.minimum(query, end - 1)) - window
+    return visible
 
 
 def _used_bias(bias: Tensor, total: Dim) -> Tensor:
@@ -159,31 +215,45 @@ def GroupQueryAttention(
     batch, _, tokens, _ = q.shape
     name = "total_sequence_length"
     total = size_of(required(total_sequence_length, name), name, 1)
-    lengths = required(seqlens_k, "seqlens_k")
-    starts, ends = _token_range(lengths, query_seqlens, batch, tokens, total)
+    seqlens_k, held = required(seqlens_k, "seqlens_k"), past_key.shape[2]
+    require(dim.equal(seqlens_k.size, batch), "seqlens_k must hold {} numbers", batch)
+    lengths, used = p.reshape(seqlens_k, (batch,)), _longest_sequence(seqlens_k, total, held)
+    is_prompt = dim.equal(tokens, total) if query_seqlens is None else 0
+    if causal and query_seqlens is None:
+        # A first prompt starts at 0 and sees only itself, whatever `seqlens_k` says of the rest.
+        used = used if k.shape[2] == 0 else dim.select(is_prompt, total, used)
+        is_beyond = (lengths >= used) & (lengths < is_prompt * held)
+        lengths = p.where(is_beyond, used - 1, lengths)
+    starts, ends = _token_range(lengths, query_seqlens, tokens, used, is_prompt)
 
-    if do_rotary:
-        tables = required(cos, "cos_cache"), required(sin, "sin_cache"), bool(rotary_interleaved)
-        is_prompt = dim.equal(tokens, total) if query_seqlens is None else 0
-        positions = _positions(position_ids, starts, ends, tokens, is_prompt)
+    if do_rotary == 1:
+        cos, sin = required(cos, "cos_cache"), required(sin, "sin_cache")
+        expect_rank(cos, "cos_cache", 2)
+        positions = _positions(position_ids, starts, ends, tokens, is_prompt, cos.shape[0])
+        tables = cos, sin, rotary_interleaved == 1
         q, k = (x if x.shape[2] == 0 else heads.rotate_at(x, positions, *tables) for x in (q, k))
-    kept, held = ends if k.shape[2] == 0 else starts, past_key.shape[2]
+    kept = ends if k.shape[2] == 0 else starts
     kept = p.check(kept, kept <= held, "past_key holds fewer tokens than seqlens_k says")
-    keys = extend_cache(past_key, k, kept, ends, total)
-    values = extend_cache(past_value, v, kept, ends, total)
+    keys = extend_cache(past_key, k, kept, ends, used, keeps_padding=query_seqlens is None)
+    values = extend_cache(past_value, v, kept, ends, used, keeps_padding=query_seqlens is None)
 
-    before = local_window_size - 1 if local_window_size > 0 else None
-    in_view = heads.visible_keys(tokens, total, starts, before, 0 if causal else None)
     if head_sink is None and smooth_softmax == 1:
         head_sink = p.full((num_heads,), 0, q.dtype)
+    # ORT has a tiled kernel for this case, in which a query that sees no key gives zeros.
+    is_tiled = q.dtype is DType.float32 and head_sink is None and not softcap
+    visible = _visible_keys(starts, ends, tokens, used, causal, local_window_size, is_tiled)
+    may_be_empty = is_tiled and (local_window_size > 0 or attention_bias is not None)
+    if query_seqlens is not None:
+        visible &= p.iota(tokens, 2, 4) < p.along(ends - starts, 0, 4)
     result = heads.attend(
         q,
-        *(p.narrow(cache, 2, 0, total) for cache in (keys, values)),
+        *(p.narrow(cache, 2, 0, used) for cache in (keys, values)),
         scale=scale or None,
         softcap=softcap,
-        bias=None if attention_bias is None else _used_bias(attention_bias, total),
-        mask=heads.all_of(p.iota(total, 3, 4) < p.along(ends, 0, 4), in_view),
+        bias=None if attention_bias is None else _used_bias(attention_bias, used),
+        mask=visible,
         sinks=head_sink,
-        may_be_empty=before is not None,
+        may_be_empty=may_be_empty or query_seqlens is not None,
+        hiding_bias=heads.lowest_finite(DType.float32) if is_tiled else -math.inf,
     )
     return heads.join_heads(result.output), keys, values

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.ops.arguments import expect_rank
@@ -50,6 +52,11 @@ def append_tokens(past: Tensor | None, x: Tensor, name: str) -> Tensor:
     expect_rank(past, name, x.rank)
     past = p.with_shape(past, (*x.shape[:-2], past.shape[-2], x.shape[-1]), name)
     return p.concatenate([past, x], -2)
+
+
+def lowest_finite(dtype: DType) -> float:
+    """What exporters and ORT's kernels put in a mask in place of minus infinity."""
+    return float(np.finfo(dtype.storage).min)
 
 
 def default_scale(width: Dim, dtype: DType) -> Tensor | float:
@@ -168,6 +175,7 @@ def attend(
     mask: Tensor | None = None,
     sinks: Tensor | None = None,
     may_be_empty: bool = False,
+    hiding_bias: float = -math.inf,
     precision: DType | None = None,
 ) -> Attended:
     """Scaled dot-product attention, in the form that the compiler runs in tiles.
@@ -175,6 +183,7 @@ def attend(
     Neighbouring query heads may share a key head. `bias` and the bool `mask` broadcast to the
     scores. `sinks` holds a logit for each head that only adds to the softmax's denominator.
     If `may_be_empty`, a query that sees no key gives zeros; otherwise it gives NaN.
+    A key counts as unseen if its bias is `hiding_bias` or less.
     """
     batch, query_heads, queries, width = query.shape
     _, heads, keys, _ = key.shape
@@ -200,7 +209,7 @@ def attend(
         weights = _softmax_with_sinks(masked, p.reshape(sinks, (heads, groups, 1, 1)))
     output = p.matmul(weights, v)
     if may_be_empty:
-        visible = all_of(mask, None if bias is None else ~p.equal(bias, -math.inf))
+        visible = all_of(mask, None if bias is None else ~(bias <= hiding_bias))
         if visible is not None:
             sees = buffered(p.reduce("maximum", p.cast(visible, DType.uint8), [-1]), 5) > 0
             output, weights = p.where(sees, output, 0), p.where(sees, weights, 0)

@@ -20,7 +20,7 @@ def _twins(lowered: Lowered, waves: Sequence[Wave]) -> dict[int, int]:
     for launch in (launch for wave in waves for launch in wave):
         copied = launch.copied_input
         for address in launch.addresses:
-            if address.buffer.kind == "input":
+            if address.buffer.kind == "input" and address.reads:
                 targets.setdefault(address.buffer.position, set()).add(copied and copied[1])
     only = {position: found.pop() for position, found in targets.items() if len(found) == 1}
     return {position: output for position, output in only.items() if output is not None}

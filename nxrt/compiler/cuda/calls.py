@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import cast
 
@@ -23,7 +24,11 @@ def _extend_cache(call: Call) -> list[Tensor]:
         return p.take_along(x, {2: p.minimum(p.maximum(index, 0), dim.maximum(count - 1, 0))})
 
     old = rows_of(past, row, held) if call.options["grows"] else past
-    added = p.where(row < end, rows_of(p.move_axis(new, 1, 2), row - start, tokens), 0)
+    added = rows_of(p.move_axis(new, 1, 2), row - start, tokens)
+    is_kept = row < end
+    if call.options["keeps_padding"]:
+        is_kept = (row < start + tokens) & (is_kept | (p.apply("absolute", added) < math.inf))
+    added = p.where(is_kept, added, 0)
     return [p.where((row < start) | (row >= used), old, added)]
 
 

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+from nxrt.dtypes import DType
+from nxrt.kernels import math as vector_math
 from nxrt.kernels.arithmetic import quotient_and_remainder
 from nxrt.kernels.cpu.tile import ceil_divide
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, loop
+from nxrt.kernels.values import Pointer, Span, Value, loop, where
 from nxrt.target import Target
 
 
-def extend(target: Target, grows: bool, block: int, lanes: int) -> Callable[..., int]:
+@lanewise
+def _is_same(a: Pointer, b: Pointer) -> Value:
+    return Value(a.builder, a.builder.icmp_unsigned("==", a.llvm, b.llvm), DType.bool_)
+
+
+def extend(
+    target: Target, dtype: DType, grows: bool, keeps_padding: bool, block: int
+) -> Callable[..., int]:
     """An item is `block` rows of one head. `new` is `[batch, tokens, heads, width]`.
 
-    Unless the cache `grows`, `present` starts out as the past, and `past` is not read.
+    Unless the cache `grows`, `present` starts out as the past, and `past` is only an address.
     """
+    lanes = 32 // dtype.itemsize
+    widen = getattr(vector_math, f"widen_{dtype}") if dtype.is_narrow_float else lambda x: x
 
     def write(out: Pointer, count: Value, read: Callable[[Value, Span | None], Value]) -> None:
         whole = count & -lanes
@@ -28,6 +40,12 @@ def extend(target: Target, grows: bool, block: int, lanes: int) -> Callable[...,
     @lanewise
     def copy(out: Pointer, x: Pointer, count: Value) -> None:
         write(out, count, lambda i, span: load(x + i, span))
+
+    @lanewise
+    def copy_finite(out: Pointer, x: Pointer, count: Value) -> None:
+        with loop(0, count) as i:
+            element = load(x + i)
+            store(out + i, where(abs(widen(element)) < math.inf, element, 0))
 
     @lanewise
     def clear(out: Pointer, count: Value) -> None:
@@ -43,14 +61,20 @@ def extend(target: Target, grows: bool, block: int, lanes: int) -> Callable[...,
             batch, head = quotient_and_remainder(matrix, heads)
             top = part * block
             bottom = min(top + block, used)
-            first, last = min(max(starts[batch], top), bottom), min(max(ends[batch], top), bottom)
+            end = starts[batch] + tokens if keeps_padding else ends[batch]
+            first, last = min(max(starts[batch], top), bottom), min(max(end, top), bottom)
             out = present + matrix * capacity * width
             if grows:
                 copy(out + top * width, past + (matrix * held + top) * width, (first - top) * width)
+            # Attention reads the rows beyond `ends` with a weight of 0, which would not hide a NaN.
             for row in range(first, last):
-                token = batch * tokens + row - starts[batch]
-                copy(out + row * width, new + (token * heads + head) * width, width)
-            # Attention reads these rows with a weight of 0, which would not hide a NaN.
+                token = new + ((batch * tokens + row - starts[batch]) * heads + head) * width
+                if row < ends[batch]:
+                    copy(out + row * width, token, width)
+                else:
+                    copy_finite(out + row * width, token, width)
+            if bottom == used and not _is_same(present, past):
+                bottom = capacity
             clear(out + last * width, (bottom - last) * width)
         return 0
 
