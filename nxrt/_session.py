@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nxrt import extensions
 from nxrt._version import VERSION
-from nxrt.abi import api
+from nxrt.abi import api, forks
 from nxrt.abi.backend import Backend, Provider
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
@@ -61,9 +61,13 @@ def get_ep_names() -> list[str]:
 
 def get_library_path() -> str:
     """The path to give to `ort.register_execution_provider_library`, in this process."""
+    return _get_library().path
+
+
+def _get_library() -> Library:
     global _library
     require_linux()
-    with _lock:
+    with forks.held_off(), _lock:
         if _library is None:
             _library = Library(
                 [
@@ -80,7 +84,7 @@ def get_library_path() -> str:
                     ),
                 ]
             )
-        return _library.path
+        return _library
 
 
 def register() -> None:
@@ -88,9 +92,8 @@ def register() -> None:
     global _is_registered
     import onnxruntime as ort
 
-    if _ort_version() < (1, API_VERSION):
-        raise api.too_old(ort.__version__)
-    with _lock:
+    _require_recent_ort()
+    with forks.held_off(), _lock:
         if not _devices(_EP_NAME):
             # Set first: Ctrl-C can be raised after a registration that succeeded.
             _is_registered = True
@@ -102,7 +105,7 @@ def unregister() -> None:
     global _is_registered
     import onnxruntime as ort
 
-    with _lock:
+    with forks.held_off(), _lock:
         if _is_registered and _devices(_EP_NAME):
             ort.unregister_execution_provider_library(_EP_NAME)
         _is_registered = False
@@ -120,6 +123,7 @@ def session(
 
     ORT's CPU provider runs the nodes that nxrt declines. With `strict`, such a node is an error
     that gives the reason. `sess_options` is copied, without any providers that were added to it.
+    The CPU provider is not registered, so other sessions do not see it.
     """
     if device not in _EP_NAMES_BY_DEVICE:
         valid = ", ".join(_EP_NAMES_BY_DEVICE)
@@ -127,8 +131,9 @@ def session(
     given = {name: as_text(value) for name, value in provider_options.items()}
     Options.parse({name: given[name] for name in given if (device, name) != ("cuda", "device_id")})
     source = path_or_bytes(model)
-    register()
-    with explaining_declines():
+    _require_recent_ort()
+    require_linux()
+    with forks.held_off(), explaining_declines():
         return _create_session(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
 
 
@@ -212,43 +217,89 @@ def _create_session(
 ) -> ort.InferenceSession:
     import onnxruntime as ort
 
-    chosen = [_choose_device(ep_name, provider_options.get("device_id"))]
-    options = ort.SessionOptions() if sess_options is None else _copy_options(sess_options)
-    options.add_provider_for_devices(chosen, provider_options)
+    options = ort.SessionOptions() if sess_options is None else _copy_options(sess_options, source)
+    if options.optimized_model_filepath:
+        _save_optimized(source, _copy_options(options, source), sess_options)
+        options.optimized_model_filepath = ""
+    add_providers(options, provider_options, strict, ep_name)
+    return _open(source, options, sess_options)
+
+
+def add_providers(
+    options: ort.SessionOptions, given: Mapping[str, str], strict: bool, ep_name: str = _EP_NAME
+) -> None:
+    """Adds one of nxrt's providers and then, unless that is to run every node, ORT's."""
+    _require_recent_ort()
+    fallback = _devices(_CPU_EP_NAME)[:1]
+    if ep_name == _EP_NAME:
+        with forks.held_off(), _lock:
+            _get_library().editor.add_provider(options, given)
+    else:
+        # ORT finds a GPU's allocator and data transfer only in its environment.
+        register()
+        options.add_provider_for_devices([_choose_device(ep_name, given.get("device_id"))], given)
     if _config_entry(options, DISABLE_FALLBACK_KEY) == "1":
-        strict = True
-    elif strict:
+        return
+    if strict:
         options.add_session_config_entry(DISABLE_FALLBACK_KEY, "1")
     else:
         # ORT warns about every mixed graph unless its CPU provider was asked for.
-        options.add_provider_for_devices(_devices(_CPU_EP_NAME)[:1], {})
+        options.add_provider_for_devices(fallback, {})
+
+
+def _open(
+    source: str | bytes, copy: ort.SessionOptions, original: ort.SessionOptions | None
+) -> ort.InferenceSession:
+    """The ops of `register_custom_ops_library` are the one thing that a copy of options lacks."""
+    import onnxruntime as ort
+
     try:
-        return ort.InferenceSession(source, options, enable_fallback=0)
+        made = ort.InferenceSession(source, copy, enable_fallback=0)
     except Exception as error:
-        if sess_options is None or strict or _UNKNOWN_OP not in str(error):
+        if original is None or _UNKNOWN_OP not in str(error):
             raise
-    # The ops of `register_custom_ops_library` are the one thing that the copy lacks.
-    if _ort_version() >= (1, 25):
-        providers = [(ep_name, provider_options), _CPU_EP_NAME]
-        return ort.InferenceSession(source, sess_options, providers, enable_fallback=0)
-    if not sess_options.has_providers():
-        sess_options.add_provider_for_devices(chosen, provider_options)
-    return ort.InferenceSession(source, sess_options, enable_fallback=0)
+        with _lock:
+            if not _get_library().editor.copy_custom_ops(original, copy):
+                raise
+        made = ort.InferenceSession(source, copy, enable_fallback=0)
+    # They may be all that keeps the tensors of `add_initializer` alive.
+    made._nxrt_given_options = original
+    return made
 
 
-def _copy_options(options: ort.SessionOptions) -> ort.SessionOptions:
+def _save_optimized(
+    source: str | bytes, options: ort.SessionOptions, original: ort.SessionOptions | None
+) -> None:
+    """ORT saves no graph that holds a provider's fused nodes, so a session without nxrt does it."""
+    path = options.optimized_model_filepath
+    if isinstance(source, str) and os.path.exists(path) and os.path.samefile(path, source):
+        raise OptionError(f"optimized_model_filepath is the model itself, {path}: choose another")
+    options.enable_profiling = False
+    for key in DISABLE_FALLBACK_KEY, "ep.context_enable":
+        if _config_entry(options, key) == "1":
+            options.add_session_config_entry(key, "0")
+    options.add_provider_for_devices(_devices(_CPU_EP_NAME)[:1], {})
+    try:
+        _open(source, options, original)
+    except Exception as error:
+        cause = "ORT's CPU provider, which writes optimized_model_filepath, failed"
+        raise type(error)(f"{cause}: {error}") from None
+
+
+def _copy_options(options: ort.SessionOptions, source: str | bytes) -> ort.SessionOptions:
     """Python cannot clone SessionOptions, but a session hands out a copy of its own."""
     from onnxruntime.capi import _pybind_state
 
+    takes_onnx = _config_entry(options, "session.load_model_format") != "ORT"
+    model = _EMPTY_MODEL if takes_onnx else source
     with _lock:
         # A session that profiles opens its file at once.
         profiles, options.enable_profiling = options.enable_profiling, False
         try:
-            copy = _pybind_state.InferenceSession(
-                options, _EMPTY_MODEL, False, False
-            ).session_options
+            opened = _pybind_state.InferenceSession(options, model, isinstance(model, str), False)
         finally:
             options.enable_profiling = profiles
+    copy = opened.session_options
     copy.enable_profiling = profiles
     return copy
 
@@ -275,10 +326,11 @@ def _choose_device(ep_name: str, device_id: str | None) -> Any:
     return devices.get(device_id) or next(iter(devices.values()))
 
 
-def _ort_version() -> tuple[int, ...]:
+def _require_recent_ort() -> None:
     import onnxruntime as ort
 
-    return tuple(map(int, ort.__version__.split(".")[:2]))
+    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, API_VERSION):
+        raise api.too_old(ort.__version__)
 
 
 def path_or_bytes(model: object) -> str | bytes:

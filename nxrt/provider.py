@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,12 @@ _NOT_SHAPING = {
     "replacements",
 }
 """Any other option may shape a program, so a compiled model records it."""
+_UNSAVEABLE = (
+    "ORT cannot write optimized_model_filepath with a provider's fused nodes in the graph. "
+    "Unset it, or use nxrt.session"
+)
+
+_logger = logging.getLogger("nxrt")
 
 
 class Provider:
@@ -59,7 +66,11 @@ class Provider:
         self._left_by_model: list[Node] = []
         self.keeps_plans = False
         """Set by a profiler before `compile`: each variant is then planned, and keeps its waves."""
-        self.refusal = options.refusal
+        self.refusal: Callable[[Node], str | None] = options.refusal
+        if session_config.get(backend.SAVED_PATH_LENGTH_KEY, "0") != "0" and not self._exports:
+            _logger.warning("nxrt leaves this model to ORT: %s", _UNSAVEABLE)
+            self.refusal = lambda node: None if extensions.needs_nxrt(node) else _UNSAVEABLE
+        self._has_warned_of_order = False
         self.partitions: list[Partition] = []
         self.export: Export | None = None
 
@@ -114,6 +125,7 @@ class Provider:
     def _claim_source(self, graph: Graph) -> list[list[int]]:
         from nxrt.compiler.partition import find_claims
 
+        self._warn_of_order(graph)
         graph = self._user_ops.attach(self._bodies.restore(graph))
         while True:
             claims = find_claims(graph, self._options.claim == "all", self.refusal)
@@ -128,6 +140,18 @@ class Provider:
             self._types.update({(node.label, name): claims.types[name] for name in node.reads})
         positions = {node: position for position, node in enumerate(graph.nodes)}
         return [[positions[node] for node in nodes] for nodes in claims.partitions]
+
+    def _warn_of_order(self, graph: Graph) -> None:
+        """`ort.get_available_providers()` lists ORT's CPU provider before every plugin."""
+        taken = (node for node in graph.nodes if node.assigned_to == "CPUExecutionProvider")
+        if graph.is_subgraph or self._has_warned_of_order or all(map(self._declines.has, taken)):
+            return
+        self._has_warned_of_order = True
+        _logger.warning(
+            "nxrt gets only the nodes that CPUExecutionProvider cannot run, because that comes "
+            "first among the session's providers. Put %s before it.",
+            self._name,
+        )
 
     def compile(self, graphs: Sequence[Graph]) -> list[Compiled]:
         graphs = [self.with_types(self._bodies.absorb(graph)) for graph in graphs]

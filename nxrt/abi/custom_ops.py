@@ -30,6 +30,9 @@ class CustomDomains:
         factory.implement("GetNumCustomOpDomains", self._count, must_finish=True)
         factory.implement("GetCustomOpDomains", self._list, must_finish=True)
 
+    def __contains__(self, domain: int) -> bool:
+        return domain in self._domains.values()
+
     def _count(self, this: int, result: int) -> None:
         write_word(result, len(_by_domain()))
 

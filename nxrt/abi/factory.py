@@ -15,6 +15,7 @@ from nxrt.abi.ep import Ep
 from nxrt.abi.generated import OrtHardwareDeviceType
 from nxrt.abi.gpu.backend import GpuBackend
 from nxrt.abi.gpu.devices import Devices
+from nxrt.abi.private import OptionsEditor
 from nxrt.abi.session_options import SharedInitializers, read_config
 from nxrt.abi.structs import Struct
 from nxrt.abi.stub import load_stub
@@ -27,13 +28,21 @@ class Library:
     """Connects the stub to `backends`. Make one for a process: it is never freed."""
 
     def __init__(self, backends: Sequence[Backend]) -> None:
-        stub = load_stub()
+        self._stub = stub = load_stub()
         self.path = stub.path
         self._factories = [Factory(backend, stub.no_op) for backend in backends]
         self._entry = guard.guarded(_ENTRY_SIGNATURE, self._create_factories, must_finish=True)
         # Sessions outlive both unregistration and the clearing of modules at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         stub.slot.value = self._entry.address
+
+    @functools.cached_property
+    def editor(self) -> OptionsEditor:
+        """Adds the first backend to options, whether or not the library is registered."""
+        return OptionsEditor(self._stub, self._factories[0].vtable.address, self._is_own_domain)
+
+    def _is_own_domain(self, domain: int) -> bool:
+        return any(domain in factory.domains for factory in self._factories)
 
     def _create_factories(
         self, name: int, api_base: int, logger: int, factories: int, capacity: int, count: int
@@ -65,7 +74,7 @@ class Factory:
         vtable.implement("ValidateCompiledModelCompatibilityInfo", validate)
         for member in ("CreateAllocator", "CreateDataTransfer", "CreateSyncStreamForDevice"):
             vtable.implement(member, _create_nothing, must_finish=True)
-        self._domains = CustomDomains(backend.name, vtable, no_op)
+        self.domains = CustomDomains(backend.name, vtable, no_op)
         self._gpus = Devices(backend, vtable, no_op) if isinstance(backend, GpuBackend) else None
         # Sessions that die while Python finalises must not call into it. Theirs is the only
         # release callback that is not native already.

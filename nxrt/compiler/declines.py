@@ -21,6 +21,9 @@ class Declines:
     def __init__(self) -> None:
         self._reasons: dict[NodeKey, str] = {}
 
+    def has(self, node: Node) -> bool:
+        return key_of(node) in self._reasons
+
     def update(self, graph: Graph, claims: Claims) -> list[Declined]:
         """The nodes that are left to ORT now, in `graph` and in the bodies of those nodes."""
         for each in claims.declined:

@@ -30,11 +30,16 @@ class Stub:
 
     def __init__(self, path: str) -> None:
         self.path = _narrowed(path)
-        library = ctypes.CDLL(self.path)
+        self._library = library = ctypes.CDLL(self.path)
         self.slot = ctypes.c_size_t.in_dll(library, code.SLOT_SYMBOL)
         """Holds the address of the function behind `CreateEpFactories`."""
         self.no_op = ctypes.addressof(ctypes.c_char.in_dll(library, code.RELEASE_SYMBOL))
         """The address of a native function that ignores its arguments and returns 0."""
+
+    @property
+    def custom_ops_slot(self) -> ctypes.c_size_t:
+        """Holds the address of the function behind `RegisterCustomOps`. Only Linux has it."""
+        return ctypes.c_size_t.in_dll(self._library, code.CUSTOM_OPS_SLOT_SYMBOL)
 
 
 def load_stub() -> Stub:

@@ -4,6 +4,8 @@
   that got the path from another one, it returns an `OrtStatus` that says what to do.
 - `ReleaseEpFactory` returns NULL, since factories live as long as the process.
 - The slot, which Python fills after loading the file.
+
+On Linux, `RegisterCustomOps` is the code of `CreateEpFactories` again, with a slot of its own.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from dataclasses import dataclass
 
 CREATE_SYMBOL, RELEASE_SYMBOL = "CreateEpFactories", "ReleaseEpFactory"
 SLOT_SYMBOL = "NxrtCreateEpFactoriesSlot"
+CUSTOM_OPS_SYMBOL, CUSTOM_OPS_SLOT_SYMBOL = "RegisterCustomOps", "NxrtRegisterCustomOpsSlot"
 EMPTY_SLOT_MESSAGE = b"call nxrt.get_library_path() in the process that registers this library\0"
 
 

@@ -10,8 +10,9 @@ _MACHINES = {"x86_64": (62, code.X86_64), "aarch64": (183, code.AARCH64)}
 _PAGE = 0x10000  # The largest page size of Linux on either architecture.
 
 # File offsets. All before _DYNAMIC is mapped in place; the rest is writable, one page higher.
-_HASH, _SYMBOLS, _STRINGS, _MESSAGE = 0x120, 0x140, 0x1A0, 0x200
-_CREATE, _RELEASE, _DYNAMIC, _SLOT, _END = 0x280, 0x2C0, 0x300, 0x360, 0x368
+_HASH, _SYMBOLS, _STRINGS, _MESSAGE = 0x120, 0x150, 0x1E0, 0x260
+_CREATE, _CUSTOM_OPS, _RELEASE = 0x2C0, 0x300, 0x340
+_DYNAMIC, _SLOT, _CUSTOM_OPS_SLOT, _END = 0x380, 0x3E0, 0x3E8, 0x3F0
 
 _ET_DYN = 3
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
@@ -26,10 +27,13 @@ _SYMBOL = struct.Struct("<IBBHQQ")
 def build(machine: str) -> bytes:
     number, functions = _MACHINES[machine]
     create = functions.create(_PAGE + _SLOT - _CREATE, _MESSAGE - _CREATE)
+    custom_ops = functions.create(_PAGE + _CUSTOM_OPS_SLOT - _CUSTOM_OPS, _MESSAGE - _CUSTOM_OPS)
     exports = {
         code.CREATE_SYMBOL: (_GLOBAL_FUNCTION, _CREATE, len(create)),
         code.RELEASE_SYMBOL: (_GLOBAL_FUNCTION, _RELEASE, len(functions.release)),
-        code.SLOT_SYMBOL: (_GLOBAL_OBJECT, _PAGE + _SLOT, _END - _SLOT),
+        code.SLOT_SYMBOL: (_GLOBAL_OBJECT, _PAGE + _SLOT, 8),
+        code.CUSTOM_OPS_SYMBOL: (_GLOBAL_FUNCTION, _CUSTOM_OPS, len(custom_ops)),
+        code.CUSTOM_OPS_SLOT_SYMBOL: (_GLOBAL_OBJECT, _PAGE + _CUSTOM_OPS_SLOT, 8),
     }
     symbols, strings = bytes(_SYMBOL.size), b"\0"
     for name, (kind, address, size) in exports.items():
@@ -43,6 +47,7 @@ def build(machine: str) -> bytes:
         _STRINGS: strings,
         _MESSAGE: code.EMPTY_SLOT_MESSAGE,
         _CREATE: create,
+        _CUSTOM_OPS: custom_ops,
         _RELEASE: functions.release,
         _DYNAMIC: _dynamic_table(len(strings)),
         _SLOT: bytes(_END - _SLOT),

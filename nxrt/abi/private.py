@@ -1,0 +1,106 @@
+"""Adds a provider to one `SessionOptions`, without registering it with ORT.
+
+ORT offers a registered provider to every session that chooses by a policy or takes all providers.
+So the stub is loaded as a library of custom ops instead. ORT calls such a library with the
+`OrtSessionOptions`, and there the C API appends a device that ORT's environment never lists.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from nxrt.abi import api, fields, guard
+from nxrt.abi.api import encode, ort, read_words
+from nxrt.abi.generated import OrtHardwareDeviceType, OrtLoggingLevel
+from nxrt.abi.stub import Stub
+from nxrt.errors import NxrtError
+
+_action: ContextVar[Callable[[int], object] | None] = ContextVar("action", default=None)
+
+
+class OptionsEditor:
+    """Its methods take Python's `SessionOptions`."""
+
+    def __init__(self, stub: Stub, factory: int, is_own_domain: Callable[[int], bool]) -> None:
+        self._path, self._factory, self._is_own_domain = stub.path, factory, is_own_domain
+        self._entry = guard.guarded("status(ptr, ptr)", _register_custom_ops)
+        stub.custom_ops_slot.value = self._entry.address
+
+    def _with_handle(self, options: Any, action: Callable[[int], object]) -> None:
+        token = _action.set(action)
+        try:
+            options.register_custom_ops_library(self._path)
+        finally:
+            _action.reset(token)
+
+    def add_provider(self, options: Any, provider_options: Mapping[str, str]) -> None:
+        self._with_handle(options, functools.partial(self._append, provider_options))
+
+    def _append(self, given: Mapping[str, str], options: int) -> None:
+        keys, values = (
+            (ctypes.c_char_p * len(given))(*map(encode, texts)) for texts in (given, given.values())
+        )
+        environment = ctypes.c_void_p()
+        # ORT has one environment, which Python has made by now.
+        ort.CreateEnv(OrtLoggingLevel.ORT_LOGGING_LEVEL_WARNING, b"", ctypes.byref(environment))
+        try:
+            ort.SessionOptionsAppendExecutionProvider_V2(
+                options, environment, ctypes.byref(self._device), 1, keys, values, len(given)
+            )
+        finally:
+            ort.ReleaseEnv(environment)
+
+    @functools.cached_property
+    def _device(self) -> ctypes.c_void_p:
+        """Never freed: sessions point to it."""
+        hardware, device = ctypes.c_void_p(), ctypes.c_void_p()
+        kind = OrtHardwareDeviceType.OrtHardwareDeviceType_CPU
+        ort.CreateHardwareDevice(kind, 0, 0, b"", None, ctypes.byref(hardware))
+        ort.CreateEpDevice(self._factory, hardware, None, None, ctypes.byref(device))
+        return device
+
+    def copy_custom_ops(self, source: Any, target: Any) -> bool:
+        """Gives `target` the domains of the libraries in `source`. Tells if there were any."""
+        domains: list[int] = []
+        self._with_handle(source, lambda options: domains.extend(_custom_domains(options)))
+        foreign = [each for each in domains if not self._is_own_domain(each)]
+        self._with_handle(target, lambda x: [ort.AddCustomOpDomain(x, each) for each in foreign])
+        return bool(foreign)
+
+
+def _register_custom_ops(options: int, api_base: int) -> None:
+    if not api.is_available("CreateNode"):  # The last function to be bound.
+        api.bind(api_base)
+    if (action := _action.get()) is None:
+        raise NxrtError("this library holds a provider: use register_execution_provider_library")
+    action(options)
+
+
+def _custom_domains(options: int) -> list[int]:
+    if (offset := _domains_offset()) is None:
+        return []
+    start, end = read_words(options + offset, 2)
+    return read_words(start, (end - start) // 8)
+
+
+@functools.cache
+def _domains_offset() -> int | None:
+    """Of a `std::vector`: the start and the end of its elements."""
+    domain = ctypes.c_void_p()
+    ort.CreateCustomOpDomain(b"", ctypes.byref(domain))
+    try:
+        with fields.fresh("SessionOptions") as options:
+            before = memoryview(fields.allocated_bytes(options)).cast("Q")
+            ort.AddCustomOpDomain(options, domain)
+            after = memoryview(fields.allocated_bytes(options)).cast("Q")
+            for word in range(len(after) - 1):
+                is_new = before[word] == 0 and after[word + 1] - after[word] == 8 < after[word]
+                if is_new and read_words(after[word], 1) == [domain.value]:
+                    return 8 * word
+    finally:
+        ort.ReleaseCustomOpDomain(domain)
+    return None
