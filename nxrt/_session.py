@@ -19,7 +19,7 @@ from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
 from nxrt.errors import NxrtError, require_linux
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
-from nxrt.runtime import cuda
+from nxrt.runtime import bodies, cuda
 
 if TYPE_CHECKING:
     import onnx
@@ -250,21 +250,29 @@ def add_providers(
 def _open(
     source: str | bytes, copy: ort.SessionOptions, original: ort.SessionOptions | None
 ) -> ort.InferenceSession:
-    """The ops of `register_custom_ops_library` are the one thing that a copy of options lacks."""
     import onnxruntime as ort
 
-    try:
-        made = ort.InferenceSession(source, copy, enable_fallback=0)
-    except Exception as error:
-        if original is None or _UNKNOWN_OP not in str(error):
-            raise
+    def copy_custom_ops() -> bool:
+        """The ops of `register_custom_ops_library` are the one thing that the copy lacks."""
         with _lock:
-            if not _get_library().editor.copy_custom_ops(original, copy):
+            return original is not None and _get_library().editor.copy_custom_ops(original, copy)
+
+    def let_bodies_wait() -> bool:
+        copy.add_session_config_entry(bodies.WAIT_KEY, "1")
+        return True
+
+    remedies = {_UNKNOWN_OP: copy_custom_ops, bodies.CLAIMED_TOO_SOON: let_bodies_wait}
+    while True:
+        try:
+            made = ort.InferenceSession(source, copy, enable_fallback=0)
+        except Exception as error:
+            complaint = next((each for each in remedies if each in str(error)), None)
+            if complaint is None or not remedies.pop(complaint)():
                 raise
-        made = ort.InferenceSession(source, copy, enable_fallback=0)
-    # They may be all that keeps the tensors of `add_initializer` alive.
-    made._nxrt_given_options = original
-    return made
+        else:
+            # They may be all that keeps the tensors of `add_initializer` alive.
+            made._nxrt_given_options = original
+            return made
 
 
 def _save_optimized(

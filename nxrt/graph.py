@@ -107,6 +107,8 @@ class Graph:
     name: str = ""
     is_subgraph: bool = False
     """True for the body of a control-flow node."""
+    parent_op: tuple[str, str] | None = None
+    """The domain and the type of the node that owns a body, if ORT offers the body by itself."""
     find_override: Callable[[str, ValueType], Initializer | None] | None = None
     """For the constants inside an EPContext node: what the session's options put in their place."""
 

@@ -19,7 +19,7 @@ from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.options import Options
 from nxrt.runtime import cache
-from nxrt.runtime.bodies import Bodies
+from nxrt.runtime.bodies import WAIT_KEY, Bodies
 from nxrt.runtime.partition import Part, Partition, executor_kernels
 from nxrt.runtime.planner import Planner
 from nxrt.runtime.slots import RunSlots
@@ -60,7 +60,7 @@ class Provider:
         self._slots, self._arena = RunSlots(_borrows_memory(session_config)), Arena()
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""
-        self._bodies, self._is_in_body = Bodies(), False
+        self._bodies, self._is_in_body = Bodies(session_config.get(WAIT_KEY) == "1"), False
         self._user_ops = extensions.Snapshot(replaces=options.replacements == "use")
         self._declined: list[Declined] = []
         self._left_by_model: list[Node] = []
@@ -112,6 +112,8 @@ class Provider:
         if self._exports and (graph.is_subgraph or self.export):
             # ORT writes EPContext nodes for the main graph only, and from one `Compile` only.
             return []
+        if self._bodies.must_wait(graph):
+            return stored
         is_compiled = stored or self._config[backend.MODEL_COMPATIBILITY_KEY]
         if is_compiled and not (free and self._options.claim == "all"):
             if stored:

@@ -92,7 +92,6 @@ FUNCTIONS = {
         "Node_GetAttributes",
         "Node_GetDomain",
         "Node_GetEpName",
-        "Node_GetGraph",
         "Node_GetImplicitInputs",
         "Node_GetInputs",
         "Node_GetName",

@@ -116,7 +116,6 @@ FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {
         "OpAttr_GetName": (364, "status(ptr, ptr)"),
         "Node_GetNumSubgraphs": (365, "status(ptr, ptr)"),
         "Node_GetSubgraphs": (366, "status(ptr, ptr, size, ptr)"),
-        "Node_GetGraph": (367, "status(ptr, ptr)"),
         "Node_GetEpName": (368, "status(ptr, ptr)"),
         "ReleaseExternalInitializerInfo": (369, "void(ptr)"),
         "ExternalInitializerInfo_GetFilePath": (370, "ptr(ptr)"),

@@ -52,6 +52,8 @@ class GraphReader:
     def read_offered(self, handle: int) -> Graph:
         """A graph to claim from. What a body reads from outer scopes follows its own inputs."""
         graph = self._read_graph(handle, outer_values_are_inputs=True)
+        if parent := self._get.word(ort.Graph_GetParentNode, handle):
+            graph.parent_op = self._op_of(parent)
         mark_obstacles(graph)
         return graph
 
@@ -101,6 +103,10 @@ class GraphReader:
             is_subgraph=bool(get.word(ort.Graph_GetParentNode, handle)),
         )
 
+    def _op_of(self, node: int) -> tuple[str, str]:
+        domain = self._get.text(ort.Node_GetDomain, node)
+        return "" if domain == "ai.onnx" else domain, self._get.text(ort.Node_GetOperatorType, node)
+
     def _read_node(self, node: int, names: _Names) -> Node:
         get = self._get
         handles = get.handles(ort.Node_GetNumAttributes, ort.Node_GetAttributes, node)
@@ -111,11 +117,11 @@ class GraphReader:
             implicit_inputs = get.handles(
                 ort.Node_GetNumImplicitInputs, ort.Node_GetImplicitInputs, node
             )
-        domain = get.text(ort.Node_GetDomain, node)
+        domain, op_type = self._op_of(node)
         return Node(
             name=get.text(ort.Node_GetName, node),
-            op_type=get.text(ort.Node_GetOperatorType, node),
-            domain="" if domain == "ai.onnx" else domain,
+            op_type=op_type,
+            domain=domain,
             version=get.integer(ort.Node_GetSinceVersion, node),
             inputs=names.of(get.handles(ort.Node_GetNumInputs, ort.Node_GetInputs, node)),
             outputs=names.of(get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, node)),

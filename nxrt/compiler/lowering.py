@@ -78,12 +78,13 @@ class Lowering:
                 expected = own
             require(dim.equal(own, expected), "")
             shape.append(expected)
-        width = declared.dtype.itemsize
+        # Not `self`: that cycle would keep the weights until a garbage collection.
+        width, symbols = declared.dtype.itemsize, self.symbols
 
         @functools.cache
         def element(index: int) -> Dim:
             fed = None if feed is None else feed.element(index)
-            return self.symbols.input_element(position, index, width, f"{name}({index})", fed)
+            return symbols.input_element(position, index, width, f"{name}({index})", fed)
 
         return Input(declared.dtype, tuple(shape), (), position, element)
 

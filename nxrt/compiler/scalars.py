@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -132,16 +133,17 @@ class MustStore(Exception):
 def reachable(roots: Iterable[Scalar]) -> list[Scalar]:
     """Every node of these expressions, operands first."""
     seen: dict[Scalar, None] = {}
-
-    def visit(node: Scalar) -> None:
-        if node not in seen:
-            for operand in node.operands:
-                visit(operand)
-            seen[node] = None
-
     for root in roots:
-        visit(root)
+        _visit(root, seen)
     return list(seen)
+
+
+def _visit(node: Scalar, seen: dict[Scalar, None]) -> None:
+    """Not a closure: one that calls itself is a cycle, which keeps weights until a collection."""
+    if node not in seen:
+        for operand in node.operands:
+            _visit(operand, seen)
+        seen[node] = None
 
 
 Rebuild = Callable[[Scalar], Scalar]
@@ -162,14 +164,16 @@ def with_operands(node: Scalar, operands: Iterable[Scalar]) -> Scalar:
 
 def replaced(value: Scalar, rule: Callable[[Scalar, Rebuild], Scalar | None]) -> Scalar:
     """Rewrites an expression. `rule` gets each old node, and the means to rewrite others."""
-    done: dict[Scalar, Scalar] = {}
+    return _rebuilt(rule, {}, value)
 
-    def rebuild(node: Scalar) -> Scalar:
-        if node not in done:
-            done[node] = rule(node, rebuild) or with_operands(node, map(rebuild, node.operands))
-        return done[node]
 
-    return rebuild(value)
+def _rebuilt(
+    rule: Callable[[Scalar, Rebuild], Scalar | None], done: dict[Scalar, Scalar], node: Scalar
+) -> Scalar:
+    if node not in done:
+        rebuild = functools.partial(_rebuilt, rule, done)
+        done[node] = rule(node, rebuild) or with_operands(node, map(rebuild, node.operands))
+    return done[node]
 
 
 Kind = TypeVar("Kind", bound=Scalar)

@@ -2,6 +2,9 @@
 
 ORT offers a body, and has our part of it compiled, before it shows the node that owns the body.
 If we then claim that node whole, the body's fused nodes are undone and never built.
+
+An op such as SequenceMap is a function, which ORT expands after that. Its bodies are copied then,
+and a fused node does not survive the copy. So they are claimed only when they are offered again.
 """
 
 from __future__ import annotations
@@ -11,12 +14,24 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Initializer, Node
 
 if TYPE_CHECKING:
     from nxrt.abi.backend import Compiled
     from nxrt.abi.structs import Struct
     from nxrt.runtime.partition import Partition
+
+WAIT_KEY = "nxrt.bodies_wait"
+"""If this config entry is "1", no body is claimed before the main graph has been seen."""
+CLAIMED_TOO_SOON = "nxrt has claimed nodes inside the body of a function"
+_KERNELS_WITH_BODIES = {
+    *(("", name) for name in ("If", "Loop", "Scan")),
+    *(
+        ("com.microsoft", x)
+        for x in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
+    ),
+}
 
 
 class _Deferred:
@@ -46,9 +61,26 @@ def _owned(graph: Graph) -> Graph:
 
 
 class Bodies:
-    def __init__(self) -> None:
+    def __init__(self, waits: bool = False) -> None:
+        self._waits = waits
         self._fused: dict[str, Graph] = {}
         """By name, which ORT makes the op type of the fused node."""
+
+    def must_wait(self, graph: Graph) -> bool:
+        """Whether ORT may yet copy this offered graph. It shows only the nearest node around it."""
+        nodes = [node for each in graph.all_graphs() for node in each.nodes]
+        if graph.parent_op is None:
+            ops = {(node.domain, node.op_type) for node in nodes if node.bodies}
+            self._waits = not ops <= _KERNELS_WITH_BODIES
+            return False
+        if graph.parent_op in _KERNELS_WITH_BODIES:
+            return self._waits
+        if any(node.assigned_to and node.op_type in self._fused for node in nodes):
+            raise NxrtError(
+                f"{CLAIMED_TOO_SOON}, {graph.parent_op[1]}, that ORT did not show in time. Use "
+                f"nxrt.session, or set the session's config entry {WAIT_KEY} to 1"
+            )
+        return True
 
     def defer(self, graph: Graph, compute: int, build: Callable[[Graph], Partition]) -> Compiled:
         name, fused = graph.name, self._fused

@@ -65,16 +65,17 @@ def test_an_interrupt_that_is_pending_at_the_entry_of_each_callback():
         return fake.plain_session(fake.NEGATE, options)
 
     fake.install()
-    routes = [
-        lambda: fake.plain_session(fake.NEGATE),
-        lambda: nxrt.session(fake.NEGATE),
-        plain_and_strict,
-    ]
-    callbacks = "_create_factories _get_supported_devices _create_ep _create_nothing"
-    callbacks += " _get_capability _compile _create_state compute"
-    for name, create in itertools.product(callbacks.split(), routes):
-        print(name, routes.index(create), flush=True)
-        at_entry(name, create)
+    common = ["_create_ep", "_get_capability", "_compile", "_create_state", "compute"]
+    registered = ["_create_factories", "_get_supported_devices", "_create_nothing", *common]
+    routes = {
+        lambda: fake.plain_session(fake.NEGATE): registered,
+        lambda: nxrt.session(fake.NEGATE): ["_register_custom_ops", *common],
+        plain_and_strict: registered,
+    }
+    for number, (create, names) in enumerate(routes.items()):
+        for name in names:
+            print(name, number, flush=True)
+            at_entry(name, create)
 
 
 @isolated
