@@ -15,7 +15,7 @@ from nxrt.abi.backend import METADATA_PREFIX
 from nxrt.compiled import files
 from nxrt.compiled.seals import add_seal
 from nxrt.errors import NxrtError
-from nxrt.options import DISABLE_FALLBACK_KEY, Options, as_text
+from nxrt.options import Options, as_text
 
 if TYPE_CHECKING:
     import onnx
@@ -84,13 +84,8 @@ def _compile_to(
 ) -> None:
     import onnxruntime as ort
 
-    _session.register()
     options = ort.SessionOptions()
-    options.add_provider_for_devices(_session._devices(_session.get_ep_name())[:1], given)
-    if strict:
-        options.add_session_config_entry(DISABLE_FALLBACK_KEY, "1")
-    else:
-        options.add_provider_for_devices(_session._devices(_session._CPU_EP_NAME)[:1], {})
+    _session.add_providers(options, given, strict)
     ort.ModelCompiler(
         options,
         source,
