@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,10 +28,13 @@ if TYPE_CHECKING:
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_ABOUT_FILES = (
-    *("Load model from", "Failed to load model", "External data path", "external initializer"),
-    *("compiled model is damaged", "compiled model is unsupported", "compiled model's side file"),
+_BAD_INPUT = re.compile(
+    "Load model from|Failed to load model|ORT model verification|tensorprotoutils"
+    "|cannot read the initializer|unknown CPU level"
+    "|compiled model(?: is damaged| is unsupported|'s side file)"
 )
+"""ORT gives all of these the class of any other failure."""
+_MOST_THREADS = 4096
 
 
 class InputError(NxrtError, ValueError):
@@ -52,6 +56,8 @@ def session_options(threads: int = 0) -> ort.SessionOptions:
     """ORT logs nothing, since a tool reports each failure itself."""
     import onnxruntime as ort
 
+    if threads > _MOST_THREADS:
+        raise InputError(f"threads must be at most {_MOST_THREADS}, not {threads}")
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -101,13 +107,15 @@ def opening(model: Model) -> Iterator[None]:
         message = str(error)
         if isinstance(error, UnicodeDecodeError):
             message = error.object.decode(errors="replace")
-        if any(complaint in message for complaint in _ABOUT_FILES):
+        if _BAD_INPUT.search(message):
             raise InputError(one_line(message)) from None
         raise
 
 
 def _check_contents(path: str) -> None:
-    model = files.parse(Path(path).read_bytes())
+    if (content := Path(path).read_bytes())[4:8] == b"ORTM":
+        return
+    model = files.parse(content)
     if model is None or not (model.HasField("graph") and model.ir_version):
         raise InputError(f"{path!r} is not an ONNX model, or is cut short") from None
     for place in files.external_data(model):
@@ -119,7 +127,8 @@ def _check_contents(path: str) -> None:
         if "\0" in name or not all(x.isascii() and x.isdigit() and len(x) < 20 for x in extent):
             raise InputError(f"{path!r} describes its external data wrongly: {place}") from None
         weights = os.path.join(os.path.dirname(path), name)
-        check_file(weights, "weights file")
+        if place.get("length") != "0":
+            check_file(weights, "weights file")
         if os.path.getsize(weights) < sum(map(int, extent)):
             raise InputError(f"the weights file {weights!r} is cut short") from None
 
@@ -168,4 +177,7 @@ def _refuse_to_run(*_: int) -> None:
 def described(model: Model, options: Mapping[str, Any]) -> Any:
     """A session that is good for asking about the model's inputs."""
     with opening(model), _session.intercepted(lambda real: DryProvider(real, lambda graph: None)):
-        return _session.session(model, session_options(threads=1), **options)
+        session = _session.session(model, session_options(threads=1), **options)
+    if isinstance(model, str | os.PathLike):
+        _check_contents(os.fsdecode(model))  # That session read no weights.
+    return session

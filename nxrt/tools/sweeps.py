@@ -57,13 +57,18 @@ def op_cases(
         if not isinstance(operands, list | tuple):
             raise InputError(f"shapes must be a list of cases, such as [(64, 1024)], not {shapes}")
         operands = [operands] if _is_shape(operands) else operands
-        model, feeds = _one_node(op, operands, dtype, attributes, opset)
+        try:
+            model, feeds = _one_node(op, operands, dtype, attributes, opset)
+        except InputError:
+            raise
+        except (MemoryError, OverflowError, TypeError, ValueError) as error:
+            raise InputError(f"cannot make a model of {op}: {error}") from None
         sizes = " ".join(shape_text(getattr(x, "shape", x)) for x in operands if x is not None)
         yield Case(f"{dtype} {sizes}", {"dtype": str(dtype), "shapes": sizes}, model, feeds)
 
 
 def _dtype(given: Any) -> np.dtype[Any]:
-    with contextlib.suppress(TypeError):
+    with contextlib.suppress(SyntaxError, TypeError, ValueError):
         if np.dtype(given).kind in "fiub":
             dtype: np.dtype[Any] = np.dtype(given)
             return dtype

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ from onnx import numpy_helper
 
 import nxrt
 from nxrt.tools.cli import doctor, main
+from tests.compiled import released
 from tests.support import assert_close, parse, random
 from tests.tools import models
 
@@ -104,6 +107,19 @@ def bad_files():
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
     Path("cut.npz").write_bytes(Path("misnamed.npz").read_bytes()[:-30])
     Path("junk.pb").write_text("junk")
+    os.mkfifo("pipe")
+    os.symlink("circle", "circle")
+    shutil.copy("layer.onnx", "caf\udce9.onnx")
+    shutil.copy(released.FOLDER / "attention.onnx", "alone.onnx")
+    for name, place in ("late", {"offset": "64"}), ("odd", {"offset": "x"}):
+        model = models.layer()
+        weights = model.graph.initializer[0]
+        Path("w.data").write_bytes(weights.raw_data)
+        weights.ClearField("raw_data")
+        weights.data_location = weights.EXTERNAL
+        for key, value in {"location": "w.data", **place}.items():
+            weights.external_data.add(key=key, value=value)
+        Path(f"{name}.onnx").write_bytes(model.SerializeToString())
 
 
 @pytest.mark.parametrize(
@@ -146,6 +162,22 @@ def bad_files():
         ("run layer.onnx -o threads=2", "unknown provider option 'threads'"),
         ("explain layer.onnx --save report.pdf", "must end in .html"),
         ("explain layer.onnx --save gone/report.html", "a folder that exists"),
+        ("bench lost.onnx", "file 'lost.data': No such"),
+        ("run late.onnx", "out of bounds"),
+        ("run odd.onnx", "describes its external data wrongly"),
+        ("run pipe", "not a regular file"),
+        ("run circle", "levels of symbolic links"),
+        ("run caf\udce9.onnx", "only paths in UTF-8"),
+        ("compile layer.onnx caf\udce9.onnx", "only paths in UTF-8"),
+        ("compile layer.onnx pipe", "not a regular file"),
+        ("compile layer.onnx out.onnx --cpu pentium", "unknown CPU level"),
+        (f"compile layer.onnx {'a' * 300}", "too long"),
+        *((f"{x} alone.onnx", "attention_nxrt.bin (No such") for x in ("run", "explain")),
+        ("check alone.onnx", "check its source"),
+        ("run layer.onnx --threads 99999999999", "at most 4096"),
+        ("bench Add --shape 2,2 --attribute a={}", "cannot make a model of Add"),
+        ("bench Add --shape 99999999999x99999999999", "cannot make a model of Add"),
+        ("bench Add --shape 2 --dtype (,", "not one of NumPy's"),
         ("ops Nope", "knows no op"),
     ],
 )
@@ -153,6 +185,73 @@ def test_unusable_input_gets_one_line(cli, bad_files, line, message):
     status, out, error = cli(line)
     assert (status, out) == (2, "")
     assert error.startswith("nxrt") and error.count("\n") == 1 and message in error
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile m.onnx m.onnx",
+        "compile m.onnx weights.txt",
+        "compile m.onnx out.onnx --save weights.txt",
+        "compile m.onnx out.json --save ./out.json",
+        "run m.onnx --output m.onnx",
+        "run m.onnx --output ./set/../weights.txt",
+        "run m.onnx --output hard.json",
+        "run m.onnx -i x.npy --output x.npy",
+        "run m.onnx -i x=x.npy --output x.npy",
+        "run m.onnx -i set --output set/input_0.pb",
+        "run attention.onnx --output attention_nxrt.bin",
+        "profile m.onnx --trace soft.json",
+        "profile m.onnx --trace out.json --save out.json",
+        *(f"{x} m.onnx --save soft.json" for x in ("explain", "check", "bench")),
+    ],
+)
+def test_no_command_writes_over_an_input_or_another_output(cli, line):
+    place = {"location": "weights.txt", "size_threshold": 0}
+    onnx.save(models.layer(), "m.onnx", save_as_external_data=True, **place)
+    os.symlink("m.onnx", "soft.json")
+    os.link("x.npy" if "x.npy" in line else "m.onnx", "hard.json")
+    Path("set").mkdir()
+    save_tensor("set/input_0.pb", X)
+    for path in released.FOLDER.glob("attention*"):
+        shutil.copy(path, ".")
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    status, out, error = cli(line)
+    assert (status, out, error.count("\n")) == (2, "", 1) and "choose another name" in error
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+def test_no_report_is_saved_over_its_model(monkeypatch, tmp_path):
+    place = {"location": "weights.txt", "size_threshold": 0}
+    onnx.save(models.layer(), "m.onnx", save_as_external_data=True, **place)
+    explained, profiled = nxrt.explain("m.onnx"), nxrt.profile("m.onnx", threads=1, runs=1)
+    reports = explained, explained.partitions[0], profiled, nxrt.check("m.onnx")
+    monkeypatch.chdir(tmp_path.parent)
+    before = (weights := tmp_path / "weights.txt").read_bytes()
+    for save in (*(report.save for report in reports), profiled.save_trace):
+        with pytest.raises(ValueError, match="would destroy the input"):
+            save(weights)
+    assert weights.read_bytes() == before
+
+
+def test_outputs_can_be_thrown_away(as_json):
+    assert as_json(f"run sub.onnx --output {os.devnull}")["outputs"]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_keras_models_test_data_may_count_from_0_or_1(as_json, first):
+    text = "g (float[2, 3] input_1, float[2, 3] input_2) => (y) { y = Sub(input_1, input_2) }"
+    onnx.save(parse(text), "keras.onnx")
+    Path("set").mkdir()
+    for number, value in enumerate((A, B), first):
+        save_tensor(f"set/input_{number}.pb", value)
+    as_json("run keras.onnx -i set --output out.npz")
+    assert_close([np.load("out.npz")["y"]], [A - B])
+
+
+def test_key(cli, as_json):
+    assert cli("key") == (0, nxrt.public_key() + "\n", "")
+    assert as_json("key") == {"public_key": nxrt.public_key()}
 
 
 def test_explain(cli, as_json):
