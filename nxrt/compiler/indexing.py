@@ -109,6 +109,10 @@ def unflatten(position: Affine, shape: Shape) -> Index | None:
                     axis.parts = Axis(outer_size), Axis(inner_size)
                     raise AxisSplit
             inner.append((axis, step))
+        if not inner and (rows := dim.exact_quotient(position.offset + 1, size)) is not None:
+            index.append(Affine((), size - 1))
+            position = Affine(tuple(outer), rows - 1)
+            continue
         carried = dim.exact_quotient(position.offset, size)
         if carried is None:
             carried = position.offset // size if isinstance(size, int) else 0

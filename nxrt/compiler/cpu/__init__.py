@@ -6,11 +6,13 @@ import functools
 from collections.abc import Sequence
 
 from nxrt.compiler.attention import recognise_attention
+from nxrt.compiler.centring import pivot_means
 from nxrt.compiler.control import annotate
 from nxrt.compiler.cpu.expand import Expander
 from nxrt.compiler.cpu.launches import launches_for
 from nxrt.compiler.cpu.requantize import shorten_requantization
 from nxrt.compiler.cpu.stages import in_stages
+from nxrt.compiler.halves import widen_halves
 from nxrt.compiler.rewrite import rewrite
 from nxrt.compiler.schedule import Scheduler
 from nxrt.compiler.steps import Wave
@@ -27,7 +29,8 @@ def plan(outputs: Sequence[Tensor], weights: Weights, target: Target) -> list[Wa
 
 
 def _plan_graph(outputs: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
-    outputs = shorten_requantization(rewrite(recognise_attention(outputs), Expander(target)))
+    outputs = recognise_attention(pivot_means(widen_halves(outputs)))
+    outputs = shorten_requantization(rewrite(outputs, Expander(target)))
     places = [lay_out(Buffer(x.dtype, x.size, "output", i), x.shape) for i, x in enumerate(outputs)]
     scheduler = Scheduler(weights)
     scheduler.schedule(outputs, places)

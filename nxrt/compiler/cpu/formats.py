@@ -20,6 +20,7 @@ from nxrt.target import Target, depth_group
 
 _MAX_CONSTANT_STEPS = 128
 _MAX_EXTRA_LINES = 0.6
+_WIDENED_HALF = "convert", DType.float32, DType.float16
 
 
 def is_constant(x: Tensor) -> bool:
@@ -113,6 +114,8 @@ class Formats:
         return Format(_padded(found.a, axes.a_depth, group), weights, *rest)
 
     def _half(self, a: Tensor, b: Tensor) -> Format | None:
+        if isinstance(b, t.Map) and (b.op, b.dtype, b.source.dtype) == _WIDENED_HALF:
+            return Format(a, b.source, DType.float32)
         rounds = a.dtype is DType.float32 and self._target.rounds_products
         if DType.bfloat16 in self._target.dot_types and (rounds or a.dtype is DType.bfloat16):
             return Format(self._cast(a, DType.bfloat16), b, DType.float32)

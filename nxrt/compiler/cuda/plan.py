@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nxrt.compiler.attention import recognise_attention
+from nxrt.compiler.centring import pivot_means
 from nxrt.compiler.cuda.expand import Expander
 from nxrt.compiler.cuda.geometry import Geometry
 from nxrt.compiler.cuda.launches import Launcher
+from nxrt.compiler.halves import widen_halves
 from nxrt.compiler.rewrite import rewrite
 from nxrt.compiler.schedule import Scheduler
 from nxrt.compiler.steps import Launch
@@ -30,7 +32,7 @@ class Plan:
 
 def plan(outputs: Sequence[Tensor], weights: Weights, geometry: Geometry) -> Plan:
     expander = Expander(weights)
-    outputs = rewrite(recognise_attention(outputs), expander)
+    outputs = rewrite(recognise_attention(pivot_means(widen_halves(outputs))), expander)
     places = [lay_out(Buffer(x.dtype, x.size, "output", i), x.shape) for i, x in enumerate(outputs)]
     scheduler = Scheduler(weights)
     scheduler.schedule(outputs, places)
