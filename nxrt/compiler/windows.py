@@ -11,9 +11,11 @@ from nxrt import primitives as p
 from nxrt.primitives import tensor as t
 from nxrt.primitives.operations import identity_of
 from nxrt.primitives.tensor import Tensor
-from nxrt.shape.dim import Dim, Shape, typical
+from nxrt.shape.dim import Dim, Shape, product, typical
 
 _FEWEST_LANES = 4
+_MOST_TERMS = 8192
+"""A window is summed term by term. A longer one is a plain reduction, which loses less."""
 
 
 @dataclass(eq=False, repr=False)
@@ -95,6 +97,8 @@ def windowed(
 ) -> Tensor | None:
     """The reduction of `patches`, in their compute type, if they are windows that overlap."""
     if not isinstance(patches, t.View) or not axes:
+        return None
+    if op == "add" and typical(product(patches.shape[axis] for axis in axes)) > _MOST_TERMS:
         return None
     source = patches.source
     padding = source if _is_padding(source, identity_of(op, patches.dtype)) else None

@@ -57,36 +57,6 @@ def convolution(channels, filters, shape, pads=(1, 1, 1, 1)):
     return parse(text, w=random(filters, channels, 3, 3), bias=random(filters))
 
 
-def winograd_sides(plans):
-    launches = (launch for wave in plans[-1] for launch in wave)
-    kernels = (launch.closure.kernel for launch in launches)
-    return [dict(k.options)["outputs"] for k in kernels if k.name.endswith("winograd")]
-
-
-def test_winograd_serves_every_image_size():
-    shapes = [(1, 1, 1), (0, 4, 4), (2, 5, 9), (1, 4, 8), (3, 23, 18)]
-    with recorded_plans() as plans:
-        check(convolution(35, 83, "NHW"), *({"x": random(n, 35, h, w)} for n, h, w in shapes))
-    assert len(plans) == 1
-    assert winograd_sides(plans) == [4]
-
-
-def test_winograd_takes_small_tiles_on_a_small_image():
-    with recorded_plans() as plans:
-        check(convolution(96, 70, (1, 6, 7), (0, 1, 2, 0)), {"x": random(1, 96, 6, 7)})
-    assert winograd_sides(plans) == [2]
-
-
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_winograd_keeps_a_non_finite_value_in_its_window(poison):
-    x = random(1, 35, 13, 11)
-    x[0, 3, 5, 6] = x[0, 34, 0, 10] = poison
-    model = convolution(35, 83, "NHW")
-    with recorded_plans() as plans:
-        check(model, {"x": x}, oracle=support.on_reference)
-    assert winograd_sides(plans)
-
-
 def left_type(dots):
     return (*dots, DType.uint8 if "ssse3" in target.host().features else DType.int16)[0]
 

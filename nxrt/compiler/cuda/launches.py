@@ -28,6 +28,8 @@ from nxrt.target import MAX_HEAD_SIZE
 _EACH = 4
 """Elements, rows, or the side of a square of sums, that one thread holds."""
 _FEW_ROWS = 8
+_STRETCH = 8192
+"""The depth after which a product sets its sums aside: a multiple of every slab's."""
 _FILL_PERCENT = 70
 """With blocks for this share of the processors, smaller tiles are not worth their extra loads."""
 _NARROW_HEAD_BYTES = 512
@@ -143,6 +145,7 @@ class Launcher:
 
         options = {"each": _EACH, "dtype": step.product.dtype.compute}
         options |= {"right_along_depth": right.is_along_depth}
+        options |= {"stretch": _STRETCH * (dim.bounds(count(step.depth))[1] > _STRETCH)}
         is_few = dim.at_most(rows, _FEW_ROWS)
         width = self._threads // self._warp if right.is_along_depth else self._warp
         strips = is_few * batch * ceil_divide(rows, _EACH) * ceil_divide(columns, width)

@@ -2,6 +2,8 @@
 
 A thread that falls outside an operand reads its last row or column instead, and drops the result.
 The options with `_along_` say which way memory runs, so that a warp's accesses coalesce.
+After each `stretch` of the depth, if that is not 0, the sums are set aside and start again: beside
+a large sum, small terms would be lost.
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ def tiled(
     each: int,
     side: int,
     slab_depth: int,
+    stretch: int,
     dtype: DType,
     left_along_depth: bool,
     right_along_depth: bool,
@@ -65,10 +68,10 @@ def tiled(
         row, column = thread // side % side * each, thread % side * each
         shared = shared_array(room, kind)
         next_left, next_right = cuda.local.array(loads, kind), cuda.local.array(loads, kind)
-        sums = cuda.local.array((each, each), kind)
+        sums, settled = cuda.local.array((each, each), kind), cuda.local.array((each, each), kind)
         for i in range(each):
             for j in range(each):
-                sums[i, j] = kind(0)
+                sums[i, j] = settled[i, j] = kind(0)
 
         # Each pass multiplies the slabs of the pass before, while its own loads are in flight.
         for first in range(0, depth + slab_depth, slab_depth):
@@ -89,6 +92,10 @@ def tiled(
                             a, b = shared[line + row + i], shared[right_slab + line + column + j]
                             sums[i, j] = multiply_add(a, b, sums[i, j])
                     unroll()
+                if stretch and first % stretch == 0:
+                    for i in range(each):
+                        for j in range(each):
+                            settled[i, j], sums[i, j] = add(settled[i, j], sums[i, j]), kind(0)
             cuda.syncthreads()
             if first < depth:
                 for i in range(loads):
@@ -102,7 +109,8 @@ def tiled(
         # The sums change hands, so that neighbouring threads finish neighbouring elements.
         for i in range(each):
             for j in range(each):
-                shared[square * square_size + (row + i) * sums_pitch + column + j] = sums[i, j]
+                place = square * square_size + (row + i) * sums_pitch + column + j
+                shared[place] = add(settled[i, j], sums[i, j]) if stretch else sums[i, j]
         cuda.syncthreads()
         for number in range(thread, tile * tile, threads):
             slow, fast = number // tile, number % tile
@@ -117,7 +125,14 @@ def tiled(
 
 
 def few_rows(
-    generated: Any, *, threads: int, each: int, width: int, dtype: DType, right_along_depth: bool
+    generated: Any,
+    *,
+    threads: int,
+    each: int,
+    width: int,
+    stretch: int,
+    dtype: DType,
+    right_along_depth: bool,
 ) -> Callable[..., None]:
     """A block takes `each` rows by `width` columns, and its threads share out the depth."""
     left, right, finish = generated.left, generated.right, generated.finish
@@ -131,16 +146,19 @@ def few_rows(
         part = thread % parts if right_along_depth else thread // width
         column = thread // parts if right_along_depth else thread % width
         partial = shared_array(partial_shape, kind)
-        sums = cuda.local.array(each, kind)
+        sums, length = cuda.local.array(each, kind), stretch or max(depth, 1)
         for i in range(each):
-            sums[i] = kind(0)
-        for k in range(part, depth, parts):
-            b = right(arguments, batch, min(start + column, columns - 1), k)
+            partial[i, part, column] = kind(0)
+        for first in range(0, depth, length):
             for i in range(each):
-                a = left(arguments, batch, min(top + i, rows - 1), k)
-                sums[i] = multiply_add(a, b, sums[i])
-        for i in range(each):
-            partial[i, part, column] = sums[i]
+                sums[i] = kind(0)
+            for k in range(first + part, min(first + length, depth), parts):
+                b = right(arguments, batch, min(start + column, columns - 1), k)
+                for i in range(each):
+                    a = left(arguments, batch, min(top + i, rows - 1), k)
+                    sums[i] = multiply_add(a, b, sums[i])
+            for i in range(each):
+                partial[i, part, column] = add(partial[i, part, column], sums[i])
         cuda.syncthreads()
         for i in range(part, each, parts):
             total = kind(0)

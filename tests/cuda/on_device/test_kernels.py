@@ -105,6 +105,17 @@ def test_a_long_float_sum_keeps_its_digits(shape, axis):
     check(model, feeds, oracle=lambda *_: [expected], tolerance=5e-6)
 
 
+@thorough
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_deep_product_keeps_its_digits(rows, monkeypatch):
+    """Added one by one, each thread's terms would be off by over 2e-4."""
+    monkeypatch.setattr("nxrt.compiler.cuda.launches._STRETCH", sized(8, 8192))
+    depth = sized(30, 2**20)
+    a, b = np.full((rows, depth), 0.1, np.float32), np.ones((depth, 9), np.float32)
+    expected = np.full((rows, 9), depth * float(a[0, 0]), np.float32)
+    check(*one_node("MatMul", a, b, symbolic=True), oracle=lambda *_: [expected], tolerance=2e-5)
+
+
 def test_bools_and_bits_pass_through_memory():
     model = parse("""g (bool[n] c, float16[n] x, int64[m] i) => (bool[m] y, float16[m] z) {
         flipped = Not(c)  y = Gather(flipped, i)  z = Gather(x, i) }""")
