@@ -28,8 +28,9 @@ def log_softmax_terms(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The two statistics of a row that LogSoftmax subtracts, in the order that loses least."""
     peak = p.reduce("larger", x, axes)
     # The peak's own 1 stays out of the sum, where it would swallow the small terms.
-    is_peak = p.equal(x, peak)
-    others = p.reduce("add", p.where(is_peak, 0, p.apply("exp_nonpositive", x - peak)), axes)
+    distance = x - peak
+    is_peak = p.equal(distance, 0)
+    others = p.reduce("add", p.where(is_peak, 0, p.apply("exp_nonpositive", distance)), axes)
     ties = p.reduce("add", p.cast(is_peak, x.dtype), axes) - 1
     return peak, p.apply("log1p", others + ties)
 
@@ -63,7 +64,7 @@ def Hardmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
     first, length = axes[0], dim.product(x.shape[d] for d in axes)
     rows = p.reshape(x, (*x.shape[:first], length, *x.shape[axes[-1] + 1 :]))
     chosen = p.equal(p.iota(length, first, rows.rank), position_of("maximum", rows, first))
-    return p.reshape(p.cast(chosen, x.dtype), x.shape)
+    return p.reshape(p.cast(chosen & p.equal(rows, rows), x.dtype), x.shape)
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -191,8 +192,10 @@ def BatchNormalization(
 
 @op()
 def MeanVarianceNormalization(x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3)) -> Tensor:
-    _, centred, variance = _moments(widen(x), normalize_axes(axes or range(x.rank), x.rank))
-    return p.cast(centred / (p.apply("sqrt", variance) + 1e-9), x.dtype)
+    """As on ORT, axes past the rank are left out, and no epsilon damps small values."""
+    kept = sorted({normalize_axis(axis, x.rank) for axis in axes if axis < x.rank})
+    _, centred, variance = _moments(widen(x), kept if axes else range(x.rank))
+    return p.cast(centred / p.apply("sqrt", p.where(p.equal(variance, 0), 1, variance)), x.dtype)
 
 
 def to_unit_length(x: Tensor, order: int, axis: int) -> Tensor:

@@ -20,8 +20,8 @@ def images(rng, rank, channels=None, among=NOT_FINITE, share=0.01):
 @pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
 @pytest.mark.parametrize(("opset", "axis"), [(11, 1), (13, -1), (13, 0)])
 def test_softmax(op, opset, axis):
-    among = (-np.inf, -3e38, 1e4, -1e4, 0, 2)
-    cases = [(x,) for x in images(seeded(op, opset, axis), 3, among=among, share=0.2)]
+    among = (-np.inf, -3e38, 1e4, -1e4, 0, 2, *NOT_FINITE * (op != "Hardmax"))
+    cases = [(x,) for x in images(seeded(op, opset, axis), 3, among=among, share=0.1)]
     compare(op, cases, opset=opset, axis=axis, tolerance=LOOSE)
 
 
@@ -46,7 +46,6 @@ def test_row_norms(op, opset, parameters, outputs, axis):
         ("GroupNormalization", 2, {"num_groups": 2}),
         ("BatchNormalization", 4, {}),
         ("BatchNormalization", 4, {"training_mode": 1, "outputs": 3}),
-        ("MeanVarianceNormalization", 0, {}),
     ],
 )
 def test_channel_norms(op, parameters, attributes):
@@ -56,6 +55,26 @@ def test_channel_norms(op, parameters, attributes):
         for x in images(rng, 4, channels=6, share=0.001)
     ]
     compare(op, cases, tolerance=LOOSE, **attributes)
+
+
+def test_hardmax_never_marks_a_nan():
+    compare("Hardmax", [(np.float32([[np.nan, 1, 2], [np.nan] * 3]),)])
+
+
+@pytest.mark.parametrize("axes", [{}, {"axes": [1, 1, -1]}, {"axes": [1, 7]}])
+def test_mean_variance_normalization(axes):
+    x = odd_values(seeded(axes), (2, 30, 4), share=0.005, among=NOT_FINITE)
+    cases = [(x,), (x * np.float32(1e-9),), (x[:0],)]
+    compare("MeanVarianceNormalization", cases, tolerance=LOOSE, **axes)
+
+
+def test_norms_that_keep_their_range_where_ort_does_not():
+    for scale in (1e-30, 1e30):
+        x = np.float32([[3 * scale, 4 * scale]])
+        pin_difference("LpNormalization", [x], ort_gives=0 * x, nxrt_gives=np.float32([[0.6, 0.8]]))
+    x = np.ones((1, 4), np.float32)
+    sides = {"ort_gives": x * np.nan, "nxrt_gives": 0 * x}
+    pin_difference("MeanVarianceNormalization", [x], axes=[1], **sides)
 
 
 @pytest.mark.parametrize("attributes", [{"size": 3}, {"size": 9, "beta": 0.5, "alpha": 0.3}])
