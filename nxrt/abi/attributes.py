@@ -34,7 +34,8 @@ def read_attribute(get: Getters, attribute: int) -> Any:
     if kind == OrtOpAttrType.ORT_OP_ATTR_TENSOR:
         return _read_tensor(get, attribute)
     if kind in _DECODERS:
-        return _DECODERS[kind](_read_bytes(attribute, kind))
+        with contextlib.suppress(OrtError):  # A number's attribute may hold no value.
+            return _DECODERS[kind](_read_bytes(attribute, kind))
     return None
 
 

@@ -229,3 +229,12 @@ def test_a_long_chain_and_a_wide_node():
     )
     assert [node.inputs for node in graph.nodes] == [*zip(names[:-1]), names]
     assert set(graph.types.values()) == {ValueType(DType.float32, ("N",))}
+
+
+def test_an_attribute_without_a_value_is_unreadable():
+    node = helper.make_node("LeakyRelu", ["x"], ["y"], alpha=0.5)
+    node.attribute[0].ClearField("f")
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in "xy")
+    graph = helper.make_graph([node], "g", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    assert offered(model)[0].nodes[0].attributes == {"alpha": None}
