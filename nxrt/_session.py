@@ -282,6 +282,13 @@ def _save_optimized(
     path = options.optimized_model_filepath
     if isinstance(source, str) and os.path.exists(path) and os.path.samefile(path, source):
         raise OptionError(f"optimized_model_filepath is the model itself, {path}: choose another")
+    from nxrt.compiled.files import files_of, spare
+
+    weights = _config_entry(options, "session.optimized_model_external_initializers_file_name")
+    for output in filter(
+        os.path.isfile, (path, os.path.join(os.path.dirname(path), weights or ""))
+    ):
+        spare(files_of(source), output)
     options.enable_profiling = False
     for key in DISABLE_FALLBACK_KEY, "ep.context_enable":
         if _config_entry(options, key) == "1":

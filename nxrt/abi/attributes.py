@@ -22,6 +22,12 @@ _DECODERS: dict[int, Callable[[bytes], Any]] = {
     OrtOpAttrType.ORT_OP_ATTR_STRING: decode,
     OrtOpAttrType.ORT_OP_ATTR_STRINGS: lambda data: tuple(decode(data).split("\0")[:-1]),
 }
+_UNSET: dict[int, Any] = {
+    OrtOpAttrType.ORT_OP_ATTR_INT: 0,
+    OrtOpAttrType.ORT_OP_ATTR_FLOAT: 0.0,
+    OrtOpAttrType.ORT_OP_ATTR_STRING: "",
+}
+"""What ORT's kernels read from an attribute whose value was left out, and its C API refuses."""
 
 
 def read_attribute(get: Getters, attribute: int) -> Any:
@@ -34,8 +40,10 @@ def read_attribute(get: Getters, attribute: int) -> Any:
     if kind == OrtOpAttrType.ORT_OP_ATTR_TENSOR:
         return _read_tensor(get, attribute)
     if kind in _DECODERS:
-        with contextlib.suppress(OrtError):  # A number's attribute may hold no value.
+        try:
             return _DECODERS[kind](_read_bytes(attribute, kind))
+        except OrtError:
+            return _UNSET.get(kind)
     return None
 
 

@@ -231,10 +231,10 @@ def test_a_long_chain_and_a_wide_node():
     assert set(graph.types.values()) == {ValueType(DType.float32, ("N",))}
 
 
-def test_an_attribute_without_a_value_is_unreadable():
+def test_an_attribute_without_a_value_is_zero():
     node = helper.make_node("LeakyRelu", ["x"], ["y"], alpha=0.5)
     node.attribute[0].ClearField("f")
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in "xy")
     graph = helper.make_graph([node], "g", [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    assert offered(model)[0].nodes[0].attributes == {"alpha": None}
+    assert offered(model)[0].nodes[0].attributes == {"alpha": 0.0}

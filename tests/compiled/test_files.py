@@ -140,6 +140,19 @@ def test_compiling_spares_the_sources_files(tmp_path, monkeypatch, location, out
     assert contents() == before
 
 
+@pytest.mark.parametrize(("output", "weights"), [("m.data", "out.data"), ("out.onnx", "m.data")])
+def test_saving_an_optimised_model_spares_them_too(tmp_path, monkeypatch, output, weights):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(two_layers(), "m.onnx", save_as_external_data=True, location="m.data")
+    before, options = contents(), ort.SessionOptions()
+    options.optimized_model_filepath = output
+    key = "session.optimized_model_external_initializers_file_name"
+    options.add_session_config_entry(key, weights)
+    with pytest.raises(OutputError, match="would destroy the input"):
+        nxrt.session("m.onnx", options)
+    assert contents() == before
+
+
 def test_a_renamed_model_keeps_its_side_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     nxrt.compile(DENSE, "out.onnx")[0].rename("old.onnx")
