@@ -20,6 +20,8 @@ from nxrt.ops.normalization import GroupNormalization, LayerNormalization
 from nxrt.ops.reductions import mean
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.guards import assume, require
 from nxrt.shape.rules import normalize_axis
 
 MICROSOFT = "com.microsoft"
@@ -153,6 +155,13 @@ def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     expect_rank(x, "input", 2, 3)
     expect_rank(skip, "skip", 2, 3)
     skip = p.with_shape(skip, (*skip.shape[:-2], *x.shape[-2:]), "skip")
+    if x.rank == skip.rank == 3:
+        count, batch = skip.shape[0], x.shape[0]
+        if not assume(dim.either(dim.equal(count, batch), dim.equal(count, 1))):
+            # ORT goes round the batch of `skip`, whatever its size.
+            require(dim.either(dim.less(0, count), dim.equal(batch, 0)), "skip is empty")
+            entries = p.apply("fmod", p.iota(batch, 0, 3), dim.maximum(count, 1))
+            skip = p.take_along(skip, {0: entries})
     return _biased(widen(x) + p.broadcast_to(widen(skip), x.shape), bias)
 
 
@@ -212,8 +221,9 @@ def EmbedLayerNormalization(
 
     positions = p.iota(tokens) if position_ids is None else position_ids
     total += embedded(position_embedding, positions, "position_embedding")
-    if segment_ids is not None:
-        total += embedded(segment_embedding, segment_ids, "segment_embedding")
+    if segment_ids is not None or segment_embedding is not None:
+        segments = p.full((), 0, DType.int32) if segment_ids is None else segment_ids
+        total += embedded(segment_embedding, segments, "segment_embedding")
     lengths = p.full((batch,), 0, DType.int32)
     if mask is not None:
         ones = p.cast(p.equal(p.with_shape(mask, shape, "mask"), 1), DType.int32)

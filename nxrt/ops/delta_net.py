@@ -16,10 +16,22 @@ from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.dim import Shape
-from nxrt.shape.guards import require
+from nxrt.shape.guards import assume, require
 
 _ROWS_PER_ITEM = 32
 _GATES = {"none": "", "softplus": "softplus", "qwen": "softplus", "sigmoid": "kda", "kda": "kda"}
+
+
+def _per_token(x: Tensor, leading: Shape, tail: Shape, name: str) -> Tensor:
+    """Like ORT, accept any split of as many tokens among the leading axes."""
+    expect_rank(x, name, len(leading) + len(tail))
+    own, tokens = x.shape[: len(leading)], dim.product(leading)
+    problem = name + " has {} tokens but must have {}"
+    require(dim.equal(dim.product(own), tokens), problem, dim.product(own), tokens)
+    x = p.with_shape(x, (*own, *tail), name)
+    if assume(dim.both(*map(dim.equal, own, leading))):
+        return p.with_shape(x, (*leading, *tail), name)
+    return p.reshape(x, (*leading, *tail))
 
 
 def _by_head(
@@ -30,8 +42,8 @@ def _by_head(
     if key is not None and value is not None:
         expect_rank(query, "query", 3, 4)
         expect_rank(value, "value", query.rank)
-        value = p.with_shape(value, (*query.shape[:-2], *value.shape[-2:]), "value")
-        return [query, p.with_shape(key, query.shape, "key"), value]
+        key = _per_token(key, query.shape[:-2], query.shape[-2:], "key")
+        return [query, key, _per_token(value, query.shape[:-2], value.shape[-2:], "value")]
     if state is None:
         raise ShapeError("packed QKV needs initial_state, which gives the sizes of its heads")
     expect_rank(query, "packed QKV", 2, 3)
@@ -145,7 +157,7 @@ def GatedDeltaNet(
     p.with_shape(state, shape, "initial_state")
 
     def per_head(x: Tensor, name: str, *last: dim.Dim) -> Tensor:
-        x = p.with_shape(widen(x), (*leading, count, *last), name)
+        x = _per_token(widen(x), leading, (count, *last), name)
         return p.reshape(x, (tokens, count, dim.product(last)))
 
     factors = p.full((tokens, count, 1), 1, DType.float32)

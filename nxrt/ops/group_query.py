@@ -104,7 +104,8 @@ def _longest_sequence(seqlens_k: Tensor, total: Dim, held: Dim) -> Dim:
         lengths = [seqlens_k.element(0)]
     else:
         return total
-    return dim.maximum(total, dim.minimum(functools.reduce(dim.maximum, lengths, 0) + 1, held))
+    last = functools.reduce(dim.maximum, lengths, total - 1)
+    return dim.maximum(total, dim.minimum(last + 1, held))
 
 
 def _token_range(

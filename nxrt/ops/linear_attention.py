@@ -5,6 +5,7 @@ from __future__ import annotations
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
+from nxrt.graph import Node
 from nxrt.ops import heads
 from nxrt.ops.arguments import choice, decline_given, expect_rank
 from nxrt.ops.registry import op
@@ -80,8 +81,13 @@ def LinearAttention(
     scale: float = 0.0,
     chunk_size: int = 64,
     state_window: int = 0,
+    node: Node,
 ) -> tuple[Tensor, Tensor]:
     decline_given(state_window=state_window)
+    if node.domain:
+        # ORT's own version of the op ignores a gate for which the rule has no use.
+        decay = decay if "gated" in update_rule else None
+        beta = beta if "delta" in update_rule else None
     check_rule(update_rule, decay, beta)
 
     def by_head(x: Tensor, count: dim.Dim, name: str) -> Tensor:

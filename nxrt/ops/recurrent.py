@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
@@ -25,9 +27,10 @@ _TASK_PRODUCTS = 1 << 17
 
 _ACTIVATION_PARAMETERS: dict[str, tuple[float, ...]] = {
     "relu": (), "tanh": (), "sigmoid": (), "softsign": (), "softplus": (),
-    "leakyrelu": (0.01,), "thresholdedrelu": (1.0,), "elu": (1.0,),
-    "affine": (1.0, 0.0), "scaledtanh": (1.0, 1.0), "hardsigmoid": (0.2, 0.5),
+    "leakyrelu": (0.01,), "thresholdedrelu": (0.0,), "elu": (1.0,),
+    "affine": (0.0, 0.0), "scaledtanh": (0.0, 0.0), "hardsigmoid": (0.2, 0.5),
 }  # fmt: skip
+"""The defaults are ORT's."""
 _DEFAULT_ACTIVATIONS = {
     "rnn": ("tanh",),
     "gru": ("sigmoid", "tanh"),
@@ -53,6 +56,13 @@ def _activations(
             raise Decline(f"its activation {name!r} is not supported")
         found.append((name.lower(), *map(next, supplies, defaults)))
     return tuple(tuple(found[d * count : (d + 1) * count]) for d in range(directions))
+
+
+def _bound(cell: str, clip: float | None, dtype: DType) -> float | None:
+    """What the input of each gate is clipped to. ORT always clips those of GRU and LSTM."""
+    if clip is not None and clip >= 0:
+        return clip
+    return None if cell == "rnn" else float(np.finfo(dtype.storage).max)
 
 
 def _lengths(given: Tensor | None, batch: Dim, steps: Dim) -> Tensor:
@@ -177,7 +187,9 @@ def _recur(
         reverses[0],
         cell=cell,
         activations=functions if len(set(functions)) > 1 else functions[:1],
-        clip=clip,
+        clip=_bound(cell, clip, layer.dtype),
+        # ORT loses a NaN where it adds the bias and clips in one step.
+        keeps_nan=cell == "rnn" or bias is None or layer.dtype is DType.float64,
         variant=variant,
         has_peepholes=peepholes is not None,
     )

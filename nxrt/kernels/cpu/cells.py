@@ -6,28 +6,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nxrt.kernels.arithmetic import maximum, minimum
 from nxrt.kernels.math import expm1, sigmoid, softplus, tanh
 from nxrt.kernels.memory import load, store
 from nxrt.kernels.values import Pointer, Span, Value, where
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
-    return minimum(maximum(x, x.constant(low)), x.constant(high))
+def _clamp(x: Value, low: float, high: float, keeps_nan: bool = True) -> Value:
+    x = where(x > high, high, x) if keeps_nan else where(x < high, x, high)
+    return where(x < low, low, x)
+
+
+def _relu(x: Value) -> Value:
+    """A NaN becomes 0, as in ORT."""
+    return where(x > 0, x, 0)
 
 
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
-    "relu": lambda x: maximum(x, x.constant(0)),
+    "relu": _relu,
     "tanh": tanh,
     "sigmoid": sigmoid,
     "softsign": lambda x: x / (1 + abs(x)),
     "softplus": softplus,
     "leakyrelu": lambda x, alpha: where(x < 0, x * alpha, x),
-    "thresholdedrelu": lambda x, alpha: where(x <= alpha, 0, x),
+    "thresholdedrelu": lambda x, alpha: where(x > alpha, x, 0),
     "elu": lambda x, alpha: where(x < 0, expm1(x) * alpha, x),
     "affine": lambda x, alpha, beta: x * alpha + beta,
     "scaledtanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
-    "hardsigmoid": lambda x, alpha, beta: _clamp(x * alpha + beta, 0, 1),
+    "hardsigmoid": lambda x, alpha, beta: _clamp(_relu(x * alpha + beta), 0, 1),
 }
 
 
@@ -54,13 +59,15 @@ class Cell:
 
     functions: Sequence[tuple[Any, ...]]
     clip: float | None
+    keeps_nan: bool
+    """Otherwise clipping turns a NaN into the upper bound."""
     variant: bool
     has_peepholes: bool
 
     def _activate(self, which: int, x: Value, clipped: bool = True) -> Value:
         name, *parameters = self.functions[which]
         if clipped and self.clip is not None:
-            x = _clamp(x, -self.clip, self.clip)
+            x = _clamp(x, -self.clip, self.clip, self.keeps_nan)
         return _ACTIVATIONS[name](x, *parameters)
 
     def rnn(self, units: Units) -> Value:

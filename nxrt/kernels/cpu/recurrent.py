@@ -24,7 +24,7 @@ from nxrt.target import Target
 
 def recur(
     target: Target, dtype: DType, cell: str, activations: tuple[Any, ...], clip: float | None,
-    variant: bool, has_peepholes: bool, panel: int, block_rows: int,
+    keeps_nan: bool, variant: bool, has_peepholes: bool, panel: int, block_rows: int,
 ) -> Callable[..., int]:  # fmt: skip
     gates = {"rnn": 1, "gru": 3, "lstm": 4}[cell]
     gru = [Cell.linear_gru] if variant else [Cell.gru_gates, Cell.gru_candidate]
@@ -59,10 +59,10 @@ def recur(
             with live:
                 side = direction if len(activations) > 1 else direction.constant(0)
                 for d, functions in enumerate(activations):
+                    arithmetic = Cell(functions, clip, keeps_nan, variant, has_peepholes)
                     for number, method in enumerate(methods):
                         with when((side == d) & (phase == number)):
-                            result = method(Cell(functions, clip, variant, has_peepholes), units)
-                            store(following, result, span)
+                            store(following, method(arithmetic, units), span)
             with ended:
                 store(following, units.hidden, span)
         with when(phase == phases - 1):
