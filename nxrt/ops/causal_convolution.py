@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nxrt import primitives as p
+from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.ops.arguments import (
     choice,
@@ -144,7 +145,11 @@ def _two_dynamic_taps(
     require(fits, "kernel_delta has no taps {} and {}", offset, offset + 1)
 
     def rounded(x: Tensor) -> Tensor:
-        return widen(p.cast(x, windows.dtype))
+        x = p.cast(x, windows.dtype)
+        if x.dtype is DType.float16:
+            # The compiler keeps float16 values in float32, unless their bits are asked for.
+            x = p.reinterpret(p.reinterpret(x, DType.uint16), x.dtype)
+        return widen(x)
 
     def term(tap: int) -> Tensor:
         x, base = (
