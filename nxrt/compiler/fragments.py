@@ -32,7 +32,7 @@ def _bytes(x: Tensor) -> int:
     return typical(x.size) * x.dtype.itemsize
 
 
-class _Edges:
+class Edges:
     def __init__(self, graph: Graph) -> None:
         self.outputs = set(graph.outputs)
         self.producer = {name: node for node in graph.nodes for name in node.outputs if name}
@@ -46,7 +46,7 @@ class _Edges:
         yield from ((name, x) for name in node.outputs if name for x in self.readers[name])
 
 
-def _fragments(graph: Graph, declined: Collection[Node], edges: _Edges) -> Iterator[list[Node]]:
+def _fragments(graph: Graph, declined: Collection[Node], edges: Edges) -> Iterator[list[Node]]:
     seen = set(declined)
     for first in graph.nodes:
         if first not in seen:
@@ -71,7 +71,7 @@ def _terms(x: Tensor) -> int:
     return typical(x.size * x.source.shape[-1]) if isinstance(x, t.MatMul) else 0
 
 
-def _losing_border(nodes: list[Node], edges: _Edges, values: Mapping[str, Tensor]) -> Node | None:
+def _losing_border(nodes: list[Node], edges: Edges, values: Mapping[str, Tensor]) -> Node | None:
     """If the fragment loses on the whole, the node of ORT's at its costliest border."""
     members, gain = set(nodes), (len(nodes) - 1) * _NODE_BYTES
     losses: dict[str, tuple[int, Node]] = {}
@@ -100,7 +100,7 @@ def _losing_border(nodes: list[Node], edges: _Edges, values: Mapping[str, Tensor
 def losing_fragments(
     graph: Graph, declined: Collection[Node], values: Mapping[str, Tensor]
 ) -> dict[Node, str]:
-    edges, reasons = _Edges(graph), {}
+    edges, reasons = Edges(graph), {}
     for nodes in _fragments(graph, declined, edges):
         if any(node.user_lowering for node in nodes):
             continue

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from nxrt.compiler.fragments import losing_fragments
+from nxrt.compiler.half_regions import half_regions
 from nxrt.compiler.lowering import Lowering
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Node, ValueType
@@ -18,6 +19,8 @@ from nxrt.primitives.sub_byte import SubByteValue
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
 from nxrt.shape.dim import Dim, Expr, as_atom
 from nxrt.shape.guards import NeedsValue
+
+_MOST_DELAYS = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class _Findings:
     """Values that a node must receive from outside its own partition."""
     waiting: set[Node] = field(default_factory=set)
     """Nodes that lower only once a run supplies a value. All their edges are cut."""
+    earliest: dict[Node, int] = field(default_factory=dict)
+    """The phase that a node must wait for, to be in one partition with others."""
 
     def count(self) -> int:
         return len(self.reasons) + len(self.cuts) + len(self.waiting)
@@ -116,7 +121,7 @@ def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[st
     return lowering.values
 
 
-def _group(graph: Graph, findings: _Findings) -> list[list[Node]]:
+def _phases(graph: Graph, findings: _Findings) -> dict[Node, int]:
     """Put each node in the earliest phase that its inputs allow.
 
     Our phases are even and ORT's odd. No path returns to an earlier phase, so every phase is
@@ -125,13 +130,41 @@ def _group(graph: Graph, findings: _Findings) -> list[list[Node]]:
     producers: dict[str, Node] = {}
     phases: dict[Node, int] = {}
     for node in graph.nodes:
-        phase = -1
+        phase = findings.earliest.get(node, -1)
         for name in node.reads:
             if (producer := producers.get(name)) is not None:
                 is_cut = (name, node) in findings.cuts or bool({producer, node} & findings.waiting)
                 phase = max(phase, phases[producer] + is_cut)
         phases[node] = phase + (phase + (node in findings.reasons)) % 2
         producers.update((name, node) for name in node.outputs if name is not None)
+    return phases
+
+
+def _keep_whole(graph: Graph, regions: list[list[Node]], findings: _Findings) -> None:
+    """Delay each float16 region until all of it is in one partition, or else leave it to ORT."""
+    delays: Counter[Node] = Counter()
+    while regions:
+        phases = _phases(graph, findings)
+        for region in regions:
+            ours = [node for node in region if node not in findings.reasons]
+            if ours and len({phases[node] for node in region}) > 1:
+                break
+        else:
+            return
+        delays[region[0]] += 1
+        if len(ours) == len(region) and delays[region[0]] <= _MOST_DELAYS:
+            findings.earliest |= dict.fromkeys(region, max(phases[node] for node in region))
+            continue
+        reason = (
+            "a float16 value that ORT keeps in float32 would cross the border of its partition, "
+            "and might overflow there: set claim=all to take it anyway"
+        )
+        findings.reasons |= dict.fromkeys(ours, reason)
+        findings.earliest |= dict.fromkeys(ours, -1)
+
+
+def _group(graph: Graph, findings: _Findings) -> list[list[Node]]:
+    phases = _phases(graph, findings)
     groups: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node not in findings.reasons:
@@ -170,8 +203,10 @@ def find_claims(
             findings.reasons[node] = why
     if findings.reasons and not take_all:
         findings.reasons.update(losing_fragments(graph, findings.reasons.keys(), values))
+    regions = [] if take_all else half_regions(graph)
     # A partition on its own knows less than the whole graph did: make sure that it still lowers.
     while True:
+        _keep_whole(graph, regions, findings)
         partitions, before = _group(graph, findings), findings.count()
         for nodes in partitions:
             findings.reasons.update(_escaping(graph, nodes))

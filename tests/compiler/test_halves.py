@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from tests.support import check, kernel_names, on_ort, parse, random, recorded_plans
+import nxrt
+from tests.support import (
+    assert_close,
+    assignment,
+    check,
+    kernel_names,
+    mixed_session,
+    on_ort,
+    parse,
+    random,
+    recorded_plans,
+)
 
 HALF = np.float16
 CONSTANTS = {
@@ -86,3 +97,30 @@ def test_weights_stay_half_sized():
     assert kernel_names(plans[0]) == ["loops", "matmul", "matmul"]
     products = [dict(x.closure.kernel.options) for wave in plans[0][1:] for x in wave]
     assert {str(options["operands"]) for options in products} == {"(float32, float16)"}
+
+
+PICK = "z = NonZero({})  c = Cast<to = 10>(z)  s = ReduceMax<keepdims = 0>(c)  t = Tanh(s)"
+
+
+@pytest.mark.parametrize(
+    ("middle", "options", "left_to_ort"),
+    [
+        (PICK.format("x") + "  b = Mul(a, t)", {}, ["NonZero"]),
+        (PICK.format("a") + "  b = Mul(a, t)", {}, ["Mul", "Mul", "Mul", "NonZero"]),
+        ("b = Neg(a)", {"exclude_ops": "Neg"}, ["Mul", "Mul", "Neg"]),
+    ],
+    ids=["waits for a later partition", "would be split in two", "goes through ORT"],
+)
+def test_no_border_rounds_what_ort_keeps_in_float32(middle, options, left_to_ort):
+    text = f"""g (float16[64, 64] x) => (y, other) {{
+        a = Mul(x, big)  {middle}  y = Mul(b, small)
+        m = MatMul(x, w)  other = Tanh(m)
+    }}"""
+    model, feeds = parse(text, **CONSTANTS), {"x": random(64, 64, dtype=HALF) * 300}
+    session, provider = mixed_session(model, **options)
+    wanted = on_ort(model, feeds)
+    assert np.isfinite(wanted[0]).all()
+    assert_close(session.run(None, feeds), wanted)
+    assert sorted(each.node.op_type for each in provider.declined) == left_to_ort
+    assert all("float16" in x.reason for x in provider.declined if x.node.op_type == "Mul")
+    assert any("MatMul" in ops for ops in assignment(session)[nxrt.get_ep_name()])
