@@ -1,9 +1,9 @@
-"""The `com.microsoft` ops on codes. Each dequantizes, does a float op and quantizes again."""
+"""The `com.microsoft` ops on codes. Each amounts to a float op between two conversions.
+
+Equal scales put many results on a tie, so the arithmetic is in the order of ORT's kernels.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
@@ -15,19 +15,46 @@ from nxrt.ops.casts import widen
 from nxrt.ops.contrib_attention import Attention
 from nxrt.ops.elementwise import scalar
 from nxrt.ops.normalization import softmax
-from nxrt.ops.pooling import AveragePool, GlobalAveragePool
+from nxrt.ops.pooling import average, average_of_whole
 from nxrt.ops.quantization import (
     DequantizeLinear,
     DynamicQuantizeLinear,
     MatMulInteger,
     QuantizeLinear,
     product_scale,
+    to_codes,
 )
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.guards import assume, require
 from nxrt.shape.rules import normalize_axis
+from nxrt.shape.window import slide_loosely
 
 _MICROSOFT = "com.microsoft"
+
+_PRODUCTS = "QLinearConv", "QLinearMatMul", "QGemm"
+
+
+def _scale(scale: Tensor) -> Tensor:
+    return scalar(widen(scale), "a scale")
+
+
+def _zero(zero_point: Tensor | None, like: Tensor) -> Tensor:
+    return p.full((), 0, like.dtype) if zero_point is None else scalar(zero_point, "a zero point")
+
+
+def _level(zero_point: Tensor | None, like: Tensor) -> Tensor:
+    return p.cast(_zero(zero_point, like), DType.float32)
+
+
+def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
+    return p.cast(x, DType.int32) - p.cast(_zero(zero_point, x), DType.int32)
+
+
+def _nearest_codes(levels: Tensor, like: Tensor) -> Tensor:
+    """The zero point is in `levels` already, so a tie goes to the even code."""
+    return to_codes(levels, _zero(None, like))
 
 
 def _real(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -36,15 +63,23 @@ def _real(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
 
 
 def _codes(y: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
-    zero = p.full((), 0, like.dtype) if zero_point is None else scalar(zero_point, "a zero point")
-    return QuantizeLinear(y, scalar(scale, "a scale"), zero)
+    return QuantizeLinear(y, scalar(scale, "a scale"), _zero(zero_point, like))
+
+
+def _recoded(
+    x: Tensor, x_scale: Tensor, x_zero_point: Tensor, y_scale: Tensor, y_zero_point: Tensor
+) -> Tensor:
+    """Codes that keep their scale and zero point are copied, whatever the scale."""
+    y = _codes(_real(x, x_scale, x_zero_point), y_scale, y_zero_point, x)
+    same_zero = p.equal(_zero(x_zero_point, x), _zero(y_zero_point, x))
+    return p.where(p.equal(_scale(x_scale), _scale(y_scale)) & same_zero, x, y)
 
 
 @op("QuantizeLinear", domain=_MICROSOFT, sub_byte=True)
 def quantize(
     x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1
 ) -> Tensor:
-    return QuantizeLinear(x, scale, zero_point, axis=axis)
+    return QuantizeLinear(x, widen(scale), zero_point, axis=axis)
 
 
 @op("DequantizeLinear", domain=_MICROSOFT, sub_byte=True)
@@ -54,20 +89,35 @@ def dequantize(
     return DequantizeLinear(x, scale, zero_point, axis=axis)
 
 
-def _binary(operation: str) -> Callable[..., Tensor]:
-    def lower(
-        a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None,
-        b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None,
-        c_scale: Tensor, c_zero_point: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        c = p.apply(operation, _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
+@op(domain=_MICROSOFT)
+def QLinearAdd(
+    a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None,
+    b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None,
+    c_scale: Tensor, c_zero_point: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    if any(x.origin is not None and x.origin.op_type in _PRODUCTS for x in (a, b)):
+        # In this form the compiler folds the addition into the product's own scaling.
+        c = _real(a, a_scale, a_zero_point) + _real(b, b_scale, b_zero_point)
         return _codes(c, c_scale, c_zero_point, a)
+    a_ratio, b_ratio = (_scale(scale) / _scale(c_scale) for scale in (a_scale, b_scale))
+    offset = p.apply(
+        "multiply_add", a_ratio, _level(a_zero_point, a), b_ratio * _level(b_zero_point, b)
+    )
+    levels = _level(c_zero_point, a) - offset
+    for x, ratio in (b, b_ratio), (a, a_ratio):
+        levels = p.apply("multiply_add", p.cast(x, DType.float32), ratio, levels)
+    return _nearest_codes(levels, a)
 
-    return lower
 
-
-op("QLinearAdd", domain=_MICROSOFT)(_binary("add"))
-op("QLinearMul", domain=_MICROSOFT)(_binary("multiply"))
+@op(domain=_MICROSOFT)
+def QLinearMul(
+    a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None,
+    b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None,
+    c_scale: Tensor, c_zero_point: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    steps = p.cast(_centred(a, a_zero_point) * _centred(b, b_zero_point), DType.float32)
+    ratio = _scale(a_scale) * _scale(b_scale) / _scale(c_scale)
+    return _nearest_codes(steps * ratio + _level(c_zero_point, a), a)
 
 
 @op(domain=_MICROSOFT)
@@ -93,7 +143,8 @@ def QLinearSoftmax(
 ) -> Tensor:  # fmt: skip
     axis = normalize_axis(axis, x.rank)
     y = softmax(_real(x, x_scale, x_zero_point), range(axis, x.rank if opset < 13 else axis + 1))
-    return _codes(y, y_scale, y_zero_point, x)
+    # ORT spreads a probability over a whole number of steps.
+    return to_codes(y * p.apply("floor", 1 / _scale(y_scale)), _zero(y_zero_point, x))
 
 
 @op(domain=_MICROSOFT)
@@ -101,32 +152,29 @@ def QLinearWhere(
     condition: Tensor, x: Tensor, x_scale: Tensor, x_zero_point: Tensor,
     y: Tensor, y_scale: Tensor, y_zero_point: Tensor, z_scale: Tensor, z_zero_point: Tensor,
 ) -> Tensor:  # fmt: skip
-    z = p.where(condition, _real(x, x_scale, x_zero_point), _real(y, y_scale, y_zero_point))
-    return _codes(z, z_scale, z_zero_point, x)
+    z = z_scale, z_zero_point
+    branches = _recoded(x, x_scale, x_zero_point, *z), _recoded(y, y_scale, y_zero_point, *z)
+    return p.where(condition, *branches)
 
 
 @op(domain=_MICROSOFT)
 def QLinearConcat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     if not inputs or len(inputs) % 3:
         raise ShapeError("each part needs its codes, a scale and a zero point")
-    parts = (_real(*inputs[i : i + 3]) for i in range(0, len(inputs), 3))
-    return p.concatenate([_codes(x, y_scale, y_zero_point, inputs[0]) for x in parts], axis)
-
-
-def _pooled(pool: Callable[..., Tensor], x: Tensor, channels_last: int, **geometry: Any) -> Tensor:
-    require_rank(x, 3)
-    if not channels_last:
-        return pool(x, **geometry)
-    return p.move_axis(pool(p.move_axis(x, -1, 1), **geometry), 1, -1)
+    parts = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
+    return p.concatenate([_recoded(*part, y_scale, y_zero_point) for part in parts], axis)
 
 
 @op(domain=_MICROSOFT)
 def QLinearGlobalAveragePool(
-    x: Tensor, x_scale: Tensor, x_zero_point: Tensor, y_scale: Tensor, y_zero_point: Tensor,
-    *, channels_last: int = 0,
+    x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
+    y_scale: Tensor, y_zero_point: Tensor | None = None, *, channels_last: int = 0,
 ) -> Tensor:  # fmt: skip
-    y = _pooled(GlobalAveragePool, _real(x, x_scale, x_zero_point), channels_last)
-    return _codes(y, y_scale, y_zero_point, x)
+    require_rank(x, 3)
+    space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    area = p.full((), dim.product(x.shape[d] for d in space), DType.float32)
+    sums = p.cast(p.reduce("add", _centred(x, x_zero_point), space), DType.float32)
+    return to_codes(sums * (_scale(x_scale) / (_scale(y_scale) * area)), _zero(y_zero_point, x))
 
 
 @op(domain=_MICROSOFT)
@@ -135,11 +183,37 @@ def QLinearAveragePool(
     y_scale: Tensor, y_zero_point: Tensor | None = None,
     *, auto_pad: str = "NOTSET", ceil_mode: int = 0, channels_last: int = 0,
     count_include_pad: int = 0, kernel_shape: tuple[int, ...], pads: tuple[int, ...] = (),
-    strides: tuple[int, ...] = (), node: Node,
+    strides: tuple[int, ...] = (),
 ) -> Tensor:  # fmt: skip
-    attributes = {"channels_last": channels_last} | node.attributes
-    y = _pooled(AveragePool, _real(x, x_scale, x_zero_point), **attributes)
-    return _codes(y, y_scale, y_zero_point, x)
+    require_rank(x, 3)
+    image = p.move_axis(x, -1, 1) if channels_last else x
+    space = image.shape[2:]
+    windows = slide_loosely(space, kernel_shape, strides, (), pads, auto_pad, ceil_mode)
+    is_global = dim.both(
+        *(dim.equal(n, w.size) for n, w in zip(space, windows, strict=True)),
+        *(dim.equal(margin, 0) for w in windows for margin in (w.before, w.after)),
+    )
+    if not dim.varies(is_global) and not assume(1 - is_global):
+        grids = x_scale, x_zero_point, y_scale, y_zero_point
+        return QLinearGlobalAveragePool(x, *grids, channels_last=channels_last)
+    real = _real(image, x_scale, x_zero_point)
+    mean = average_of_whole(real, windows) if count_include_pad else average(real, windows, False)
+    y = _nearest_codes(mean / _scale(y_scale) + _level(y_zero_point, x), x)
+    return p.move_axis(y, 1, -1) if channels_last else y
+
+
+def _is_single(scale: Tensor) -> bool:
+    return scale.rank < 2 and assume(dim.equal(scale.size, 1))
+
+
+def _suits_columns(scale: Tensor, b: Tensor) -> bool:
+    """Whether `scale` has one number for all of `b`, or one for each column of each matrix."""
+    if b.rank >= 2 and scale.rank == (1 if b.rank == 2 and scale.rank == 1 else b.rank):
+        wanted = (*b.shape[:-2], 1, b.shape[-1])[-scale.rank :]
+        fits = dim.both(*map(dim.equal, scale.shape, wanted))
+        if assume(dim.either(fits, dim.equal(scale.size, 1)) if scale.rank == 1 else fits):
+            return True
+    return _is_single(scale)
 
 
 @op(domain=_MICROSOFT)
@@ -147,10 +221,20 @@ def MatMulIntegerToFloat(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, a_zero_point: Tensor | None = None,
     b_zero_point: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    sums = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
-    y = sums * product_scale(a, a_scale, b, b_scale)
+    y = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
+    # ORT broadcasts a scale of any other shape over the result, after it has added the bias.
+    scales = (a_scale, _is_single(a_scale)), (b_scale, _suits_columns(b_scale, b))
+    early = (scale if is_early else p.full((), 1, y.dtype) for scale, is_early in scales)
+    y *= product_scale(a, next(early), b, next(early))
     if bias is not None:
-        y += widen(p.with_shape(bias, y.shape[-1:], "bias"))
+        columns = y.shape[-1:] if b.rank > 1 else ()
+        problem = "bias has shape {} but the result has {}", bias.shape, y.shape
+        require(dim.equal(bias.size, dim.product(columns)), *problem)
+        y += widen(p.reshape(bias, columns))
+    for scale, is_early in scales:
+        if not is_early:
+            extra = range(max(scale.rank - y.rank, 0))
+            y *= p.broadcast_to(p.squeeze(widen(scale), extra), y.shape)
     return p.cast(y, a_scale.dtype)
 
 
@@ -178,8 +262,10 @@ def QGemm(
     if c is not None:
         sums += p.broadcast_to(c, sums.shape)
     factor = product_scale(a, scalar(a_scale, "a_scale") * alpha, b, b_scale)
-    y = p.cast(sums, DType.float32) * factor
-    return y if y_scale is None else _codes(y, y_scale, y_zero_point, a)
+    y = p.cast(sums, DType.float32)
+    if y_scale is None:
+        return y * factor
+    return to_codes(y * (factor / _scale(y_scale)), _zero(y_zero_point, a))
 
 
 @op(domain=_MICROSOFT)

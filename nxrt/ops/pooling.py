@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
@@ -16,7 +18,8 @@ from nxrt.primitives.operations import identity_of
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, product
 from nxrt.shape.guards import assume
-from nxrt.shape.window import Window, slide
+from nxrt.shape.rules import dense_strides
+from nxrt.shape.window import Window, slide_loosely
 
 _PASS_COST = 6
 """One more pass over memory, in window elements."""
@@ -38,7 +41,10 @@ def _fold(operation: str, x: Tensor, axis: int, windows: Sequence[Window], fille
 
 
 def _places(x: Tensor, y: Tensor, windows: Sequence[Window], column_major: bool) -> Tensor:
-    """Where in `x` the first of each window's largest elements is, or -1 if it holds none."""
+    """Where in `x` the first of each window's largest elements is.
+
+    For a window that holds none, ORT takes -1 as the coordinate on each axis.
+    """
     space, rank = x.shape[2:], len(windows)
     area = product(space)
     integer = DType.int32 if assume(dim.less(area, 2**31)) else DType.int64
@@ -51,10 +57,21 @@ def _places(x: Tensor, y: Tensor, windows: Sequence[Window], column_major: bool)
     place = p.cast(first, DType.int64)
     if column_major:
         rest, place = place, p.full((), 0, DType.int64)
-        for length in reversed(space):
+        for length in (dim.maximum(length, 1) for length in reversed(space)):
             rest, place = rest / length, place * length + p.apply("fmod", rest, length)
     planes = p.reshape(p.iota(product(x.shape[:2])), (*x.shape[:2], *(1,) * rank))
-    return p.where(p.equal(first, nowhere), -1, planes * area + place)
+    outside = -sum(dense_strides(space[::-1] if column_major else space))
+    return planes * area + p.where(p.equal(first, nowhere), outside, place)
+
+
+def _lowest_where_empty(x: Tensor, y: Tensor, windows: Sequence[Window]) -> Tensor:
+    """A dilated window may step over a short input. ORT then gives the lowest finite number."""
+    for axis, window in enumerate(windows, 2):
+        is_long = dim.at_most(window.dilation, x.shape[axis]) if window.dilation > 1 else 1
+        if x.dtype.is_float and (dim.varies(is_long) or not assume(is_long)):
+            count = p.along(_members(window, x.shape[axis], False, DType.int32), axis, x.rank)
+            y = p.where(count > 0, y, float(np.finfo(x.dtype.compute.storage).min))
+    return y
 
 
 @op()
@@ -70,20 +87,39 @@ def MaxPool(
     strides: tuple[int, ...] = (),
     node: Node,
 ) -> list[Tensor]:
-    windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
+    windows = slide_loosely(
+        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
+    )
     y = _pool("maximum", x, windows)
-    return [y, _places(x, y, windows, bool(storage_order))] if any(node.outputs[1:]) else [y]
+    places = [_places(x, y, windows, bool(storage_order))] if any(node.outputs[1:]) else []
+    return [_lowest_where_empty(x, y, windows), *places]
 
 
 def _members(window: Window, length: Dim, with_padding: bool, dtype: DType) -> Tensor:
     """How many elements each position of the window averages."""
     low, high = (-window.before, length + window.after) if with_padding else (0, length)
     end = (window.count - 1) * window.stride + window.reach - window.before
-    if low == -window.before and dim.known_at_most(end, high):
+    if (with_padding or window.before == 0) and dim.known_at_most(end, high):
         return p.full((1,), window.size, dtype)
     starts = p.iota(window.count) * window.stride - window.before
     at = starts + p.iota(window.size, 0, 2) * window.dilation
     return p.reduce("add", p.cast((at >= low) & (at < high), dtype), [0], keep=False)
+
+
+def average_of_whole(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Counts each window in full, even a part that lies beyond the padding."""
+    sums = _pool("add", p.cast(x, x.dtype.compute), windows)
+    return p.cast(sums / product(window.size for window in windows), x.dtype)
+
+
+def average(x: Tensor, windows: Sequence[Window], with_padding: bool) -> Tensor:
+    count, *others = (
+        p.along(_members(window, x.shape[axis], with_padding, x.dtype.compute), axis, x.rank)
+        for axis, window in enumerate(windows, 2)
+    )
+    for other in others:
+        count *= other
+    return p.cast(_pool("add", p.cast(x, count.dtype), windows) / p.maximum(count, 1), x.dtype)
 
 
 @op()
@@ -97,16 +133,14 @@ def AveragePool(
     kernel_shape: tuple[int, ...],
     pads: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
+    node: Node,
 ) -> Tensor:
-    windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
-    wide = x.dtype.compute
-    count, *others = (
-        p.along(_members(window, x.shape[axis], bool(count_include_pad), wide), axis, x.rank)
-        for axis, window in enumerate(windows, 2)
-    )
-    for other in others:
-        count *= other
-    return p.cast(_pool("add", p.cast(x, wide), windows) / p.maximum(count, 1), x.dtype)
+    # ONNX's own tests hold this op, unlike the other pools, to padding for the dilation.
+    geometry = kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
+    windows = slide_loosely(x.shape[2:], *geometry, pads_dilation=True)
+    if count_include_pad and node.version < 19 and not ceil_mode:
+        return average_of_whole(x, windows)
+    return average(x, windows, bool(count_include_pad))
 
 
 def _norm(x: Tensor, order: float, total: Callable[[Tensor], Tensor]) -> Tensor:
@@ -132,7 +166,9 @@ def LpPool(
     pads: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
 ) -> Tensor:
-    windows = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
+    windows = slide_loosely(
+        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
+    )
     return _norm(x, p, lambda powers: _pool("add", powers, windows))
 
 

@@ -55,7 +55,7 @@ def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
     return wide - p.broadcast_to(p.cast(zero_point, wide.dtype), x.shape)
 
 
-def _quantize(
+def to_codes(
     steps: Tensor, zero_point: Tensor, saturate: int = 1, kind: SubByte | None = None
 ) -> Tensor:
     """Rounds a number of steps from the zero point into `kind`, or the zero point's type."""
@@ -71,7 +71,7 @@ def _quantize(
     return wrap(codes, kind) if kind else codes
 
 
-@op(sub_byte=True)
+@op(since=23, sub_byte=True)
 def QuantizeLinear(
     x: Tensor,
     scale: Tensor,
@@ -94,7 +94,23 @@ def QuantizeLinear(
         _per_block(unwrap(each), x, axis, block_size) for each in (scale, zero_point)
     )
     quotient = widen(p.cast(x, dtype)) / widen(p.cast(scale, dtype))
-    return _quantize(widen(p.cast(quotient, dtype)), zero_point, saturate, kind)
+    return to_codes(widen(p.cast(quotient, dtype)), zero_point, saturate, kind)
+
+
+@op("QuantizeLinear", sub_byte=True)
+def quantize_in_float32(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """Until the op has a `precision`, ORT divides halves in float32."""
+    layout = {"axis": axis, "block_size": block_size, "output_dtype": output_dtype}
+    return QuantizeLinear(x, widen(scale), zero_point, saturate=saturate, **layout)
 
 
 @op(sub_byte=True)
@@ -121,11 +137,13 @@ def DequantizeLinear(
 def DynamicQuantizeLinear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # One reduction finds both extremes, so `x` comes from memory once.
     signed = p.unsqueeze(x, [0]) * p.cast(1 - 2 * p.iota(2, 0, x.rank + 1), x.dtype)
-    extremes = p.maximum(p.reduce("larger", signed, range(1, x.rank + 1), keep=False), 0)
+    extremes = p.apply("larger", 0, p.reduce("larger", signed, range(1, x.rank + 1), keep=False))
     high, depth = (p.reshape(p.narrow(extremes, 0, i, 1), ()) for i in (0, 1))
     scale = p.where(high + depth > 0, (high + depth) / 255, 1)
-    zero_point = _quantize(depth / scale, p.full((), 0, DType.uint8))
-    return _quantize(x / scale, zero_point), scale, zero_point
+    # The scale may be infinite, or round to 0. ORT then clamps the NaN to the top.
+    steps = depth / scale
+    zero_point = to_codes(p.where(steps < 255, steps, 255), p.full((), 0, DType.uint8))
+    return to_codes(x / scale, zero_point), scale, zero_point
 
 
 def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -171,7 +189,7 @@ def QLinearMatMul(
 ) -> Tensor:
     sums = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
     factor = product_scale(a, a_scale, b, b_scale) / scalar(widen(y_scale), "y_scale")
-    return _quantize(sums * factor, scalar(y_zero_point, "y_zero_point"))
+    return to_codes(sums * factor, scalar(y_zero_point, "y_zero_point"))
 
 
 def _convolve(
@@ -227,4 +245,4 @@ def QLinearConv(
 ) -> Tensor:
     sums = _convolve(x, x_zero_point, w, w_zero_point, bias, **node.attributes)
     factor = scalar(x_scale, "x_scale") * _per_axis(w_scale, sums, 1) / scalar(y_scale, "y_scale")
-    return _quantize(p.cast(sums, DType.float32) * factor, scalar(y_zero_point, "y_zero_point"))
+    return to_codes(p.cast(sums, DType.float32) * factor, scalar(y_zero_point, "y_zero_point"))

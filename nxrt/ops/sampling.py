@@ -18,9 +18,10 @@ from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, product
 from nxrt.shape.guards import pin, require
-from nxrt.shape.window import Window, slide
+from nxrt.shape.window import Window, slide, slide_loosely
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_FARTHEST = 2.0**62
 
 
 def _reflected(at: Tensor, length: Dim, align_corners: bool) -> Tensor:
@@ -44,7 +45,7 @@ def _corners(
         if radius:
             taps = p.cast(p.iota(2 * radius, axis, rank + 2) + (1 - radius), at.dtype)
             whole = p.apply("floor", at) + taps
-            weights.append(filter_weight(mode, whole - at))
+            weights.append(filter_weight(mode, taps - (at - p.apply("floor", at))))
         else:
             whole = p.apply("rint", at)
         if padding == "reflection":
@@ -102,9 +103,11 @@ def GridSample(
     for axis, length in enumerate(space):
         unit = p.squeeze(p.narrow(grid, 2, len(space) - 1 - axis, 1), [2]) + 1
         at = unit * 0.5 * (length - 1) if align_corners else (unit * length - 1) * 0.5
+        # ORT moves NaN, and what no integer could hold, to the image's first edge.
+        at = p.where(abs(at) <= _FARTHEST, at, 0 if align_corners else -0.5)
         if padding == "border":
             # Past the filter's reach every sample is the border, however large the coordinate.
-            at = p.minimum(p.maximum(at, -2), length + 1)
+            at = p.minimum(p.maximum(at, -1.5), p.full((), length, at.dtype) + 0.5)
         points.append(at)
     wide = x if mode == "nearest" else p.cast(x, arithmetic_type(x.dtype))
     y = _sample(wide, points, mode, padding, bool(align_corners))
@@ -150,8 +153,7 @@ def DeformConv(
     )
     if group < 1 or offset_group < 1 or channels % offset_group:
         raise ShapeError(f"{channels} channels do not divide into {offset_group} offset groups")
-    require(dim.less(0, product(space)), "cannot sample an empty image of {}", space)
-    windows = slide(space, sizes, strides, dilations, pads)
+    windows = slide_loosely(space, sizes, strides, dilations, pads)
     counts = [window.count for window in windows]
     images, taps, positions = batch * offset_group, pin(product(sizes)), product(counts)
     offset = p.with_shape(offset, (batch, offset_group * taps * len(space), *counts), "offset")

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from nxrt.errors import ShapeError
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape
-from nxrt.shape.guards import require
+from nxrt.shape.guards import assume, require
+
+_MISFIT = "a window of {} does not fit a length of {} padded by {} and {}"
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Window:
     dilation: int
     before: Dim
     after: Dim
-    """The padding that the op asks for. With `ceil_mode` the last window may pass it."""
+    """The padding that the op asks for. `before` may be negative. The last window may pass it."""
     count: Dim
     """How many positions it takes."""
 
@@ -61,6 +63,26 @@ def _shared_out(padding: Dim, auto_pad: str) -> tuple[Dim, Dim]:
     return before, padding - before
 
 
+def _truncated(a: Dim, b: int) -> Dim:
+    """The quotient as C gives it, rounded toward zero."""
+    return dim.maximum(a, 0) // b - dim.maximum(-a, 0) // b
+
+
+def _same_padding(
+    length: Dim, reach: int, stride: int, auto_pad: str, spare: int = 0
+) -> tuple[Dim, Dim]:
+    """Windows that skip elements may need less than no padding.
+
+    As in ORT, they then start further in, by half of the elements left over beyond `spare`.
+    """
+    padding = (dim.ceil_divide(length, stride) - 1) * stride + reach - length
+    before, after = _shared_out(padding, auto_pad)
+    spare += auto_pad == "SAME_LOWER"
+    if stride - reach - spare < 2:
+        return before, after
+    return before - dim.maximum(-padding - spare, 0) // 2, after
+
+
 def slide(
     lengths: Sequence[Dim],
     sizes: Sequence[int],
@@ -68,9 +90,8 @@ def slide(
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
-    ceil_mode: bool = False,
 ) -> tuple[Window, ...]:
-    """One window for each spatial axis, from ONNX's attributes."""
+    """One window for each spatial axis, from ONNX's attributes. Each lies within the padding."""
     rank = len(lengths)
     strides, dilations, pads = _completed(rank, sizes, strides, dilations, pads, auto_pad)
     windows = []
@@ -80,19 +101,63 @@ def slide(
         reach = (size - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
             count = dim.ceil_divide(length, stride)
-            before, after = _shared_out((count - 1) * stride + reach - length, auto_pad)
+            before, after = _same_padding(length, reach, stride, auto_pad, spare=1)
+        else:
+            before, after = pads[axis], pads[rank + axis]
+            count = (length + before + after - reach) // stride + 1
+            require(
+                dim.either(dim.less(0, count), dim.both(dim.equal(length, 0), dim.equal(count, 0))),
+                *(_MISFIT, reach, length, before, after),
+            )
+        windows.append(Window(size, stride, dilation, before, after, count))
+    return tuple(windows)
+
+
+def _loose_count(room: Dim, stride: int) -> Dim:
+    """The positions of a window that leaves `room`, which may be negative."""
+    fits = dim.at_most(0, room)
+    # The plain form is worth a variant: it is known to equal the size that a convolution gives.
+    is_plain = stride == 1 or (not dim.varies(fits) and assume(fits))
+    return (room // stride if is_plain else _truncated(room, stride)) + 1
+
+
+def slide_loosely(
+    lengths: Sequence[Dim],
+    sizes: Sequence[int],
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    pads_dilation: bool = False,
+) -> tuple[Window, ...]:
+    """`slide` by the rules of ORT's pooling.
+
+    A window that is too long by less than a stride takes one position, and one that is too long by
+    less than two takes none. Automatic padding ignores the dilation, unless `pads_dilation`.
+    """
+    rank = len(lengths)
+    strides, dilations, pads = _completed(rank, sizes, strides, dilations, pads, auto_pad)
+    windows = []
+    for axis, (length, size, stride, dilation) in enumerate(
+        zip(lengths, sizes, strides, dilations, strict=True)
+    ):
+        reach = (size - 1) * dilation + 1
+        if auto_pad.startswith("SAME"):
+            covered = reach if pads_dilation else size
+            before, after = _same_padding(length, covered, stride, auto_pad)
+            room = (dim.ceil_divide(length, stride) - 1) * stride + covered - reach
         else:
             before, after = pads[axis], pads[rank + axis]
             room = length + before + after - reach
-            count = (dim.ceil_divide(room, stride) if ceil_mode else room // stride) + 1
-            if ceil_mode:
-                # The last window must start inside the input or its leading padding.
-                count = dim.minimum(count, dim.ceil_divide(length + before, stride))
-            require(
-                dim.either(dim.less(0, count), dim.both(dim.equal(length, 0), dim.equal(count, 0))),
-                "a window of {} does not fit a length of {} padded by {} and {}",
-                *(reach, length, before, after),
+        if ceil_mode == 1:
+            # The last window must start inside the input or its leading padding.
+            count = dim.minimum(
+                dim.ceil_divide(room, stride) + 1, dim.ceil_divide(length + before, stride)
             )
+        else:
+            count = _loose_count(room, stride)
+        require(dim.at_most(0, count), _MISFIT, reach, length, before, after)
         windows.append(Window(size, stride, dilation, before, after, count))
     return tuple(windows)
 

@@ -74,7 +74,7 @@ def test_a_bad_control_value(op_type, inputs, bad, message, attributes):
         ("Resize", [X, None, None, Fixed([4, 8])], X[:, :0], "empty axis 1", {}),
         ("GridSample", [IMAGE, random(2, 3, 3, 2)], IMAGE[..., :0], "empty image", {}),
         ("ConvTranspose", [IMAGE, Fixed(random(3, 2, 2, 2))], IMAGE[:, :2], "input has shape", {}),
-        ("AveragePool", [IMAGE], IMAGE[..., :2], "does not fit", {"kernel_shape": [3, 3]}),
+        ("AveragePool", [IMAGE], IMAGE[..., :1], "does not fit", {"kernel_shape": [3, 3]}),
     ],
 )
 def test_a_bad_shape(op_type, inputs, bad, message, attributes):
