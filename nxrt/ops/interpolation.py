@@ -23,12 +23,27 @@ def filter_weight(mode: str, offset: Tensor, cubic_a: float = -0.75) -> Tensor:
     return p.where(x < 2, p.where(x > 1, far, near), 0)
 
 
+def filter_span(mode: str, at: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and the last input that an antialiasing filter reads, as ORT rounds them."""
+    support = p.maximum(1 / scale, 1) * RADIUS[mode]
+    first, end = (p.apply("floor", at + 0.5 + side + 0.5) for side in (-support, support))
+    return first, end - 1
+
+
 def clamped_index(position: Tensor, length: Dim) -> Tensor:
     """A whole float as an index into an axis that is not empty. It is in range even for NaN."""
     # AVX2 converts vectors of floats to 32-bit integers only.
     integer = DType.int32 if assume(dim.less(length, 2**30)) else DType.int64
     index = p.cast(p.minimum(p.maximum(position, 0), length), integer)
     return p.cast(p.minimum(p.maximum(index, 0), length - 1), DType.int64)
+
+
+def weighted_samples(x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
+    """Summed over a new first axis, they resample `axis`. Both tables are `[taps, outputs]`."""
+    count, outputs = indices.shape
+    shape = (count, *(outputs if other == axis else 1 for other in range(x.rank)))
+    samples = p.take_along(p.unsqueeze(x, [0]), {axis + 1: p.reshape(indices, shape)})
+    return p.cast(samples, weights.dtype) * p.reshape(weights, shape)
 
 
 def arithmetic_type(dtype: DType) -> DType:

@@ -12,7 +12,7 @@ from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import assume, require
-from nxrt.shape.rules import normalize_axes
+from nxrt.shape.rules import normalize_axes, normalize_axis
 
 Widths = Sequence[tuple[Dim, Dim]]
 Strip = tuple[Dim, Dim, int]
@@ -78,17 +78,26 @@ def _pad(
     if len(pads) != 2 * len(axes):
         raise ShapeError(f"{len(pads)} pads do not suit {len(axes)} axes")
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
-    for i, axis in enumerate(normalize_axes(axes, x.rank)):
-        widths[axis] = pads[i], pads[len(axes) + i]
+    # As in ORT, an axis that is named twice takes the later pads.
+    for i, axis in enumerate(axes):
+        widths[normalize_axis(axis, x.rank)] = pads[i], pads[len(axes) + i]
     problem = "pads {} remove more than a shape of {} holds", pads, x.shape
+    shape = [length + sum(width) for length, width in zip(x.shape, widths, strict=True)]
+    require(dim.both(*(dim.at_most(0, length) for length in shape)), *problem)
     if choice("mode", mode, "constant", "reflect", "edge", "wrap") == "constant":
-        for length, (before, after) in zip(x.shape, widths, strict=True):
-            require(dim.at_most(0, length + before + after), *problem)
         return p.pad_or_crop(x, widths, value)
-    for axis, (before, after) in enumerate(widths):
-        kept = x.shape[axis] + dim.minimum(before, 0) + dim.minimum(after, 0)
-        require(dim.at_most(0, kept), *problem)
-        x = p.narrow(x, axis, -dim.minimum(before, 0), kept)
+    kept = [
+        length + dim.minimum(before, 0) + dim.minimum(after, 0)
+        for length, (before, after) in zip(x.shape, widths, strict=True)
+    ]
+    # An empty result needs nothing to copy from.
+    has_sources = (dim.less(0, n) for n, width in zip(kept, widths, strict=True) if width != (0, 0))
+    is_copied = dim.either(dim.both(*has_sources), dim.both(*(dim.less(0, n) for n in shape)))
+    if not dim.varies(is_copied) and not assume(is_copied):
+        return p.full([dim.maximum(length, 0) for length in shape], 0, x.dtype)
+    for axis, (before, _) in enumerate(widths):
+        require(dim.at_most(0, kept[axis]), *problem)
+        x = p.narrow(x, axis, -dim.minimum(before, 0), kept[axis])
     return _extend(x, [(dim.maximum(a, 0), dim.maximum(b, 0)) for a, b in widths], mode)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
@@ -13,8 +14,17 @@ import numpy as np
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
+from nxrt.ops import integer_resize
 from nxrt.ops.arguments import choice, counts_of
-from nxrt.ops.interpolation import RADIUS, arithmetic_type, clamped_index, filter_weight, rounded_to
+from nxrt.ops.interpolation import (
+    RADIUS,
+    arithmetic_type,
+    clamped_index,
+    filter_span,
+    filter_weight,
+    rounded_to,
+    weighted_samples,
+)
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.evaluate import numbers_of
@@ -40,6 +50,12 @@ class _Axis:
     scale: tuple[Dim, Dim]
     """As a fraction. It is not always `new / old`."""
     region: tuple[Tensor, Tensor] | None = None
+    is_copied: Dim = 0
+    """Whether ORT skips the axis, whatever its scale."""
+
+    @property
+    def is_still(self) -> Dim:
+        return dim.either(self.is_copied, dim.equal(*self.scale))
 
 
 @dataclass(frozen=True)
@@ -109,8 +125,19 @@ def _scale(axis: _Axis, real: DType) -> Tensor:
 
 
 def _coordinates(axis: _Axis, transform: str, real: DType) -> Tensor:
-    """Where each output lies in the input. The order of the arithmetic is ORT's, for the ties."""
-    i, scale = p.cast(p.iota(axis.new), real), _scale(axis, real)
+    """Where each output lies in the input. As in ORT, no transform moves an axis that is still."""
+    i = p.cast(p.iota(axis.new), real)
+    if axis.is_still == 1:
+        return i
+    moved = _transformed(i, axis, transform)
+    if axis.is_still == 0:
+        return moved
+    return p.where(p.equal(p.full((), axis.is_still, DType.int64), 1), i, moved)
+
+
+def _transformed(i: Tensor, axis: _Axis, transform: str) -> Tensor:
+    """The order of the arithmetic is ORT's, for the ties."""
+    real, scale = i.dtype, _scale(axis, i.dtype)
     is_single = p.equal(p.full((), axis.new, DType.int64), 1)
     gaps = dim.maximum(axis.new - 1, 1)
     if axis.region is not None:
@@ -121,13 +148,13 @@ def _coordinates(axis: _Axis, transform: str, real: DType) -> Tensor:
         return i * (axis.old - 1) / gaps
     if transform not in _CENTRED:
         return (i if transform == "asymmetric" else i + 0.5) / scale
-    centre = (i + 0.5) / scale
     if transform == "half_pixel_symmetric":
         adjustment = p.full((), axis.new, real) / (scale * axis.old)
-        centre = p.full((), axis.old, real) / 2 * (1 - adjustment) + centre
-    return (
-        p.where(is_single, 0, centre - 0.5) if transform == "pytorch_half_pixel" else centre - 0.5
-    )
+        offset = p.full((), axis.old, real) / 2 * (1 - adjustment)
+        offset, i, scale = (p.cast(term, DType.float64) for term in (offset, i, scale))
+        return p.cast(offset + (i + 0.5) / scale - 0.5, real)
+    at = (i + 0.5) / scale - 0.5
+    return p.where(is_single, 0, at) if transform == "pytorch_half_pixel" else at
 
 
 def _repeats(axis: _Axis, method: _Method) -> bool:
@@ -165,16 +192,21 @@ def _nearest(x: Tensor, axes: Sequence[_Axis], method: _Method) -> Tensor:
     )
 
 
-def _taps(axis: _Axis, method: _Method, real: DType) -> tuple[Tensor, Tensor]:
-    """The indices and the weights of the inputs of each output, as `[taps, outputs]`."""
+def _around(at: Tensor, axis: _Axis, method: _Method) -> Tensor:
+    """The whole numbers that the filter may reach from each coordinate, as `[taps, outputs]`."""
     top, bottom = axis.scale
     radius: Dim = RADIUS[method.mode]
     if method.antialias:
         radius = dim.maximum(dim.ceil_divide(radius * bottom, dim.maximum(top, 1)), radius)
+    return p.apply("floor", at) + p.cast(p.iota(2 * radius, 0, 2) + (1 - radius), at.dtype)
+
+
+def _taps(axis: _Axis, method: _Method, real: DType) -> tuple[Tensor, Tensor]:
+    """The indices and the weights of the inputs of each output, as `[taps, outputs]`."""
     at = _coordinates(axis, method.transform, real)
     if method.mode == "linear" and not method.antialias:
         at = p.minimum(p.maximum(at, 0), axis.old - 1)
-    whole = p.apply("floor", at) + p.cast(p.iota(2 * radius, 0, 2) + (1 - radius), real)
+    whole = _around(at, axis, method)
     offset = (whole - at) * p.minimum(_scale(axis, real), 1) if method.antialias else whole - at
     weights = filter_weight(method.mode, offset, method.cubic_a)
     if method.exclude_outside:
@@ -182,22 +214,49 @@ def _taps(axis: _Axis, method: _Method, real: DType) -> tuple[Tensor, Tensor]:
     if method.antialias or method.exclude_outside:
         total = p.reduce("add", weights, [0])
         weights = weights / p.where(p.equal(total, 0), 1, total)
+    # A weight of 0 still spreads NaN, and makes one of an infinity. Do so no more than ORT does.
+    if method.antialias:
+        first, last = filter_span(method.mode, at, _scale(axis, real))
+        whole = p.minimum(p.maximum(whole, first), last)
+    elif method.mode == "linear":
+        weights = p.where(at < axis.old - 1, weights, 0.5)
     return buffered(clamped_index(whole, axis.old), 2, 2), buffered(weights, 2, 2)
 
 
 def _interpolate(x: Tensor, axis: _Axis, method: _Method) -> Tensor:
     indices, weights = _taps(axis, method, x.dtype)
     d, count = axis.position, indices.shape[0]
-    if not method.antialias:
-        terms = (
-            p.take_along(x, {d: p.along(p.narrow(indices, 0, tap, 1), d, x.rank)})
-            * p.along(p.narrow(weights, 0, tap, 1), d, x.rank)
-            for tap in range(pin(count))
-        )
-        return functools.reduce(operator.add, terms)
-    shape = (count, *(axis.new if other == d else 1 for other in range(x.rank)))
-    samples = p.take_along(p.unsqueeze(x, [0]), {d + 1: p.reshape(indices, shape)})
-    return p.reduce("add", samples * p.reshape(weights, shape), [0], keep=False)
+    if method.antialias:
+        return p.reduce("add", weighted_samples(x, d, indices, weights), [0], keep=False)
+    terms = (
+        p.take_along(x, {d: p.along(p.narrow(indices, 0, tap, 1), d, x.rank)})
+        * p.along(p.narrow(weights, 0, tap, 1), d, x.rank)
+        for tap in range(pin(count))
+    )
+    return functools.reduce(operator.add, terms)
+
+
+def _has_channels_last(x: Tensor, axes: Sequence[_Axis]) -> bool:
+    """ORT infers that from the axes that are scaled."""
+    return x.rank == 4 and {axis.position for axis in axes} in ({1}, {1, 2})
+
+
+def _interpolate_integers(x: Tensor, axes: Sequence[_Axis], method: _Method) -> Tensor:
+    real = DType.float32
+    if method.antialias or method.mode == "cubic":
+        for axis in sorted(axes, key=lambda axis: -axis.position):
+            at = _coordinates(axis, method.transform, real)
+            scale = _scale(axis, real) if method.antialias else p.full((), 1, real)
+            shape = method.mode, method.cubic_a, method.exclude_outside
+            whole = _around(at, axis, method)
+            x = integer_resize.filtered(x, axis.position, at, whole, scale, *shape)
+        return x
+    # ORT weighs a fixed set of axes, and those among them that are still affect its rounding.
+    moved = {axis.position: _coordinates(axis, method.transform, real) for axis in axes}
+    channels_last = _has_channels_last(x, axes)
+    space = (1, 2) if channels_last else range(2 if x.rank > 3 else 0, x.rank)
+    still = {d: p.cast(p.iota(x.shape[d]), real) for d in space if x.rank <= 5}
+    return integer_resize.multilinear(x, still | moved, channels_last)
 
 
 def _pass_order(axis: _Axis) -> tuple[bool, int]:
@@ -206,15 +265,38 @@ def _pass_order(axis: _Axis) -> tuple[bool, int]:
     return grows, -axis.position if grows else axis.position
 
 
+def _moving(x: Tensor, axes: Sequence[_Axis], method: _Method) -> list[_Axis]:
+    """The axes that may need work.
+
+    ORT copies a tensor whose shape does not change, whatever the scales and the region. With
+    antialiasing, and for cubic interpolation with the channels last, it does so for each axis.
+    """
+    unchanged = dim.both(*(dim.equal(axis.old, axis.new) for axis in axes))
+    if not dim.varies(unchanged):
+        if not assume(1 - unchanged):
+            return []
+        unchanged = 0
+    axes = [axis for axis in axes if axis.is_still != 1]
+    by_axis = method.antialias or (method.mode == "cubic" and _has_channels_last(x, axes))
+    marked = (
+        dataclasses.replace(axis, is_copied=dim.equal(axis.old, axis.new) if by_axis else unchanged)
+        for axis in axes
+    )
+    return [axis for axis in marked if axis.is_still != 1]
+
+
 def _resize(x: Tensor, axes: Sequence[_Axis], method: _Method) -> Tensor:
-    axes = [axis for axis in axes if axis.scale[0] != axis.scale[1] or axis.region is not None]
+    """`axes` are those from `_moving`."""
+    is_empty = dim.equal(dim.product(axis.new for axis in axes), 0)
     for axis in axes:
-        has_source = dim.either(dim.less(0, axis.old), dim.equal(axis.new, 0))
+        has_source = dim.either(dim.less(0, axis.old), is_empty)
         require(has_source, "cannot resize the empty axis {} to {}", axis.position, axis.new)
     if not axes:
         return x
     if choice("mode", method.mode, "nearest", *RADIUS) == "nearest":
         return _nearest(x, axes, method)
+    if x.dtype in integer_resize.TYPES:
+        return _interpolate_integers(x, axes, method)
     y = p.cast(x, arithmetic_type(x.dtype))
     for axis in sorted(axes, key=_pass_order):
         y = _interpolate(y, axis, method)
@@ -223,11 +305,11 @@ def _resize(x: Tensor, axes: Sequence[_Axis], method: _Method) -> Tensor:
 
 def _with_regions(axes: Sequence[_Axis], roi: Tensor | None) -> list[_Axis]:
     if roi is None:
-        raise ShapeError(f"{_CROP} needs the input roi")
+        roi = p.constant([0] * len(axes) + [1] * len(axes), DType.float32)
     roi = p.with_shape(roi, [2 * len(axes)], "roi")
     edges = [p.reshape(p.narrow(roi, 0, i, 1), ()) for i in range(2 * len(axes))]
     return [
-        _Axis(axis.position, axis.old, axis.new, axis.scale, (edges[i], edges[len(axes) + i]))
+        dataclasses.replace(axis, region=(edges[i], edges[len(axes) + i]))
         for i, axis in enumerate(axes)
     ]
 
@@ -267,11 +349,13 @@ def Resize(
     else:
         raise ShapeError("it needs either scales or sizes")
     if transform != _CROP:
-        return _resize(x, changes, method)
-    changes = _with_regions(changes, roi)
+        return _resize(x, _moving(x, changes, method), method)
+    changes = _moving(x, _with_regions(changes, roi), method)
     y = _resize(x, changes, method)
-    real = DType.float32 if mode == "nearest" else arithmetic_type(x.dtype)
-    filler = rounded_to(p.full((), extrapolation_value, DType.float32), x.dtype)
+    is_single = mode == "nearest" or x.dtype in integer_resize.TYPES
+    real = DType.float32 if is_single else arithmetic_type(x.dtype)
+    value = np.trunc(extrapolation_value) if x.dtype.is_integer else extrapolation_value
+    filler = rounded_to(p.full((), value, DType.float32), x.dtype)
     for axis in changes:
         at = p.along(_coordinates(axis, transform, real), axis.position, x.rank)
         y = p.where((at < 0) | (at > axis.old - 1), filler, y)
@@ -284,4 +368,5 @@ def Upsample(
     x: Tensor, given: Tensor | None = None, *, mode: str = "nearest", scales: tuple[float, ...] = ()
 ) -> Tensor:
     factors = scales if given is None else numbers_of(given)
-    return _resize(x, _by_scales(x, range(x.rank), factors), _Method(mode))
+    method = _Method(mode)
+    return _resize(x, _moving(x, _by_scales(x, range(x.rank), factors), method), method)
