@@ -21,7 +21,7 @@ def leaves(value: Any) -> list[Any]:
     """The arrays in a tensor, a sequence, a map or an empty optional."""
     if isinstance(value, dict):
         return [np.array(list(value)), np.array(list(value.values()), np.float32)]
-    if isinstance(value, list):
+    if isinstance(value, list) and all(isinstance(item, np.ndarray | dict) for item in value):
         return [leaf for item in value for leaf in leaves(item)]
     return [] if value is None else [np.asarray(value)]
 
