@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from nxrt import primitives as p
@@ -15,6 +16,7 @@ from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import assume, require
+from nxrt.shape.rules import broadcast_shapes
 
 
 def _by_head(x: Tensor, count: int | None, name: str) -> Tensor:
@@ -34,9 +36,27 @@ def _covering(mask: Tensor, keys: Dim, version: int) -> Tensor:
         return p.with_shape(mask, (*mask.shape[:-1], keys))
     if version == 23 and assume(dim.equal(length, 1)):
         return p.with_shape(mask, (*mask.shape[:-1], 1))
+    if version > 23 and assume(dim.less(keys, length)):
+        return p.narrow(mask, -1, 0, keys)
     require(dim.less(length, keys), "attn_mask covers {} keys but there are {}", length, keys)
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * (mask.rank - 1) + [(0, keys - length)]
     return p.pad(mask, widths, False if mask.dtype is DType.bool_ else -math.inf)
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
+    """The products of the specification's function broadcast the batch, and the heads of V."""
+    batch = q.shape[0]
+    masks = mask.shape[0] if mask is not None and mask.rank == 4 else 1
+    pairs = (k.shape[0], batch), (v.shape[0], batch), (v.shape[1], k.shape[1])
+    is_plain = dim.either(dim.equal(masks, 1), dim.equal(masks, batch))
+    if assume(dim.both(is_plain, *itertools.starmap(dim.equal, pairs))):
+        return [q, k, v]
+    [batch] = broadcast_shapes(*(x.shape[:1] for x in (q, k, v)), (masks,))
+    counts = q.shape[1], k.shape[1], k.shape[1]
+    return [
+        p.broadcast_to(x, (batch, count, *x.shape[2:]))
+        for x, count in zip((q, k, v), counts, strict=True)
+    ]
 
 
 def _reach(size: int, name: str) -> int | None:
@@ -78,6 +98,8 @@ def Attention(
     stage = qk_matmul_output_mode if any(node.outputs[3:]) else 0
     if stage not in range(4):
         raise ShapeError(f"qk_matmul_output_mode must be 0 to 3, not {stage}")
+    if not query.rank == key.rank == value.rank:
+        raise ShapeError("Q, K and V must have the same rank")
     q = _by_head(query, q_num_heads, "Q")
     k = heads.append_tokens(past_key, _by_head(key, kv_num_heads, "K"), "past_key")
     v = heads.append_tokens(past_value, _by_head(value, kv_num_heads, "V"), "past_value")
@@ -94,14 +116,17 @@ def Attention(
         # It shows every key to a lone query that follows a past.
         offset = dim.select(dim.both(dim.equal(queries, 1), dim.less(0, past)), keys, past)
         hiding_bias = heads.lowest_finite(query.dtype)
-        is_causal, scale = is_causal == 1, None if scale is None or math.isnan(scale) else scale
+        scale = None if scale is None or math.isnan(scale) else scale
+        operands = [q, k, v]
+    else:
+        operands, softcap = _broadcast(q, k, v, attn_mask), abs(softcap)
     if nonpad_kv_seqlen is not None:
-        lengths = p.with_shape(nonpad_kv_seqlen, q.shape[:1], "nonpad_kv_seqlen")
+        lengths = p.broadcast_to(nonpad_kv_seqlen, operands[0].shape[:1])
         offset, unpadded = lengths - queries, p.iota(keys, 3, 4) < p.along(lengths, 0, 4)
     before = _reach(left_window_size, "left_window_size")
-    after = 0 if is_causal else _reach(right_window_size, "right_window_size")
+    after = 0 if is_causal == 1 else _reach(right_window_size, "right_window_size")
     result = heads.attend(
-        *(q, k, v),
+        *operands,
         scale=scale,
         softcap=softcap,
         bias=bias,

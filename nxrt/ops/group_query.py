@@ -8,6 +8,7 @@ import math
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
+from nxrt.graph import Node
 from nxrt.ops import heads
 from nxrt.ops.arguments import (
     decline_given,
@@ -198,6 +199,7 @@ def GroupQueryAttention(
     qk_norm_epsilon: float = 1e-6,
     q_norm_epsilon: float = 1e-6,
     k_norm_epsilon: float = 1e-6,
+    node: Node,
 ) -> tuple[Tensor, Tensor, Tensor]:
     decline_given(
         k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight,
@@ -242,6 +244,7 @@ def GroupQueryAttention(
         head_sink = p.full((num_heads,), 0, q.dtype)
     # ORT has a tiled kernel for this case, in which a query that sees no key gives zeros.
     is_tiled = q.dtype is DType.float32 and head_sink is None and not softcap
+    is_tiled &= any(node.outputs[1:]) and (attention_bias is None or assume(dim.less(1, total)))
     visible = _visible_keys(starts, ends, tokens, used, causal, local_window_size, is_tiled)
     may_be_empty = is_tiled and (local_window_size > 0 or attention_bias is not None)
     if query_seqlens is not None:

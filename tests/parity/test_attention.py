@@ -99,6 +99,19 @@ def test_a_mask_of_one_column(opset):
 
 @slow
 @recent_masks
+def test_what_only_the_function_of_the_specification_takes():
+    """Broadcast batches, heads and lengths, a mask that is too long, and a negative cap."""
+    rng, cases = seeded("function"), []
+    for _ in range(30):
+        q, k, v, masks, heads, lengths = rng.integers(1, 3, 6)
+        shapes = (q, 2, 3, 4), (k, 2, 5, 4), (v, heads, 5, 4), (masks, 1, 3, pick(rng, (1, 5, 7)))
+        tensors = (plain_values(rng, shape) for shape in shapes)
+        cases.append([*tensors, None, None, rng.integers(-1, 8, min(lengths, q))])
+    compare("Attention", cases, opset=25, softcap=-2.0, is_causal=2, least=15)
+
+
+@slow
+@recent_masks
 def test_masked_scores_are_minus_infinity():
     """ONNX's own tests demand it."""
     case = [np.zeros((1, 1, 2, 1), np.float32)] * 3

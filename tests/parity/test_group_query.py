@@ -58,7 +58,7 @@ def random_step(rng):
     """Tokens, rows of the past, where each sequence ends, and the total."""
     kind, batch = pick(rng, ("prompt", "chunk", "token")), pick(rng, (1, 2, 3))
     tokens = 1 if kind == "token" else pick(rng, (2, 3, 9))
-    total = tokens + (0 if kind == "prompt" else pick(rng, (1, 2, 11)))
+    total = tokens + (0 if kind == "prompt" else pick(rng, (0, 1, 2, 11)))
     held = pick(rng, (total - tokens, total, total + 5))
     if kind == "chunk":
         return tokens, held, [rng.integers(tokens, total + 1)], total
@@ -127,6 +127,23 @@ def test_seqlens_k_of_a_free_batch_may_not_pass_the_total():
     model, feeds = one_node("GroupQueryAttention", *case, symbolic=True, **NODE)
     [wanted, *_] = ort_session(model).run(None, feeds | {"x6": np.array(7, np.int32)})
     pin_difference("GroupQueryAttention", case, ort_gives=wanted, nxrt_gives=Exception, **NODE)
+
+
+@slow
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_prompt_without_a_past(outputs):
+    rng = seeded("no past")
+    cases = [inputs(rng, n, 0, [n, 1], n, ["bias"]) for n in (1, 1, 1, 1, 2, 9)]
+    cases = [(*case[:3], None, None, *case[5:]) for case in cases]
+    compare("GroupQueryAttention", cases, least=6, **NODE | {"outputs": outputs})
+
+
+@slow
+def test_a_nan_in_a_query_gives_nan():
+    x = np.ones((1, 2, 8), np.float32)
+    case = x * np.nan, x, x, None, None, np.int32([1]), np.int32([2])
+    node = NODE | {"num_heads": 1, "kv_num_heads": 1}
+    pin_difference("GroupQueryAttention", case, ort_gives=x * 0, nxrt_gives=x * np.nan, **node)
 
 
 def test_a_nan_in_the_padding_of_a_prompt_reaches_no_token():
