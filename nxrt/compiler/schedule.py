@@ -149,6 +149,8 @@ class Scheduler:
 
     def _compute(self, tensor: Tensor, place: Stored | None, dense_axes: int = 0) -> Stored:
         """Add a step that writes `tensor` to `place`, or to a new buffer in the best layout."""
+        if tensor.size == 0:
+            return place or lay_out(Buffer(tensor.dtype, 0), tensor.shape)
         while True:
             axes = [Axis(size) for size in tensor.shape]
             [value] = self._expand([(tensor, axes)])

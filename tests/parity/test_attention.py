@@ -211,6 +211,12 @@ def test_attention_with_weights(mask, extra, attributes):
     compare("Attention", cases, tolerance=TOLERANCES[np.float32], least=20, **node)
 
 
+def test_attention_with_weights_over_a_fixed_length_of_zero():
+    rng = seeded("no tokens")
+    case = [plain_values(rng, shape) for shape in ((2, 0, 7), (7, 24), (24,))]
+    compare("Attention", [case], symbolic=False, domain=MICROSOFT, num_heads=2)
+
+
 def rotary_case(rng, rank, rotated, positions, dtype=np.float32):
     """The input, the positions and both tables. Only some of the widths of the tables fit."""
     batch, tokens, width = pick(rng, (0, 1, 2)), pick(rng, (0, 1, 5)), pick(rng, (4, 8, 9, 34))

@@ -84,6 +84,14 @@ def test_random_steps(extras, attributes):
 
 
 @slow
+def test_sequences_of_several_blocks():
+    rng, extras = seeded("long"), ["bias"]
+    steps = [(300, 0, [300, 40], 300), (270, 600, [3, 270], 270), (90, 700, [600], 610)]
+    cases = [inputs(rng, *step, extras) for step in [*steps, (1, 599, [600, 257], 600)]]
+    compare("GroupQueryAttention", cases, least=4, local_window_size=100, **NODE)
+
+
+@slow
 def test_random_chunks_with_padding():
     """ORT leaves the output of a padding query unwritten."""
     rng, extras = seeded("query_seqlens"), ["counts", "rotary", "positions"]
@@ -140,10 +148,13 @@ def test_a_prompt_without_a_past(outputs):
 
 @slow
 def test_a_nan_in_a_query_gives_nan():
+    """ORT's tiled kernel gives NaN or zeros, depending on where the NaN falls in a vector."""
     x = np.ones((1, 2, 8), np.float32)
-    case = x * np.nan, x, x, None, None, np.int32([1]), np.int32([2])
+    q = x * np.float32([[np.nan], [1]])
+    case = q, x, x, None, None, np.int32([1]), np.int32([2])
     node = NODE | {"num_heads": 1, "kv_num_heads": 1}
-    pin_difference("GroupQueryAttention", case, ort_gives=x * 0, nxrt_gives=x * np.nan, **node)
+    model, feeds = one_node("GroupQueryAttention", *case, **node)
+    assert difference(nxrt_session(model).run(None, feeds)[0], q) is None
 
 
 def test_a_nan_in_the_padding_of_a_prompt_reaches_no_token():
