@@ -5,6 +5,8 @@ Equal scales put many results on a tie, so the arithmetic is in the order of ORT
 
 from __future__ import annotations
 
+import math
+
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
@@ -15,7 +17,7 @@ from nxrt.ops.casts import widen
 from nxrt.ops.contrib_attention import Attention
 from nxrt.ops.elementwise import scalar
 from nxrt.ops.normalization import softmax
-from nxrt.ops.pooling import average, average_of_whole
+from nxrt.ops.pooling import divisors, sums_in_order
 from nxrt.ops.quantization import (
     DequantizeLinear,
     DynamicQuantizeLinear,
@@ -197,7 +199,8 @@ def QLinearAveragePool(
         grids = x_scale, x_zero_point, y_scale, y_zero_point
         return QLinearGlobalAveragePool(x, *grids, channels_last=channels_last)
     real = _real(image, x_scale, x_zero_point)
-    mean = average_of_whole(real, windows) if count_include_pad else average(real, windows, False)
+    count = math.prod(kernel_shape) if count_include_pad else divisors(real, windows, False)
+    mean = sums_in_order(real, windows) / count
     y = _nearest_codes(mean / _scale(y_scale) + _level(y_zero_point, x), x)
     return p.move_axis(y, 1, -1) if channels_last else y
 
@@ -222,6 +225,10 @@ def MatMulIntegerToFloat(
     b_zero_point: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     y = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
+    if not _is_single(a_scale) and (
+        a_scale.rank == 1 or not assume(dim.equal(a_scale.shape[-1], 1))
+    ):
+        a_scale, b_scale = b_scale, a_scale
     # ORT broadcasts a scale of any other shape over the result, after it has added the bias.
     scales = (a_scale, _is_single(a_scale)), (b_scale, _suits_columns(b_scale, b))
     early = (scale if is_early else p.full((), 1, y.dtype) for scale, is_early in scales)

@@ -58,6 +58,10 @@ def GatherBlockQuantized(
     shape = _with(data.shape, last, data.shape[last] * count)
     length = shape[blocked]
     table = _with(shape, blocked, dim.ceil_divide(length, block_size) if block_size else 1)
+    # Unlike Gather, ORT gives zeros for an index that is out of range.
+    indices, rows = p.cast(indices, DType.int64), shape[axis]
+    is_known = (indices >= -rows) & (indices < rows)
+    indices = p.where(is_known, indices, 0)
 
     def per_element(x: Tensor, fields: int = 1) -> Tensor:
         if axis == blocked:
@@ -84,4 +88,6 @@ def GatherBlockQuantized(
             for d, n in enumerate(scales.shape[: data.rank])
         ]
         scales = p.broadcast_to(p.with_shape(scales, repeats, "scales"), table)
-    return p.cast(steps * widen(per_element(p.with_shape(scales, table, "scales"))), scales.dtype)
+    y = steps * widen(per_element(p.with_shape(scales, table, "scales")))
+    is_known = p.reshape(is_known, (*indices.shape, *(1,) * (last - axis)))
+    return p.cast(p.where(is_known, y, 0), scales.dtype)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,6 +26,7 @@ from nxrt.shape.window import Window, slide_loosely
 
 _PASS_COST = 6
 """One more pass over memory, in window elements."""
+_MAX_UNROLLED = 16
 
 
 def _pool(operation: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -106,20 +110,29 @@ def _members(window: Window, length: Dim, with_padding: bool, dtype: DType) -> T
     return p.reduce("add", p.cast((at >= low) & (at < high), dtype), [0], keep=False)
 
 
-def average_of_whole(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Counts each window in full, even a part that lies beyond the padding."""
-    sums = _pool("add", p.cast(x, x.dtype.compute), windows)
-    return p.cast(sums / product(window.size for window in windows), x.dtype)
-
-
-def average(x: Tensor, windows: Sequence[Window], with_padding: bool) -> Tensor:
+def divisors(x: Tensor, windows: Sequence[Window], with_padding: bool) -> Tensor:
+    """How many elements of `x` each window averages."""
     count, *others = (
         p.along(_members(window, x.shape[axis], with_padding, x.dtype.compute), axis, x.rank)
         for axis, window in enumerate(windows, 2)
     )
     for other in others:
         count *= other
-    return p.cast(_pool("add", p.cast(x, count.dtype), windows) / p.maximum(count, 1), x.dtype)
+    return p.maximum(count, 1)
+
+
+def sums_in_order(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Adds up each window from its first element to its last, as ORT does, if it is small."""
+    sizes = [window.size for window in windows]
+    if math.prod(sizes) > _MAX_UNROLLED:
+        return _pool("add", x, windows)
+    patches = p.sliding_windows(x, 2, windows)
+    steps = [{axis: 1} if axis < x.rank else {} for axis in range(patches.rank)]
+    terms = (
+        p.view(patches, patches.shape[: x.rank], steps, (*(0,) * x.rank, *tap))
+        for tap in np.ndindex(*sizes)
+    )
+    return functools.reduce(operator.add, terms)
 
 
 @op()
@@ -138,9 +151,11 @@ def AveragePool(
     # ONNX's own tests hold this op, unlike the other pools, to padding for the dilation.
     geometry = kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
     windows = slide_loosely(x.shape[2:], *geometry, pads_dilation=True)
+    sums = _pool("add", p.cast(x, x.dtype.compute), windows)
     if count_include_pad and node.version < 19 and not ceil_mode:
-        return average_of_whole(x, windows)
-    return average(x, windows, bool(count_include_pad))
+        # Here ORT counts a window in full, even the part of it that lies beyond the padding.
+        return p.cast(sums / math.prod(kernel_shape), x.dtype)
+    return p.cast(sums / divisors(x, windows, bool(count_include_pad)), x.dtype)
 
 
 def _norm(x: Tensor, order: float, total: Callable[[Tensor], Tensor]) -> Tensor:

@@ -61,7 +61,8 @@ def to_codes(
     """Rounds a number of steps from the zero point into `kind`, or the zero point's type."""
     dtype, offset = zero_point.dtype, p.cast(zero_point, steps.dtype)
     if dtype.is_float:
-        return to_float4(steps + offset) if kind else convert(steps + offset, dtype, saturate)
+        # ORT ignores the zero point of a float8 type.
+        return to_float4(steps + offset) if kind else convert(steps, dtype, saturate)
     limits = np.iinfo(dtype.storage)
     lowest, highest = (kind.lowest, kind.highest) if kind else (limits.min, limits.max)
     # NaN gives the lowest level, as it does in ORT.
@@ -69,6 +70,15 @@ def to_codes(
     whole = p.cast(p.apply("rint", p.where(top < steps, top, steps)), DType.int32)
     codes = p.cast(whole + p.cast(zero_point, DType.int32), dtype)
     return wrap(codes, kind) if kind else codes
+
+
+def _rounded(x: Tensor, dtype: DType) -> Tensor:
+    """With the precision of `dtype`, in the type that computes with it."""
+    x = p.cast(x, dtype)
+    if dtype is DType.float16:
+        # The compiler keeps float16 values in float32, unless their bits are asked for.
+        x = p.reinterpret(p.reinterpret(x, DType.uint16), dtype)
+    return widen(x)
 
 
 @op(since=23, sub_byte=True)
@@ -93,8 +103,8 @@ def QuantizeLinear(
     scale, zero_point = (
         _per_block(unwrap(each), x, axis, block_size) for each in (scale, zero_point)
     )
-    quotient = widen(p.cast(x, dtype)) / widen(p.cast(scale, dtype))
-    return to_codes(widen(p.cast(quotient, dtype)), zero_point, saturate, kind)
+    quotient = _rounded(_rounded(x, x.dtype), dtype) / _rounded(scale, dtype)
+    return to_codes(_rounded(quotient, dtype), zero_point, saturate, kind)
 
 
 @op("QuantizeLinear", sub_byte=True)

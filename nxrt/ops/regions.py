@@ -11,10 +11,10 @@ from nxrt.ops.interpolation import clamped_index
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
-from nxrt.shape.guards import require
+from nxrt.shape.guards import assume, require
 
-_MAX_SAMPLES = 1 << 14
-"""Along one side of a bin. Without a limit, one wild coordinate would stall the run."""
+_MAX_SAMPLES = 1 << 28
+"""In one bin. Without a limit, one wild coordinate would stall the run."""
 
 
 def _pool_regions(
@@ -27,7 +27,12 @@ def _pool_regions(
 ) -> Tensor:
     """Run a kernel of `nxrt.kernels.cpu.regions`, which works with the channels last."""
     batch, channels, height, width = x.shape
-    images = p.check(images, (images >= 0) & (images < batch), "a batch index is out of range")
+    images = p.check(images, (images > -1) & (images < batch), "a batch index is out of range")
+    has_pixels = dim.less(0, height * width)
+    if dim.varies(has_pixels):
+        require(has_pixels, "cannot sample an empty image of {}", x.shape[2:])
+    elif not assume(has_pixels):
+        return p.full((images.size, channels, *bins), 0, x.dtype)
     wide = x.dtype.compute
     [y] = p.call(
         f"regions:{kernel}",
@@ -47,9 +52,6 @@ def _corners(x: Tensor, rois: Tensor, columns: int, bins: tuple[int, ...]) -> tu
         raise ShapeError(
             "it needs an input of rank 4, rois of rank 2, and two positive output sizes"
         )
-    require(
-        dim.less(0, dim.product(x.shape[2:])), "cannot sample an empty image of {}", x.shape[2:]
-    )
     rois = p.cast(p.with_shape(rois, (rois.shape[0], columns), "rois"), x.dtype.compute)
     return p.narrow(rois, 1, columns - 3, 2, -1), p.narrow(rois, 1, columns - 1, 2, -1)
 
@@ -77,7 +79,9 @@ def RoiAlign(
     samples = p.maximum(p.apply("ceil", size), 0)
     if sampling_ratio > 0:
         samples = p.full(size.shape, sampling_ratio, size.dtype)
-    samples = p.check(samples, samples <= _MAX_SAMPLES, "a region is too large or not a number")
+    rows, columns = (p.maximum(p.narrow(samples, 1, axis, 1), 1) for axis in (0, 1))
+    is_modest = rows * columns <= _MAX_SAMPLES
+    samples = p.check(samples, is_modest, "a region is too large or not a number")
     images = p.with_shape(batch_indices, rois.shape[:1], "batch_indices")
     largest = choice("mode", mode.lower(), "avg", "max") == "max"
     return _pool_regions("align", x, images, [first, size, samples], bins, largest=largest)

@@ -149,9 +149,13 @@ def DFT(
     if dft_length is not None:
         length = size_of(dft_length, "dft_length", 1)
     elif inverse and onesided:
-        require(dim.less(1, length), "a one-sided spectrum needs 2 bins, or a dft_length")
-        length = 2 * dim.maximum(length - 1, 1)
-    if inverse and onesided:
+        require(dim.less(0, length), "a one-sided spectrum needs a bin, or a dft_length")
+        length = 2 * dim.maximum(length - 1, 0)
+    has_samples = dim.less(0, length)
+    if not dim.varies(has_samples) and not assume(has_samples):
+        tail = (0, 2) if not onesided else (0, 1) if inverse else (1, 2)
+        y = p.full((*signal.shape[:-2], *tail), 0, signal.dtype)
+    elif inverse and onesided:
         y = _parts(_fft(_two_sided(signal, length), inverse=True))[0]
     else:
         y = _fft(_resized(signal, length), bool(onesided), bool(inverse))
@@ -203,6 +207,7 @@ def STFT(
     step, length = size_of(frame_step, "frame_step", 1), samples if window is None else window.size
     if frame_length is not None:
         length = size_of(frame_length, "frame_length", 1)
+    require(dim.less(0, length), "a frame needs at least one sample")
     require(dim.at_most(length, samples), "a frame of {} exceeds the {} samples", length, samples)
     count = dim.maximum(samples - length, 0) // step + 1
     frames = p.view(signal, (batch, count, length, parts), [{0: 1}, {1: step, 2: 1}, {3: 1}])
@@ -242,7 +247,7 @@ def MelWeightMatrix(
     *,
     output_datatype: int = 1,
 ) -> Tensor:
-    filters, length = size_of(num_mel_bins, "num_mel_bins", 0), size_of(dft_length, "dft_length", 1)
+    filters, length = size_of(num_mel_bins, "num_mel_bins", 0), size_of(dft_length, "dft_length", 0)
     rate, bins = _real(size_of(sample_rate, "sample_rate", 1)), length // 2 + 1
 
     def bin_of(hertz: Tensor) -> Tensor:
@@ -263,4 +268,5 @@ def MelWeightMatrix(
     row = p.cast(p.iota(bins, 0, 2), wide)
     reach = p.where(row < centre, centre - left, right - centre)
     weights = p.maximum(reach - abs(row - centre), 0) / p.maximum(reach, 1)
-    return p.cast(p.where(p.equal(row, centre), 1, weights), dtype)
+    # If the edges are the wrong way round, ORT leaves out the peak of a filter that has a width.
+    return p.cast(p.where(p.equal(row, centre) & (left <= centre), 1, weights), dtype)

@@ -118,6 +118,5 @@ def test_mel_filters():
 
 def test_bad_signals_are_named():
     session = nxrt_session(one_node("DFT", random(1, 4, 1), symbolic=True)[0])
-    for shape, message in (((1, 4, 3), "the signal has shape"), ((1, 0, 1), "no samples")):
-        with pytest.raises(Exception, match=f"DFT node 'subject'.*{message}"):
-            session.run(None, {"x0": random(*shape)})
+    with pytest.raises(Exception, match=r"DFT node 'subject'.*the signal has shape"):
+        session.run(None, {"x0": random(1, 4, 3)})

@@ -174,8 +174,8 @@ def test_gather_from_bytes(bits, has_zeros):
     # ORT 1.24's kernel lacks 2 bits, and overlooks the padding after an odd number of zero points.
     if HAS_RECENT_SCHEMAS:
         support.assert_close(session.run(None, feeds), support.on_ort(model, feeds))
-    with pytest.raises(Exception, match=r"subject.*out of range"):
-        session.run(None, {"x1": np.array([0, 9, 1])})
+    [rows] = session.run(None, {"x1": np.array([0, 9, -10])})
+    support.assert_close([rows], [table[[0, 0, 0]] * np.float32([[1], [0], [0]])])
 
 
 @since_1_32("GatherBlockQuantized of floats")
