@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from nxrt.dtypes import DType
 from nxrt.kernels import values
 from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.values import Value, align, intrinsic
+from nxrt.kernels.values import Value, align, current_target, intrinsic
 
 
 @lanewise
@@ -190,7 +192,19 @@ def copysign(a: Value, b: Value) -> Value:
 
 @lanewise
 def convert(x: Value, dtype: DType) -> Value:
+    """A negative float wraps into an unsigned type on x86, as it does in ORT there."""
+    is_wide_unsigned = dtype in (DType.uint32, DType.uint64)
+    if x.dtype.is_float and is_wide_unsigned and current_target().triple.startswith("x86"):
+        signed, half = DType[dtype.name[1:]], 1 << (8 * dtype.itemsize - 1)
+        upper = (x - half).to(signed).to(dtype) ^ half
+        return values.where(x >= half, upper, x.to(signed).to(dtype))
     return x.to(dtype)
+
+
+@lanewise
+def saturate(exact: Value, estimate: Value) -> Value:
+    low, high = np.iinfo(exact.dtype.storage).min, np.iinfo(exact.dtype.storage).max
+    return values.where(estimate >= high, high, values.where(estimate <= low, low, exact))
 
 
 @lanewise

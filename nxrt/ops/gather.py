@@ -8,8 +8,9 @@ from nxrt.ops.arguments import require_rank
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
-from nxrt.shape.guards import pin, require
-from nxrt.shape.rules import normalize_axis
+from nxrt.shape.dim import Dim, Shape
+from nxrt.shape.guards import assume, pin, require
+from nxrt.shape.rules import dense_strides, normalize_axis
 
 
 @op()
@@ -65,22 +66,39 @@ def ReverseSequence(
     return p.take_along(x, {time_axis: p.where(time < lengths, lengths - 1 - time, time)})
 
 
+def _batch_indices(batch: Shape, places: Shape, width: Dim) -> list[Tensor]:
+    """For each batch axis, its index at each place where GatherND reads `width` elements."""
+    problem = "index tuples in the shape {} do not suit a batch of shape {}"
+    matches = dim.both(int(len(batch) <= len(places)), *map(dim.equal, batch, places))
+    if dim.varies(matches) or assume(matches):
+        require(matches, problem, places, batch)
+        return [p.iota(size, d, len(places)) for d, size in enumerate(places[: len(batch)])]
+    # ORT shares the places out in order, an equal number to each entry of the batch.
+    total, entries = dim.product(places), dim.product(batch)
+    share = total // dim.maximum(entries, 1)
+    require(dim.equal(share * entries * width, total * width), problem, places, batch)
+    entry = p.reshape(p.iota(total), places) / dim.maximum(share, 1)
+    return [
+        p.apply("fmod", entry / dim.maximum(stride, 1), dim.maximum(size, 1))
+        for size, stride in zip(batch, dense_strides(batch), strict=True)
+    ]
+
+
 @op()
 def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     count = pin(indices.shape[-1]) if indices.rank else 0
-    if not 0 <= batch_dims < indices.rank or not 1 <= count <= x.rank - batch_dims:
+    if not (x.rank and indices.rank) or not 0 <= batch_dims <= x.rank - count:
         raise ShapeError(f"indices of rank {indices.rank} do not suit data of rank {x.rank}")
-    indices = p.with_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "indices")
-    after = x.shape[batch_dims + count :]
-    shape = (*indices.shape[:-1], *(1,) * len(after))
-    return p.take(
+    places, after = indices.shape[:-1], x.shape[batch_dims + count :]
+    chosen = _batch_indices(x.shape[:batch_dims], places, dim.product(after)) + [
+        p.checked_index(p.squeeze(p.narrow(indices, -1, i, 1), [-1]), length)
+        for i, length in enumerate(x.shape[batch_dims : batch_dims + count])
+    ]
+    y = p.take(
         x,
         [
-            *(p.iota(size, d, len(shape)) for d, size in enumerate(x.shape[:batch_dims])),
-            *(
-                p.checked_index(p.reshape(p.narrow(indices, -1, i, 1), shape), length)
-                for i, length in enumerate(x.shape[batch_dims : batch_dims + count])
-            ),
+            *(p.reshape(index, (*index.shape, *(1,) * len(after))) for index in chosen),
             *(p.iota(size, d, len(after)) for d, size in enumerate(after)),
         ],
     )
+    return p.broadcast_to(y, (*places, *after))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from nxrt import primitives as p
 from nxrt.errors import ShapeError
@@ -39,7 +40,7 @@ def Size(x: Tensor) -> Tensor:
 
 @op(since=5)
 def Reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    return p.reshape(x, resolve_reshape(x.shape, p.dims_of(shape), bool(allowzero)))
+    return p.reshape(x, resolve_reshape(x.shape, p.dims_of(shape), allowzero == 1))
 
 
 @op()
@@ -60,7 +61,8 @@ def Unsqueeze(x: Tensor, given: Tensor | None = None, *, axes: tuple[int, ...] =
 
 @op()
 def Squeeze(x: Tensor, given: Tensor | None = None, *, axes: tuple[int, ...] = ()) -> Tensor:
-    chosen = axes if given is None else p.ints_of(given)
+    listed = axes if given is None else p.ints_of(given)
+    chosen = sorted({normalize_axis(axis, x.rank) for axis in listed})
     ones = (d for d, size in enumerate(x.shape) if not assume(1 - dim.equal(size, 1)))
     return p.squeeze(x, chosen or list(ones))
 
@@ -119,9 +121,32 @@ def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     return p.where(diagonal >= edge if upper else diagonal <= edge, x, 0)
 
 
+def _fit_together(parts: Sequence[Tensor], axis: int) -> Dim:
+    first = parts[0]
+    if any(part.rank != first.rank for part in parts):
+        return 0
+    others = [d for d in range(first.rank) if d != normalize_axis(axis, first.rank)]
+    return dim.both(*(dim.equal(part.shape[d], first.shape[d]) for part in parts for d in others))
+
+
 @op(since=4)
 def Concat(*parts: Tensor, axis: int) -> Tensor:
-    return p.concatenate(parts, axis)
+    """As in ORT, the shape of an empty part need not suit the others."""
+    fits = _fit_together(parts, axis)
+    if dim.varies(fits) or assume(fits):
+        return p.concatenate(parts, axis)
+    filled = [part for part in parts if assume(dim.less(0, part.size))]
+    shape = (filled or parts)[0].shape
+    axis = normalize_axis(axis, len(shape))
+
+    def suited(part: Tensor) -> Tensor:
+        if part in filled or part.rank <= axis:
+            return part
+        # An empty part still adds its length, for which ORT leaves elements unset.
+        wanted = (*shape[:axis], part.shape[axis], *shape[axis + 1 :])
+        return p.full(wanted, 0, part.dtype) if assume(dim.equal(dim.product(wanted), 0)) else part
+
+    return p.concatenate(list(map(suited, parts)), axis)
 
 
 @op(since=2)

@@ -118,7 +118,8 @@ def TensorScatter(
         starts = p.along(p.with_shape(starts, cache.shape[:1], "write_indices"), 0, axis + 1)
         fits = starts >= 0 if is_circular else (starts >= 0) & (starts <= room - length)
         starts = p.check(starts, fits, "a write index is out of range")
-        moved = places[axis] + (p.apply("fmod", starts, room) if is_circular else starts)
+        starts = p.apply("fmod", starts, dim.maximum(room, 1)) if is_circular else starts
+        moved = places[axis] + starts
         places[axis] = p.where(moved < room, moved, moved - room)
     return scatter(cache, places, update, separate=axis)
 

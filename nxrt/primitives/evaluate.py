@@ -11,7 +11,7 @@ import numpy as np
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.primitives.operations import OPERATIONS, identity_of
-from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes
+from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes, is_exact
 from nxrt.primitives.tensor import (
     Assemble,
     Buffered,
@@ -85,6 +85,8 @@ def _elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
 
 def _symbolic_map(tensor: Map, arrays: list[Array]) -> Array | None:
     """Integer arithmetic on sizes, or None if the operation needs plain numbers."""
+    if tensor.op == "saturate" and tensor.dtype is DType.int64 and arrays[1].dtype == object:
+        return arrays[0]  # A float stays symbolic only while it is exact, and so in range.
     dtypes = {x.dtype for x in (tensor, *tensor.inputs)}
     if not dtypes <= {DType.int64, DType.int32, DType.bool_}:
         if not dtypes <= {DType.int64, DType.int32, DType.float32, DType.float64}:
@@ -138,11 +140,15 @@ def _view(tensor: View, source: Array, shape: tuple[int, ...]) -> Array:
 
 def _reduce(tensor: Reduce, source: Array, shape: tuple[int, ...]) -> Array:
     operation, start = OPERATIONS[tensor.op], identity_of(tensor.op, tensor.dtype)
-    if source.dtype == object and tensor.dtype is DType.int64:
+    is_whole = source.dtype == object and all(isinstance(x, Dim) for x in source.flat)
+    is_estimate = tensor.dtype is DType.float64 and tensor.op in ("add", "multiply")
+    if is_whole and (tensor.dtype is DType.int64 or is_estimate):
         function: Any = np.frompyfunc(cast(Any, operation.symbolic), 2, 1)
+        totals = source
         for axis in tensor.axes:
-            source = function.reduce(source, axis, keepdims=True, initial=start)
-        return source
+            totals = function.reduce(totals, axis, keepdims=True, initial=start)
+        if not is_estimate or all(is_exact(x, tensor.dtype) for x in totals.flat):
+            return totals
     source = _pinned(source, tensor.dtype)
     wide = source.astype(np.float64) if tensor.dtype.is_float else source
     result = cast(Any, operation.numeric).reduce(wide, tensor.axes, initial=start)

@@ -10,9 +10,10 @@ import numpy.typing as npt
 
 from nxrt import dtypes
 from nxrt.dtypes import DType
-from nxrt.errors import Decline
+from nxrt.errors import Decline, ShapeError
 from nxrt.graph import Initializer
 from nxrt.primitives import views
+from nxrt.primitives.evaluate import value_of
 from nxrt.primitives.operations import OPERATIONS
 from nxrt.primitives.tensor import Constant, Fill, Iota, Map, Operand, Reduce, Take, Tensor
 from nxrt.shape.dim import Dim, Expr
@@ -94,6 +95,11 @@ def cast(x: Tensor, dtype: DType, rounding: str = "") -> Tensor:
     return x if x.dtype is dtype and not rounding else _map("convert", dtype, (x,), rounding)
 
 
+def saturate(exact: Tensor, estimate: Tensor) -> Tensor:
+    """Integers that may have wrapped, held at their type's ends where a float64 lies beyond."""
+    return _map("saturate", exact.dtype, (exact, estimate))
+
+
 def reinterpret(x: Tensor, dtype: DType) -> Tensor:
     """The same bits as another type. A bool is a byte that holds 0 or 1."""
     if x.dtype.itemsize != dtype.itemsize:
@@ -110,8 +116,20 @@ def check(x: Tensor, valid: Tensor, message: str) -> Tensor:
     return _map("check", x.dtype, (x, valid), message)
 
 
+def _check_constant_index(index: Tensor, length: Dim) -> None:
+    """Left to constant folding, a bad index would fail a session whose runs never reach it."""
+    source = index
+    while views.is_fixed_view(source):
+        source = source.source
+    if isinstance(source, Constant) and isinstance(length, int):
+        values = value_of(index)
+        if values.size and not -length <= values.min() <= values.max() < length:
+            raise ShapeError("an index is out of range")
+
+
 def checked_index(index: Tensor, length: Dim) -> Tensor:
     """An ONNX index, which may count from the end, as one that is safe for `take`."""
+    _check_constant_index(index, length)
     index = cast(index, DType.int64)
     index = check(index, (index >= -length) & (index < length), "an index is out of range")
     return where(index < 0, index + length, index)

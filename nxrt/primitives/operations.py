@@ -41,6 +41,11 @@ def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
 
 
+def _saturate(exact: Array, estimate: Array) -> Any:
+    low, high = np.iinfo(exact.dtype).min, np.iinfo(exact.dtype).max
+    return np.where(estimate >= high, high, np.where(estimate <= low, low, exact))
+
+
 OPERATIONS = {
     "add": Operation(1, np.add, lambda a, b: a + b),
     "subtract": Operation(1, np.subtract, lambda a, b: a - b),
@@ -71,6 +76,7 @@ OPERATIONS = {
     "rint": Operation(1, np.rint),
     "copysign": Operation(2, np.copysign),
     "convert": Operation(1),
+    "saturate": Operation(4, _saturate),
     "reinterpret": Operation(1),
     "check": Operation(2),
     "exp": Operation(14, np.exp),

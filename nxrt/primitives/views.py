@@ -242,6 +242,14 @@ def fixed_shape(x: Tensor) -> tuple[int, ...] | None:
     return cast(tuple[int, ...], shape) if all(isinstance(size, int) for size in shape) else None
 
 
+def is_fixed_view(x: Tensor) -> bool:
+    """Whether `x` picks the same elements of its source in every run."""
+    numbers = list(x.shape)
+    if isinstance(x, View):
+        numbers += [*x.offsets, *(step for terms in x.steps for _, step in terms)]
+    return isinstance(x, View | Reshape) and all(isinstance(number, int) for number in numbers)
+
+
 def unrepeated(x: Tensor) -> Tensor:
     """`x` with a size of 1 on each axis along which it is plainly broadcast."""
     if not isinstance(x, View):

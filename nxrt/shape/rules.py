@@ -79,7 +79,6 @@ def resolve_reshape(source: Shape, wanted: Sequence[Dim], allow_zero: bool) -> S
             shape[inferred] = dim.floor_divide(total, known)
         else:
             # An empty tensor leaves -1 open. Like ORT, match up the sizes that are not zero.
-            require(int(not allow_zero), problem, *details)
             before, after = (product(dim.maximum(n, 1) for n in s) for s in (source, shape))
             shape[inferred] = dim.floor_divide(before, after)
     require(equal(product(shape), total), problem, *details)
@@ -100,5 +99,8 @@ def resolve_slice(size: Dim, start: Dim, stop: Dim, step: Dim) -> tuple[Dim, Dim
         distance, stride = position(stop, 0, size) - first, dim.clamp(step, 1, MAX_SIZE)
     else:
         first = position(start, 0, size - 1)
-        distance, stride = first - position(stop, -1, size - 1), -dim.clamp(step, -MAX_SIZE, -1)
+        # ORT reads the largest int32 or int64 as "to the end" in either direction.
+        is_open = either(equal(stop, 2**31 - 1), equal(stop, 2**63 - 1))
+        distance = first - dim.select(is_open, -1, position(stop, -1, size - 1))
+        stride = -dim.clamp(step, -MAX_SIZE, -1)
     return first, dim.maximum(dim.floor_divide(distance - 1, stride) + 1, 0)

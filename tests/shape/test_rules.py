@@ -40,7 +40,9 @@ def test_slicing_follows_the_specification(step):
     ends = (INT64.min, -7, -2, -1, 0, 1, 4, 9, INT64.max)
     for size, start, stop in itertools.product((0, 1, 5), ends, ends):
         # ONNX clamps a start before the first element to that element, where Python finds none.
-        wanted = range(size)[max(start, -size) if size else start : stop : step]
+        # ORT takes the largest end as no end at all.
+        end = None if stop == INT64.max else stop
+        wanted = range(size)[max(start, -size) if size else start : end : step]
         symbols = Symbols()
         bounds = symbolic(symbols, (start, stop, step), signed=True)
         for arguments in ((size, start, stop, step), (*symbolic(symbols, [size]), *bounds)):

@@ -8,8 +8,16 @@ from nxrt.dtypes import DType
 from nxrt.kernels import arithmetic
 from nxrt.kernels.lanewise import lanewise
 from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, loop
+from nxrt.kernels.values import Pointer, Span, Value, loop, where
 from nxrt.target import Target
+
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "add": arithmetic.add,
+    "multiply": arithmetic.multiply,
+    # As in ORT, the update wins where either is NaN.
+    "maximum": lambda old, new: where(old > new, old, new),
+    "minimum": lambda old, new: where(old < new, old, new),
+}
 
 
 def scatter(target: Target, dtype: DType, combine: str, single: bool) -> Callable[..., int]:
@@ -18,7 +26,7 @@ def scatter(target: Target, dtype: DType, combine: str, single: bool) -> Callabl
 
     def update(out: Pointer, new: Pointer, span: Span | None) -> None:
         value = load(new, span)
-        store(out, getattr(arithmetic, combine)(load(out, span), value) if combine else value, span)
+        store(out, _COMBINE[combine](load(out, span), value) if combine else value, span)
 
     @lanewise
     def update_row(out: Pointer, new: Pointer, width: Value) -> None:

@@ -18,7 +18,7 @@ from nxrt.runtime.cuda.device import Grid
 
 CONVERSIONS = [name for name in vector_math.__all__ if name.startswith(("narrow_", "widen_"))]
 FLOAT_ONLY = {"sqrt", "floor", "ceil", "rint", "copysign"}
-INTEGER_ONLY = {"invert", "integer_power", "left_shift", "right_shift"}
+INTEGER_ONLY = {"invert", "integer_power", "left_shift", "right_shift", "saturate"}
 INTEGER_ONLY |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
 TYPES = [DType.float32, DType.float64, DType.int64, DType.int8, DType.uint8, DType.uint16]
 
