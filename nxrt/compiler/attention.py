@@ -38,6 +38,21 @@ def _is_row_fold(x: Tensor, of: Tensor, *ops: str) -> bool:
     return isinstance(x, t.Reduce) and x.op in ops and x.axes == (of.rank - 1,) and x.source is of
 
 
+def _is_row_peak(x: Tensor, of: Tensor) -> bool:
+    match _operands(_unbroadcast(x), "maximum"):
+        # ReduceMax takes in the row's first element again, to keep a NaN there.
+        case first, peak if first.shape == peak.shape and _is_first_column(first, of):
+            x = peak
+    return _is_row_fold(x, of, "maximum", "larger")
+
+
+def _is_first_column(x: Tensor, of: Tensor) -> bool:
+    column = p.narrow(of, -1, 0, 1)
+    if not (isinstance(x, t.View) and isinstance(column, t.View)):
+        return False
+    return (x.source, x.offsets, x.steps) == (column.source, column.offsets, column.steps)
+
+
 def _softmax_input(x: Tensor) -> Tensor | None:
     match _operands(x, "divide"), _operands(x, "multiply"):
         case (powers, total), ():
@@ -52,7 +67,7 @@ def _softmax_input(x: Tensor) -> Tensor | None:
     if not exponent or not _is_row_fold(total, powers, "add"):
         return None
     match _operands(exponent[0], "subtract"):
-        case logits, peak if _is_row_fold(peak, logits, "maximum", "larger"):
+        case logits, peak if _is_row_peak(peak, logits):
             return logits
     return None
 

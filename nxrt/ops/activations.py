@@ -28,7 +28,7 @@ def LeakyRelu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @op(since=7)
 def PRelu(x: Tensor, slope: Tensor) -> Tensor:
-    return p.where(x < 0, x * p.broadcast_to(slope, x.shape), x)
+    return p.where(x < 0, x * slope, x)
 
 
 @op()
@@ -50,6 +50,8 @@ def Selu(
 
 @op()
 def Celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    if alpha == 0:
+        raise Decline("it divides by alpha, which is 0")
     return p.where(x < 0, p.apply("expm1", x / alpha) * alpha, x)
 
 
@@ -131,4 +133,5 @@ def Dropout(
     may_train = training_mode is not None and p.known_scalar(training_mode) != 0
     if may_train and (share is None or p.known_scalar(share) != 0):
         raise Decline("it is random unless training_mode is a constant false: export for inference")
-    return x, p.full(x.shape, 1, x.dtype if node.version < 10 else DType.bool_)
+    # Before version 12 the specification leaves the mask open, and ORT fills it with zeros.
+    return x, p.full(x.shape, node.version >= 12, x.dtype if node.version < 10 else DType.bool_)

@@ -32,10 +32,16 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     """The options bear on the float8 types alone."""
     if round_mode not in ("up", "down", "nearest"):
         raise Decline(f"round_mode must be up, down or nearest, not {round_mode!r}")
-    if not dtype.is_float8 or x.dtype is dtype:
+    if x.dtype is dtype:
+        return x
+    if dtype.is_narrow_float and not x.dtype.is_narrow_float:
+        x = p.cast(x, DType.float32)  # ORT rounds twice.
+    if not dtype.is_float8:
         return p.cast(x, dtype)
+    if dtype is DType.float8e8m0:
+        x = p.maximum(widen(x), 0)  # It has no sign, and ORT takes a negative number as too small.
     direction = [round_mode] if dtype is DType.float8e8m0 and round_mode != "up" else []
-    return p.cast(x, dtype, "_".join(["saturating"] * bool(saturate) + direction))
+    return p.cast(x, dtype, "_".join(["saturating"] * (saturate == 1) + direction))
 
 
 def to_float4(x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from nxrt.ops.arguments import scalar
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
+from nxrt.shape.guards import assume
 from nxrt.shape.rules import normalize_axis
 
 _ROWS_PER_ITEM = 8
@@ -44,15 +45,17 @@ def accumulate(
     return p.cast(y, x.dtype)
 
 
-def _axis(given: Tensor) -> int:
-    return p.ints_of(scalar(given, "axis"))[0]
+def _axis(given: Tensor, x: Tensor) -> int:
+    """ORT does not look at the axis of an empty tensor."""
+    [axis] = p.ints_of(scalar(given, "axis"))
+    return axis if -x.rank <= axis < x.rank or assume(dim.less(0, x.size)) else 0
 
 
 @op(since=11)
 def CumSum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return accumulate("add", x, _axis(axis), bool(exclusive), bool(reverse))
+    return accumulate("add", x, _axis(axis, x), bool(exclusive), bool(reverse))
 
 
 @op(since=26)
 def CumProd(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return accumulate("multiply", x, _axis(axis), bool(exclusive), bool(reverse))
+    return accumulate("multiply", x, _axis(axis, x), bool(exclusive), bool(reverse))

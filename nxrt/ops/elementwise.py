@@ -28,6 +28,12 @@ _BINARY = {
     "Xor": "bitwise_xor", "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or",
     "BitwiseXor": "bitwise_xor", "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal",
 }  # fmt: skip
+_LARGEST = {
+    DType.float16: 65504.0,
+    DType.bfloat16: 3.3895313892515355e38,
+    DType.float32: 3.4028234663852886e38,
+    DType.float64: 1.7976931348623157e308,
+}
 
 for _name, _operation in _UNARY.items():
     op(_name)(functools.partial(lambda name, x: p.apply(name, x), _operation))
@@ -90,7 +96,11 @@ def Reciprocal(x: Tensor) -> Tensor:
 
 @op()
 def Sign(x: Tensor) -> Tensor:
-    return p.where(x > 0, 1, x if x.dtype.kind == "uint" else p.where(x < 0, -1, x))
+    """As in ORT, -0 gives +0, and NaN gives 0 in a narrow float but NaN in the others."""
+    if x.dtype.kind == "uint":
+        return p.minimum(x, 1)
+    rest = p.full((), 0, x.dtype) if x.dtype.is_narrow_float else abs(x)
+    return p.where(x > 0, 1, p.where(x < 0, -1, rest))
 
 
 @op()
@@ -169,18 +179,33 @@ def Min(first: Tensor, *others: Tensor) -> Tensor:
     return functools.reduce(p.minimum, others, first)
 
 
+def _bounded(x: Tensor, bound: Tensor | None, name: str) -> Tensor:
+    """Applies Clip's "min" or "max". NaN is no bound, and the default is the last finite number."""
+    limit, sign = (p.maximum, -1) if name == "min" else (p.minimum, 1)
+    if bound is None:
+        if not x.dtype.is_float:
+            return x
+        last = sign * _LARGEST[x.dtype]
+        # A narrow float is held in float32, where a finite value may lie beyond the type's last.
+        is_narrow = x.dtype.is_narrow_float
+        return p.where(p.equal(x, sign * math.inf), last, x) if is_narrow else limit(x, last)
+    bound = inlined(scalar(bound, name))
+    value = p.known_scalar(bound)
+    if x.dtype.is_float and (value is None or math.isnan(value)):
+        bound = p.where(IsNaN(bound), sign * math.inf, bound)
+    return limit(x, bound)
+
+
 @op("Clip", since=6)
 def clip_by_attributes(
-    x: Tensor, *, min: float = -3.4028234663852886e38, max: float = 3.4028234663852886e38
+    x: Tensor, *, min: float = -_LARGEST[DType.float32], max: float = _LARGEST[DType.float32]
 ) -> Tensor:
-    return clip(x, min, max)
+    return Clip(x, p.full((), min, x.dtype), p.full((), max, x.dtype))
 
 
 @op(since=11)
 def Clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    if low is not None:
-        x = p.maximum(x, inlined(scalar(low, "min")))
-    return x if high is None else p.minimum(x, inlined(scalar(high, "max")))
+    return _bounded(_bounded(x, low, "min"), high, "max")
 
 
 @op()

@@ -68,15 +68,31 @@ def _range_length(start: Dim | float, limit: Dim | float, delta: Dim | float) ->
     return dim.maximum((distance - 1) // step + 1, 0)
 
 
+def _running_sum(first: float, step: float, length: Dim, dtype: DType) -> Tensor:
+    [y] = p.call(
+        "cumulative:count",
+        [p.constant([first, step], dtype)],
+        [(dtype, (length,))],
+        [length],
+        items=1,
+        cycles=4 * length,
+    )
+    return y
+
+
 @op()
 def Range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     dtype, given = start.dtype, {"start": start, "limit": limit, "delta": delta}
     first, last, step = (numbers_of(scalar(x, name))[0] for name, x in given.items())
-    # Like NumPy, and unlike a running sum, this rounds each element once.
+    length = _range_length(first, last, step)
+    if (isinstance(first, float) or isinstance(step, float)) and not dtype.is_narrow_float:
+        # ORT adds the step again and again. A model that floors the result sees each rounding.
+        first, step = (x if isinstance(x, float) else pin(x) for x in (first, step))
+        return _running_sum(first, step, length, dtype)
     wide = DType.float64 if dtype.is_float else DType.int64
     if dtype.is_narrow_float and stash_type == DType.float32.value:
         wide = DType.float32
-    y = p.cast(p.iota(_range_length(first, last, step)), wide)
+    y = p.cast(p.iota(length), wide)
     y = y if step == 1 else y * step
     return p.cast(y if first == 0 else y + first, dtype)
 
@@ -121,7 +137,8 @@ def AffineGrid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor
     for axis, length in enumerate(shape[2:], 1):
         doubled = p.cast(p.iota(length, axis, rank + 2) * 2, wide)
         if align_corners:
-            coordinate = doubled / dim.maximum(length - 1, 1) - 1
+            # ORT puts a lone point at 1.
+            coordinate = doubled / dim.maximum(length - 1, 1) + (2 * dim.equal(length, 1) - 1)
         else:
             coordinate = (doubled + 1) / length - 1
         grid = grid + coordinate * columns.pop()

@@ -5,7 +5,9 @@ from __future__ import annotations
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
+from nxrt.ops.arguments import expect_rank
 from nxrt.ops.casts import widen
+from nxrt.ops.gather import Gather, GatherElements
 from nxrt.ops.normalization import log_softmax_terms
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
@@ -24,23 +26,26 @@ def _loss(
         raise Decline(f"reduction must be none, sum or mean, not {reduction!r}")
     if x.rank < 2:
         raise ShapeError(f"an input of rank {x.rank} has no axis of classes")
-    target = p.with_shape(target, (x.shape[0], *x.shape[2:]), "the target")
+    # The op is defined by gathers, so the scores and the weights may be larger than is needed.
+    expect_rank(target, "the target", x.rank - 1)
     target = p.unsqueeze(p.cast(target, DType.int64), [1])
     counts = p.full(target.shape, True, DType.bool_)
     if ignore_index is not None:
         counts = p.apply("not_equal", target, ignore_index)
-    classes = p.checked_index(p.where(counts, target, 0), x.shape[1])
-    picked = widen(p.take_along(x, {1: classes}))
+    classes = p.where(counts, target, 0)
+    picked = widen(GatherElements(x, classes, axis=1))
     for offset in offsets:
-        picked -= offset
+        picked -= p.view(offset, target.shape, [{d: 1} for d in range(x.rank)])
     weight = p.cast(counts, picked.dtype)
     if weights is not None:
-        table = p.with_shape(weights, x.shape[1:2], "the weights")
-        weight = p.where(counts, widen(p.take(table, [classes])), 0)
+        expect_rank(weights, "the weights", 1)
+        weight = p.where(counts, widen(Gather(weights, classes)), 0)
     loss = p.where(counts, -picked * weight, 0)
     if reduction == "none":
         return p.cast(p.squeeze(loss, [1]), x.dtype)
     loss, weight = (p.reduce("add", each, range(x.rank), keep=False) for each in (loss, weight))
+    if weights is None and ignore_index is None:
+        weight = p.maximum(weight, 1)  # ORT's mean of nothing is 0.
     return p.cast(loss if reduction == "sum" else loss / weight, x.dtype)
 
 

@@ -15,6 +15,8 @@ from nxrt.ops.normalization import softmax, to_unit_length
 from nxrt.ops.reductions import position_of
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.shape import dim
+from nxrt.shape.guards import assume
 
 _ML = "ai.onnx.ml"
 
@@ -33,7 +35,7 @@ def _per_feature(values: Sequence[float], x: Tensor, what: str) -> Tensor:
 
 @op(domain=_ML)
 def Scaler(x: Tensor, *, offset: tuple[float, ...], scale: tuple[float, ...]) -> Tensor:
-    x = as_float(x)
+    x = x if x.dtype.is_float else p.cast(x, DType.float32)
     y = (x - _per_feature(offset, x, "offset")) * _per_feature(scale, x, "scale")
     return p.cast(y, DType.float32)
 
@@ -46,13 +48,21 @@ def Normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
         return p.cast(to_unit_length(x, int(norm[1]), -1), DType.float32)
     if norm != "MAX":
         raise Decline(f"norm must be MAX, L1 or L2, not {norm!r}")
-    peak = p.reduce("larger", x, [-1])
+    peak = p.maximum(p.reduce("larger", x, [-1]), float(np.finfo(np.float32).min))
     return p.cast(x / p.where(p.equal(peak, 0), 1, peak), DType.float32)
 
 
 @op(domain=_ML)
 def Binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
     return p.cast(as_float(x) > threshold, x.dtype)
+
+
+def _imputed(values: Sequence[float], x: Tensor, what: str) -> Tensor:
+    """Unless there is a value for each feature, ORT uses the first for all."""
+    if len(values) > 1:
+        _check_is_table(x)
+        values = values if assume(dim.equal(x.shape[-1], len(values))) else values[:1]
+    return _per_feature(values, x, what)
 
 
 @op(domain=_ML)
@@ -65,10 +75,10 @@ def Imputer(
     replaced_value_int64: int = 0,
 ) -> Tensor:
     if x.dtype.is_integer:
-        values = _per_feature(imputed_value_int64s, p.cast(x, DType.int64), "imputed_value_int64s")
+        values = _imputed(imputed_value_int64s, p.cast(x, DType.int64), "imputed_value_int64s")
         missing = p.equal(p.cast(x, DType.int64), replaced_value_int64)
     else:
-        values = _per_feature(imputed_value_floats, x, "imputed_value_floats")
+        values = _imputed(imputed_value_floats, x, "imputed_value_floats")
         is_nan = math.isnan(replaced_value_float)
         missing = p.apply("not_equal", x, x) if is_nan else p.equal(x, replaced_value_float)
     return p.where(missing, p.cast(values, x.dtype), x)

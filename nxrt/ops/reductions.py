@@ -11,15 +11,13 @@ from nxrt.dtypes import DType
 from nxrt.ops.casts import as_float, widen
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.operations import identity_of
 from nxrt.shape import dim
 from nxrt.shape.guards import NeedsValue, assume, require
 from nxrt.shape.rules import normalize_axes, normalize_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
-_FOLDS = {
-    "ReduceSum": "add", "ReduceProd": "multiply", "ReduceMax": "maximum", "ReduceMin": "minimum",
-}  # fmt: skip
 _WIDEST = {"int": DType.int64, "uint": DType.uint64}
 
 
@@ -27,6 +25,43 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     wide = widen(x) if x.dtype.is_float else p.cast(x, _WIDEST[x.dtype.kind])
     count = dim.product(x.shape[axis] for axis in axes)
     return p.cast(p.reduce("add", wide, axes) / count, x.dtype)
+
+
+def _saturating(reduction: Reduction) -> Reduction:
+    """As in ORT, a signed integer result that does not fit is the nearest one that does."""
+
+    def saturated(x: Tensor, axes: Sequence[int]) -> Tensor:
+        if x.dtype.kind != "int":
+            return reduction(x, axes)
+        return p.saturate(p.cast(reduction(x, axes), x.dtype), reduction(as_float(x), axes))
+
+    return saturated
+
+
+def _mean_or_zero(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """ORT's mean of nothing is 0."""
+    count = dim.maximum(dim.product(x.shape[axis] for axis in axes), 1)
+    wide = x if x.dtype.is_float else p.cast(x, _WIDEST[x.dtype.kind])
+    y = p.reduce("add", wide, axes) / count
+    if x.dtype is not DType.int64:
+        return y
+    total = p.reduce("add", as_float(x), axes)
+    estimate = total / count
+    return p.where(abs(total) < 2.0**63, y, p.saturate(p.cast(estimate, x.dtype), estimate))
+
+
+def _extreme(fold: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The "maximum" or "minimum". As in ORT, a NaN is passed over unless it comes first."""
+    if not x.dtype.is_float or all(x.shape[axis] == 1 for axis in axes):
+        return p.reduce(fold, x, axes)
+    has_first = dim.both(*(dim.less(0, x.shape[axis]) for axis in axes))
+    if dim.varies(has_first) or not assume(has_first):
+        places = functools.reduce(p.maximum, (p.iota(x.shape[d], d, x.rank) for d in axes))
+        counts = p.equal(x, x) | p.equal(places, 0)
+        return p.reduce(fold, p.where(counts, x, identity_of(fold, x.dtype)), axes)
+    best = p.reduce("larger", x, axes) if fold == "maximum" else -p.reduce("larger", -x, axes)
+    first = p.view(x, best.shape, [{} if d in axes else {d: 1} for d in range(x.rank)])
+    return p.apply(fold, first, best)
 
 
 def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -55,7 +90,7 @@ def _read_axes(given: Tensor, rank: int, keepdims: int) -> list[int]:
     try:
         return p.ints_of(given)
     except NeedsValue as error:
-        dropped = 0 if keepdims else given.size
+        dropped = 0 if keepdims == 1 else given.size
         if isinstance(dropped, int) and dropped <= rank:
             error.ranks = (rank - dropped,)
         raise
@@ -73,44 +108,48 @@ def _register(name: str, reduction: Reduction, is_one_fold: bool = False) -> Non
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
-        listed = axes if given is None else _read_axes(given, x.rank, keepdims)
+        # ORT does not look at the axes of a scalar.
+        listed = axes if given is None or not x.rank else _read_axes(given, x.rank, keepdims)
         chosen = tuple(sorted({normalize_axis(axis, x.rank) for axis in listed}))
-        chosen = chosen or (() if noop_with_empty_axes else tuple(range(x.rank)))
+        chosen = chosen or (() if noop_with_empty_axes == 1 else tuple(range(x.rank)))
         result = p.cast(reduction(x if is_one_fold else widen(x), chosen), x.dtype)
-        return result if keepdims else p.squeeze(result, chosen)
+        return result if keepdims == 1 else p.squeeze(result, chosen)
 
 
-for _name, _fold in _FOLDS.items():
-    _register(_name, functools.partial(p.reduce, _fold), is_one_fold=True)
-_register("ReduceMean", mean)
-_register("ReduceL1", lambda x, axes: p.reduce("add", abs(x), axes))
-_register("ReduceL2", _length)
-_register("ReduceSumSquare", _sum_of_squares)
+_register("ReduceSum", _saturating(functools.partial(p.reduce, "add")), is_one_fold=True)
+_register("ReduceProd", _saturating(functools.partial(p.reduce, "multiply")), is_one_fold=True)
+_register("ReduceMax", functools.partial(_extreme, "maximum"), is_one_fold=True)
+_register("ReduceMin", functools.partial(_extreme, "minimum"), is_one_fold=True)
+_register("ReduceMean", _mean_or_zero)
+_register("ReduceL1", _saturating(lambda x, axes: p.reduce("add", abs(x), axes)))
+_register("ReduceL2", _saturating(_length))
+_register("ReduceSumSquare", _saturating(_sum_of_squares))
 _register("ReduceLogSum", lambda x, axes: p.apply("log", p.reduce("add", as_float(x), axes)))
 _register("ReduceLogSumExp", _log_sum_exp)
 
 
 def position_of(extreme: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Where the "maximum" or "minimum" first occurs along an axis. NaN beats every number."""
+    """Where the "maximum" or "minimum" first occurs along an axis. A NaN wins only at 0."""
     x, [axis] = widen(x), normalize_axes([axis], x.rank)
     length = x.shape[axis]
-    found = p.equal(x, p.reduce(extreme, x, [axis]))
-    if x.dtype.is_float:
-        found |= p.apply("not_equal", x, x)
+    best = _extreme(extreme, x, [axis])
     # Twice as many int32 indices fit a vector.
     index_type = DType.int32 if assume(dim.less(length, 2**31)) else DType.int64
     indices = p.cast(p.iota(length, axis, x.rank), index_type)
-    candidates = p.where(found, indices, 0 if last else length - 1)
-    return p.cast(p.reduce("maximum" if last else "minimum", candidates, [axis]), DType.int64)
+    candidates = p.where(p.equal(x, best), indices, 0 if last else length)
+    position = p.reduce("maximum" if last else "minimum", candidates, [axis])
+    return p.cast(p.where(position < length, position, 0), DType.int64)
 
 
 def _register_position(name: str, extreme: str) -> None:
     @op(name)
     def lower(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-        length = x.shape[normalize_axis(axis, x.rank)]
-        require(dim.less(0, length), "axis {} of the shape {} is empty", axis, x.shape)
+        others = list(x.shape)
+        length = others.pop(normalize_axis(axis, x.rank))
+        is_defined = dim.either(dim.less(0, length), dim.equal(dim.product(others), 0))
+        require(is_defined, "axis {} of the shape {} is empty", axis, x.shape)
         result = position_of(extreme, x, axis, bool(select_last_index))
-        return result if keepdims else p.squeeze(result, [axis])
+        return result if keepdims == 1 else p.squeeze(result, [axis])
 
 
 _register_position("ArgMax", "maximum")

@@ -35,7 +35,8 @@ ones of 8 to 64 bits; `float8` leaves out float8e8m0. For types of under 8 bits,
 [Quantization](quantization.md). Strings and complex numbers are declined. So is a node with an
 attribute value or a shape that nxrt cannot handle: `nxrt explain` gives the reason.
 
-- Integers are exact, and wrap on overflow. Division by zero is an error that names the node.
+- Integers are exact, and wrap on overflow, but a signed Reduce op saturates. Division by zero is an
+  error that names the node.
 - Float16 and bfloat16 are [computed in float32](quantization.md#half-precision).
 - ORT replaces an ONNX function that has no lowering by its body, which nxrt may then claim.
 """

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import cast
 
 from nxrt import primitives as p
+from nxrt.dtypes import DType
 from nxrt.primitives.tensor import Call, Tensor
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -32,5 +33,15 @@ def _extend_cache(call: Call) -> list[Tensor]:
     return [p.where((row < start) | (row >= used), old, added)]
 
 
-STAND_INS: dict[str, Callable[[Call], list[Tensor]]] = {"cache:extend": _extend_cache}
+def _count(call: Call) -> list[Tensor]:
+    """A running sum has no parallel form, so each element is rounded once."""
+    [(dtype, (length,))], terms = call.results, p.cast(call.source.source, DType.float64)
+    first, step = (p.narrow(terms, 0, i, 1) for i in (0, 1))
+    return [p.cast(p.cast(p.iota(length), DType.float64) * step + first, dtype)]
+
+
+STAND_INS: dict[str, Callable[[Call], list[Tensor]]] = {
+    "cache:extend": _extend_cache,
+    "cumulative:count": _count,
+}
 """By the name of the kernel. Each gives the call's results."""

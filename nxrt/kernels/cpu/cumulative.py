@@ -104,3 +104,16 @@ def scan_columns(target: Target, block: int, **options: Any) -> Callable[..., in
         return 0
 
     return kernel
+
+
+def count(target: Target) -> Callable[..., int]:
+    """Starts from `terms[0]`, and adds `terms[1]` for each further element."""
+
+    def kernel(start: int, stop: int, y: Any, terms: Any, length: int) -> int:
+        total, step = terms[0], terms[1]
+        for i in range(length):
+            y[i] = total
+            total += step
+        return 0
+
+    return kernel

@@ -143,8 +143,8 @@ def gelu_tanh(x: Value) -> Value:
     # The root of `linear * x + cubic * x^3 = -flushed`, by Cardano's formula.
     p, q = linear / cubic / 3, flushed / cubic / 2
     lowest = math.cbrt(math.sqrt(q * q + p**3) - q) - math.cbrt(math.sqrt(q * q + p**3) + q)
-    x = at_least(x, lowest)
-    doublings = at_most(muladd(x * x, cubic, linear) * x, _SATURATED / LN2)
+    held = at_least(x, lowest)
+    doublings = at_most(muladd(held * held, cubic, linear) * held, _SATURATED / LN2)
     rounder = layout.rounder + flushed
     tagged = doublings + rounder
     return x * _logistic(tagged, doublings - (tagged - rounder), LN2, flushed - layout.bias)

@@ -56,13 +56,15 @@ def erf(x: Value) -> Value:
 @lanewise
 def gelu(x: Value) -> Value:
     """`x (1 + erf(x / sqrt(2))) / 2`, as `max(x, 0)` less a tail that depends on `|x|` alone."""
+    # A product, unlike a maximum, gives the formula's NaN at minus infinity.
+    step = (x > 0).to(x.dtype)
     if x.dtype is DType.float64:
         a = at_most(abs(x), 39.5)
-        return at_least(x, -0.0) - _erfc64(a, 0.5, a * 0.5)
-    # An integer minimum leaves the multipliers free. The maximum below carries a NaN through.
+        return muladd(x, step, -_erfc64(a, 0.5, a * 0.5))
+    # An integer minimum leaves the multipliers free. The product below carries a NaN through.
     a = intrinsic("smin", abs(x).bits(DType.int32), x.constant(100).bits(DType.int32)).bits(x.dtype)
     # The eighth root of 1 / erfc is close to a short polynomial, 1 + w. Square it three times.
     series, square = NORMAL_TAIL_ROOT[x.dtype], a * a
     w = muladd(polynomial(square, series[1::2]), square, polynomial(square, series[::2]) * a)
     w = _square_above_one(_square_above_one(w))
-    return at_least(x, -0.0) - a / muladd(w + w, w + 2, 2)
+    return muladd(x, step, -(a / muladd(w + w, w + 2, 2)))
