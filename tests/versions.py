@@ -20,3 +20,9 @@ def needs_opset(opset):
 def since_1_32(lack):
     """`lack` is what ORT 1.24 rejects."""
     return pytest.mark.skipif(not HAS_RECENT_SCHEMAS, reason=f"ORT 1.24 has no {lack}")
+
+
+recent_kernels = pytest.mark.skipif(
+    not HAS_RECENT_SCHEMAS,
+    reason="nxrt follows ORT 1.32: on odd inputs 1.24 often gives other results, or crashes",
+)

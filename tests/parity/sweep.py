@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnxruntime as ort
+import pytest
+from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from tests.support import Fixed, assignment, mixed_session, nxrt_session, one_node, session_options
@@ -27,6 +29,7 @@ ORT_ERRORS = (
 _TOLERANCES = {"float64": (1e-11, 1e-13), "float32": (2e-5, 2e-6), "float16": (4e-3, 1e-3)}
 EXACT = (0, 0)
 ODD_SIZES = (0, 1, 1, 2, 3, 5, 17)
+SMALL_SIZES = (0, 1, 1, 2, 3)
 ODD_ENDS = (2**31 - 1, -(2**31), 2**63 - 1, -(2**63))
 _MOST_SHOWN = 4
 
@@ -47,6 +50,20 @@ def ints(*values, dtype=np.int64):
 
 def odd_shape(rng, rank, sizes=ODD_SIZES):
     return tuple(pick(rng, sizes) for _ in range(rank))
+
+
+def between(rng, low, high, shape):
+    """Int64 values from `low` to `high`, both included."""
+    return np.asarray(rng.integers(low, high + 1, shape, np.int64))
+
+
+def typed(op_types, *dtypes):
+    """Test parameters for each op in each type. All types but the first are slow."""
+    return [
+        pytest.param(op_type, dtype, marks=[pytest.mark.slow] * bool(position))
+        for op_type in op_types
+        for position, dtype in enumerate(dtypes)
+    ]
 
 
 def broadcast_pairs(rng, count, ranks=(2, 2), sizes=ODD_SIZES):
@@ -79,6 +96,11 @@ def plain_values(rng, shape, dtype=np.float32):
         low, high = {"i": (-9, 10), "u": (0, 10), "b": (0, 2)}[kind]
         return np.asarray(rng.integers(low, high, shape)).astype(dtype)
     return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+def odd_tensor(rng, rank, dtype=np.float32, sizes=SMALL_SIZES):
+    """Plain values in an odd shape."""
+    return plain_values(rng, odd_shape(rng, rank, sizes), dtype)
 
 
 def odd_values(rng, shape, dtype=np.float32, share=0.25, among=None):
@@ -131,10 +153,17 @@ def _attempt(function, *arguments):
         return error
 
 
-def _describe(feeds):
+def _signature(node):
+    attributes = (f"{a.name}={helper.get_attribute_value(a)}"[:60] for a in node.attribute)
+    return f"{node.op_type}<{', '.join(attributes)}>"
+
+
+def _describe(model, feeds):
+    constants = {x.name: numpy_helper.to_array(x) for x in model.graph.initializer}
+    inputs = sorted((constants | feeds).items())
     with np.printoptions(threshold=24, edgeitems=2, linewidth=10_000):
-        parts = (f"{name}={x.dtype}{list(x.shape)} {x.ravel()}" for name, x in feeds.items())
-        return "; ".join(parts)
+        parts = (f"{name}={x.dtype}{list(x.shape)} {x.ravel()}" for name, x in inputs)
+        return "; ".join([*map(_signature, model.graph.node), *parts])
 
 
 def _is_declined(model):
@@ -172,12 +201,12 @@ def compare_models(
                 continue
             tally.compared += 1
             if isinstance(got, Exception):
-                found = [f"an error: {got}"]
+                found = ["an error: " + str(got).rpartition("Status Message: ")[2]]
             else:
                 pairs = zip(got, wanted, strict=True)
                 found = [difference(*pair, tolerance, signed_zeros) for pair in pairs]
             faults += [
-                f"output {i}: nxrt gives {fault}\n    on {_describe(feeds)}"
+                f"output {i}: nxrt gives {fault}\n    on {_describe(model, feeds)}"
                 for i, fault in enumerate(found)
                 if fault
             ]
@@ -215,15 +244,24 @@ def compare(
 
 def fixed(cases, *positions):
     """The same cases with constants for the inputs at `positions`."""
+
+    def is_fed(x):
+        return x is not None and not isinstance(x, Fixed)
+
     return [
-        tuple(Fixed(x) if i in positions and x is not None else x for i, x in enumerate(inputs))
+        tuple(Fixed(x) if i in positions and is_fed(x) else x for i, x in enumerate(inputs))
         for inputs in cases
     ]
 
 
 def pin_difference(op_type, inputs, *, ort_gives, nxrt_gives, output=0, symbolic=True, **node):
-    """Holds both providers to a known difference. Each side is an array, or `Exception`."""
+    """`pin_model` for one node."""
     model, feeds = one_node(op_type, *inputs, symbolic=symbolic, **node)
+    pin_model(model, feeds, ort_gives=ort_gives, nxrt_gives=nxrt_gives, output=output)
+
+
+def pin_model(model, feeds, *, ort_gives, nxrt_gives, output=0):
+    """Holds both providers to a known difference. Each side is an array, or `Exception`."""
     results = []
     for session, wanted in ((ort_session(model), ort_gives), (nxrt_session(model), nxrt_gives)):
         got = _attempt(session.run, None, feeds)
