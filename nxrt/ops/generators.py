@@ -62,6 +62,10 @@ def _range_length(start: Dim | float, limit: Dim | float, delta: Dim | float) ->
             raise ShapeError(f"cannot count from {start} to {limit} in steps of {delta}")
         return math.ceil(max(steps, 0))
     require(1 - dim.equal(delta, 0), "delta cannot be 0")
+    ends = start, limit, delta
+    fits = dim.both(*(dim.both(dim.less(-MAX_SIZE, x), dim.at_most(x, MAX_SIZE)) for x in ends))
+    if not (dim.varies(fits) or assume(fits)):
+        start, limit, delta = map(pin, ends)  # Their differences may not fit 64 bits.
     distance, step = (
         (limit - start, delta) if assume(dim.less(0, delta)) else (start - limit, -delta)
     )

@@ -46,8 +46,8 @@ def _mean_or_zero(x: Tensor, axes: Sequence[int]) -> Tensor:
     if x.dtype is not DType.int64:
         return y
     total = p.reduce("add", as_float(x), axes)
-    estimate = total / count
-    return p.where(abs(total) < 2.0**63, y, p.saturate(p.cast(estimate, x.dtype), estimate))
+    rounded = p.saturate(p.cast(total / count, x.dtype), total / count)
+    return p.where(abs(total) < 2.0**63, y, rounded)
 
 
 def _extreme(fold: str, x: Tensor, axes: Sequence[int]) -> Tensor:

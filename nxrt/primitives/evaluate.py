@@ -11,7 +11,7 @@ import numpy as np
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.primitives.operations import OPERATIONS, identity_of
-from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes, is_exact
+from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes
 from nxrt.primitives.tensor import (
     Assemble,
     Buffered,
@@ -85,8 +85,6 @@ def _elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
 
 def _symbolic_map(tensor: Map, arrays: list[Array]) -> Array | None:
     """Integer arithmetic on sizes, or None if the operation needs plain numbers."""
-    if tensor.op == "saturate" and tensor.dtype is DType.int64 and arrays[1].dtype == object:
-        return arrays[0]  # A float stays symbolic only while it is exact, and so in range.
     dtypes = {x.dtype for x in (tensor, *tensor.inputs)}
     if not dtypes <= {DType.int64, DType.int32, DType.bool_}:
         if not dtypes <= {DType.int64, DType.int32, DType.float32, DType.float64}:
@@ -140,15 +138,11 @@ def _view(tensor: View, source: Array, shape: tuple[int, ...]) -> Array:
 
 def _reduce(tensor: Reduce, source: Array, shape: tuple[int, ...]) -> Array:
     operation, start = OPERATIONS[tensor.op], identity_of(tensor.op, tensor.dtype)
-    is_whole = source.dtype == object and all(isinstance(x, Dim) for x in source.flat)
-    is_estimate = tensor.dtype is DType.float64 and tensor.op in ("add", "multiply")
-    if is_whole and (tensor.dtype is DType.int64 or is_estimate):
+    if source.dtype == object and tensor.dtype is DType.int64:
         function: Any = np.frompyfunc(cast(Any, operation.symbolic), 2, 1)
-        totals = source
         for axis in tensor.axes:
-            totals = function.reduce(totals, axis, keepdims=True, initial=start)
-        if not is_estimate or all(is_exact(x, tensor.dtype) for x in totals.flat):
-            return totals
+            source = function.reduce(source, axis, keepdims=True, initial=start)
+        return source
     source = _pinned(source, tensor.dtype)
     wide = source.astype(np.float64) if tensor.dtype.is_float else source
     result = cast(Any, operation.numeric).reduce(wide, tensor.axes, initial=start)
@@ -201,6 +195,15 @@ def compute(tensor: Tensor, arrays: list[Array]) -> Array:
     return whole
 
 
+def _saturates(tensor: Tensor) -> bool:
+    return isinstance(tensor, Map) and tensor.op == "saturate"
+
+
+def _saturated(tensor: Tensor, exact: Array) -> Array:
+    """Sizes do not wrap, so they skip the float estimate, which would pin them."""
+    return exact if exact.dtype == object else compute(tensor, [exact, evaluate(tensor.inputs[1])])
+
+
 def evaluate(root: Tensor) -> Array:
     """The value of a tensor that depends only on constants, sizes and small inputs."""
     order = walk([root])
@@ -211,11 +214,16 @@ def evaluate(root: Tensor) -> Array:
     if any(isinstance(t, Input) for t in order) and not _is_control_arithmetic(order):
         raise DataDependent(root)
     values: dict[Tensor, Array] = {}
+    estimates = {x.inputs[1] for x in order if _saturates(x)}
+    order = walk([root], stop=estimates.__contains__) if estimates else order
     last_use = {source: tensor for tensor in order for source in tensor.inputs}
     with np.errstate(all="ignore"):
         for tensor in order:
-            values[tensor] = compute(tensor, [values[source] for source in tensor.inputs])
-            for source in set(tensor.inputs):
+            if _saturates(tensor):
+                values[tensor] = _saturated(tensor, values[tensor.source])
+            else:
+                values[tensor] = compute(tensor, [values[source] for source in tensor.inputs])
+            for source in set(tensor.inputs) - estimates:
                 if last_use[source] is tensor:
                     del values[source]
     return values[root]

@@ -96,7 +96,10 @@ def cast(x: Tensor, dtype: DType, rounding: str = "") -> Tensor:
 
 
 def saturate(exact: Tensor, estimate: Tensor) -> Tensor:
-    """Integers that may have wrapped, held at their type's ends where a float64 lies beyond."""
+    """Integers that may have wrapped, held at their type's ends where a float64 lies beyond.
+
+    Nothing else may read `estimate`.
+    """
     return _map("saturate", exact.dtype, (exact, estimate))
 
 

@@ -63,15 +63,6 @@ def _exact(op: str, a: Ratio, b: Ratio) -> Ratio | None:
     return Ratio(tops[op], bottom) if op in tops else None
 
 
-def _limit(dtype: DType) -> int:
-    return 1 << _PRECISION.get(dtype, 31)
-
-
-def is_exact(size: Dim, dtype: DType) -> bool:
-    """Whether the type holds `size` without rounding, in this variant."""
-    return assume(dim.both(dim.less(-_limit(dtype), size), dim.less(size, _limit(dtype))))
-
-
 def apply_to_sizes(op: str, dtype: DType, *numbers: Number) -> Dim | Ratio | None:
     """One element of a `Map` that gives `dtype`, or None if it needs plain numbers."""
     ratios = [ratio for ratio in map(_ratio, numbers) if ratio is not None]
@@ -84,7 +75,10 @@ def apply_to_sizes(op: str, dtype: DType, *numbers: Number) -> Dim | Ratio | Non
         result = ratios[0]
     elif len(ratios) == 2:
         result = _exact(op, *ratios)
-    if result is None or result.bottom >= _limit(dtype) or not is_exact(result.top, dtype):
+    limit = 2 ** _PRECISION.get(dtype, 31)
+    if result is None or result.bottom >= limit:
+        return None
+    if not assume(dim.both(dim.less(-limit, result.top), dim.less(result.top, limit))):
         return None
     whole = dim.exact_quotient(result.top, result.bottom)
     return result if whole is None else whole

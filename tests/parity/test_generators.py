@@ -12,10 +12,12 @@ from tests.parity.sweep import (
     ints,
     odd_tensor,
     odd_values,
+    ort_session,
     plain_values,
     seeded,
     typed,
 )
+from tests.support import nxrt_session, one_node
 from tests.versions import recent_kernels
 
 pytestmark = recent_kernels
@@ -26,6 +28,19 @@ def test_range(op_type, dtype):
     rng = seeded(op_type)
     cases = [[plain_values(rng, (), dtype) * dtype(3) for _ in range(3)] for _ in range(20)]
     compare(op_type, cases, tolerance=EXACT, least=15)
+
+
+def test_a_range_may_span_all_of_int64():
+    low, high = -(2**63), 2**63 - 1
+    cases = [tuple(ints(*triple)) for triple in [(low, high, 2**62), (5, 0, low), (0, 5, high)]]
+    compare("Range", cases, least=3)
+
+
+def test_pin_a_range_of_whole_floats_does_not_stall():
+    ends, first = np.float32([2**24, 2**24 + 4, 1]), np.float32(2**24)
+    model, feeds = one_node("Range", *ends)
+    assert (ort_session(model).run(None, feeds)[0] == first).all()
+    assert (nxrt_session(model).run(None, feeds)[0] - first).tolist() == [0, 0, 2, 4]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -64,6 +64,20 @@ def test_int64_saturates(op_type):
     compare(op_type, [(x, ROWS), (Fixed(x), ROWS), (x[:, :0], ROWS)], least=3)
 
 
+def test_sizes_that_change_in_a_loop_can_be_multiplied():
+    model = parse(
+        """g (float[n, 3] x, int64 trips) => (float[?, ?] y) { y = Loop(trips, on) <
+            body = b (int64 i, bool c) => (bool d, float[?] total) {
+                d = Identity(c)  end = Unsqueeze(i, zero)  head = Slice(x, zero, end)
+                shape = Shape(head)  size = ReduceProd(shape)  ones = Expand(one, size)
+                total = ReduceSum(ones) }> }""",
+        on=True,
+        zero=ints(0),
+        one=np.float32(1),
+    )
+    compare_models([(model, {"x": np.ones((4, 3), np.float32), "trips": np.array(4)})])
+
+
 def test_sizes_that_are_multiplied_share_one_variant():
     model = parse("""g (float[a, b] x) => (float[?] y) {
         shape = Shape(x)  size = ReduceProd(shape)  flat = Reshape(x, size)  y = Neg(flat) }""")
