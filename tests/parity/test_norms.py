@@ -58,7 +58,7 @@ def test_channel_norms(op, parameters, attributes):
 
 
 def test_hardmax_never_marks_a_nan():
-    compare("Hardmax", [(np.float32([[np.nan, 1, 2], [np.nan] * 3]),)])
+    compare("Hardmax", [(np.float32([[1, np.nan, 2], [np.nan, 1, 2], [np.nan] * 3]),)])
 
 
 @pytest.mark.parametrize("axes", [{}, {"axes": [1, 1, -1]}, {"axes": [1, 7]}])
