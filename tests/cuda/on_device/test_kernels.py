@@ -19,6 +19,12 @@ def test_a_chain_of_maps_is_one_kernel_for_every_size():
     assert check(model, *feeds) == ["elements"]
 
 
+def test_a_fractional_range_and_a_sum_that_saturates():
+    check(*one_node("Range", *map(Fixed, np.float32([0.5, 3, 0.3]))))
+    model, feeds = one_node("ReduceSum", np.int32([2**31 - 1, 5]))
+    check(model, feeds, oracle=lambda *_: [np.int32([2**31 - 1])])
+
+
 @thorough
 def test_views_and_pieces():
     model = parse(
