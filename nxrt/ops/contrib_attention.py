@@ -200,7 +200,7 @@ def RotaryEmbedding(
         by_head = heads.split_heads(x, count, "input")
     batch, _, tokens, width = by_head.shape
     half = (rotary_embedding_dim or width) // 2
-    is_wider = dim.both(dim.less(half, columns), dim.at_most(columns, width // 2))
+    is_wider = dim.both(dim.less(half, columns), dim.equal(columns, width // 2))
     fits = dim.either(dim.equal(columns, half), is_wider, dim.equal(width, 0))
     require(fits, "cos_cache rotates {} channels, not {}", 2 * columns, 2 * half)
     if not assume(dim.equal(columns, half)):

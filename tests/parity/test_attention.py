@@ -123,6 +123,13 @@ def test_masked_scores_are_minus_infinity():
 
 
 @slow
+@since_1_32("kernel that rounds the scores to float16")
+def test_scores_may_pass_the_range_of_float16():
+    x = np.full((1, 1, 2, 1), 300, np.float16)
+    pin_difference("Attention", [x, x, x], opset=23, ort_gives=x * np.nan, nxrt_gives=x)
+
+
+@slow
 def test_a_nan_in_a_hidden_key_is_not_seen():
     q, k, v = (np.float32(x).reshape(1, 1, -1, 1) for x in ([1], [1, np.nan], [3, 4]))
     pin_difference(

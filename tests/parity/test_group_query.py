@@ -17,7 +17,7 @@ from tests.parity.sweep import (
 from tests.support import nxrt_session, one_node
 from tests.versions import since_1_32
 
-HEADS, KEY_HEADS, WIDTH, POSITIONS = 4, 2, 16, 40
+HEADS, KEY_HEADS, WIDTH, POSITIONS = 4, 2, 16, 400
 NODE = {"domain": "com.microsoft", "outputs": 3, "num_heads": HEADS, "kv_num_heads": KEY_HEADS}
 SEQLENS, TOTAL = 5, 6
 slow = pytest.mark.slow
@@ -166,12 +166,14 @@ def test_a_nan_in_the_padding_of_a_prompt_reaches_no_token():
     assert difference(got, wanted) is None
 
 
-def test_a_shared_cache_keeps_its_rows_beyond_the_total():
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=slow)])
+def test_a_shared_cache_keeps_its_rows_beyond_the_total(dtype):
     rng = seeded("shared")
-    model, _ = one_node("GroupQueryAttention", *inputs(rng, 1, 1, [1], 1), symbolic=True, **NODE)
+    first = inputs(rng, 1, 1, [1], 1, dtype=dtype)
+    model, _ = one_node("GroupQueryAttention", *first, symbolic=True, **NODE)
     sessions = nxrt_session(model), ort_session(model)
     for step in [(3, 300, [3, 1], 3), (1, 300, [4], 4), (1, 300, [9], 4), (2, 300, [260], 260)]:
-        feeds, results = one_node("GroupQueryAttention", *inputs(rng, *step))[1], []
+        feeds, results = one_node("GroupQueryAttention", *inputs(rng, *step, dtype=dtype))[1], []
         for session in sessions:
             binding = session.io_binding()
             values = {name: ort.OrtValue.ortvalue_from_numpy(x.copy()) for name, x in feeds.items()}
