@@ -155,6 +155,12 @@ def _visible_keys(
     return visible
 
 
+def _hiding_bias(total: Dim) -> Tensor:
+    """ORT tiles no single key, so no bias hides that one: nothing compares as less than NaN."""
+    lowest = p.full((), heads.lowest_finite(DType.float32), DType.float32)
+    return p.where(p.full((), total, DType.int64) > 1, lowest, math.nan)
+
+
 def _used_bias(bias: Tensor, total: Dim) -> Tensor:
     expect_rank(bias, "attention_bias", 4)
     require(dim.at_most(total, bias.shape[3]), "attention_bias must cover {} keys", total)
@@ -244,7 +250,7 @@ def GroupQueryAttention(
         head_sink = p.full((num_heads,), 0, q.dtype)
     # ORT has a tiled kernel for this case, in which a query that sees no key gives zeros.
     is_tiled = q.dtype is DType.float32 and head_sink is None and not softcap
-    is_tiled &= any(node.outputs[1:]) and (attention_bias is None or assume(dim.less(1, total)))
+    is_tiled &= any(node.outputs[1:])
     visible = _visible_keys(starts, ends, tokens, used, causal, local_window_size, is_tiled)
     may_be_empty = is_tiled and (local_window_size > 0 or attention_bias is not None)
     if query_seqlens is not None:
@@ -258,6 +264,6 @@ def GroupQueryAttention(
         mask=visible,
         sinks=head_sink,
         may_be_empty=may_be_empty or query_seqlens is not None,
-        hiding_bias=heads.lowest_finite(DType.float32) if is_tiled else -math.inf,
+        hiding_bias=_hiding_bias(total) if is_tiled else -math.inf,
     )
     return heads.join_heads(result.output), keys, values

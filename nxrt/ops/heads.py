@@ -175,7 +175,7 @@ def attend(
     mask: Tensor | None = None,
     sinks: Tensor | None = None,
     may_be_empty: bool = False,
-    hiding_bias: float = -math.inf,
+    hiding_bias: Tensor | float = -math.inf,
     precision: DType | None = None,
 ) -> Attended:
     """Scaled dot-product attention, in the form that the compiler runs in tiles.

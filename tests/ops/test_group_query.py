@@ -52,7 +52,7 @@ def step(tokens, ends, held, *, packed=False, dtype=np.float32, extras=(), new=N
         {"extras": ["sink"], "scale": 0.4},
         pytest.param({"smooth_softmax": 1, "local_window_size": 1}, marks=slow),
         pytest.param({"dtype": np.float16, "do_rotary": 1}, marks=slow),
-        pytest.param({"causal": 0}, marks=slow),
+        pytest.param({"causal": 0}, marks=[slow, recent_schema]),
     ],
 )
 def test_prompts_and_steps_share_one_variant(options):
@@ -94,6 +94,7 @@ def test_padded_chunks_say_how_many_queries_they_hold():
 
 
 @slow
+@recent_schema
 def test_a_layer_without_keys_of_its_own():
     check(*step(1, [7], 7, new=0))
 

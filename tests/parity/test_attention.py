@@ -20,7 +20,7 @@ MICROSOFT = "com.microsoft"
 LOWEST = float(np.finfo(np.float32).min)
 TOLERANCES = {np.float16: (1e-2, 4e-3), np.float32: (1e-4, 1e-5), np.float64: (1e-6, 1e-7)}
 slow = pytest.mark.slow
-recent_masks = since_1_32("zeros for a masked row, nor the same causal masks")
+recent_masks = since_1_32("zeros for a masked row, and divides by an empty size")
 
 
 def additive_mask(rng, shape, dtype=np.float32):
@@ -88,7 +88,7 @@ def test_standard_attention(form, attributes):
     compare("Attention", cases, tolerance=TOLERANCES[form[0]], least=40, **attributes)
 
 
-@pytest.mark.parametrize("opset", [23, pytest.param(24, marks=[slow, recent_masks])])
+@pytest.mark.parametrize("opset", [23, pytest.param(24, marks=slow)])
 def test_a_mask_of_one_column(opset):
     """Version 23 repeats it, and later ones pad it. ORT's kernel for float32 refuses it."""
     rng = seeded("one column")
@@ -111,7 +111,6 @@ def test_what_only_the_function_of_the_specification_takes():
 
 
 @slow
-@recent_masks
 def test_masked_scores_are_minus_infinity():
     """ONNX's own tests demand it."""
     case = [np.zeros((1, 1, 2, 1), np.float32)] * 3
@@ -123,7 +122,6 @@ def test_masked_scores_are_minus_infinity():
 
 
 @slow
-@since_1_32("kernel that rounds the scores to float16")
 def test_scores_may_pass_the_range_of_float16():
     x = np.full((1, 1, 2, 1), 300, np.float16)
     pin_difference("Attention", [x, x, x], opset=23, ort_gives=x * np.nan, nxrt_gives=x)
@@ -235,7 +233,7 @@ def rotary_case(rng, rank, rotated, positions, dtype=np.float32):
     return plain_values(rng, shape, dtype), ids, *plain_values(rng, (2, *table, columns), dtype)
 
 
-@since_1_32("bounds on the tables of RotaryEmbedding")
+@since_1_32("RotaryEmbedding that takes the heads of a 4-D input from its shape")
 @pytest.mark.parametrize(
     ("domain", "rank", "rotated", "positions", "attributes"),
     [
@@ -269,7 +267,7 @@ def test_constant_tables_as_wide_as_the_head():
 
 
 @slow
-@since_1_32("rotation of an odd number of channels")
+@since_1_32("contrib RotaryEmbedding for an odd number of channels")
 @pytest.mark.parametrize("domain", ["", MICROSOFT])
 def test_a_channel_without_a_partner_is_not_rotated(domain):
     """ORT leaves it unwritten."""

@@ -52,7 +52,6 @@ def test_the_mean_of_a_row_with_an_infinity_is_infinite():
 
 
 @slow
-@since_1_32("broadcasting of this scale")
 @pytest.mark.parametrize("axis", [0, -2, 2])
 def test_simplified_norm(axis):
     rng, cases = seeded("SimplifiedLayerNormalization", axis), []
@@ -92,6 +91,7 @@ def test_embedding_norm(given):
 
 
 @slow
+@since_1_32("guard against dividing by the size of an empty bias")
 @pytest.mark.parametrize(("name", "biased"), [("Gelu", 0), ("BiasGelu", 1), ("FastGelu", 1)])
 def test_gelus(name, biased):
     rng, among = seeded(name), [x for x in extremes(np.float32) if x != -np.inf]
@@ -104,6 +104,7 @@ def test_gelus(name, biased):
 
 
 @slow
+@since_1_32("sound product of empty operands")
 @pytest.mark.parametrize(
     "flags", [(0, 1, 0, 0), (2, 0, 0, 0), (1, 1, 1, 0), (0, -1, 2, 1)], ids=str
 )
@@ -124,7 +125,6 @@ def test_fused_matmul(flags):
 
 
 @slow
-@since_1_32("product of a matrix and a vector that loses transA")
 def test_a_matrix_is_transposed_before_a_vector_too():
     """ORT reads the matrix as if it had been stored transposed."""
     case = np.float32([[1, 2], [3, 4]]), np.float32([1, 0])

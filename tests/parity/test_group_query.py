@@ -21,7 +21,7 @@ HEADS, KEY_HEADS, WIDTH, POSITIONS = 4, 2, 16, 400
 NODE = {"domain": "com.microsoft", "outputs": 3, "num_heads": HEADS, "kv_num_heads": KEY_HEADS}
 SEQLENS, TOTAL = 5, 6
 slow = pytest.mark.slow
-pytestmark = since_1_32("defined result for padding, nor bounds on seqlens_k")
+pytestmark = since_1_32("tiled kernel, and treats padding otherwise")
 
 
 def inputs(rng, tokens, held, ends, total, extras=(), dtype=np.float32):

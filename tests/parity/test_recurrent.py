@@ -10,7 +10,7 @@ from tests.versions import since_1_32
 GATES, HIDDEN, FEATURES = {"RNN": 1, "GRU": 3, "LSTM": 4}, 5, 3
 TOLERANCE = 1e-4, 1e-5
 slow = pytest.mark.slow
-pytestmark = since_1_32("defined state for an empty sequence, nor these defaults for RNN")
+recent_rnn = since_1_32("RNN that stays in bounds for an empty sequence or a missing parameter")
 
 
 def cases(name, sides, among, optional, count=12):
@@ -41,7 +41,8 @@ def sweep(name, among=(np.nan, np.inf, -np.inf, 1e30, -0.0), optional=True, **at
     ("name", "attributes"),
     [
         ("LSTM", {"direction": "bidirectional"}),
-        ("RNN", {"clip": -1.0, "direction": "reverse"}),
+        pytest.param("RNN", {"clip": -1.0, "direction": "reverse"}, marks=recent_rnn),
+        pytest.param("RNN", {"clip": 0.0}, marks=[slow, recent_rnn]),
         *(
             pytest.param(*row, marks=slow)
             for row in [
@@ -50,7 +51,6 @@ def sweep(name, among=(np.nan, np.inf, -np.inf, 1e30, -0.0), optional=True, **at
                 ("GRU", {"clip": 0.5, "linear_before_reset": 2, "direction": "reverse"}),
                 ("GRU", {"linear_before_reset": 1, "optional": False}),
                 ("RNN", {"clip": 0.5, "optional": False}),
-                ("RNN", {"clip": 0.0}),
             ]
         ),
     ],
@@ -60,6 +60,7 @@ def test_nan_infinities_and_empty_sequences(name, attributes):
 
 
 @slow
+@recent_rnn
 @pytest.mark.parametrize(
     "activations",
     [["Relu", "HardSigmoid"], ["ThresholdedRelu", "LeakyRelu"], ["Elu", "Softsign"]],
@@ -72,7 +73,9 @@ def test_activations_of_a_nan(activations):
     ("name", "activations", "parameters"),
     [
         ("GRU", ["HardSigmoid", "ThresholdedRelu", "Affine", "Elu"], {}),
-        pytest.param("RNN", ["ScaledTanh", "Affine"], {"activation_alpha": [0.5]}, marks=slow),
+        pytest.param(
+            "RNN", ["ScaledTanh", "Affine"], {"activation_alpha": [0.5]}, marks=[slow, recent_rnn]
+        ),
         pytest.param(
             "LSTM",
             ["sigmoid", "LeakyRelu", "Softplus", "HardSigmoid", "Affine", "ScaledTanh"],
