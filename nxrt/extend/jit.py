@@ -18,7 +18,6 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, errors, types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
@@ -26,6 +25,7 @@ from numba.np.arrayobj import populate_array
 from nxrt.errors import NxrtError
 from nxrt.extend.calls import Layout, Operand, describe
 from nxrt.extend.frozen import Frozen, fingerprint, thaw
+from nxrt.kernels.build import compiling
 from nxrt.runtime import failures
 
 _WORD = ir.IntType(64)
@@ -192,7 +192,7 @@ def _brief(error: Exception) -> str:
     return f"\n{quoted[0]}\n{details.strip()}" if quoted else text
 
 
-@global_compiler_lock  # type: ignore[untyped-decorator]
+@compiling()
 def compile_kernel(
     function: Frozen,
     layout: Layout,

@@ -7,12 +7,13 @@ once, not twice, and lets one machine build for another.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import cgutils, compiler, types
+from numba.core import cgutils, compiler, config, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -26,6 +27,8 @@ Parameter = DType | None
 """A pointer to this type, or an int64."""
 
 _WORD = ir.IntType(64)
+_DEBUG_SETTINGS = "BOUNDSCHECK", "DEBUG_JIT", "DEBUGINFO_DEFAULT", "EXTEND_VARIABLE_LIFETIMES"
+"""Numba's settings that would change code which the cache keeps for other processes."""
 
 
 class _UnoptimizedLibrary(JITCodeLibrary):  # type: ignore[misc]
@@ -38,6 +41,19 @@ class _UnoptimizedLibrary(JITCodeLibrary):  # type: ignore[misc]
         for library in dict.fromkeys(self._linking_libraries):
             self._final_module.link_in(library._get_module_for_linking(), preserve=True)
         return self._final_module
+
+
+@contextmanager
+def compiling(*settings: str) -> Iterator[None]:
+    """Holds Numba's lock, with `settings` off and `DISABLE_JIT` too: ORT needs native code."""
+    with global_compiler_lock:
+        config.reload_config()
+        chosen = {name: getattr(config, name) for name in ("DISABLE_JIT", *settings)}
+        try:
+            vars(config).update(dict.fromkeys(chosen, 0))
+            yield
+        finally:
+            vars(config).update(chosen)
 
 
 def _numba_type(parameter: Parameter) -> Any:
@@ -99,7 +115,7 @@ def _optimize(module: Any, machine: Any) -> None:
     passes.getModulePassManager().run(module, passes)
 
 
-@global_compiler_lock  # type: ignore[untyped-decorator]
+@compiling(*_DEBUG_SETTINGS)
 def optimized_module(
     function: Callable[..., Any],
     parameters: Sequence[Parameter],
