@@ -29,6 +29,14 @@ class OrtError(Exception):
     """A function of ORT returned a failure."""
 
 
+class StatusError(NxrtError):
+    """A failure that ORT is to report with this `OrtErrorCode`, and so as that class in Python."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class _Functions:
     """ORT's functions by name. One that returns an `OrtStatus` raises OrtError instead."""
 

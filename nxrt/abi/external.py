@@ -1,4 +1,7 @@
-"""Maps the files that hold a model's external data."""
+"""Maps the files that hold a model's external data.
+
+ORT has refused any location outside the model's folder before it shows a provider the graph.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,11 @@ import ctypes
 import math
 import mmap
 import os
-from typing import Any
 
 import numpy as np
 
 from nxrt.abi.api import ort
-from nxrt.dtypes import Array
+from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 
 
@@ -34,12 +36,17 @@ class ExternalFiles:
     def __init__(self) -> None:
         self._mapped: dict[str, mmap.mmap] = {}
 
-    def view(self, path: str, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        try:
-            if path not in self._mapped:
+    def view(
+        self, name: str, path: str, offset: int, dtype: DType, shape: tuple[int, ...]
+    ) -> Array:
+        """The values of the initializer `name`."""
+        failure, count = f"cannot read the initializer {name!r} from {path}", math.prod(shape)
+        if path not in self._mapped:
+            try:
                 with open(path, "rb") as file:
                     self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            values = np.frombuffer(self._mapped[path], dtype, math.prod(shape), offset)
-        except (OSError, ValueError) as error:
-            raise NxrtError(f"cannot map the external data in {path}: {error}") from None
-        return values.reshape(shape)
+            except (OSError, ValueError) as error:
+                raise NxrtError(f"{failure}: {getattr(error, 'strerror', error)}") from None
+        if not 0 <= offset <= len(self._mapped[path]) - count * dtype.itemsize:
+            raise NxrtError(f"{failure}: the file is cut short")
+        return np.frombuffer(self._mapped[path], dtype.storage, count, offset).reshape(shape)

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nxrt.abi.api import C_TYPES, create_status, encode_message, split_signature
+from nxrt.abi.api import C_TYPES, StatusError, create_status, encode_message, split_signature
 from nxrt.abi.daemons import call_parking_at_exit
 from nxrt.abi.generated import OrtErrorCode
 from nxrt.abi.interrupts import (
@@ -73,11 +73,11 @@ def guarded(
     kind = split_signature(signature)[0]
     returns_status, returns_result = kind == "status", kind not in ("status", "void")
 
-    def failure(message: bytes) -> Iterator[int | None]:
+    def failure(message: bytes, code: int = OrtErrorCode.ORT_FAIL) -> Iterator[int | None]:
         if not returns_status:
             return itertools.repeat(0 if returns_result else None)
         # ORT_EP_FAIL would make ORT's Python layer move the session to the CPU provider for good.
-        return lazy_calls(create_status, OrtErrorCode.ORT_FAIL.value, message)
+        return lazy_calls(create_status, int(code), message)
 
     def recover(error: BaseException, arguments: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
         """One step gives the callback's result and postpones the interrupt, if it was one."""
@@ -87,7 +87,9 @@ def guarded(
                 traceback.print_exception(error)
             if may_be_ignored:
                 logging.getLogger("nxrt").warning(_IGNORED, describe(error))
-            return zip(failure(encode_message(shortened(describe(error)))), [None], strict=False)
+            code = error.code if isinstance(error, StatusError) else OrtErrorCode.ORT_FAIL
+            status = failure(encode_message(shortened(describe(error))), code)
+            return zip(status, [None], strict=False)
         if must_finish:
             answer = function(*arguments)
             return zip([answer if returns_result else None], postponed(error), strict=False)

@@ -164,18 +164,21 @@ class GraphReader:
             declared = declared if declared.sub_byte else ValueType(*tensor_layout(tensor()))
             if declared.dtype is None:
                 return None
+        is_outer = self._get.flag(ort.ValueInfo_IsFromOuterScope, value)
         constant = self._find_override(name, declared)
         if constant is None:
             constant = _constant(name, tensor, declared)
-            if _is_large(constant) and (location := external.location_of(value)):
-                constant.share = functools.partial(self._mapped, constant.read, *location)
-        constant.is_outer = self._get.flag(ort.ValueInfo_IsFromOuterScope, value)
+            if (is_outer or _is_large(constant)) and (location := external.location_of(value)):
+                path, offset = os.path.join(self._folder, location[0]), location[1]
+                where = name, path, offset, constant.dtype, constant.shape
+                if is_outer:
+                    # ORT looks for the tensor in the body alone, and fails.
+                    constant.read = lambda: external.ExternalFiles().view(*where)
+                if _is_large(constant):
+                    # Not ORT's own mapping, which ends with the callback.
+                    constant.share = functools.partial(self._files.view, *where)
+        constant.is_outer = is_outer
         return constant
-
-    def _mapped(self, read: Callable[[], Array], path: str, offset: int) -> Array:
-        """ORT's own mapping ends with the callback. Asking for it has ORT check the location."""
-        lent = read()
-        return self._files.view(os.path.join(self._folder, path), offset, lent.dtype, lent.shape)
 
     def _find_override(self, name: str, declared: ValueType) -> Initializer | None:
         """The tensor that `add_initializer` puts in a constant's place, if any."""

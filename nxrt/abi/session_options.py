@@ -12,8 +12,8 @@ from nxrt.abi.api import OrtError, decode, encode, ort, read_words
 from nxrt.abi.generated import ONNXTensorElementDataType, OrtAllocatorType, OrtMemType
 from nxrt.abi.getters import Getters
 
-_MARK = 213
-"""A number that no field holds by chance."""
+_MARK = 13
+"""No field holds it by chance, and a C++ string of this length records no capacity beside it."""
 _FIELDS: dict[str, tuple[Callable[[int], object], Any, int, int]] = {
     backend.THREADS_KEY: (lambda x: ort.SetIntraOpNumThreads(x, _MARK), ctypes.c_int, 0, _MARK),
     backend.OWN_THREADS_KEY: (lambda x: ort.DisablePerSessionThreads(x), ctypes.c_uint8, 1, 0),

@@ -68,13 +68,12 @@ class Bodies:
 
     def must_wait(self, graph: Graph) -> bool:
         """Whether ORT may yet copy this offered graph. It shows only the nearest node around it."""
-        nodes = [node for each in graph.all_graphs() for node in each.nodes]
         if graph.parent_op is None:
-            ops = {(node.domain, node.op_type) for node in nodes if node.bodies}
-            self._waits = not ops <= _KERNELS_WITH_BODIES
-            return False
-        if graph.parent_op in _KERNELS_WITH_BODIES:
+            # Once it has offered the main graph, ORT expands the functions at every depth.
+            self._waits = False
+        if graph.parent_op is None or graph.parent_op in _KERNELS_WITH_BODIES:
             return self._waits
+        nodes = (node for each in graph.all_graphs() for node in each.nodes)
         if any(node.assigned_to and node.op_type in self._fused for node in nodes):
             raise NxrtError(
                 f"{CLAIMED_TOO_SOON}, {graph.parent_op[1]}, that ORT did not show in time. Use "

@@ -21,6 +21,7 @@ from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime import cache, failures, hooks
+from nxrt.runtime.error_classes import classified
 from nxrt.runtime.planner import Planned, Planner
 from nxrt.runtime.slots import RunSlots, libc_address
 from nxrt.target import Target
@@ -163,11 +164,11 @@ class Partition:
         was_dropped = event == Event.STILL_NO_VARIANT and self._asked_for[a] not in self.variants
         if event == Event.NO_VARIANT or was_dropped:
             with self._lock:
-                self._add_variant(self._planner.plan(self._feeds(a)))
+                self._add_variant(self._plan_for(a))
                 self._asked_for[a] = self.variants[-1]
         elif event == Event.KERNEL_FAILED:
             variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
-            raise NxrtError(failures.message_for(c, variant.program.errors[b]))
+            raise classified(failures.message_for(c, variant.program.errors[b]), self.graph)
         elif event == Event.OUTPUTS_OVERLAP:
             first, second = self._output_names[a], self._output_names[b]
             raise NxrtError(f"the outputs {first!r} and {second!r} are bound to overlapping memory")
@@ -189,6 +190,12 @@ class Partition:
             raise RuntimeError(
                 self._planner.error("a new variant does not accept the inputs it was built for")
             )
+
+    def _plan_for(self, inputs: int) -> Planned:
+        try:
+            return self._planner.plan(self._feeds(inputs))
+        except NxrtError as error:
+            raise classified(str(error), self.graph) from None
 
     def _feeds(self, table: int) -> list[Feed]:
         return [

@@ -15,12 +15,11 @@ import numpy as np
 
 from nxrt import bytecode
 from nxrt.abi import forks, guard
-from nxrt.abi.api import decode, ort
+from nxrt.abi.api import StatusError, ort, take_message
 from nxrt.abi.backend import Compiled
 from nxrt.abi.profiler import Span, Trace
 from nxrt.abi.structs import Struct
 from nxrt.dtypes import Array
-from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime.partition import Partition, Variant
 
@@ -92,9 +91,8 @@ class _Traced:
             status = self._native(this, state, context)
             end = time.monotonic_ns()
             if status:
-                message = decode(ort.GetErrorMessage(status))
-                ort.ReleaseStatus(status)
-                raise NxrtError(message)
+                code = ort.GetErrorCode(status)
+                raise StatusError(take_message(status), code)
             variant = next((each for each, times in self._timings.items() if times.any()), None)
             waves = [] if variant is None else self._timings[variant].tolist()
             self._listen(Visit(self._partition, variant, start, end, waves, context))

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import onnx.printer
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from nxrt.runtime.guard_pages import VARIABLE
 from tests.compiler.random_graphs import RandomGraph
@@ -27,7 +27,7 @@ def test_a_random_graph_agrees_with_ort(seed, monkeypatch):
     # Where a size of 0 is illegal, it must be refused cleanly.
     try:
         session.run(None, with_a_zero)
-    except Fail as error:
+    except (Fail, InvalidArgument, RuntimeException) as error:
         assert "internal error" not in str(error)
     for feeds in legal:
         for got, wanted in zip(session.run(None, feeds), on_ort(model, feeds), strict=True):

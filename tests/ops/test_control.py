@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from nxrt.bytecode import MAX_NESTING
 from tests.support import (
@@ -125,7 +125,9 @@ def test_an_index_is_not_checked_in_a_branch_that_does_not_run():
     }""")
     feeds = {"x": random(3), "i": np.array([0, 7, 1])}
     session = check(model, feeds | {"c": FALSE})
-    with pytest.raises(Fail, match="Gather node with output 'a': an index is out of range"):
+    with pytest.raises(
+        InvalidArgument, match="Gather node with output 'a': an index is out of range"
+    ):
         session.run(None, feeds | {"c": TRUE})
 
 
@@ -170,7 +172,7 @@ def test_a_loop_of_no_trips_gives_its_initial_states(n, go):
 def test_an_error_in_a_late_iteration_names_the_node_and_leaves_the_session_working():
     model = parse(COUNTED, w=random(4, 4))
     session = nxrt_session(model)
-    with pytest.raises(Fail, match=r"Gather node with output 'row': .*out of range"):
+    with pytest.raises(InvalidArgument, match=r"Gather node with output 'row': .*out of range"):
         session.run(None, counted_feeds(7))
     assert_close(session.run(None, counted_feeds(3)), on_ort(model, counted_feeds(3)))
 

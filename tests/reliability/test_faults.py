@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from onnxruntime.capi import _pybind_state
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import nxrt
 from nxrt.abi import api, guard
@@ -188,7 +188,7 @@ def test_a_fault_while_a_run_builds_a_variant_leaves_a_plain_session_on_nxrt():
 def test_the_cause_survives_a_long_node_name(letter):
     model = parse("g (float[N] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
     model.graph.node[0].name = "first" + letter * 9000
-    with pytest.raises(Fail, match=r"(?s)Gather node 'first.*out of range"):
+    with pytest.raises(InvalidArgument, match=r"(?s)Gather node 'first.*out of range"):
         nxrt_session(model).run(None, {"x": random(3), "i": np.array([3])})
 
 

@@ -1,13 +1,23 @@
 """Worker processes, made by fork and by spawn."""
 
+import functools
 import multiprocessing
 import os
 import tempfile
 import threading
 import time
 
+import nxrt
+from nxrt.compiler import cpu
 from tests.abi.process import isolated
-from tests.reliability.models import VARYING, check_three_parts, check_varying, three_parts
+from tests.options.support import configured
+from tests.reliability.models import (
+    VARYING,
+    check_three_parts,
+    check_varying,
+    three_parts,
+    varying_feeds,
+)
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
 from tests.support import assert_close, check, nxrt_session, one_node, random
 
@@ -67,3 +77,24 @@ def test_a_fork_while_another_thread_compiles():
         is_inside.wait()
         assert exit_codes("fork", lambda: check(*one_node("Floor", random(9))), 1) == [0]
         compiler.join()
+
+
+@isolated
+def test_a_fork_while_another_thread_builds_a_variant_of_the_same_session():
+    with tempfile.TemporaryDirectory() as folder:
+        profiled = configured(enable_profiling=True, profile_file_prefix=f"{folder}/profile")
+        for session in nxrt_session(VARYING), nxrt.session(VARYING, profiled, strict=True):
+            is_inside = threading.Event()
+
+            def slowly(*arguments, plan=cpu.plan, is_inside=is_inside):
+                cpu.plan = plan
+                is_inside.set()
+                time.sleep(0.5)
+                return plan(*arguments)
+
+            cpu.plan = slowly
+            builder = threading.Thread(target=session.run, args=(None, varying_feeds(0)))
+            builder.start()
+            is_inside.wait()
+            assert exit_codes("fork", functools.partial(check_varying, session, 1), 1) == [0]
+            builder.join()

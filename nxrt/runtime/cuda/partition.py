@@ -9,8 +9,9 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
-from nxrt.abi import guard
+from nxrt.abi import forks, guard
 from nxrt.abi.gpu import context as ort_context
+from nxrt.abi.undisturbed import undisturbed
 from nxrt.abi.values import tensor_layout
 from nxrt.compiler.arena import Arena
 from nxrt.compiler.cuda.plan import plan
@@ -23,6 +24,7 @@ from nxrt.runtime.cuda.device import Device
 from nxrt.runtime.cuda.driver import DriverError
 from nxrt.runtime.cuda.overlaps import inputs_to_copy
 from nxrt.runtime.cuda.variant import Binding, Variant
+from nxrt.runtime.error_classes import classified
 from nxrt.runtime.partition import MAX_VARIANTS
 from nxrt.shape.guards import NeedsValue
 
@@ -91,8 +93,12 @@ class CudaPartition:
             self._uploads[id(weight)] = weight, address
         return self._uploads[id(weight)][1] if weight.size else 0
 
+    @undisturbed()
     def _add_variant(self, feeds: Sequence[Feed] | None) -> Variant:
-        lowered = lower_graph(self.graph, feeds)
+        try:
+            lowered = lower_graph(self.graph, feeds)
+        except NxrtError as error:
+            raise error if feeds is None else classified(str(error), self.graph) from None
         planned = plan(lowered.outputs, self._weights, self._device.geometry)
         with self._naming_errors():
             self.variants.append(Variant(lowered, planned, self._device, self._upload))
@@ -105,7 +111,7 @@ class CudaPartition:
         known = self._bindings.get(shapes)
         if known and all(feeds[i].element(j) == x for (i, j), x in known.controls.items()):
             return known
-        with self._lock:
+        with forks.held_off(), self._lock:
             binding = next(filter(None, (variant.bind(feeds) for variant in self.variants)), None)
             binding = binding or self._add_variant(feeds).bind(feeds)
             assert binding, "a new variant does not accept the inputs it was built for"
@@ -161,7 +167,7 @@ class CudaPartition:
                 device.copy("upload", workspace, ctypes.addressof(_ZERO), 8, stream)
             device.launch(binding.grids, binding.words(workspace, tensors), stream)
             if binding.errors and (code := self._read(workspace, 8, stream)):
-                raise NxrtError(binding.errors[code - 1])
+                raise classified(binding.errors[code - 1], self.graph)
         finally:
             try:
                 device.synchronize(stream)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from tests.cuda.on_device.support import check, kernel_names, on_gpu, planned, sized, thorough
 from tests.support import Fixed, assert_close, on_ort, one_node, parse, random
@@ -84,7 +84,7 @@ def test_a_decoder_with_int4_weights_is_claimed_whole():
         results = session.run(None, feeds)
         assert_close(results, on_ort(model, feeds))
         cache = results[1:]
-    with pytest.raises(Fail, match="seqlens_k must be"):
+    with pytest.raises(InvalidArgument, match="seqlens_k must be"):
         session.run(None, feeds | {"last": np.array([1000], np.int32)})
 
     # One buffer on the GPU as both the past and the present.

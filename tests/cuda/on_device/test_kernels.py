@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from nxrt.runtime import cuda
 from tests.cuda.on_device.support import SLOW, check, cuda_session, sized, thorough
@@ -287,7 +287,7 @@ def test_a_bad_index_is_an_error_and_the_session_lives(bad):
     model = parse("""g (float[5, 3] x, int64[n] i) => (float[n, 3] y, float[3] total) {
         y = Gather(x, i)  total = ReduceMax<keepdims = 0>(y, zero) }""", zero=[0])  # fmt: skip
     session, x = cuda_session(model), random(5, 3)
-    with pytest.raises(Fail, match=r"gather0.*an index is out of range"):
+    with pytest.raises(InvalidArgument, match=r"gather0.*an index is out of range"):
         session.run(None, {"x": x, "i": np.array([0, bad, 1])})
     feeds = {"x": x, "i": np.array([4, -5])}
     assert_close(session.run(None, feeds), on_ort(model, feeds))
@@ -306,5 +306,5 @@ def test_control_inputs_are_read_back_at_every_run():
     model = parse("g (float[1, 3] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }")
     feeds = [{"x": random(1, 3), "shape": np.array([rows, 1])} for rows in (2, 4, 2)]
     check(model, *feeds)
-    with pytest.raises(Fail, match=r"expand0.*broadcast"):
+    with pytest.raises(InvalidArgument, match=r"expand0.*broadcast"):
         cuda_session(model).run(None, {"x": random(1, 3), "shape": np.array([2, 2])})

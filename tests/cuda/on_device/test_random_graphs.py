@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import nxrt
 from nxrt.runtime import cuda
@@ -28,7 +28,7 @@ def test_a_random_graph_agrees_with_ort(seed, monkeypatch):
     try:
         if len(assignment(session)) == 1:  # Some of ORT's own kernels crash on a size of 0.
             session.run(None, with_a_zero)
-    except Fail as error:
+    except (Fail, InvalidArgument, RuntimeException) as error:
         assert "internal error" not in str(error) and "CUDA_ERROR" not in str(error)
     for feeds in legal:
         for got, wanted in zip(session.run(None, feeds), on_ort(model, feeds), strict=True):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from tests.cuda.on_device.support import cuda_session, kernel_names, on_gpu, planned
 from tests.support import ORT_RELEASE, assert_close, on_ort, parse, random
@@ -54,7 +54,7 @@ def test_a_repeat_reports_a_bad_index_and_then_forgets_it():
     session, feeds = cuda_session(STEPS), feeds_of(2)
     for _ in range(2):
         assert_runs(session, feeds)
-        with pytest.raises(Fail, match="an index is out of range"):
+        with pytest.raises(InvalidArgument, match="an index is out of range"):
             session.run(None, feeds | {"i": np.array([0, 2])})
     assert_runs(session, feeds)
 
