@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _registry = threading.RLock()
@@ -14,13 +16,25 @@ _taken: list[Any] = []
 _renewed: weakref.WeakSet[RunLock] = weakref.WeakSet()
 
 
-def held_off() -> Any:
-    """A context during which any other thread's fork waits. Threads do not wait for each other."""
+@contextmanager
+def held_off() -> Iterator[None]:
+    """Meanwhile, any other thread's fork waits. Threads do not wait for each other."""
+    if getattr(_own, "is_inside", False):
+        yield
+        return
     if not hasattr(_own, "lock"):
         with _registry:
             _thread_locks.add(lock := threading.RLock())
             _own.lock = lock
-    return _own.lock
+    try:
+        with _own.lock:
+            _own.is_inside = True
+            yield
+    finally:
+        _own.is_inside = False
+        # Let a fork that has waited go first: back in ORT, this thread takes locks of ORT's.
+        with _registry:
+            pass
 
 
 class RunLock:
