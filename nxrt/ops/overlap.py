@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
-from nxrt.errors import ShapeError
+from nxrt.errors import Decline, ShapeError
 from nxrt.ops.arguments import counts_of
 from nxrt.ops.convolution import kernel_sizes, with_bias
 from nxrt.ops.registry import op
@@ -30,6 +30,8 @@ from nxrt.shape.window import Window, slide, unslide
 _FEW_FILTERS = 16
 """Fewer leave a product's vectors partly empty."""
 _MAX_APART = 4
+_MAX_STRIDE = 1 << 16
+"""Planning takes time and memory for each phase."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class _Axis:
 
 
 def _phases(window: Window, apart: bool) -> list[_Phases]:
+    if window.stride > _MAX_STRIDE:
+        raise Decline(f"a stride of {window.stride} is more than {_MAX_STRIDE}: leave it to ORT")
     taps: list[list[int]] = [[] for _ in range(window.stride)]
     for tap in range(window.size):
         taps[tap * window.dilation % window.stride].append(tap)

@@ -85,8 +85,10 @@ def _scaled_length(length: Dim, scale: float) -> Dim:
 
 def _by_scales(x: Tensor, positions: Sequence[int], scales: Sequence[Dim | float]) -> list[_Axis]:
     factors = [scale if isinstance(scale, float) else float(pin(scale)) for scale in scales]
-    if len(factors) != len(positions) or not all(2**-38 < factor < math.inf for factor in factors):
+    if len(factors) != len(positions) or not all(0 < factor < math.inf for factor in factors):
         raise ShapeError(f"it needs {len(positions)} positive scales, not {factors}")
+    # Any smaller scale empties its axis just the same, but its fraction would not fit an int64.
+    factors = [max(factor, 2.0**-37) for factor in factors]
     return [
         _Axis(d, x.shape[d], _scaled_length(x.shape[d], factor), factor.as_integer_ratio())
         for d, factor in zip(positions, factors, strict=True)
@@ -303,14 +305,18 @@ def _resize(x: Tensor, axes: Sequence[_Axis], method: _Method) -> Tensor:
     return rounded_to(y, x.dtype)
 
 
-def _with_regions(axes: Sequence[_Axis], roi: Tensor | None) -> list[_Axis]:
+def _with_regions(x: Tensor, axes: Sequence[_Axis], roi: Tensor | None) -> list[_Axis]:
+    count, places = len(axes), list(range(len(axes)))
     if roi is None:
-        roi = p.constant([0] * len(axes) + [1] * len(axes), DType.float32)
-    roi = p.with_shape(roi, [2 * len(axes)], "roi")
-    edges = [p.reshape(p.narrow(roi, 0, i, 1), ()) for i in range(2 * len(axes))]
+        roi = p.constant([0] * count + [1] * count, DType.float32)
+    elif not assume(dim.equal(roi.size, 2 * count)):
+        # ORT also takes a region for every axis of the input.
+        count, places = x.rank, [axis.position for axis in axes]
+    roi = p.with_shape(roi, [2 * count], "roi")
+    edges = [p.reshape(p.narrow(roi, 0, i, 1), ()) for i in range(2 * count)]
     return [
-        dataclasses.replace(axis, region=(edges[i], edges[len(axes) + i]))
-        for i, axis in enumerate(axes)
+        dataclasses.replace(axis, region=(edges[i], edges[count + i]))
+        for i, axis in zip(places, axes, strict=True)
     ]
 
 
@@ -350,12 +356,14 @@ def Resize(
         raise ShapeError("it needs either scales or sizes")
     if transform != _CROP:
         return _resize(x, _moving(x, changes, method), method)
-    changes = _moving(x, _with_regions(changes, roi), method)
+    changes = _moving(x, _with_regions(x, changes, roi), method)
     y = _resize(x, changes, method)
-    is_single = mode == "nearest" or x.dtype in integer_resize.TYPES
-    real = DType.float32 if is_single else arithmetic_type(x.dtype)
-    value = np.trunc(extrapolation_value) if x.dtype.is_integer else extrapolation_value
-    filler = rounded_to(p.full((), value, DType.float32), x.dtype)
+    real, filler = DType.float32, p.full((), extrapolation_value, DType.float32)
+    if x.dtype in integer_resize.TYPES:
+        filler = p.cast(p.cast(filler, DType.int32), x.dtype)
+    else:
+        real = real if mode == "nearest" else arithmetic_type(x.dtype)
+        filler = rounded_to(filler, x.dtype)
     for axis in changes:
         at = p.along(_coordinates(axis, transform, real), axis.position, x.rank)
         y = p.where((at < 0) | (at > axis.old - 1), filler, y)

@@ -16,7 +16,7 @@ from tests.parity.sweep import (
     plain_values,
     seeded,
 )
-from tests.parity.test_resampling import unfused
+from tests.parity.test_resampling import on_x86
 from tests.support import Fixed, check, one_node, parse
 from tests.versions import needs_opset, since_1_32
 
@@ -24,6 +24,7 @@ slow = pytest.mark.slow
 MICROSOFT = {"domain": "com.microsoft"}
 SCALES = 0.05, 0.1, 0.2, 0.25, 0.5, 0.0313
 ODD_SCALES = *SCALES, 0, -0.1, np.inf, np.nan, 1e30
+rounds_halves = since_1_32("rounding to nearest when it quantizes halves")
 BYTES = [np.uint8, pytest.param(np.int8, marks=slow)]
 
 
@@ -53,8 +54,8 @@ def quantized(rng, shape, dtype=np.uint8):
 @pytest.mark.parametrize(
     ("real", "dtype", "opset"),
     [
-        (np.float16, np.int16, 21),
-        pytest.param(np.float16, np.uint8, 24, marks=[slow, since_1_32("precision for halves")]),
+        pytest.param(np.float16, np.int16, 21, marks=rounds_halves),
+        pytest.param(np.float16, np.uint8, 24, marks=[slow, rounds_halves]),
         pytest.param(np.float32, np.int8, 13, marks=slow),
         pytest.param(np.float32, np.uint16, 21, marks=slow),
     ],
@@ -73,6 +74,7 @@ def test_quantize_and_dequantize(real, dtype, opset):
     compare("DequantizeLinear", back, opset=opset, least=25)
 
 
+@rounds_halves
 def test_a_half_is_rounded_before_it_is_quantized():
     text = """g (float16[n] x) => (int16[n] y) {
         square = Mul(x, x)
@@ -84,7 +86,15 @@ def test_a_half_is_rounded_before_it_is_quantized():
 
 @slow
 @needs_opset(25)
-@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2fnuz", "int4", "uint2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "float8_e4m3fn",
+        "float8_e5m2fnuz",
+        "int4",
+        pytest.param("uint2", marks=since_1_32("right code for a vast uint2")),
+    ],
+)
 def test_narrow_codes(name):
     text = """g (float[n] x) => (float[n] y) {
         q = QuantizeLinear(x, scale, zero)
@@ -103,7 +113,7 @@ def test_dynamic_quantization():
     compare("DynamicQuantizeLinear", cases, outputs=3, least=24)
 
 
-@unfused
+@on_x86
 @pytest.mark.parametrize("dtype", BYTES)
 @pytest.mark.parametrize("op_type", ["QLinearAdd", "QLinearMul"])
 def test_binary_ops(op_type, dtype):
@@ -233,7 +243,7 @@ def test_a_quantized_table_has_zeros_beyond_its_rows():
 
 
 @slow
-@unfused
+@on_x86
 def test_difference_a_scale_of_zero_saturates():
     x = np.uint8([0, 9]), np.float32(1), np.uint8(5)
     inputs = [*x, np.uint8([1, 1]), np.float32(1), np.uint8(0), np.float32(0), np.uint8(0)]
@@ -242,7 +252,7 @@ def test_difference_a_scale_of_zero_saturates():
 
 
 @slow
-@unfused
+@on_x86
 def test_difference_nan_does_not_hide_an_extreme():
     x = np.float32([-510, *[np.nan] * 63, *[0] * 64])
     sides = {"ort_gives": np.float32(1), "nxrt_gives": np.float32(2)}

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tests.parity.sweep import compare, ints, pick, plain_values, seeded
-from tests.versions import since_1_32
 
 
 def regions(rng):
@@ -17,7 +16,6 @@ def regions(rng):
     yield np.ones((1, 1, 0, 2), np.float32), np.float32([[3, 4, 5, 6]]), ints(0)
 
 
-@since_1_32("check on reversed regions")
 @pytest.mark.parametrize(
     "attributes",
     [

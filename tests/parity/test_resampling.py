@@ -15,21 +15,21 @@ from tests.parity.sweep import (
     plain_values,
     seeded,
 )
-from tests.support import Fixed, one_node
-from tests.versions import since_1_32
+from tests.support import Fixed, one_node, parse
+from tests.versions import reads_outer_values, since_1_32
 
 slow = pytest.mark.slow
 CROP = "tf_crop_and_resize"
 TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
-    *("asymmetric", "tf_half_pixel_for_nn", CROP),
+    *("asymmetric", "tf_half_pixel_for_nn"),
 )
 ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
 LAYOUTS = {"nchw": (2, 3), "nhwc": (1, 2), "volume": (2, 3, 4)}
 FILTERED = (2e-5, 2e-5)
-unfused = pytest.mark.skipif(
+on_x86 = pytest.mark.skipif(
     platform.machine() not in ("x86_64", "AMD64"),
-    reason="elsewhere ORT's compiler fuses multiplications and additions, which moves the ties",
+    reason="ORT's kernels for other CPUs round and order their work in other ways",
 )
 
 
@@ -61,7 +61,7 @@ def by_sizes(rng, dtype, layout="nchw", count=20, roi=None, **attributes):
         yield resize(pixels(rng, shape, dtype), roi, None, ints(*sizes), axes=axes, **attributes)
 
 
-@unfused
+@on_x86
 @pytest.mark.parametrize(
     ("dtype", "layout"),
     [
@@ -77,7 +77,7 @@ def test_linear_resize_truncates_integers(dtype, layout):
     compare_models(by_sizes(seeded(layout), dtype, layout, mode="linear"), least=20)
 
 
-@unfused
+@on_x86
 @pytest.mark.parametrize(
     ("dtype", "layout", "attributes"),
     [
@@ -100,8 +100,9 @@ def test_an_unchanged_shape_is_a_copy(mode):
 
 
 @slow
-@since_1_32("tolerance for ties in Resize")
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(
+    "transform", [*TRANSFORMS, pytest.param(CROP, marks=since_1_32("exact crop in every mode"))]
+)
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_resize(mode, transform):
     rng = seeded(mode, transform)
@@ -118,6 +119,20 @@ def test_resize(mode, transform):
         policies = "stretch", "stretch", "not_larger", "not_smaller"
         attributes["keep_aspect_ratio_policy"] = pick(rng, policies)
     compare_models(by_sizes(rng, np.float32, **attributes), tolerance=FILTERED, least=20)
+
+
+@slow
+@on_x86
+@since_1_32("region for the axes that are not named")
+def test_a_crop_of_bytes_with_a_region_for_every_axis():
+    x, roi = pixels(seeded("crop"), (2, 5), np.uint8), np.float32([0, -0.4, 1, 0.9])
+    crop = {"coordinate_transformation_mode": CROP, "extrapolation_value": -1.5, "axes": [1]}
+    compare_models([resize(x, roi, None, ints(7), **crop)])
+
+
+def test_a_tiny_scale_empties_its_axis():
+    x = plain_values(seeded("tiny"), (3, 4))
+    compare_models([resize(x, None, np.float32([1e-30, 2]), mode="linear", antialias=1)])
 
 
 @slow
@@ -162,9 +177,14 @@ def test_grid_sample(mode, padding_mode, align_corners):
     compare("GridSample", cases, tolerance=FILTERED, least=20, **attributes)
 
 
-@since_1_32("check on pads that remove everything")
 @pytest.mark.parametrize(
-    "mode", ["edge", *(pytest.param(mode, marks=slow) for mode in ("constant", "reflect", "wrap"))]
+    "mode",
+    [
+        "edge",
+        pytest.param("constant", marks=slow),
+        pytest.param("reflect", marks=[slow, since_1_32("check on pads longer than the axis")]),
+        pytest.param("wrap", marks=[slow, since_1_32("right result for every wrapped pad")]),
+    ],
 )
 def test_pad(mode):
     rng = seeded(mode)
@@ -185,6 +205,28 @@ def test_center_crop_pad():
     rng = seeded("CenterCropPad")
     cases = [(plain_values(rng, rng.integers(0, 7, 2)), Fixed(ints(3, 4))) for _ in range(20)]
     compare("CenterCropPad", cases, least=20)
+
+
+@slow
+@reads_outer_values
+def test_sizes_that_change_with_the_iteration():
+    """No variant can be chosen for these, so one program must serve every size."""
+    text = """g (float[1,1,9] x, int64 trips) => (float[n] y) {
+        y = Loop(trips, "") <body = b (int64 i, bool go) => (bool again, float total) {
+            again = Identity(go)
+            at = Unsqueeze(i, zero)
+            end = Add(at, two)
+            part = Slice(x, zero, end, two)
+            pooled = AveragePool<kernel_shape = [3], strides = [2]>(part)
+            resized = Resize<mode = "linear", axes = [2]>(part, "", "", sizes)
+            a = ReduceSum<keepdims = 0>(pooled)
+            b = ReduceSumSquare<keepdims = 0>(resized)
+            total = Add(a, b)
+        }>
+    }"""
+    model = parse(text, zero=ints(0), two=ints(2), sizes=ints(4))
+    feeds = {"x": plain_values(seeded("loop"), (1, 1, 9)), "trips": np.array(7)}
+    compare_models([(model, feeds)])
 
 
 def pin_resize(inputs, theirs, ours, **attributes):

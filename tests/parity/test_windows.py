@@ -13,6 +13,7 @@ from tests.parity.sweep import (
     plain_values,
     seeded,
 )
+from tests.parity.test_resampling import on_x86
 from tests.support import Fixed
 from tests.versions import since_1_32
 
@@ -20,7 +21,6 @@ slow = pytest.mark.slow
 LOWEST = np.finfo(np.float32).min
 SAME = "SAME_UPPER", "SAME_LOWER"
 SUMS = (2e-5, 2e-5)
-skips_elements = since_1_32("automatic padding for a window that is shorter than its stride")
 
 
 def images(rng, rank, dtype=np.float32, channels=2, count=24):
@@ -62,7 +62,6 @@ def test_max_pool_pads_without_regard_to_the_dilation():
     compare("MaxPool", cases, kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER", least=15)
 
 
-@skips_elements
 @pytest.mark.parametrize("auto_pad", SAME)
 def test_windows_that_skip_elements_start_further_in(auto_pad):
     data = images(seeded(auto_pad), 1)
@@ -72,7 +71,6 @@ def test_windows_that_skip_elements_start_further_in(auto_pad):
     compare("Conv", [(x, weights) for x in data], **window)
 
 
-@since_1_32("index for a window of the lowest number")
 def test_a_dilated_window_may_miss_the_input():
     cases = [(x,) for x in images(seeded("miss"), 1)]
     window = {"kernel_shape": [2], "dilations": [3], "pads": [1, 1]}
@@ -80,9 +78,15 @@ def test_a_dilated_window_may_miss_the_input():
 
 
 @slow
-@skips_elements
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(
+    "op_type",
+    [
+        "MaxPool",
+        pytest.param("AveragePool", marks=since_1_32("right divisor for every padding")),
+        "LpPool",
+    ],
+)
 def test_pools(op_type, seed):
     rng, rank = seeded(op_type, seed), 1 + seed % 3
     attributes = geometry(rng, rank) | {"ceil_mode": pick(rng, (0, 1))}
@@ -109,7 +113,6 @@ def test_global_pools(op_type):
 
 
 @slow
-@skips_elements
 @pytest.mark.parametrize("seed", range(6))
 def test_conv(seed):
     rng, rank = seeded("Conv", seed), 1 + seed % 3
@@ -133,6 +136,11 @@ def test_conv_transpose(seed):
     weights = Fixed(plain_values(rng, (2, 3, *attributes["kernel_shape"])))
     cases = [(x, weights, Fixed(np.float32([1, 2, 3]))) for x in images(rng, rank)]
     compare("ConvTranspose", cases, tolerance=SUMS, least=10, **attributes)
+
+
+def test_a_vast_stride_is_left_to_ort():
+    case = np.ones((1, 1, 1), np.float32), Fixed(np.ones((1, 1, 2), np.float32))
+    assert compare("ConvTranspose", [case], strides=[2**20], may_decline=True, least=0).declined
 
 
 @slow
@@ -160,6 +168,7 @@ def row(*values):
     return np.array([[values]], np.float32)
 
 
+@on_x86
 def test_difference_max_pool_keeps_nan_and_minus_infinity():
     window = {"kernel_shape": [2], "strides": [2]}
     x = row(1, np.nan, -np.inf, -np.inf)
