@@ -19,7 +19,7 @@ from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
 from nxrt.errors import NxrtError, require_linux
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
-from nxrt.runtime import bodies, cuda
+from nxrt.runtime import bodies, cuda, settings
 
 if TYPE_CHECKING:
     import onnx
@@ -221,6 +221,9 @@ def _create_session(
     if options.optimized_model_filepath:
         _save_optimized(source, _copy_options(options, source), sess_options)
         options.optimized_model_filepath = ""
+    if _config_entry(options, settings.MAX_SHAPES_KEY):
+        # A hint for planning GPU memory, with which ORT accepts no fused node.
+        options.add_session_config_entry(settings.MAX_SHAPES_KEY, "")
     add_providers(options, provider_options, strict, ep_name)
     return _open(source, options, sess_options)
 

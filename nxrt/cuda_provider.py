@@ -41,6 +41,5 @@ class CudaProvider(Provider):
 
     def compile(self, graphs: Sequence[Graph]) -> list[Compiled]:
         built = [CudaPartition(self.with_types(x), self._device, self._arena) for x in graphs]
-        self._types.clear()
         self.cuda_partitions += built
         return list(built)

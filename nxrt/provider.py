@@ -15,10 +15,10 @@ from nxrt import extensions, target
 from nxrt.abi import backend, context
 from nxrt.abi.backend import Compiled
 from nxrt.compiler.arena import Arena
-from nxrt.errors import Decline, NxrtError
+from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.options import Options
-from nxrt.runtime import cache
+from nxrt.runtime import cache, settings
 from nxrt.runtime.bodies import WAIT_KEY, Bodies
 from nxrt.runtime.partition import Part, Partition, executor_kernels
 from nxrt.runtime.planner import Planner
@@ -40,10 +40,6 @@ _NOT_SHAPING = {
     "replacements",
 }
 """Any other option may shape a program, so a compiled model records it."""
-_UNSAVEABLE = (
-    "ORT cannot write optimized_model_filepath with a provider's fused nodes in the graph. "
-    "Unset it, or use nxrt.session"
-)
 
 _logger = logging.getLogger("nxrt")
 
@@ -54,10 +50,10 @@ class Provider:
     ) -> None:
         self._options, self._config, self._log = options, session_config, log
         self._name = session_config[backend.NAME_KEY]
-        self._exports = session_config.get("ep.context_enable") == "1"
+        self._exports = settings.exports(session_config)
         self._shaping = _shaping_options(session_config, self._name)
         self._target = self._target_for(options.cpu)
-        self._slots, self._arena = RunSlots(_borrows_memory(session_config)), Arena()
+        self._slots, self._arena = RunSlots(settings.borrows_memory(session_config)), Arena()
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""
         self._bodies, self._is_in_body = Bodies(session_config.get(WAIT_KEY) == "1"), False
@@ -67,9 +63,9 @@ class Provider:
         self.keeps_plans = False
         """Set by a profiler before `compile`: each variant is then planned, and keeps its waves."""
         self.refusal: Callable[[Node], str | None] = options.refusal
-        if session_config.get(backend.SAVED_PATH_LENGTH_KEY, "0") != "0" and not self._exports:
-            _logger.warning("nxrt leaves this model to ORT: %s", _UNSAVEABLE)
-            self.refusal = lambda node: None if extensions.needs_nxrt(node) else _UNSAVEABLE
+        if reason := settings.reason_to_claim_nothing(session_config):
+            _logger.warning("nxrt leaves this model to ORT. %s", reason)
+            self.refusal = lambda node: None if extensions.needs_nxrt(node) else reason
         self._has_warned_of_order = False
         self.partitions: list[Partition] = []
         self.export: Export | None = None
@@ -83,14 +79,8 @@ class Provider:
                 f"code for {cpu} cannot run on this machine: only nxrt.compile can build for it"
             )
         rounds = Options.parse(self._shaping).precision == "bf16"
-        cores = self._options.cores or self._threads() or target.core_count()
+        cores = self._options.cores or settings.pool_size(self._config) or target.core_count()
         return dataclasses.replace(level, rounds_products=rounds, cores=cores)
-
-    def _threads(self) -> int:
-        """How many the session chose for its pool, or 0. A model is compiled for other sessions."""
-        if self._exports or self._config.get(backend.OWN_THREADS_KEY) == "0":
-            return 0
-        return max(int(self._config.get(backend.THREADS_KEY, 0)), 0)
 
     @property
     def declined(self) -> list[Declined]:
@@ -127,6 +117,7 @@ class Provider:
     def _claim_source(self, graph: Graph) -> list[list[int]]:
         from nxrt.compiler.partition import find_claims
 
+        self._types.clear()
         self._warn_of_order(graph)
         graph = self._user_ops.attach(self._bodies.restore(graph))
         while True:
@@ -157,7 +148,6 @@ class Provider:
 
     def compile(self, graphs: Sequence[Graph]) -> list[Compiled]:
         graphs = [self.with_types(self._bodies.absorb(graph)) for graph in graphs]
-        self._types.clear()
         stored = [graph for graph in graphs if backend.is_context(graph.nodes[0], self._name)]
         if self._is_in_body and not stored:
             compute, _ = cache.addresses(executor_kernels(), self._target).values()
@@ -192,8 +182,11 @@ class Provider:
 
     def _load_one(self, graph: Graph, loader: Loader) -> Part:
         source = self._user_ops.attach(loader.source(graph))
-        is_as_compiled = not _apply_overrides(source, graph)
-        level = is_as_compiled and loader.stored_level(graph, self._shaping)
+        changes = (
+            settings.apply_overrides(source, graph),
+            settings.force_float32(source, self._config),
+        )
+        level = not any(changes) and loader.stored_level(graph, self._shaping)
         is_wanted = self._options.stored_code != "ignore" and self._options.cpu in (None, level)
         if level and is_wanted and not self._exports:
             return loader.restored(graph, self._planner(source, self._target_for(level)))
@@ -211,7 +204,8 @@ class Provider:
         return self.partitions[-1]
 
     def with_types(self, graph: Graph) -> Graph:
-        """ORT often knows less about a value than the nodes that produce it told us."""
+        """The graph to plan. ORT often knows less about a value than its producers told us."""
+        settings.force_float32(graph, self._config)
         inputs = set(graph.inputs)
         known = {
             name: self._types[node.label, name]
@@ -220,25 +214,6 @@ class Provider:
             if name in inputs and (node.label, name) in self._types
         }
         return self._user_ops.attach(dataclasses.replace(graph, types=graph.types | known))
-
-
-def _borrows_memory(config: Mapping[str, str]) -> bool:
-    """Whether the session says how memory is to be had, which only ORT's allocator can obey."""
-    return config.get(backend.ARENA_KEY) == "0" or config.get("session.use_env_allocators") == "1"
-
-
-def _apply_overrides(source: Graph, fused: Graph) -> bool:
-    """Puts the tensors of `add_initializer` into a stored graph. Tells if there were any."""
-    is_changed = False
-    for graph in source.all_graphs():
-        for name in graph.constants:
-            try:
-                override = fused.find_override and fused.find_override(name, graph.types[name])
-            except Decline as what:
-                raise NxrtError(f"{name!r} is {what}, but the compiled model holds it") from None
-            if override:
-                graph.constants[name], is_changed = override, True
-    return is_changed
 
 
 def _shaping_options(config: Mapping[str, str], provider_name: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Nodes that older releases of ORT offer, but cannot fuse correctly."""
+"""Nodes that ORT offers but cannot fuse correctly, most of them in older releases."""
 
 from __future__ import annotations
 
@@ -13,10 +13,15 @@ _PASSES_OUTER_VALUES = 27
 
 def mark_obstacles(graph: Graph) -> None:
     release = int(ort.GetVersionString().split(b".")[1])
+    # That format keeps no graph's name. ORT does not update a body's owner there after fusing.
+    may_be_ort_format = graph.is_subgraph and not graph.name
+    outer_constants = {name for name, each in graph.constants.items() if each.is_outer}
     for node in graph.nodes:
         outer = set(node.implicit_inputs).difference(node.inputs)
         if graph.is_subgraph and release < _NAMES_FUSED_NODES_APART:
             node.obstacle = f"nodes in a body need ORT 1.{_NAMES_FUSED_NODES_APART} or newer"
+        elif may_be_ort_format and not outer_constants.isdisjoint(node.reads):
+            node.obstacle = "in ORT's format, a fused node in a body cannot take an outer weight"
         elif release < _PASSES_OUTER_VALUES and not all(name in graph.constants for name in outer):
             node.obstacle = (
                 f"a body that reads outer values needs ORT 1.{_PASSES_OUTER_VALUES} or newer"

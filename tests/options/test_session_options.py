@@ -1,8 +1,10 @@
 """The fields and config entries of `SessionOptions`, and what other sessions see of nxrt."""
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
 from nxrt import target
@@ -17,7 +19,18 @@ from tests.options.support import (
     names_plugins,
     plain,
 )
-from tests.support import assert_all_on_nxrt, assert_close, assignment, on_ort, parse, random
+from tests.support import (
+    Fixed,
+    assert_all_on_nxrt,
+    assert_close,
+    assignment,
+    mixed_session,
+    on_ort,
+    one_node,
+    parse,
+    random,
+)
+from tests.versions import reads_outer_values, since_1_32
 
 MODEL = parse("g (float[n, 8] x) => (y) { m = MatMul(x, w) y = Tanh(m) }", w=random(8, 200))
 FEEDS = {"x": random(3, 8)}
@@ -98,6 +111,54 @@ def test_a_model_in_orts_format(route, in_memory, keys, tmp_path):
         assert_close(session.run(None, FEEDS), on_ort(MODEL, FEEDS))
     strict = nxrt.session(path, configured(), strict=True)
     assert_close(strict.run(None, FEEDS), on_ort(MODEL, FEEDS))
+
+
+@reads_outer_values
+@pytest.mark.parametrize("excluded", ["", "Loop"])
+def test_a_body_with_an_outer_weight_in_orts_format(excluded, tmp_path):
+    model = parse(
+        """g (int64 n, float[4] x) => (float[4] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool on, float[4] v) => (still, next) {
+            still = Identity(on) scaled = Mul(v, w) next = Tanh(scaled) }> }""",
+        w=random(4),
+    )
+    path, feeds = tmp_path / "model.ort", {"n": np.array(3), "x": random(4)}
+    plain(model, configured(optimized_model_filepath=str(path)))
+    session, provider = mixed_session(path.read_bytes(), claim="all", exclude_ops=excluded)
+    assert provider.partitions
+    assert_close(session.run(None, feeds), on_ort(model, feeds))
+
+
+@since_1_32("session.max_shape_override")
+def test_a_hint_of_the_largest_shapes_fails_no_session(caplog):
+    entries = {"session.max_shape_override": "x:[4,8]"}
+    assert_runs_on_nxrt(by_session(MODEL, configured(entries)))
+    assert_close(by_devices(MODEL, configured(entries)).run(None, FEEDS), on_ort(MODEL, FEEDS))
+    assert "session.max_shape_override" in caplog.text
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_block_quantized_products_can_be_forced_to_float32(is_compiled, tmp_path):
+    def product(level):
+        inputs = random(4, 64), Fixed(random(8, 2, 16, dtype=np.uint8)), Fixed(random(16))
+        sizes = {"K": 64, "N": 8, "bits": 4, "block_size": 32}
+        return one_node(
+            "MatMulNBits", *inputs, domain="com.microsoft", accuracy_level=level, **sizes
+        )
+
+    model, feeds = product(4)
+    if is_compiled:
+        [model] = nxrt.compile(model, tmp_path / "compiled.onnx", embed=True)
+    session = by_session(model, configured({"mlas.qnbit.force_fp32": "1"}))
+    assert_all_on_nxrt(session)
+    assert_close(session.run(None, feeds), on_ort(*product(1)))
+
+
+def test_a_compiled_model_without_weights_is_refused(tmp_path):
+    entries = {"ep.context_enable": "1", "ep.context_file_path": str(tmp_path / "compiled.onnx")}
+    with pytest.raises(Fail, match="holds its own weights"):
+        by_session(MODEL, configured(entries | {"ep.enable_weightless_ep_context_nodes": "1"}))
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_cancelled_load_stops():
