@@ -7,6 +7,7 @@ assumed, and a release that keeps a field in another way is noticed.
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,8 @@ def offset_of(
     options: int, change: Callable[[int], object], ctype: Any, old: int, new: int
 ) -> int | None:
     """Where the one number lies that `change` turns from `old` into `new`, if there is just one."""
+    if sys.platform != "linux":
+        return None
     before = np.frombuffer(allocated_bytes(options), ctype)
     change(options)
     [places] = np.nonzero((before == old) & (np.frombuffer(allocated_bytes(options), ctype) == new))

@@ -58,7 +58,8 @@ def ort_runs_a_provider_through_the_stub(model):
         mock.patch("nxrt._session.require_linux"),
         mock.patch.object(context, "model_path", noting_the_path),
     ):
-        assert fake.negates(nxrt.session(model, strict=True))
+        nxrt.register()
+        assert fake.negates(ort.InferenceSession(model, providers=[nxrt.get_ep_name()]))
         assert model.parent.samefile(Path(nxrt.get_library_path()).parent)
     Provider.before_run.assert_called_once()
     assert set(paths) == {str(model)}, paths

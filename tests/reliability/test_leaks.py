@@ -86,6 +86,20 @@ def test_memory_is_flat(work, count):
     print(process.run(f"from {__name__} import {work}; {work}({count})"))
 
 
+def objects_left(count):
+    """Only this collects: ctypes and the size algebra leave small cycles, which hold no weights."""
+    counts = []
+    for _ in range(count):
+        nxrt_session(MODEL).run(None, FEEDS)
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[-1] - counts[count // 3] < count // 3
+
+
+def test_no_python_object_outlives_its_session():
+    process.run(f"from {__name__} import objects_left; objects_left(24)")
+
+
 WEIGHTS = {"w": random(512, 512), "small": random(512)}
 HEAVY = parse(
     """g (float[N, 512] x, int64[1] row, int64[1] axes) => (y) {

@@ -10,9 +10,9 @@ import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from nxrt.runtime import partition
+from nxrt.runtime import hooks, partition
 from tests.runtime.test_inputs import block, block_feeds
-from tests.support import assert_close, nxrt_session, parse, random
+from tests.support import assert_close, mixed_session, nxrt_session, parse, random
 
 
 def ticks_by_thread():
@@ -87,3 +87,21 @@ def test_terminate_ends_a_long_loop():
         session.run(None, {"n": np.array(10**9), "x": random(4)}, options)
     timer.join()
     assert_close(session.run(None, {"n": np.array(3), "x": random(4)}), [-random(4)])
+
+
+def test_a_variant_is_published_by_atomic_exchanges_once_it_is_whole(monkeypatch):
+    """A plain store from Python would let another core on Arm see the link before the variant."""
+    model = parse("g (float[2, 3] x, int64[1] axes) => (y) { y = ReduceSum(x, axes) }")
+    session, provider = mixed_session(model, claim="all")
+    [partition], stores, exchange = provider.partitions, [], hooks.exchange
+
+    def noting(address, value):
+        stores.append((address, exchange(address, value), value))
+
+    monkeypatch.setattr(hooks, "exchange", noting)
+    for axis in 0, 1:
+        stores.clear()
+        feeds = {"x": random(2, 3), "axes": np.array([axis])}
+        assert_close(session.run(None, feeds), [feeds["x"].sum(axis, keepdims=True)])
+    first, second = (each.address for each in partition.variants)
+    assert stores == [(second, 0, 0), (first, 0, second), (partition.state, first, first)]
