@@ -14,6 +14,7 @@ from nxrt.compiler.half_regions import half_regions
 from nxrt.compiler.lowering import Lowering
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Node, ValueType
+from nxrt.ops.declined import differs_from_ort
 from nxrt.primitives.evaluate import DataDependent
 from nxrt.primitives.sub_byte import SubByteValue
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
@@ -186,6 +187,14 @@ def _escaping(graph: Graph, nodes: list[Node]) -> dict[Node, str]:
     }
 
 
+def _difference(node: Node, graph: Graph) -> str | None:
+    inner = ((x, body) for body in node.bodies.values() for x in body.nodes)
+    return differs_from_ort(node, graph) or next(
+        (f"in its body, {x.label}: {why}" for x, body in inner if (why := _difference(x, body))),
+        None,
+    )
+
+
 def find_claims(
     graph: Graph, take_all: bool, refusal: Callable[[Node], str | None] = lambda node: None
 ) -> Claims:
@@ -199,7 +208,10 @@ def find_claims(
     )
     # After the survey, so that the shapes of their results are still known.
     for node in graph.nodes:
-        if not node.assigned_to and (why := refusal(node) or node.obstacle):
+        why = refusal(node) or node.obstacle
+        if not (why or take_all or node.user_lowering or node in findings.reasons):
+            why = _difference(node, graph) or ""
+        if why and not node.assigned_to:
             findings.reasons[node] = why
     if findings.reasons and not take_all:
         findings.reasons.update(losing_fragments(graph, findings.reasons.keys(), values))

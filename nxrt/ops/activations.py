@@ -50,8 +50,6 @@ def Selu(
 
 @op()
 def Celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    if alpha == 0:
-        raise Decline("it divides by alpha, which is 0")
     return p.where(x < 0, p.apply("expm1", x / alpha) * alpha, x)
 
 

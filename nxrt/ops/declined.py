@@ -1,5 +1,7 @@
 """The ops that nxrt leaves to ORT on purpose, and what it tells the user about each."""
 
+from nxrt.graph import Graph, Node
+
 _ML = "ai.onnx.ml."
 
 _NAMES_BY_REASON = {
@@ -37,3 +39,15 @@ _NAMES_BY_REASON = {
 
 REASONS = {name: reason for reason, names in _NAMES_BY_REASON.items() for name in names}
 """By the op's name, which outside `ai.onnx` starts with its domain."""
+
+
+def differs_from_ort(node: Node, graph: Graph) -> str | None:
+    """Why ORT should run a node by default, although it lowers to a result that ONNX allows."""
+    remedy = "or claim=all to take it anyway"
+    if node.op_type == "TopK" and node.attributes.get("sorted", 1) != 1:
+        count = graph.constants.get(node.inputs[1] or "")
+        if count is None or (count.read() > 1).any():
+            return f"ORT's unsorted results come in an order of its own: set sorted=1, {remedy}"
+    if node.op_type == "Celu" and node.attributes.get("alpha") == 0:
+        return f"it divides by alpha, which is 0: set another alpha, {remedy}"
+    return None

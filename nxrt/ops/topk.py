@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
-from nxrt.errors import Decline
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
@@ -51,7 +50,6 @@ def top_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> tuple[Tensor, Tens
 def TopK(
     x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    if sorted != 1 and p.known_scalar(k) not in (0, 1):
-        raise Decline("ORT's unsorted results come in an order of its own: set sorted=1")
+    """The results are sorted whether or not that is asked for."""
     [count] = p.dims_of(p.with_shape(k, (1,), "K"))
     return _top(x, count, axis, largest == 1)

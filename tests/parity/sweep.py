@@ -167,7 +167,7 @@ def _describe(model, feeds):
 
 
 def _is_declined(model):
-    return "CPUExecutionProvider" in assignment(mixed_session(model, claim="all")[0])
+    return "CPUExecutionProvider" in assignment(mixed_session(model)[0])
 
 
 def compare_models(

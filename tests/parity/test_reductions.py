@@ -155,6 +155,12 @@ def test_an_unsorted_top_k_is_left_to_ort():
     assert (tally.compared, tally.declined) == (1, 3)
 
 
+def test_an_unsorted_top_k_is_sorted_on_request():
+    """Compiled models hold such nodes, so they must still lower."""
+    model, feeds = one_node("TopK", np.float32([2, 9, 4]), ints(2), outputs=2, sorted=0)
+    assert [x.tolist() for x in nxrt_session(model).run(None, feeds)] == [[9, 4], [1, 2]]
+
+
 @pytest.mark.parametrize("op_type", ["CumSum", "CumProd"])
 @pytest.mark.parametrize("flag", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_running_results(op_type, flag):
