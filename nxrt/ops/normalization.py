@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from nxrt import primitives
 from nxrt import primitives as p
+from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.graph import Node
 from nxrt.ops.casts import named_type, widen
@@ -192,10 +193,13 @@ def BatchNormalization(
 
 @op()
 def MeanVarianceNormalization(x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3)) -> Tensor:
-    """As on ORT, axes past the rank are left out, and no epsilon damps small values."""
+    """As on ORT, axes past the rank are left out, and only float64 has the epsilon."""
     kept = sorted({normalize_axis(axis, x.rank) for axis in axes if axis < x.rank})
     _, centred, variance = _moments(widen(x), kept if axes else range(x.rank))
-    return p.cast(centred / p.apply("sqrt", p.where(p.equal(variance, 0), 1, variance)), x.dtype)
+    deviation = p.apply("sqrt", variance)
+    if x.dtype is DType.float64:
+        return centred / (deviation + 1e-9)
+    return p.cast(centred / p.where(p.equal(deviation, 0), 1, deviation), x.dtype)
 
 
 def to_unit_length(x: Tensor, order: int, axis: int) -> Tensor:

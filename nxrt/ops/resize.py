@@ -297,7 +297,9 @@ def _resize(x: Tensor, axes: Sequence[_Axis], method: _Method) -> Tensor:
         return x
     if choice("mode", method.mode, "nearest", *RADIUS) == "nearest":
         return _nearest(x, axes, method)
-    if x.dtype in integer_resize.TYPES:
+    # ORT has no plain cubic kernel for int32, so there the specification holds.
+    is_on_ort = method.mode != "cubic" or method.antialias or x.dtype is not DType.int32
+    if x.dtype in integer_resize.TYPES and is_on_ort:
         return _interpolate_integers(x, axes, method)
     y = p.cast(x, arithmetic_type(x.dtype))
     for axis in sorted(axes, key=_pass_order):
