@@ -20,7 +20,7 @@ test-oldest-ort: OLD := PYTHONPATH=.venv/oldest-ort
 test-oldest-ort: .venv/.installed-dev .venv/oldest-ort
 	$(OLD) $(BIN)/python -c "import onnxruntime as ort; assert ort.__version__ == '$(OLDEST_ORT)'"
 	$(OLD) $(BIN)/pytest -n 2 -m "not slow" tests/test_api.py tests/abi/test_reader.py \
-		tests/compiled/test_compatibility.py tests/ops/test_control.py
+		tests/epcontext/test_compatibility.py tests/ops/test_control.py
 
 # For example: make matrix ARGS="--python 3.13 --ort newest tests/ops"
 matrix: .venv/.installed-dev

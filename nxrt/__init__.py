@@ -3,11 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nxrt._session import get_ep_name, get_ep_names, get_library_path, register, session, unregister
 from nxrt._version import VERSION
+from nxrt.ep.sessions import (
+    get_ep_name,
+    get_ep_names,
+    get_library_path,
+    register,
+    session,
+    unregister,
+)
 
 if TYPE_CHECKING:
-    from nxrt._compiled import compatibility, compile, public_key
+    from nxrt.ep.ahead_of_time import compatibility, compile, public_key
     from nxrt.extend.plugins import get_include, load_plugin
     from nxrt.extend.python import elementwise, kernel
     from nxrt.tools.benchmarking import bench
@@ -40,9 +47,9 @@ __all__ = [
 
 # These are imported on first use, which keeps `import nxrt` light.
 _MODULES = {
-    "compatibility": "nxrt._compiled",
-    "compile": "nxrt._compiled",
-    "public_key": "nxrt._compiled",
+    "compatibility": "nxrt.ep.ahead_of_time",
+    "compile": "nxrt.ep.ahead_of_time",
+    "public_key": "nxrt.ep.ahead_of_time",
     "elementwise": "nxrt.extend.python",
     "kernel": "nxrt.extend.python",
     "get_include": "nxrt.extend.plugins",

@@ -16,7 +16,7 @@ from onnx import helper
 from onnx.backend import base
 
 from nxrt import dtypes
-from nxrt._session import session
+from nxrt.ep.sessions import session
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from nxrt.custom_ops import needs_nxrt
 from nxrt.errors import NxrtError
-from nxrt.extensions import needs_nxrt
 from nxrt.graph import Graph, Node
 
 DISABLE_FALLBACK_KEY = "session.disable_cpu_ep_fallback"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from nxrt.dtypes import Array
 
 if TYPE_CHECKING:
-    from nxrt.compiler.steps import Kernel
+    from nxrt.compiler.launch import Kernel
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import nxrt
-from nxrt._session import intercepted
 from nxrt.compiler import cpu
+from nxrt.ep.sessions import intercepted
 
 IR_VERSION = 10
 ORT_RELEASE = int(ort.__version__.split(".")[1])
@@ -154,7 +154,7 @@ def check(model, *feed_sets, oracle=on_ort, tolerance=None, **options):
 
 
 def without_plan_cache():
-    return mock.patch("nxrt.compiled.plans.FEWEST_NODES", float("inf"))
+    return mock.patch("nxrt.epcontext.plan_cache.FEWEST_NODES", float("inf"))
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from __future__ import annotations
 import ctypes
 from collections import defaultdict
 
-from nxrt import extensions
+from nxrt import custom_ops
 from nxrt.abi.api import ort, write_word
 from nxrt.abi.generated import OrtCustomOpInputOutputCharacteristic as Characteristic
 from nxrt.abi.structs import Struct
+from nxrt.custom_ops import Schema
 from nxrt.dtypes import DType
-from nxrt.extensions import Schema
 
 _ANY_TYPE = 0
 _TYPES = [dtype for dtype in DType if dtype is not DType.float8e8m0]
@@ -76,6 +76,6 @@ def _characteristic(index: int) -> int:
 
 def _by_domain() -> list[tuple[Schema, ...]]:
     groups: dict[str, list[Schema]] = defaultdict(list)
-    for schema in extensions.new_schemas():
+    for schema in custom_ops.new_schemas():
         groups[schema.domain].append(schema)
     return [tuple(group) for group in groups.values()]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.fusion.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.graph import Node
 from nxrt.primitives.control import Control

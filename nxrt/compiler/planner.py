@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from nxrt.compiler.arena import Arena
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Node
-from nxrt.runtime.executable import Program
+from nxrt.program import Program
 from nxrt.target import Target
 
 if TYPE_CHECKING:
+    from nxrt.compiler.launch import Wave
     from nxrt.compiler.lowering import Feed
-    from nxrt.compiler.steps import Wave
     from nxrt.compiler.weights import Weights
 
 
@@ -43,8 +43,8 @@ class Planner:
 
     def plan(self, feeds: Sequence[Feed] | None) -> Planned:
         from nxrt.compiler import cpu
+        from nxrt.compiler.assemble.program import assemble
         from nxrt.compiler.lowering import lower_graph
-        from nxrt.runtime.program import assemble
 
         lowered = lower_graph(self.graph, feeds)
         waves = cpu.plan(lowered.outputs, self.weights, self.target)
@@ -55,16 +55,16 @@ class Planner:
         return Planned(program, waves if self.keeps_plans else ())
 
     def overflow(self, feeds: Sequence[Feed] | None) -> NxrtError:
+        from nxrt.compiler.assemble.oversize import first_to_overflow
         from nxrt.compiler.lowering import lower_graph
-        from nxrt.runtime.oversize import first_to_overflow
 
         node = first_to_overflow(lower_graph(self.graph, feeds).outputs)
         return self.error("a tensor's size overflows 64 bits", node)
 
     def no_workspace(self, feeds: Sequence[Feed], depth: int, size: int) -> NxrtError:
         from nxrt.compiler import cpu
+        from nxrt.compiler.assemble.oversize import largest_user
         from nxrt.compiler.lowering import lower_graph
-        from nxrt.runtime.oversize import largest_user
 
         waves = cpu.plan(lower_graph(self.graph, feeds).outputs, self.weights, self.target)
         node = largest_user(waves, depth, size)
@@ -87,3 +87,17 @@ class Planner:
         """Copies what planning has not, while ORT still lends it."""
         for initializer in self.graph.all_constants():
             self.weights.keep(initializer)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A partition that is planned, and not yet linked."""
+
+    planner: Planner
+    first: Planned | None
+    """Without it, the first run builds a variant."""
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    """The names that ORT's graph has for the planner's outputs, as `inputs` are for its inputs."""
+    executor: Sequence[str] = ()
+    """The executor's symbols, if a compiled model has brought its code."""

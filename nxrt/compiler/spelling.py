@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nxrt.compiler.scalars import Apply
+from nxrt.compiler.fusion.scalars import Apply
 
 
 def conversion(node: Apply, operand: str) -> str:

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nxrt import _session
 from nxrt.abi.backend import METADATA_PREFIX
-from nxrt.compiled import files
-from nxrt.compiled.seals import add_seal
+from nxrt.ep import sessions
+from nxrt.epcontext import files
+from nxrt.epcontext.seals import add_seal
 from nxrt.errors import NxrtError
 from nxrt.options import Options, as_text
 
 if TYPE_CHECKING:
     import onnx
 
-    from nxrt.compiled.verdicts import Compatibility
+    from nxrt.epcontext.compatibility import Compatibility
 
 _EXTERNAL_FROM_BYTES = 1 << 20
 _WORST_FIRST = "unsupported", "prefer_recompilation", "optimal", "not_applicable"
@@ -47,7 +47,7 @@ def compile(
     given = {name: as_text(value) for name, value in provider_options.items()}
     given |= {name: str(x) for name, x in (("cpu", cpu), ("cores", cores)) if x is not None}
     Options.parse(given)
-    source, output = _session.path_or_bytes(model), Path(output)
+    source, output = sessions.path_or_bytes(model), Path(output)
     if isinstance(source, str) and output.exists() and output.samefile(source):
         raise files.OutputError(f"the output {output} is the model to compile: choose another name")
     inputs = files.files_of(source)
@@ -56,13 +56,13 @@ def compile(
         raise FileNotFoundError(f"the folder of the output {output} does not exist")
     with tempfile.TemporaryDirectory(prefix=".nxrt-", dir=output.parent) as drafts:
         draft = Path(drafts, output.name).absolute()
-        with _session.explaining_declines():
+        with sessions.explaining_declines():
             _compile_to(draft, source, embed, strict, given)
         others = sorted(x for x in draft.parent.iterdir() if x != draft and x.stat().st_size)
         for path in others:
             _check_replaceable(output.with_name(path.name), inputs)
         if (weights := draft.with_name(_ort_file_name(draft))) in others:
-            add_seal(draft, weights, _session.get_ep_name())
+            add_seal(draft, weights, sessions.get_ep_name())
         written = [path.replace(output.with_name(path.name)) for path in others]
         return [draft.replace(output), *written]
 
@@ -85,7 +85,7 @@ def _compile_to(
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    _session.add_providers(options, given, strict)
+    sessions.add_providers(options, given, strict)
     ort.ModelCompiler(
         options,
         source,
@@ -104,7 +104,7 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
     The verdict is "optimal", "prefer_recompilation", "unsupported" or "not_applicable". A string
     counts as a path if it names a file or ends in ".onnx", and else as a compatibility string.
     """
-    from nxrt.compiled.verdicts import PREFIX, judge
+    from nxrt.epcontext.compatibility import PREFIX, judge
 
     text = os.fspath(path_or_info)
     is_path = not isinstance(path_or_info, str) or (
@@ -114,7 +114,7 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
         return judge(text)
     if (model := files.parse(Path(text).read_bytes())) is None:
         raise NxrtError(f"{text!r} is not an ONNX model, or is cut short")
-    key = METADATA_PREFIX + _session.get_ep_name()
+    key = METADATA_PREFIX + sessions.get_ep_name()
     stated = next((entry.value for entry in model.metadata_props if entry.key == key), "")
     found = [*_judge_archives(model, text), judge(stated if isinstance(stated, str) else "")]
     return min(found, key=lambda each: _WORST_FIRST.index(each.verdict))
@@ -122,14 +122,14 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
 
 def _judge_archives(model: onnx.ModelProto, path: str) -> Iterator[Compatibility]:
     """The string in the metadata is only a claim about them."""
-    from nxrt.compiled.nodes import MissingSideFile, archive_in
-    from nxrt.compiled.reader import StoredModel
-    from nxrt.compiled.verdicts import Compatibility
+    from nxrt.epcontext.compatibility import Compatibility
+    from nxrt.epcontext.nodes import MissingSideFile, archive_in
+    from nxrt.epcontext.reader import StoredModel
 
     payloads = {
         (payload, node.get("embed_mode", 1)): None
         for node in files.context_attributes(model)
-        if node.get("source") == _session.get_ep_name().encode()
+        if node.get("source") == sessions.get_ep_name().encode()
         and node.get("main_context", 1)
         and isinstance(payload := node.get("ep_cache_context"), bytes)
     }
@@ -148,6 +148,6 @@ def public_key() -> str:
 
     A process with it in the environment variable `NXRT_TRUSTED_KEYS` runs their stored code.
     """
-    from nxrt.compiled import keys
+    from nxrt.epcontext import keys
 
     return keys.public_text(keys.private_key())

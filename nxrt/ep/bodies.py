@@ -20,7 +20,7 @@ from nxrt.graph import Graph, Initializer, Node
 if TYPE_CHECKING:
     from nxrt.abi.backend import Compiled
     from nxrt.abi.structs import Struct
-    from nxrt.runtime.partition import Partition
+    from nxrt.ep.variants import Partition
 
 WAIT_KEY = "nxrt.bodies_wait"
 """If this config entry is "1", no body is claimed before the main graph has been seen."""

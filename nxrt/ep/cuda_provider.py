@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from nxrt.abi.backend import Compiled
 from nxrt.abi.gpu.backend import SELECTED_KEY
+from nxrt.compiler.claim.declines import key_of
 from nxrt.compiler.cuda import support
-from nxrt.compiler.declines import key_of
+from nxrt.ep.cuda.partition import CudaPartition
+from nxrt.ep.provider import Provider
 from nxrt.graph import Graph
 from nxrt.options import OptionError, Options
-from nxrt.provider import Provider
 from nxrt.runtime import cuda
-from nxrt.runtime.cuda.partition import CudaPartition
 
 _DEVICE_ID_KEY = f"ep.{cuda.EP_NAME.lower()}.device_id"
 

@@ -20,8 +20,8 @@ from nxrt.abi.backend import Compiled
 from nxrt.abi.profiler import Span, Trace
 from nxrt.abi.structs import Struct
 from nxrt.dtypes import Array
+from nxrt.ep.variants import Partition, Variant
 from nxrt.graph import Graph
-from nxrt.runtime.partition import Partition, Variant
 
 _NativeCompute = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 3)
 

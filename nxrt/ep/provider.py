@@ -11,24 +11,26 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from nxrt import extensions, target
+from nxrt import custom_ops, target
 from nxrt.abi import backend, context
 from nxrt.abi.backend import Compiled
 from nxrt.compiler.arena import Arena
+from nxrt.compiler.planner import Part, Planner
+from nxrt.ep.bodies import WAIT_KEY, Bodies
+from nxrt.ep.variants import Partition
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Node, ValueType
+from nxrt.jit import cache
+from nxrt.jit.cache import executor_kernels
 from nxrt.options import Options
-from nxrt.runtime import cache, settings
-from nxrt.runtime.bodies import WAIT_KEY, Bodies
-from nxrt.runtime.partition import Part, Partition, executor_kernels
-from nxrt.runtime.planner import Planner
+from nxrt.runtime import settings
 from nxrt.runtime.slots import RunSlots
 
 if TYPE_CHECKING:
-    from nxrt.compiled.export import Export
-    from nxrt.compiled.loading import Loader
-    from nxrt.compiler.declines import Declines
-    from nxrt.compiler.partition import Declined
+    from nxrt.compiler.claim.declines import Declines
+    from nxrt.compiler.claim.partition import Declined
+    from nxrt.epcontext.export import Export
+    from nxrt.epcontext.loading import Loader
 
 _NOT_SHAPING = {
     "claim",
@@ -57,7 +59,7 @@ class Provider:
         self._types: dict[tuple[str, str], ValueType] = {}
         """What lowering found out about each partition's inputs, by reading op and name."""
         self._bodies, self._is_in_body = Bodies(session_config.get(WAIT_KEY) == "1"), False
-        self._user_ops = extensions.Snapshot(replaces=options.replacements == "use")
+        self._user_ops = custom_ops.Snapshot(replaces=options.replacements == "use")
         self._declined: list[Declined] = []
         self._left_by_model: list[Node] = []
         self.keeps_plans = False
@@ -65,7 +67,7 @@ class Provider:
         self.refusal: Callable[[Node], str | None] = options.refusal
         if reason := settings.reason_to_claim_nothing(session_config):
             _logger.warning("nxrt leaves this model to ORT. %s", reason)
-            self.refusal = lambda node: None if extensions.needs_nxrt(node) else reason
+            self.refusal = lambda node: None if custom_ops.needs_nxrt(node) else reason
         self._has_warned_of_order = False
         self.partitions: list[Partition] = []
         self.export: Export | None = None
@@ -84,14 +86,14 @@ class Provider:
 
     @property
     def declined(self) -> list[Declined]:
-        from nxrt.compiler.partition import Declined
+        from nxrt.compiler.claim.partition import Declined
 
         reason = "the compiled model leaves it to ORT: pass claim=all to compile it now"
         return [Declined(node, reason) for node in self._left_by_model] or self._declined
 
     @functools.cached_property
     def _declines(self) -> Declines:
-        from nxrt.compiler.declines import Declines
+        from nxrt.compiler.claim.declines import Declines
 
         return Declines()
 
@@ -115,7 +117,7 @@ class Provider:
         return stored + self._claim_source(dataclasses.replace(graph, nodes=nodes))
 
     def _claim_source(self, graph: Graph) -> list[list[int]]:
-        from nxrt.compiler.partition import find_claims
+        from nxrt.compiler.claim.partition import find_claims
 
         self._types.clear()
         self._warn_of_order(graph)
@@ -155,7 +157,7 @@ class Provider:
         parts = self._load(stored) if stored else {}
         parts = {graph: parts.get(graph) or self._plan(graph) for graph in graphs}
         if self._exports:
-            from nxrt.compiled.export import Export
+            from nxrt.epcontext.export import Export
 
             self.export = Export(list(parts.values()), self._target, self._shaping, self._config)
         return [self._link(graph, part) for graph, part in parts.items()]
@@ -164,15 +166,15 @@ class Provider:
         return Planner(graph, level, self._arena, self.keeps_plans)
 
     def _plan(self, graph: Graph) -> Part:
-        from nxrt.compiled import plans
+        from nxrt.epcontext import plan_cache
 
         planner = self._planner(graph, self._target)
-        first = planner.plan_ahead() if self._exports else plans.plan_ahead(planner)
+        first = planner.plan_ahead() if self._exports else plan_cache.plan_ahead(planner)
         planner.keep_constants()
         return Part(planner, first, graph.inputs, graph.outputs)
 
     def _load(self, graphs: Sequence[Graph]) -> dict[Graph, Part]:
-        from nxrt.compiled.loading import Loader
+        from nxrt.epcontext.loading import Loader
 
         loader = Loader(graphs, self._config)
         inherited = {name: loader.options[name] for name in loader.options.keys() - _NOT_SHAPING}

@@ -10,16 +10,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from nxrt import extensions
+from nxrt import custom_ops
 from nxrt._version import VERSION
 from nxrt.abi import api, forks
 from nxrt.abi.backend import Backend, Provider
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
+from nxrt.ep import bodies
 from nxrt.errors import NxrtError, require_linux
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
-from nxrt.runtime import bodies, cuda, settings
+from nxrt.runtime import cuda, settings
 
 if TYPE_CHECKING:
     import onnx
@@ -144,7 +145,7 @@ def reference_session(source: str | bytes, options: ort.SessionOptions) -> ort.I
     try:
         return ort.InferenceSession(source, options, [_CPU_EP_NAME])
     except Exception as error:
-        if _UNKNOWN_OP not in str(error) or not extensions.new_schemas():
+        if _UNKNOWN_OP not in str(error) or not custom_ops.new_schemas():
             raise
     return session(source, options, include_ops=",", replacements="ignore")
 
@@ -177,13 +178,13 @@ def intercepted(wrap: Callable[[Any], Any]) -> Iterator[None]:
 
 def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> Provider:
     options = Options.from_session_config(config, _EP_NAME)
-    from nxrt.provider import Provider
+    from nxrt.ep.provider import Provider
 
     return _announce(Provider(options, config, log))
 
 
 def _create_cuda_provider(config: Mapping[str, str], log: Callable[[str], None]) -> Provider:
-    from nxrt.cuda_provider import CudaProvider
+    from nxrt.ep.cuda_provider import CudaProvider
 
     return _announce(CudaProvider(config, log))
 
@@ -195,13 +196,13 @@ def _announce(provider: Provider) -> Provider:
 
 
 def _judge(info: str) -> str:
-    from nxrt.compiled.verdicts import judge
+    from nxrt.epcontext.compatibility import judge
 
     return judge(info).verdict
 
 
 def _trace_provider(provider: Provider, trace: Trace) -> Provider:
-    from nxrt.runtime.tracing import TracingProvider, report_to
+    from nxrt.ep.profiling import TracingProvider, report_to
 
     if _interceptor.get():
         return provider
@@ -285,7 +286,7 @@ def _save_optimized(
     path = options.optimized_model_filepath
     if isinstance(source, str) and os.path.exists(path) and os.path.samefile(path, source):
         raise OptionError(f"optimized_model_filepath is the model itself, {path}: choose another")
-    from nxrt.compiled.files import files_of, spare
+    from nxrt.epcontext.files import files_of, spare
 
     weights = _config_entry(options, "session.optimized_model_external_initializers_file_name")
     for output in filter(

@@ -6,7 +6,6 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,31 +16,21 @@ from nxrt.abi.session_options import cpu_memory_info
 from nxrt.abi.structs import Struct
 from nxrt.abi.undisturbed import undisturbed
 from nxrt.bytecode import Event, Fed, Slot, State
+from nxrt.compiler.planner import Part, Planned
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.runtime import cache, failures, hooks
+from nxrt.jit import cache
+from nxrt.runtime import failures, hooks
 from nxrt.runtime.error_classes import classified
-from nxrt.runtime.planner import Planned, Planner
 from nxrt.runtime.slots import RunSlots, libc_address
 from nxrt.target import Target
 
 if TYPE_CHECKING:
     from nxrt.compiler.lowering import Feed
-    from nxrt.compiler.steps import Kernel
 
 MAX_VARIANTS = 64
 """Beyond this many, the oldest but the first is dropped, and built again if it is needed."""
-
-
-def executor_kernels() -> tuple[Kernel, Kernel]:
-    """`Compute`, and the task that it gives to ORT's threads."""
-    from nxrt.compiler.steps import Kernel
-
-    return (
-        Kernel("executor:compute", (None, DType.int64, None), 3, framed=False),
-        Kernel("executor:run_task", (DType.int64, None), 2, framed=False),
-    )
 
 
 class Variant:
@@ -81,20 +70,6 @@ def _read_feed(entry: int, dtype: DType | None) -> Feed:
     return Feed(tuple(_words(words[Fed.SHAPE], words[Fed.RANK])), element)
 
 
-@dataclass(frozen=True)
-class Part:
-    """A partition that is planned, and not yet linked."""
-
-    planner: Planner
-    first: Planned | None
-    """Without it, the first run builds a variant."""
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-    """The names that ORT's graph has for the planner's outputs, as `inputs` are for its inputs."""
-    executor: Sequence[str] = ()
-    """The executor's symbols, if a compiled model has brought its code."""
-
-
 def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
     positions = {name: position for position, name in enumerate(among)}
     return np.array([positions[name] for name in names], np.int64)
@@ -103,7 +78,7 @@ def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
 class Partition:
     def __init__(self, part: Part, fused: Graph, slots: RunSlots) -> None:
         """`fused` lists the inputs and outputs in the order of ORT's kernel context."""
-        planner, executor = part.planner, part.executor or executor_kernels()
+        planner, executor = part.planner, part.executor or cache.executor_kernels()
         self.graph, self.target = planner.graph, planner.target
         self._orders = (
             _positions(part.inputs, fused.inputs),

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 from urllib.parse import quote, unquote
 
-from nxrt import extensions, target
+from nxrt import custom_ops, target
 from nxrt._version import VERSION
-from nxrt.compiled import keys
-from nxrt.compiled.archive import FORMAT, newer_format
+from nxrt.epcontext import keys
+from nxrt.epcontext.archive import FORMAT, newer_format
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph
-from nxrt.runtime import sources
+from nxrt.jit import sources
 
 PREFIX = "nxrt;"
 _CORES_SPREAD = 4
@@ -148,7 +148,7 @@ def _is_built_in(function: object) -> bool:
 
 def _is_defined(need: str) -> bool:
     domain, _, op_type = need.rpartition("::")
-    if (domain, op_type) in extensions.defined():
+    if (domain, op_type) in custom_ops.defined():
         return True
     from nxrt.ops import registry
 

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nxrt.compiled.archive import Archive, Writer, bytes_of
 from nxrt.dtypes import Array, DType
+from nxrt.epcontext.archive import Archive, Writer, bytes_of
 from nxrt.graph import Initializer
 
 if TYPE_CHECKING:

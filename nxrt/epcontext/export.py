@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nxrt.abi.backend import MODEL_PATH_KEY, ContextNode
-from nxrt.compiled.files import files_of, spare
-from nxrt.compiled.writer import ModelWriter
+from nxrt.compiler.planner import Part
+from nxrt.epcontext.files import files_of, spare
+from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
-from nxrt.runtime.partition import Part
 from nxrt.target import Target
 
 MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)

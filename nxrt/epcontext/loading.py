@@ -7,16 +7,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from nxrt.abi.backend import MODEL_PATH_KEY, NAME_KEY
-from nxrt.compiled.archive import damaged
-from nxrt.compiled.nodes import Archives
-from nxrt.compiled.reader import StoredModel
-from nxrt.compiled.seals import check_seal, inputs_of
-from nxrt.compiled.verdicts import Compatibility, Info, user_ops
+from nxrt.compiler.planner import Part, Planned, Planner
+from nxrt.epcontext.archive import damaged
+from nxrt.epcontext.compatibility import Compatibility, Info, user_ops
+from nxrt.epcontext.nodes import Archives
+from nxrt.epcontext.reader import StoredModel
+from nxrt.epcontext.seals import check_seal, inputs_of
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.options import OptionError, Options
-from nxrt.runtime.partition import Part
-from nxrt.runtime.planner import Planned, Planner
 
 FAIL_ON_SUBOPTIMAL_KEY = "session.fail_on_suboptimal_compiled_model"
 
@@ -59,9 +58,9 @@ class Loader:
 
     def rebuilt(self, fused: Graph, planner: Planner) -> Part:
         """Uses none of the stored code."""
-        from nxrt.compiled import plans
+        from nxrt.epcontext import plan_cache
 
-        first = planner.plan_ahead() if self._exports else plans.plan_ahead(planner)
+        first = planner.plan_ahead() if self._exports else plan_cache.plan_ahead(planner)
         planner.keep_constants()
         return _part(fused, planner, first)
 

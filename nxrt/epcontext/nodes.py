@@ -9,9 +9,9 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from nxrt.compiled.archive import damaged
-from nxrt.compiled.reader import StoredModel
 from nxrt.dtypes import Array
+from nxrt.epcontext.archive import damaged
+from nxrt.epcontext.reader import StoredModel
 from nxrt.errors import NxrtError
 from nxrt.graph import Initializer, Node
 

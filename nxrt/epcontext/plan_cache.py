@@ -13,17 +13,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nxrt.compiled.archive import Archive, Writer, bytes_of, to_json
-from nxrt.compiled.constants import ConstantWriter, read_constant
-from nxrt.compiled.graphs import write_graph
-from nxrt.compiled.objects import Unstorable
-from nxrt.compiled.programs import read_code
-from nxrt.compiled.verdicts import code_digest, user_ops
 from nxrt.compiler.arena import aligned_bytes
+from nxrt.compiler.assemble import guard_pages
+from nxrt.compiler.planner import Planned, Planner
 from nxrt.dtypes import Array
+from nxrt.epcontext.archive import Archive, Writer, bytes_of, to_json
+from nxrt.epcontext.compatibility import code_digest, user_ops
+from nxrt.epcontext.constants import ConstantWriter, read_constant
+from nxrt.epcontext.graphs import write_graph
+from nxrt.epcontext.objects import Unstorable
+from nxrt.epcontext.programs import read_code
 from nxrt.graph import Initializer
-from nxrt.runtime import guard_pages, loader, sources, store
-from nxrt.runtime.planner import Planned, Planner
+from nxrt.jit import loader, sources, store
 
 FEWEST_NODES = 80
 """A smaller graph is planned about as fast as its entry would be found and read."""
@@ -88,7 +89,7 @@ def _hash(constant: Initializer) -> str:
 def _write(
     planned: Planned, lent: list[Initializer], used: set[Initializer], planner: Planner
 ) -> bytes:
-    from nxrt.compiled.writer import CodeWriter
+    from nxrt.epcontext.writer import CodeWriter
 
     archive = Writer(file := io.BytesIO())
     constants = ConstantWriter(archive, lent)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nxrt.compiled import objects
-from nxrt.compiled.archive import Archive, Span
+from nxrt.compiler.planner import Planner
 from nxrt.dtypes import Array
+from nxrt.epcontext import objects
+from nxrt.epcontext.archive import Archive, Span
 from nxrt.graph import Initializer
-from nxrt.runtime.executable import Program
-from nxrt.runtime.planner import Planner
+from nxrt.program import Program
 
 if TYPE_CHECKING:
     from nxrt.compiler.weights import Weights

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 
-from nxrt.compiled.archive import Archive, parsing
-from nxrt.compiled.constants import read_constant
-from nxrt.compiled.graphs import read_graph
-from nxrt.compiled.programs import read_code
-from nxrt.compiled.verdicts import Compatibility, Info, judge
+from nxrt.compiler.planner import Planner
 from nxrt.dtypes import Array
+from nxrt.epcontext.archive import Archive, parsing
+from nxrt.epcontext.compatibility import Compatibility, Info, judge
+from nxrt.epcontext.constants import read_constant
+from nxrt.epcontext.graphs import read_graph
+from nxrt.epcontext.programs import read_code
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.runtime import loader
-from nxrt.runtime.executable import Program
-from nxrt.runtime.planner import Planner
+from nxrt.jit import loader
+from nxrt.program import Program
 
 
 class StoredModel:
@@ -51,7 +51,7 @@ class StoredModel:
         with parsing(f"the graph of partition {name!r}"):
             graph = read_graph(self._partitions[name]["graph"], self._constants)
             if not self.is_trusted:
-                from nxrt.compiled.validation import validate
+                from nxrt.epcontext.validation import validate
 
                 validate(graph)
             return graph

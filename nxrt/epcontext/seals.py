@@ -12,7 +12,7 @@ import blake3
 
 from nxrt.abi.api import OrtError
 from nxrt.abi.backend import CONTEXT_OP
-from nxrt.compiled.archive import bytes_of, damaged
+from nxrt.epcontext.archive import bytes_of, damaged
 from nxrt.graph import Graph, Node
 
 _PREFIX = "nxrt.blake3:"

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from nxrt.custom_ops import ORT_DOMAINS
 from nxrt.dtypes import DType
-from nxrt.extensions import ORT_DOMAINS
 from nxrt.graph import Graph, Initializer, Node, ValueType
 
 _KINDS = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": Initializer, "GRAPH": Graph}

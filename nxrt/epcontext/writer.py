@@ -10,20 +10,20 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nxrt.compiled import objects
-from nxrt.compiled.archive import Span, Writer, to_json
-from nxrt.compiled.constants import ConstantWriter
-from nxrt.compiled.graphs import write_graph
-from nxrt.compiled.verdicts import Info, user_ops
-from nxrt.compiler.steps import Kernel
+from nxrt.compiler.launch import Kernel
+from nxrt.compiler.planner import Planner
 from nxrt.compiler.weights import Packed
 from nxrt.dtypes import Array
+from nxrt.epcontext import objects
+from nxrt.epcontext.archive import Span, Writer, to_json
+from nxrt.epcontext.compatibility import Info, user_ops
+from nxrt.epcontext.constants import ConstantWriter
+from nxrt.epcontext.graphs import write_graph
 from nxrt.graph import Initializer
+from nxrt.jit import cache
+from nxrt.jit.cache import executor_kernels
 from nxrt.primitives.tensor import Tensor, walk
-from nxrt.runtime import cache
-from nxrt.runtime.executable import Program
-from nxrt.runtime.partition import executor_kernels
-from nxrt.runtime.planner import Planner
+from nxrt.program import Program
 from nxrt.target import Target
 
 _SMALL_BYTES = 16 << 10

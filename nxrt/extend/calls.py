@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from nxrt import primitives as p
-from nxrt.compiler.steps import Foreign
+from nxrt.compiler.launch import Foreign
 from nxrt.dtypes import DType
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Initializer, Node

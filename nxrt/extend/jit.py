@@ -25,7 +25,7 @@ from numba.np.arrayobj import populate_array
 from nxrt.errors import NxrtError
 from nxrt.extend.calls import Layout, Operand, describe
 from nxrt.extend.frozen import Frozen, fingerprint, thaw
-from nxrt.kernels.build import compiling
+from nxrt.jit.build import compiling
 from nxrt.runtime import failures
 
 _WORD = ir.IntType(64)

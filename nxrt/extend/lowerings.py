@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nxrt import primitives as p
+from nxrt.custom_ops import Schema
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, NxrtError, ShapeError
 from nxrt.extend import calls, sizes, tracing
 from nxrt.extend.calls import Layout
 from nxrt.extend.frozen import Frozen, freeze, thaw
-from nxrt.extensions import Schema
 from nxrt.graph import Node
 from nxrt.ops.casts import widen
 from nxrt.primitives import Tensor

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nxrt.custom_ops import Schema
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.extend import calls, native, sizes
@@ -16,7 +17,6 @@ from nxrt.extend.calls import Layout
 from nxrt.extend.contract import MAX_RANK, Attribute, Capability, Code
 from nxrt.extend.native import Owned, PluginError
 from nxrt.extend.trampoline import Trampoline
-from nxrt.extensions import Schema
 from nxrt.graph import Node
 from nxrt.primitives import Tensor
 from nxrt.shape.dim import Dim, Expr, Shape

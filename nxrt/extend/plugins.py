@@ -10,12 +10,12 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from nxrt import dtypes, extensions
+from nxrt import custom_ops, dtypes
 from nxrt.abi.api import read_words
+from nxrt.custom_ops import Extension, Schema
 from nxrt.extend import contract, native
 from nxrt.extend.contract import MAJOR, MINOR, Capability
 from nxrt.extend.native import Owned, PluginError
-from nxrt.extensions import Extension, Schema
 from nxrt.graph import UserLowering
 
 _MAX_FACTORIES = 16
@@ -153,6 +153,6 @@ class PluginOp(Extension):
 
 
 def _arrive(path: str, domain: str, op_type: str) -> Extension:
-    if getattr(extensions.defined().get((domain, op_type)), "path", None) != path:
+    if getattr(custom_ops.defined().get((domain, op_type)), "path", None) != path:
         Plugin(path)
-    return extensions.defined()[domain, op_type]
+    return custom_ops.defined()[domain, op_type]

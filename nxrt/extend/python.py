@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from nxrt.custom_ops import Extension, Schema
 from nxrt.dtypes import DType
 from nxrt.extend.frozen import python_function
-from nxrt.extensions import Extension, Schema
 from nxrt.graph import UserLowering
 
 _TYPES = {str(dtype): dtype for dtype in DType if not dtype.is_float8}

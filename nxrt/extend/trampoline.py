@@ -13,7 +13,8 @@ from llvmlite import ir
 from nxrt.extend import native
 from nxrt.extend.calls import Layout
 from nxrt.extend.contract import STRUCTS, Code
-from nxrt.runtime import failures, loader
+from nxrt.jit import loader
+from nxrt.runtime import failures
 
 _WORD = ir.IntType(64)
 _STATUS, _TENSOR = STRUCTS["NxrtStatus"], STRUCTS["NxrtTensor"]

@@ -19,8 +19,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import PointerType
-from nxrt.kernels.values import tracing_for
+from nxrt.kernels.dsl.lanewise import PointerType
+from nxrt.kernels.dsl.values import tracing_for
 from nxrt.target import Target
 
 Parameter = DType | None

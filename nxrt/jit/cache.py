@@ -7,14 +7,25 @@ import importlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from nxrt.runtime import loader, progress, sources, store
-from nxrt.runtime.exclusive import exclusive
-from nxrt.runtime.store import clear as clear
-from nxrt.runtime.store import summary as summary
+from nxrt.dtypes import DType
+from nxrt.jit import loader, progress, sources, store
+from nxrt.jit.exclusive import exclusive
+from nxrt.jit.store import clear as clear
+from nxrt.jit.store import summary as summary
 from nxrt.target import Target
 
 if TYPE_CHECKING:
-    from nxrt.compiler.steps import Kernel
+    from nxrt.compiler.launch import Kernel
+
+
+def executor_kernels() -> tuple[Kernel, Kernel]:
+    """`Compute`, and the task that it gives to ORT's threads."""
+    from nxrt.compiler.launch import Kernel
+
+    return (
+        Kernel("executor:compute", (None, DType.int64, None), 3, framed=False),
+        Kernel("executor:run_task", (DType.int64, None), 2, framed=False),
+    )
 
 
 def is_storable(kernel: Kernel) -> bool:
@@ -23,7 +34,7 @@ def is_storable(kernel: Kernel) -> bool:
 
 def _modules_behind(kernel: Kernel) -> tuple[str, str]:
     module = "generated" if kernel.source else kernel.name.partition(":")[0]
-    return "nxrt.kernels.build", f"nxrt.kernels.{module}"
+    return "nxrt.jit.build", f"nxrt.{'runtime' if module == 'executor' else 'kernels'}.{module}"
 
 
 def symbol_of(kernel: Kernel, target: Target) -> str:
@@ -33,14 +44,15 @@ def symbol_of(kernel: Kernel, target: Target) -> str:
 
 
 def optimized_module(kernel: Kernel, target: Target) -> Any:
-    from nxrt.kernels import build, generated
+    from nxrt.jit import build
+    from nxrt.kernels import generated
 
     symbol = symbol_of(kernel, target)
     if kernel.source:
         function = generated.define(kernel.name, kernel.source, symbol)
     else:
-        module, _, name = kernel.name.partition(":")
-        factory = getattr(importlib.import_module(f"nxrt.kernels.{module}"), name)
+        (_, module), name = _modules_behind(kernel), kernel.name.partition(":")[2]
+        factory = getattr(importlib.import_module(module), name)
         function = factory(target, **dict(kernel.options))
     return build.optimized_module(
         function, kernel.parameters, kernel.direct, symbol, target, kernel.framed
@@ -48,7 +60,7 @@ def optimized_module(kernel: Kernel, target: Target) -> Any:
 
 
 def _compile(kernel: Kernel, symbol: str, target: Target) -> bytes:
-    from nxrt.kernels import build
+    from nxrt.jit import build
 
     code: bytes = build.object_code(optimized_module(kernel, target), target)
     if sources.are_unchanged(*_modules_behind(kernel)):

@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from nxrt.errors import NxrtError
-from nxrt.runtime.exclusive import exclusive
+from nxrt.jit.exclusive import exclusive
 from nxrt.target import SCRATCH_KEY_SYMBOL
 
 _ELF_HEADER = struct.Struct("<40sQ12sH")

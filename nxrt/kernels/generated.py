@@ -14,12 +14,12 @@ from typing import Any
 from numba.core import types
 
 from nxrt.dtypes import DType
-from nxrt.kernels import arithmetic, iteration, memory, shuffles
 from nxrt.kernels import math as vector_math
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.several import elementwise, for_each
-from nxrt.kernels.totals import Total
-from nxrt.kernels.values import Span, Value, Variable, when
+from nxrt.kernels.dsl import arithmetic, iteration, memory, shuffles
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.totals import Total
+from nxrt.kernels.dsl.unroll_and_jam import elementwise, for_each
+from nxrt.kernels.dsl.values import Span, Value, Variable, when
 
 
 def _functions(module: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from nxrt.ops.arguments import (
     required,
 )
 from nxrt.ops.casts import widen
-from nxrt.ops.ragged import capture_counts, check_capacity, ragged
+from nxrt.ops.contrib.ragged import capture_counts, check_capacity, ragged
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.views import buffered

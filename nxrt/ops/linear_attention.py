@@ -42,7 +42,7 @@ def recur_linearly(
     unused = p.constant([0], DType.float32)
     factor = scale if isinstance(scale, Tensor) else p.constant(scale, DType.float32)
     output, present, _ = p.call(
-        "linear_attention:recur",
+        "recurrent.linear_attention:recur",
         [query, key, value, state, *(unused if x is None else x for x in (decay, beta)), factor],
         [
             (DType.float32, (batch, tokens, output_heads, width)),

@@ -127,7 +127,7 @@ def _run_steps(
     parts = dim.ceil_divide(batch, _BLOCK_ROWS) * dim.ceil_divide(layer.panels, task_panels)
     counters, spares = (DType.int64, (2,)), (layer.dtype, (3, *states[0].shape))
     _, hidden, memory, _, y = p.call(
-        "recurrent:recur",
+        "recurrent.rnn:recur",
         [p.full((2,), 0, DType.int64), states[0], states[-1], *operands],
         [
             counters,

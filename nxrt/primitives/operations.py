@@ -1,6 +1,6 @@
 """The elementwise operations that a `Map` may name.
 
-Each has a function of the same name in `nxrt.kernels.arithmetic` or `nxrt.kernels.math`.
+Each has a function of the same name in `nxrt.kernels.dsl.arithmetic` or `nxrt.kernels.math`.
 """
 
 from __future__ import annotations

@@ -20,8 +20,8 @@ import llvmlite.binding as llvm
 from nxrt.abi import api, fields, guard
 from nxrt.abi.structs import Struct
 from nxrt.bytecode import Watch
-from nxrt.runtime import loader
-from nxrt.runtime.exclusive import exclusive
+from nxrt.jit import loader
+from nxrt.jit.exclusive import exclusive
 
 _SHRINKAGE_KEY = "memory.enable_memory_arena_shrinkage"
 _SOURCE = """

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nxrt import extensions
+from nxrt import custom_ops
 from nxrt.options import Options, as_text
 from nxrt.target import core_count
-from nxrt.tools import charts, markup, sweeps
+from nxrt.tools import sweeps
 from nxrt.tools.bench import Engine, Measurement, Method, Nxrt, compare, parse_engine
-from nxrt.tools.document import (
+from nxrt.tools.models import InputError, Model, model_files, model_name
+from nxrt.tools.report import charts, markup
+from nxrt.tools.report.document import (
     Block,
     Cell,
     Figure,
@@ -23,7 +25,6 @@ from nxrt.tools.document import (
     duration,
     one_line,
 )
-from nxrt.tools.models import InputError, Model, model_files, model_name
 
 _ROUNDS = 11
 
@@ -131,7 +132,7 @@ def bench(
                 {**common, "engine": label, **_figures(result)}
                 for label, result in zip(labels, results, strict=True)
             ]
-    found = Benchmark(name, rows, labels, "ort" in labels and bool(extensions.new_schemas()))
+    found = Benchmark(name, rows, labels, "ort" in labels and bool(custom_ops.new_schemas()))
     return found._made_from(model_files(subject) if shapes is None else ())
 
 

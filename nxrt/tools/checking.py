@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from nxrt import _session
-from nxrt.compiler.declines import NodeKey, key_of
-from nxrt.extensions import needs_nxrt
+from nxrt.compiler.claim.declines import NodeKey, key_of
+from nxrt.custom_ops import needs_nxrt
+from nxrt.ep import sessions
 from nxrt.graph import Graph, Node
 from nxrt.tools import feeds as feeding
 from nxrt.tools.bench.accuracy import leaves, relative_error
-from nxrt.tools.document import Block, Report, Table, Text, one_line, type_text
 from nxrt.tools.models import InputError, Model, model_files, model_name, opening, session_options
+from nxrt.tools.report.document import Block, Report, Table, Text, one_line, type_text
 
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2}
 
@@ -154,8 +154,8 @@ def check(
     def trial(allowed: set[NodeKey] | None, options: Mapping[str, Any]) -> _Trial:
         taken: list[Node] = []
         try:
-            with _session.intercepted(lambda real: _Restricted(real, allowed, taken)):
-                session = _session.session(model, session_options(), **options)
+            with sessions.intercepted(lambda real: _Restricted(real, allowed, taken)):
+                session = sessions.session(model, session_options(), **options)
             results = session.run(list(expected), inputs.values)
         except Exception as error:
             if not taken:
@@ -178,7 +178,7 @@ def _on_ort(
 ) -> tuple[feeding.Inputs, dict[str, Any]]:
     try:
         with opening(model):
-            session = _session.reference_session(_session.path_or_bytes(model), session_options())
+            session = sessions.reference_session(sessions.path_or_bytes(model), session_options())
     except Exception as error:
         if "EPContext" not in str(error):
             raise

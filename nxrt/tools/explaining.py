@@ -7,11 +7,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from nxrt import _session, graph
-from nxrt.compiler.declines import key_of
+from nxrt import graph
+from nxrt.compiler.claim.declines import key_of
+from nxrt.ep import sessions
 from nxrt.options import Options, as_text, names_of
-from nxrt.tools import picture
-from nxrt.tools.document import (
+from nxrt.tools.feeds import check_dims
+from nxrt.tools.models import (
+    DryProvider,
+    InputError,
+    Model,
+    model_files,
+    model_name,
+    opening,
+    session_options,
+)
+from nxrt.tools.plans import Step, Value, plan_of
+from nxrt.tools.reasons import advised, without_names
+from nxrt.tools.report import picture
+from nxrt.tools.report.document import (
     Block,
     Cell,
     Code,
@@ -29,19 +42,7 @@ from nxrt.tools.document import (
     shorten,
     tally,
 )
-from nxrt.tools.feeds import check_dims
-from nxrt.tools.folding import Placed
-from nxrt.tools.models import (
-    DryProvider,
-    InputError,
-    Model,
-    model_files,
-    model_name,
-    opening,
-    session_options,
-)
-from nxrt.tools.reasons import advised, without_names
-from nxrt.tools.steps import Step, Value, plan_of
+from nxrt.tools.report.folding import Placed
 
 if TYPE_CHECKING:
     import onnxruntime as ort
@@ -192,8 +193,8 @@ def explain(
 
     failure = None
     try:
-        with opening(model), _session.intercepted(wrap):
-            session = _session.session(model, sess_options or session_options(threads=1), **options)
+        with opening(model), sessions.intercepted(wrap):
+            session = sessions.session(model, sess_options or session_options(threads=1), **options)
         check_dims(session, dims or {})
     except Exception as error:
         if isinstance(error, InputError) or not providers or not providers[-1].saw_main_graph:

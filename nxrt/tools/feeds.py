@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import Array
-from nxrt.tools.document import one_line, shape_text, type_text
 from nxrt.tools.models import InputError
+from nxrt.tools.report.document import one_line, shape_text, type_text
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _DEFAULT_SIZE = 64

@@ -11,15 +11,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from nxrt import _session
 from nxrt.abi import guard
 from nxrt.abi.backend import is_context
-from nxrt.compiled import files
-from nxrt.compiler.declines import NodeKey, key_of
+from nxrt.compiler.claim.declines import NodeKey, key_of
+from nxrt.ep import sessions
+from nxrt.ep.bodies import Bodies
+from nxrt.epcontext import files
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.runtime.bodies import Bodies
-from nxrt.tools.document import one_line
+from nxrt.tools.report.document import one_line
 
 if TYPE_CHECKING:
     import onnx
@@ -49,7 +49,7 @@ def model_name(model: Model) -> str:
 
 
 def model_files(model: Model) -> list[str]:
-    return files.files_of(_session.path_or_bytes(model))
+    return files.files_of(sessions.path_or_bytes(model))
 
 
 def session_options(threads: int = 0) -> ort.SessionOptions:
@@ -67,7 +67,7 @@ def session_options(threads: int = 0) -> ort.SessionOptions:
 def claimed_nodes(session: Any) -> tuple[int, int]:
     """How many nodes ORT gave to nxrt, and how many there are."""
     parts = session.get_provider_graph_assignment_info()
-    counts = [(part.ep_name in _session.get_ep_names(), len(part.get_nodes())) for part in parts]
+    counts = [(part.ep_name in sessions.get_ep_names(), len(part.get_nodes())) for part in parts]
     return sum(n for is_ours, n in counts if is_ours), sum(n for _, n in counts)
 
 
@@ -156,8 +156,8 @@ class DryProvider:
 
     def compile(self, graphs: Sequence[Graph]) -> list[Any]:
         typed = [self.real.with_types(self._bodies.absorb(graph)) for graph in graphs]
-        if stored := [x for x in typed if is_context(x.nodes[0], _session.get_ep_name())]:
-            from nxrt.compiled.loading import Loader
+        if stored := [x for x in typed if is_context(x.nodes[0], sessions.get_ep_name())]:
+            from nxrt.epcontext.loading import Loader
 
             loader = Loader(stored, self.real._config)
             typed = [self.real.with_types(loader.source(x)) if x in stored else x for x in typed]
@@ -176,8 +176,8 @@ def _refuse_to_run(*_: int) -> None:
 
 def described(model: Model, options: Mapping[str, Any]) -> Any:
     """A session that is good for asking about the model's inputs."""
-    with opening(model), _session.intercepted(lambda real: DryProvider(real, lambda graph: None)):
-        session = _session.session(model, session_options(threads=1), **options)
+    with opening(model), sessions.intercepted(lambda real: DryProvider(real, lambda graph: None)):
+        session = sessions.session(model, session_options(threads=1), **options)
     if isinstance(model, str | os.PathLike):
         _check_contents(os.fsdecode(model))  # That session read no weights.
     return session

@@ -11,16 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nxrt.compiler.arena import Arena
+from nxrt.compiler.assemble.memory import plan_workspace
+from nxrt.compiler.launch import Kernel, Wave, closures_in
 from nxrt.compiler.lowering import lower_graph
-from nxrt.compiler.memory import plan_workspace
-from nxrt.compiler.steps import Kernel, Wave, closures_in
+from nxrt.compiler.planner import Planner
 from nxrt.graph import Graph, ValueType
-from nxrt.runtime.planner import Planner
 from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim
 from nxrt.target import Target
 from nxrt.tools import work
-from nxrt.tools.document import shape_text
+from nxrt.tools.report.document import shape_text
 
 
 class Listing(str):
@@ -68,7 +68,7 @@ class Step:
 
     @property
     def assembly(self) -> str:
-        from nxrt.kernels import build
+        from nxrt.jit import build
 
         texts = (
             k.foreign.assembly() if k.foreign else build.assembly(self._module(k), self._target)
@@ -77,7 +77,7 @@ class Step:
         return Listing("\n".join(texts))
 
     def _module(self, kernel: Kernel) -> object:
-        from nxrt.runtime import cache
+        from nxrt.jit import cache
 
         return cache.optimized_module(kernel, self._target)
 

@@ -10,10 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nxrt.compiler.steps import Wave
+from nxrt.compiler.launch import Wave
 from nxrt.target import core_count
-from nxrt.tools import charts, limits, markup, work
-from nxrt.tools.document import (
+from nxrt.tools import limits, work
+from nxrt.tools.models import InputError, Model, model_files, model_name
+from nxrt.tools.recording import Samples, record
+from nxrt.tools.report import charts, markup
+from nxrt.tools.report.document import (
     Block,
     Cell,
     Facts,
@@ -31,8 +34,6 @@ from nxrt.tools.document import (
     shorten,
     tally,
 )
-from nxrt.tools.models import InputError, Model, model_files, model_name
-from nxrt.tools.recording import Samples, record
 
 _ROWS_SHOWN = 30
 

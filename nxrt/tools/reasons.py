@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from nxrt.compiler.partition import Declined
+from nxrt.compiler.claim.partition import Declined
 
 # By a pattern in the reason. A reason with a colon gives its own advice.
 _ADVICE = {

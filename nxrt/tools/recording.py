@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nxrt import _session
 from nxrt.abi.api import ort, read_words
-from nxrt.compiler.steps import Wave
-from nxrt.runtime.partition import Variant
-from nxrt.runtime.tracing import TracingProvider, Visit
+from nxrt.compiler.launch import Wave
+from nxrt.ep import sessions
+from nxrt.ep.profiling import TracingProvider, Visit
+from nxrt.ep.variants import Variant
 from nxrt.shape.dim import Atom
 from nxrt.tools import feeds as feeding
 from nxrt.tools import work
@@ -117,8 +117,8 @@ def record(
     settings.enable_profiling = True
     with tempfile.TemporaryDirectory(prefix="nxrt-profile-") as folder:
         settings.profile_file_prefix = os.path.join(folder, "ort")
-        with opening(model), _session.intercepted(recorder.wrap):
-            session = _session.session(model, settings, **options)
+        with opening(model), sessions.intercepted(recorder.wrap):
+            session = sessions.session(model, settings, **options)
         claimed, total = claimed_nodes(session)
         is_mixed = claimed < total
         if not is_mixed:
@@ -184,7 +184,7 @@ def _ort_nodes(events: list[dict[str, Any]]) -> list[tuple[str, str, Samples]]:
         # The time of a control-flow node is that of the nodes in its body.
         if (
             run >= 0
-            and details.get("provider") not in (None, *_session.get_ep_names())
+            and details.get("provider") not in (None, *sessions.get_ep_names())
             and op_type not in ("If", "Loop", "Scan")
         ):
             found = samples[event["name"].removesuffix("_kernel_time"), op_type]

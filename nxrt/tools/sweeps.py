@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from nxrt import _session, extensions
+from nxrt import custom_ops
+from nxrt.ep import sessions
 from nxrt.tools import feeds as feeding
-from nxrt.tools.document import shape_text
 from nxrt.tools.models import InputError, Model, described, model_name
+from nxrt.tools.report.document import shape_text
 
 _IR_VERSION = 10
 
@@ -41,7 +42,7 @@ def model_cases(
     dims: Mapping[str, int | Sequence[int]],
     options: Mapping[str, Any],
 ) -> Iterator[Case]:
-    session, source = described(model, options), _session.path_or_bytes(model)
+    session, source = described(model, options), sessions.path_or_bytes(model)
     for sizes in itertools.product(*map(listed, dims.values())):
         chosen = dict(zip(dims, sizes, strict=True))
         values = feeding.complete(session, feeds, chosen).values
@@ -120,7 +121,7 @@ def _output_count(op_type: str, domain: str, opset: int, attributes: Mapping[str
     from onnx import defs
 
     if domain:
-        known = {(x.domain, x.op_type): len(x.output_types) for x in extensions.new_schemas()}
+        known = {(x.domain, x.op_type): len(x.output_types) for x in custom_ops.new_schemas()}
         return known.get((domain, op_type), 1)
     try:
         schema = defs.get_schema(op_type, opset)

@@ -9,16 +9,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from nxrt.compiler.cpu.winograd import Winograd
-from nxrt.compiler.fused import AttentionStep, Epilogue, LoopStep, MatMulStep, Store
-from nxrt.compiler.indexing import Axis
-from nxrt.compiler.scalars import Apply, Fold, Load, Scalar, Tile, reachable
-from nxrt.compiler.steps import Launch, Wave
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.cpu.gemm.winograd import Winograd
+from nxrt.compiler.fusion.indexing import Axis
+from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Scalar, Tile, reachable
+from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Store
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Launch, Wave
 from nxrt.graph import Node
 from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim, Expr
-from nxrt.tools.document import tally
+from nxrt.tools.report.document import tally
 
 Sizes = Callable[[Dim], int]
 """Gives the value that a size had in some run."""

@@ -80,19 +80,19 @@ class FakeProvider:
 
 def install(provider_class=FakeProvider):
     """Replaces nxrt's provider for the rest of the process."""
-    sys.modules["nxrt.provider"] = types.SimpleNamespace(Provider=provider_class)
+    sys.modules["nxrt.ep.provider"] = types.SimpleNamespace(Provider=provider_class)
 
 
 @contextlib.contextmanager
 def installed(provider_class=FakeProvider):
-    original = sys.modules.get("nxrt.provider")
+    original = sys.modules.get("nxrt.ep.provider")
     install(provider_class)
     try:
         yield
     finally:
-        del sys.modules["nxrt.provider"]
+        del sys.modules["nxrt.ep.provider"]
         if original:
-            sys.modules["nxrt.provider"] = original
+            sys.modules["nxrt.ep.provider"] = original
 
 
 def parse(graph, opset=18):

@@ -50,7 +50,7 @@ def at_entry(name, create):
     armed = {name}
     interrupt_before(armed)
     nxrt.unregister()
-    nxrt._session._library = None
+    nxrt.ep.sessions._library = None
     with pytest.raises(KeyboardInterrupt):
         fake.negates(create())
     assert not armed

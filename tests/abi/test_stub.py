@@ -94,7 +94,7 @@ def test_a_path_from_another_process_is_an_error_and_no_crash(cache):
 def test_other_platforms_are_refused(monkeypatch, system, machine):
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    monkeypatch.setattr("nxrt._session._library", None)
+    monkeypatch.setattr("nxrt.ep.sessions._library", None)
     with pytest.raises(NxrtError, match=rf"Linux \(x86_64, aarch64\).* {system} \({machine}\)"):
         nxrt.get_library_path()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nxrt import target
-from nxrt.runtime.guard_pages import VARIABLE
+from nxrt.compiler.assemble.guard_pages import VARIABLE
 from tests.support import check, parse, random
 
 SLOW_SEEDS = range(*map(int, os.environ.get("NXRT_SEEDS", "24:120").split(":")))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nxrt import target
-from nxrt.runtime import cache
+from nxrt.jit import cache
 from tests.support import check, kernel_names, parse, random, recorded_plans
 
 

@@ -10,8 +10,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import nxrt
+from nxrt.compiler.claim.partition import find_claims
 from nxrt.compiler.lowering import MAX_RANK
-from nxrt.compiler.partition import find_claims
 from nxrt.dtypes import DType
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.ops import registry

@@ -7,7 +7,7 @@ import onnx.printer
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from nxrt.runtime.guard_pages import VARIABLE
+from nxrt.compiler.assemble.guard_pages import VARIABLE
 from tests.compiler.random_graphs import RandomGraph
 from tests.support import nxrt_session, on_ort
 

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime as ort
 
 import nxrt
-from nxrt.compiled import archive
+from nxrt.epcontext import archive
 from tests import support
 from tests.abi import process
 from tests.support import parse, random

@@ -18,8 +18,8 @@ import pytest
 
 import nxrt
 from nxrt import target
-from nxrt.compiler.steps import Kernel
-from nxrt.runtime import cache, progress, sources, store
+from nxrt.compiler.launch import Kernel
+from nxrt.jit import cache, progress, sources, store
 from tests import support
 from tests.abi import process
 
@@ -67,8 +67,8 @@ def test_an_edit_changes_only_the_keys_that_it_can_affect(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "nxrt", ignore=shutil.ignore_patterns("__pycache__"))
     probe = """if True:
         import runpy
-        s = runpy.run_path("nxrt/runtime/sources.py")
-        print(*(s["digest"](f"nxrt.kernels.{x}") for x in ("generated", "cpu.matmul")))
+        s = runpy.run_path("nxrt/jit/sources.py")
+        print(*(s["digest"](f"nxrt.kernels.{x}") for x in ("generated", "cpu.gemm.matmul")))
         print(s["package_digest"](""))
     """
 
@@ -79,8 +79,8 @@ def test_an_edit_changes_only_the_keys_that_it_can_affect(tmp_path):
     for name, changed in {
         "tools/limits.py": [False, False, False],
         "kernels/cpu/limits.py": [False, False, True],
-        "kernels/cpu/tile.py": [False, True, True],
-        "kernels/values.py": [True, True, True],
+        "kernels/cpu/gemm/tile.py": [False, True, True],
+        "kernels/dsl/values.py": [True, True, True],
     }.items():
         with (tmp_path / "nxrt" / name).open("a") as file:
             file.write("\n")

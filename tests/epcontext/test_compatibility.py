@@ -11,11 +11,11 @@ from onnxruntime.capi import _pybind_state
 
 import nxrt
 from nxrt import target
+from nxrt.jit import loader
 from nxrt.ops import registry
-from nxrt.runtime import loader
 from tests import support
-from tests.compiled import models
-from tests.compiled.models import DENSE, KEY, assert_computes, load
+from tests.epcontext import models
+from tests.epcontext.models import DENSE, KEY, assert_computes, load
 
 INSIST = {"session.fail_on_suboptimal_compiled_model": "1"}
 FOREIGN = [name for name, level in target.LEVELS.items() if level not in target.runnable()]

@@ -10,10 +10,10 @@ import onnxruntime as ort
 import pytest
 
 import nxrt
-from nxrt.compiled import export, writer
+from nxrt.epcontext import export, writer
 from tests import support
-from tests.compiled import models
-from tests.compiled.models import DENSE, MIXED, WEIGHTS, assert_computes, load, options_for_nxrt
+from tests.epcontext import models
+from tests.epcontext.models import DENSE, MIXED, WEIGHTS, assert_computes, load, options_for_nxrt
 from tests.support import parse, random
 
 

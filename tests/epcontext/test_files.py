@@ -10,9 +10,9 @@ import pytest
 from onnx import helper
 
 import nxrt
-from nxrt.compiled.files import OutputError, files_of
-from tests.compiled import models
-from tests.compiled.models import DENSE, assert_computes, load
+from nxrt.epcontext.files import OutputError, files_of
+from tests.epcontext import models
+from tests.epcontext.models import DENSE, assert_computes, load
 from tests.support import parse, random
 
 

@@ -13,15 +13,15 @@ import onnx
 import pytest
 
 import nxrt
-from nxrt.compiled import archive, constants, graphs, objects
-from nxrt.compiled.reader import StoredModel
 from nxrt.compiler.weights import Holder
 from nxrt.dtypes import DType
+from nxrt.epcontext import archive, constants, graphs, objects
+from nxrt.epcontext.reader import StoredModel
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Initializer, Node, ValueType
 from tests import support
-from tests.compiled import format_1, models
-from tests.compiled.models import DENSE, assert_computes, load
+from tests.epcontext import format_1, models
+from tests.epcontext.models import DENSE, assert_computes, load
 
 
 @pytest.fixture(scope="module")

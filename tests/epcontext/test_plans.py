@@ -5,11 +5,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from nxrt.compiled import plans
 from nxrt.compiler import cpu
-from nxrt.runtime import loader, store
+from nxrt.epcontext import plan_cache
+from nxrt.jit import loader, store
 from tests import support
-from tests.compiled.models import WEIGHTS
+from tests.epcontext.models import WEIGHTS
 from tests.support import parse, random
 
 
@@ -26,7 +26,7 @@ def model(weights=WEIGHTS, scale=0.5, axis=1):
 def planned(monkeypatch):
     """Checks a model's results, and tells whether it had to be planned."""
     entries, read, write = {}, store.read, store.write
-    monkeypatch.setattr(plans, "FEWEST_NODES", 1)
+    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1)
     monkeypatch.setattr(store, "read", lambda x: entries.get(x) if "plan_" in x else read(x))
     monkeypatch.setattr(
         store,
@@ -55,14 +55,16 @@ def test_whatever_can_change_a_plan_changes_its_key(planned):
     assert planned(model(axis=0))
     assert planned(model(), precision="bf16", tolerance=1e-1)
     assert planned(model(), cores=999)
-    with mock.patch.object(plans, "code_digest", return_value="other"):
+    with mock.patch.object(plan_cache, "code_digest", return_value="other"):
         assert planned(model())
     assert not planned(model())
 
 
 def test_a_plan_whose_kernel_has_left_the_cache_is_made_again(planned):
     assert planned(model())
-    with mock.patch.object(plans, "loader", is_loaded=lambda _: False, load_all=loader.load_all):
+    with mock.patch.object(
+        plan_cache, "loader", is_loaded=lambda _: False, load_all=loader.load_all
+    ):
         read = store.read
         with mock.patch.object(store, "read", lambda x: read(x) if "plan_" in x else None):
             assert planned(model())

@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 
 import nxrt
-from nxrt import extensions
+from nxrt import custom_ops
 from tests import support
-from tests.compiled import released
-from tests.compiled.format_1 import ramp
-from tests.compiled.models import load
+from tests.epcontext import released
+from tests.epcontext.format_1 import ramp
+from tests.epcontext.models import load
 
 
 @pytest.mark.parametrize("name", released.FEEDS)
@@ -22,7 +22,7 @@ def test_it_gives_its_sources_results(name):
 def test_it_runs_the_users_op_of_this_process():
     path, x = released.FOLDER / "user_op.onnx", ramp(9)
     assert nxrt.compatibility(path).verdict == "unsupported"
-    with mock.patch.dict(extensions._defined):
+    with mock.patch.dict(custom_ops._defined):
         nxrt.elementwise("my", "SoftClip")(released.soft_clip)
         support.assert_close(load(path).run(None, {"x": x}), [-released.soft_clip(x, limit=2)])
 

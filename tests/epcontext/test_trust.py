@@ -16,13 +16,13 @@ import onnxruntime as ort
 import pytest
 
 import nxrt
-from nxrt.compiled import keys
-from nxrt.compiled.reader import StoredModel
+from nxrt.epcontext import keys
+from nxrt.epcontext.reader import StoredModel
 from nxrt.errors import NxrtError
-from nxrt.runtime import store
+from nxrt.jit import store
 from tests import support
-from tests.compiled import models
-from tests.compiled.models import DENSE, KEY, assert_computes, load
+from tests.epcontext import models
+from tests.epcontext.models import DENSE, KEY, assert_computes, load
 
 
 @pytest.fixture

@@ -8,16 +8,16 @@ import onnx
 import pytest
 
 import nxrt
-from nxrt._session import intercepted
-from nxrt.compiled import validation
-from nxrt.compiled.validation import validate
 from nxrt.dtypes import DType
+from nxrt.ep.sessions import intercepted
+from nxrt.epcontext import validation
+from nxrt.epcontext.validation import validate
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.tools.models import DryProvider
 from tests import support
-from tests.compiled import format_1, models, released
-from tests.compiled.models import load
 from tests.conformance import cases
+from tests.epcontext import format_1, models, released
+from tests.epcontext.models import load
 
 CODE = "__import__('os').abort()"
 

@@ -173,7 +173,7 @@ def test_a_failed_load_says_why_and_leaves_nothing(build, message):
     with pytest.raises(NxrtError, match=f"cannot load the plugin {path}: .*{message}"):
         nxrt.load_plugin(path)
     assert live(path) == [0, 0, 0]
-    assert not nxrt.extensions.defined()
+    assert not nxrt.custom_ops.defined()
 
 
 FAILED_SESSIONS = {

@@ -7,11 +7,10 @@ import itertools
 import numpy as np
 
 from nxrt import dtypes
-from nxrt.kernels import build
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Span, loop
-from nxrt.runtime import loader
+from nxrt.jit import build, loader
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Span, loop
 from nxrt.target import runnable
 
 _serial = itertools.count()

@@ -11,10 +11,9 @@ import pytest
 
 from nxrt import target
 from nxrt.dtypes import DType
-from nxrt.kernels import build
+from nxrt.jit import build, loader
 from nxrt.kernels import math as kernels
-from nxrt.kernels.memory import full_span, load, store
-from nxrt.runtime import loader
+from nxrt.kernels.dsl.memory import full_span, load, store
 from tests.kernels.math_harness import apply, forms, module_for, ulp_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -6,7 +6,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
-from nxrt.runtime.bodies import WAIT_KEY
+from nxrt.ep.bodies import WAIT_KEY
 from tests.options.support import by_devices, by_session, configured
 from tests.support import ORT_RELEASE, assert_close, assignment, on_ort, parse, random
 

@@ -10,14 +10,13 @@ import pytest
 import nxrt.backend
 from nxrt import target
 from nxrt.compiler.arena import Arena
-from nxrt.compiler.cpu.blocking import Panels
-from nxrt.compiler.cpu.pairs import SafePairs
-from nxrt.compiler.steps import Kernel
+from nxrt.compiler.cpu.gemm.blocking import Panels
+from nxrt.compiler.cpu.gemm.pairs import SafePairs
+from nxrt.compiler.launch import Kernel
 from nxrt.dtypes import DType
-from nxrt.kernels import build
-from nxrt.runtime import cache
+from nxrt.jit import build, cache
 from tests import support
-from tests.compiled.models import load
+from tests.epcontext.models import load
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
 
 

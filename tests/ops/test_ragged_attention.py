@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nxrt.compiler.steps import closures_in
-from nxrt.runtime import cache
+from nxrt.compiler.launch import closures_in
+from nxrt.jit import cache
 from nxrt.target import LEVELS
 from tests.ops.stateful_support import build, offsets_of, prepare, run, run_in_place
 from tests.ops.test_stateful import NET, net

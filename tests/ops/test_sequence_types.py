@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import nxrt.backend
-from nxrt.compiler.steps import closures_in
-from nxrt.runtime import cache
+from nxrt.compiler.launch import closures_in
+from nxrt.jit import cache
 from nxrt.target import LEVELS
 from tests.support import (
     Fixed,

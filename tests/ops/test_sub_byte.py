@@ -7,7 +7,7 @@ import pytest
 
 import nxrt
 from tests import support
-from tests.compiled import models
+from tests.epcontext import models
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
 from tests.versions import HAS_RECENT_SCHEMAS, since_1_32
 

@@ -8,7 +8,7 @@ import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from nxrt.runtime.partition import Partition
+from nxrt.ep.variants import Partition
 from tests.abi.process import isolated
 from tests.options.support import by_session, configured, every_route, resident_mib
 from tests.support import assert_all_on_nxrt, assert_close, on_ort, parse, random

@@ -8,8 +8,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
 from nxrt import target
-from nxrt._session import intercepted
 from nxrt.bytecode import State
+from nxrt.ep.sessions import intercepted
 from tests.abi.process import isolated
 from tests.options.support import (
     by_devices,

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from nxrt.runtime import cache
+from nxrt.jit import cache
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,9 +7,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from nxrt import target
-from nxrt.kernels import build
+from nxrt.jit import build, loader
 from nxrt.kernels.math import exp
-from nxrt.runtime import loader
 from tests.abi.process import isolated
 from tests.kernels.math_harness import module_for
 

@@ -19,7 +19,8 @@ import pytest
 import nxrt
 from nxrt.bytecode import RUN_SLOTS
 from nxrt.compiler import arena, cpu
-from nxrt.runtime import cache, partition
+from nxrt.ep import variants
+from nxrt.jit import cache
 from tests.abi.process import isolated
 from tests.reliability.models import LOOP, VARYING, loop_feeds, varying_feeds
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
@@ -123,7 +124,7 @@ def test_runs_beyond_the_limit_wait_for_a_slot():
     """Every run is held inside the executor, where it asks for the variant that all need."""
     extra, inside, waiting = 3, set(), set()
     is_full, is_queued, may_go_on = threading.Event(), threading.Event(), threading.Event()
-    report, libc_address = partition.Partition._report, partition.libc_address
+    report, libc_address = variants.Partition._report, variants.libc_address
     lock = threading.Lock()
 
     def hold(this, *words):
@@ -143,8 +144,8 @@ def test_runs_beyond_the_limit_wait_for_a_slot():
         may_go_on.wait()
 
     stand_in = {"sched_yield": ctypes.cast(sched_yield, ctypes.c_void_p).value}
-    partition.libc_address = lambda name: stand_in.get(name) or libc_address(name)
-    partition.Partition._report = hold
+    variants.libc_address = lambda name: stand_in.get(name) or libc_address(name)
+    variants.Partition._report = hold
     session, count = nxrt_session(VARYING), RUN_SLOTS + extra
     inputs = [random(2, 3, seed=seed) for seed in range(count)]
     with ThreadPoolExecutor(count) as pool:

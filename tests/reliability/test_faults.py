@@ -17,8 +17,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 import nxrt
 from nxrt.abi import api, guard
 from nxrt.compiler import cpu
-from nxrt.provider import Provider
-from nxrt.runtime.partition import Partition
+from nxrt.ep.provider import Provider
+from nxrt.ep.variants import Partition
 from tests.abi.fake import NEGATE, negates, plain_session
 from tests.abi.process import isolated
 from tests.reliability import models

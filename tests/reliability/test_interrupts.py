@@ -12,7 +12,7 @@ import pytest
 
 import nxrt
 from nxrt.abi import guard, interrupts
-from nxrt.runtime import partition
+from nxrt.ep import variants
 from tests.abi import process
 from tests.abi.fake import NEGATE
 from tests.abi.process import isolated
@@ -69,13 +69,13 @@ def test_at_points_throughout_the_creation_of_a_session():
 
 @isolated
 def test_at_every_point_at_which_a_run_links_a_variant():
-    partition.MAX_VARIANTS = 3
+    variants.MAX_VARIANTS = 3
     session = nxrt_session(VARYING)
 
     def interrupted_at(position):
         for axis in (0, 1, 2, -1, -2):  # The variant for 1 is dropped again.
             check_varying(session, axis)
-        return interrupted(lambda: check_varying(session, 1), position, partition.__file__)
+        return interrupted(lambda: check_varying(session, 1), position, variants.__file__)
 
     total = interrupted_at(-1)
     assert total > 10

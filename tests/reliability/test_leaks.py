@@ -12,12 +12,12 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import nxrt
-from nxrt.compiled import plans
-from nxrt.compiled.archive import Archive
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.weights import Arena, Weights
+from nxrt.epcontext import plan_cache
+from nxrt.epcontext.archive import Archive
 from nxrt.graph import Initializer
-from nxrt.runtime.executable import Program
+from nxrt.program import Program
 from nxrt.runtime.slots import RunSlots
 from tests.abi import process
 from tests.options.support import configured
@@ -133,12 +133,12 @@ def external(folder):
 
 
 def cached_plan(folder):
-    with mock.patch.object(plans, "FEWEST_NODES", 1):
+    with mock.patch.object(plan_cache, "FEWEST_NODES", 1):
         return [nxrt.session(IN_A_BODY, session_options()) for _ in range(2)][1]
 
 
 def after_a_failed_creation(folder):
-    with mock.patch("nxrt.runtime.cache.addresses", lambda *_: 1 / 0), suppress(Fail):
+    with mock.patch("nxrt.jit.cache.addresses", lambda *_: 1 / 0), suppress(Fail):
         nxrt_session(HEAVY)
     return nxrt_session(HEAVY)
 

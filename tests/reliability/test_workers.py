@@ -59,7 +59,7 @@ def test_forked_workers_use_their_parents_sessions_and_their_own():
 
 @isolated
 def test_a_fork_while_another_thread_compiles():
-    from nxrt.kernels import build
+    from nxrt.jit import build
 
     create_and_run()
     optimize, is_inside = build._optimize, threading.Event()

@@ -9,8 +9,9 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
-from nxrt.runtime import cache, partition
-from tests.compiled.models import load
+from nxrt.ep import variants
+from nxrt.jit import cache
+from tests.epcontext.models import load
 from tests.support import (
     Fixed,
     assert_close,
@@ -268,7 +269,7 @@ def test_the_largest_buffer_decides_which_node_is_named():
 
 
 def test_only_so_many_variants_are_kept(monkeypatch):
-    monkeypatch.setattr(partition, "MAX_VARIANTS", 3)
+    monkeypatch.setattr(variants, "MAX_VARIANTS", 3)
     model = parse("g (float[2] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")
     model.graph.output[0].type.tensor_type.elem_type = 1
     session, provider = mixed_session(model, strict=True)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from nxrt import primitives as p
+from nxrt.compiler.assemble.guard_pages import VARIABLE
 from nxrt.ops import registry
 from nxrt.primitives.views import buffered
-from nxrt.runtime.guard_pages import VARIABLE
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
 from tests.support import assert_close, check, nxrt_session, on_ort, one_node, parse, random
 

@@ -10,7 +10,8 @@ import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from nxrt.runtime import hooks, partition
+from nxrt.ep import variants
+from nxrt.runtime import hooks
 from tests.runtime.test_inputs import block, block_feeds
 from tests.support import assert_close, mixed_session, nxrt_session, parse, random
 
@@ -54,7 +55,7 @@ def test_eight_threads_with_changing_shapes_get_what_one_gets():
 
 
 def test_eight_threads_may_build_and_drop_variants_at_once(monkeypatch):
-    monkeypatch.setattr(partition, "MAX_VARIANTS", 3)
+    monkeypatch.setattr(variants, "MAX_VARIANTS", 3)
     model = parse("g (float[N, M] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")
     model.graph.output[0].type.tensor_type.elem_type = 1
     session, x = nxrt_session(model), random(50, 60)
@@ -103,5 +104,5 @@ def test_a_variant_is_published_by_atomic_exchanges_once_it_is_whole(monkeypatch
         stores.clear()
         feeds = {"x": random(2, 3), "axes": np.array([axis])}
         assert_close(session.run(None, feeds), [feeds["x"].sum(axis, keepdims=True)])
-    first, second = (each.address for each in partition.variants)
-    assert stores == [(second, 0, 0), (first, 0, second), (partition.state, first, first)]
+    first, second = (each.address for each in variants.variants)
+    assert stores == [(second, 0, 0), (first, 0, second), (variants.state, first, first)]

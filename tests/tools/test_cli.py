@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import nxrt
 from nxrt.tools.cli import doctor, main
-from tests.compiled import released
+from tests.epcontext import released
 from tests.support import assert_close, parse, random
 from tests.tools import models
 
@@ -294,7 +294,7 @@ def test_ops(as_json):
 
 
 def test_cache(as_json, tmp_path, monkeypatch):
-    from nxrt.runtime import store
+    from nxrt.jit import store
 
     monkeypatch.setenv("NXRT_CACHE_DIR", str(tmp_path / "cache"))
     store.write("entry", b"code")

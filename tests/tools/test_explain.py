@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import nxrt
-from nxrt.tools import folding, layout
+from nxrt.tools.report import folding, layout
 from tests.support import assert_close, assignment, on_ort, parse, random, session_options
 from tests.tools import models
 

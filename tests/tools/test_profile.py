@@ -6,7 +6,7 @@ import pytest
 
 import nxrt
 from nxrt.abi import api
-from nxrt.runtime import tracing
+from nxrt.ep import profiling
 from tests.support import assert_close, parse, random, session_options
 from tests.tools import models
 
@@ -94,7 +94,7 @@ def test_a_traced_run_still_reports_its_error(tmp_path):
 
 
 def test_nothing_is_traced_unless_asked(monkeypatch):
-    monkeypatch.setattr(tracing, "TracingProvider", None)
+    monkeypatch.setattr(profiling, "TracingProvider", None)
     x = random(3, 8)
     session = nxrt.session(models.layer(), session_options(), strict=True)
     assert_close(session.run(None, {"x": x}), [models.layer_output(x)])

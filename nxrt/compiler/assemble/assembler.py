@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nxrt.bytecode import Job, Op, State
-from nxrt.compiler.memory import plan_workspace
-from nxrt.compiler.steps import Address, Argument, Closure, Kernel, Launch, Nested, Wave
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.assemble.code import Code
+from nxrt.compiler.assemble.memory import plan_workspace
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Address, Argument, Closure, Kernel, Launch, Nested, Wave
 from nxrt.dtypes import Array
 from nxrt.primitives.control import Iteration
-from nxrt.runtime.code import Code
 
 _LINE = 64
 _STAGGER = 5 * _LINE

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from nxrt.compiler.fused import CallStep, LoopStep, Step
-from nxrt.compiler.scalars import Load
-from nxrt.compiler.steps import Launch, Nested, Wave
+from nxrt.compiler.fusion.scalars import Load
+from nxrt.compiler.fusion.steps import CallStep, LoopStep, Step
+from nxrt.compiler.launch import Launch, Nested, Wave
 from nxrt.primitives.control import Control
 from nxrt.primitives.tensor import Tensor
 

@@ -11,10 +11,10 @@ import os
 from collections.abc import Sequence
 
 from nxrt.bytecode import Op, State
-from nxrt.compiler.steps import Launch, Wave
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.assemble.assembler import Assembler, buffers_of
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Launch, Wave
 from nxrt.errors import NxrtError
-from nxrt.runtime.assembler import Assembler, buffers_of
 
 VARIABLE = "NXRT_GUARD_PAGES"
 _SIDES = "after", "before"

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nxrt.compiler.steps import Wave
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Wave
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 

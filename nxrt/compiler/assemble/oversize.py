@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from nxrt.compiler.steps import Wave
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Wave
 from nxrt.graph import Node
 from nxrt.primitives.control import Control
 from nxrt.primitives.tensor import Fill, Tensor, walk

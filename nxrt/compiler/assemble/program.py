@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from nxrt.bytecode import Extent, Op
+from nxrt.compiler.assemble import guard_pages
+from nxrt.compiler.assemble.assembler import Assembler, Frame
+from nxrt.compiler.launch import Wave
 from nxrt.compiler.lowering import Lowered
-from nxrt.compiler.steps import Wave
-from nxrt.runtime import guard_pages
-from nxrt.runtime.assembler import Assembler, Frame
-from nxrt.runtime.executable import Program
+from nxrt.program import Program
 
 
 def _twins(lowered: Lowered, waves: Sequence[Wave]) -> dict[int, int]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nxrt.compiler.steps import Launch, Wave
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Launch, Wave
 
 
 def form_waves(launches: list[Launch]) -> list[Wave]:

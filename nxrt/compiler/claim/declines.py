@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nxrt.compiler.partition import Claims, Declined
+from nxrt.compiler.claim.partition import Claims, Declined
 from nxrt.graph import Graph, Node
 
 NodeKey = tuple[str, str, tuple[str | None, ...]]

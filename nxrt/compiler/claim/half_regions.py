@@ -6,7 +6,7 @@ float16's range. At a border it would have to be real float16, and could overflo
 
 from __future__ import annotations
 
-from nxrt.compiler.fragments import Edges
+from nxrt.compiler.claim.profitability import Edges
 from nxrt.dtypes import DType
 from nxrt.graph import Graph, Node
 

@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from nxrt.compiler.fragments import losing_fragments
-from nxrt.compiler.half_regions import half_regions
+from nxrt.compiler.claim.half_regions import half_regions
+from nxrt.compiler.claim.profitability import losing_fragments
 from nxrt.compiler.lowering import Lowering
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Node, ValueType

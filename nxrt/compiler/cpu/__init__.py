@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from nxrt.compiler.attention import recognise_attention
-from nxrt.compiler.centring import pivot_means
-from nxrt.compiler.control import annotate
+from nxrt.compiler.assemble.control import annotate
+from nxrt.compiler.assemble.waves import form_waves
 from nxrt.compiler.cpu.expand import Expander
+from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
 from nxrt.compiler.cpu.launches import launches_for
-from nxrt.compiler.cpu.requantize import shorten_requantization
-from nxrt.compiler.cpu.stages import in_stages
-from nxrt.compiler.halves import widen_halves
-from nxrt.compiler.rewrite import rewrite
-from nxrt.compiler.schedule import Scheduler
-from nxrt.compiler.steps import Wave
-from nxrt.compiler.storage import Buffer, lay_out
-from nxrt.compiler.waves import form_waves
+from nxrt.compiler.cpu.loops.stages import in_stages
+from nxrt.compiler.fusion.schedule import Scheduler
+from nxrt.compiler.fusion.storage import Buffer, lay_out
+from nxrt.compiler.launch import Wave
+from nxrt.compiler.rewrite.attention import recognise_attention
+from nxrt.compiler.rewrite.centring import pivot_means
+from nxrt.compiler.rewrite.halves import widen_halves
+from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.compiler.weights import Weights
 from nxrt.primitives import Tensor
 from nxrt.target import Target

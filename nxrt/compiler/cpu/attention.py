@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from nxrt.compiler.cpu.blocking import even_share
-from nxrt.compiler.cpu.loops import origins, tile_function
-from nxrt.compiler.cpu.operands import Finishing, address_of, finishing, walk_table
-from nxrt.compiler.fused import AttentionStep
-from nxrt.compiler.indexing import Axis, Loop, merge_axes, sizes
-from nxrt.compiler.nest import positions
-from nxrt.compiler.scalars import Apply, Load, Tile, reachable
-from nxrt.compiler.steps import Argument, Closure, Launch, bind
+from nxrt.compiler.cpu.gemm.blocking import even_share
+from nxrt.compiler.cpu.gemm.operands import Finishing, address_of, finishing, walk_table
+from nxrt.compiler.cpu.loops.launches import origins, tile_function
+from nxrt.compiler.fusion.indexing import Axis, Loop, merge_axes, sizes
+from nxrt.compiler.fusion.nest import positions
+from nxrt.compiler.fusion.scalars import Apply, Load, Tile, reachable
+from nxrt.compiler.fusion.steps import AttentionStep
+from nxrt.compiler.launch import Argument, Closure, Launch, bind
 from nxrt.primitives import known_scalar
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -62,7 +62,7 @@ def _in_panels(step: AttentionStep, finish: Finishing, target: Target) -> tuple[
         *(queries, keys, depth, channels, block_queries),
     )
     closure = bind(
-        "cpu.attention:attention",
+        "cpu.attention.tiled:attention",
         arguments,
         dtype=dtype,
         zero_nan=step.product.zero_nan,
@@ -85,7 +85,7 @@ def _by_query(step: AttentionStep, finish: Finishing, target: Target) -> tuple[C
         *(queries, keys, depth, channels),
     )
     closure = bind(
-        "cpu.decoding:decoding",
+        "cpu.attention.decoding:decoding",
         arguments,
         dtype=dtype,
         zero_nan=step.product.zero_nan,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from nxrt import primitives as p
-from nxrt.compiler.windows import windowed
+from nxrt.compiler.rewrite.windows import windowed
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered

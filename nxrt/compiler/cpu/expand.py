@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import cast
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.blockwise import expand_blockwise
 from nxrt.compiler.cpu.depthwise import depthwise, pooling
-from nxrt.compiler.cpu.formats import Axes, Format, Formats, is_constant
-from nxrt.compiler.cpu.winograd import choose_outputs, expand_winograd
+from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
+from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
+from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul

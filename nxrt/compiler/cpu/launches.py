@@ -6,17 +6,17 @@ import itertools
 from typing import cast
 
 from nxrt.compiler.cpu.attention import attention_launches
-from nxrt.compiler.cpu.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
-from nxrt.compiler.cpu.blockwise import Blockwise, blockwise_launch
-from nxrt.compiler.cpu.loops import loop_launch
-from nxrt.compiler.cpu.operands import address_of, finishing, walk_table, weight_address
-from nxrt.compiler.cpu.pairs import SafePairs
-from nxrt.compiler.cpu.winograd import Winograd, winograd_launch
-from nxrt.compiler.fused import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
-from nxrt.compiler.indexing import Affine, Axis, combine, merge_axes, sizes
-from nxrt.compiler.scalars import Load, reachable
-from nxrt.compiler.steps import Address, Argument, Launch, bind
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
+from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
+from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
+from nxrt.compiler.cpu.gemm.pairs import SafePairs
+from nxrt.compiler.cpu.gemm.winograd import Winograd, winograd_launch
+from nxrt.compiler.cpu.loops.launches import loop_launch
+from nxrt.compiler.fusion.indexing import Affine, Axis, combine, merge_axes, sizes
+from nxrt.compiler.fusion.scalars import Load, reachable
+from nxrt.compiler.fusion.steps import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Address, Argument, Launch, bind
 from nxrt.dtypes import DType
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape
@@ -99,7 +99,7 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     instructions = len(segments) * depth // group + finish.instructions
     cycles = busy_rows * blocks.columns * instructions // (2 * target.lanes(dtype))
     closure = bind(
-        "cpu.matmul:matmul",
+        "cpu.gemm.matmul:matmul",
         arguments,
         operands=(left, b[0].buffer.dtype),
         dtype=dtype,

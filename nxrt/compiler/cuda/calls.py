@@ -41,7 +41,7 @@ def _count(call: Call) -> list[Tensor]:
 
 
 STAND_INS: dict[str, Callable[[Call], list[Tensor]]] = {
-    "cache:extend": _extend_cache,
+    "attention.cache:extend": _extend_cache,
     "cumulative:count": _count,
 }
 """By the name of the kernel. Each gives the call's results."""

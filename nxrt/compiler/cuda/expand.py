@@ -6,7 +6,7 @@ from typing import cast
 
 from nxrt import primitives as p
 from nxrt.compiler.cuda.calls import STAND_INS
-from nxrt.compiler.rewrite import rewrite
+from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t

@@ -16,10 +16,10 @@ from nxrt.compiler.cuda.operands import (
 )
 from nxrt.compiler.cuda.source import Writer, main_read, memory_type, outermost_first, positions
 from nxrt.compiler.cuda.stages import in_stages
-from nxrt.compiler.fused import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
-from nxrt.compiler.indexing import Axis, Loop, leaves, merge_axes
-from nxrt.compiler.scalars import Fold, Scalar, reachable
-from nxrt.compiler.steps import Closure, Launch, bind
+from nxrt.compiler.fusion.indexing import Axis, Loop, leaves, merge_axes
+from nxrt.compiler.fusion.scalars import Fold, Scalar, reachable
+from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
+from nxrt.compiler.launch import Closure, Launch, bind
 from nxrt.errors import NxrtError
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, ceil_divide, typical

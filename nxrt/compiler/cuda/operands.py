@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nxrt.compiler.cuda.source import main_read
-from nxrt.compiler.fused import Epilogue, MatMulStep
-from nxrt.compiler.indexing import Affine, Axis, Loop, flatten
-from nxrt.compiler.scalars import Load, Scalar
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, flatten
+from nxrt.compiler.fusion.scalars import Load, Scalar
+from nxrt.compiler.fusion.steps import Epilogue, MatMulStep
+from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.weights import ROW_MAJOR
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, typical

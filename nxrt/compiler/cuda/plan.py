@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nxrt.compiler.attention import recognise_attention
-from nxrt.compiler.centring import pivot_means
 from nxrt.compiler.cuda.expand import Expander
 from nxrt.compiler.cuda.geometry import Geometry
 from nxrt.compiler.cuda.launches import Launcher
-from nxrt.compiler.halves import widen_halves
-from nxrt.compiler.rewrite import rewrite
-from nxrt.compiler.schedule import Scheduler
-from nxrt.compiler.steps import Launch
-from nxrt.compiler.storage import Buffer, lay_out
+from nxrt.compiler.fusion.schedule import Scheduler
+from nxrt.compiler.fusion.storage import Buffer, lay_out
+from nxrt.compiler.launch import Launch
+from nxrt.compiler.rewrite.attention import recognise_attention
+from nxrt.compiler.rewrite.centring import pivot_means
+from nxrt.compiler.rewrite.halves import widen_halves
+from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
 from nxrt.primitives import Tensor

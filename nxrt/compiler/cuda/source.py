@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from nxrt import dtypes
-from nxrt.compiler.indexing import Affine, Axis, Loop, merge_axes
-from nxrt.compiler.scalars import (
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, merge_axes
+from nxrt.compiler.fusion.scalars import (
     Apply,
     Counted,
     Fold,
@@ -20,9 +20,9 @@ from nxrt.compiler.scalars import (
     Tile,
     reachable,
 )
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Address, Argument
 from nxrt.compiler.spelling import conversion, failure_message
-from nxrt.compiler.steps import Address, Argument
-from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.primitives.operations import identity_of
 from nxrt.shape import dim

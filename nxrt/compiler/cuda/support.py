@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from nxrt.compiler.claim.declines import NodeKey, key_of
+from nxrt.compiler.claim.partition import find_claims
 from nxrt.compiler.cuda.calls import STAND_INS
-from nxrt.compiler.declines import NodeKey, key_of
-from nxrt.compiler.partition import find_claims
 from nxrt.graph import Graph, Node
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul, Dequantized

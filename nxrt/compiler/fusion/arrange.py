@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nxrt.compiler.indexing import Affine, Axis, Loop, merge_axes
-from nxrt.compiler.nest import (
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, merge_axes
+from nxrt.compiler.fusion.nest import (
     Nest,
     dominant_access,
     fold_loops,
@@ -16,8 +16,8 @@ from nxrt.compiler.nest import (
     reject_repeats,
     slide_along,
 )
-from nxrt.compiler.scalars import Fold, Load, MustStore, Scalar, reachable
-from nxrt.compiler.stash import with_stash
+from nxrt.compiler.fusion.row_reuse import with_stash
+from nxrt.compiler.fusion.scalars import Fold, Load, MustStore, Scalar, reachable
 from nxrt.shape import dim
 from nxrt.shape.dim import typical
 

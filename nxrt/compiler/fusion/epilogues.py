@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from nxrt.compiler.fused import AttentionStep, Epilogue, MatMulStep, Store
-from nxrt.compiler.indexing import Affine, Axis, Loop, flatten, leaves, merge_axes, sizes
-from nxrt.compiler.nest import make_nest, positions, reject_repeats
-from nxrt.compiler.scalars import Fold, Load, MustStore, Scalar, Tile, reachable
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, flatten, leaves, merge_axes, sizes
+from nxrt.compiler.fusion.nest import make_nest, positions, reject_repeats
+from nxrt.compiler.fusion.scalars import Fold, Load, MustStore, Scalar, Tile, reachable
+from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, MatMulStep, Store
 from nxrt.compiler.weights import Packing
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t

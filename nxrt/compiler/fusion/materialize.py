@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 
-from nxrt.compiler.windows import Windowed
+from nxrt.compiler.rewrite.windows import Windowed
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import is_rearrangement

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nxrt.compiler.indexing import Affine, Loop, merge_axes
-from nxrt.compiler.scalars import (
+from nxrt.compiler.fusion.indexing import Affine, Loop, merge_axes
+from nxrt.compiler.fusion.scalars import (
     Apply,
     Fold,
     Load,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from nxrt.compiler.indexing import Affine, Loop, combine, flatten, sizes
-from nxrt.compiler.nest import Block, Nest, cost, make_nest
-from nxrt.compiler.scalars import (
+from nxrt.compiler.fusion.indexing import Affine, Loop, combine, flatten, sizes
+from nxrt.compiler.fusion.nest import Block, Nest, cost, make_nest
+from nxrt.compiler.fusion.scalars import (
     Apply,
     Fold,
     Load,

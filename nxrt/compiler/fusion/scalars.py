@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nxrt.compiler.indexing import (
+from nxrt.compiler.fusion.indexing import (
     Affine,
     Axis,
     Index,
@@ -19,8 +19,8 @@ from nxrt.compiler.indexing import (
     reshape_groups,
     unflatten,
 )
-from nxrt.compiler.storage import Buffer, Stored
-from nxrt.compiler.windows import Windowed
+from nxrt.compiler.fusion.storage import Buffer, Stored
+from nxrt.compiler.rewrite.windows import Windowed
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from nxrt.compiler.arrange import plan_nest
-from nxrt.compiler.fused import CallStep, LoopStep, Step, Store
-from nxrt.compiler.indexing import Axis, AxisSplit, leaves
-from nxrt.compiler.nest import dominant_access
-from nxrt.compiler.products import attention_step, fit_epilogue, matmul_step
-from nxrt.compiler.roots import find_roots
-from nxrt.compiler.scalars import Load, MustStore, Positioned, Scalar, ScalarBuilder
-from nxrt.compiler.storage import Buffer, Stored, lay_out
+from nxrt.compiler.fusion.arrange import plan_nest
+from nxrt.compiler.fusion.epilogues import attention_step, fit_epilogue, matmul_step
+from nxrt.compiler.fusion.indexing import Axis, AxisSplit, leaves
+from nxrt.compiler.fusion.materialize import find_roots
+from nxrt.compiler.fusion.nest import dominant_access
+from nxrt.compiler.fusion.scalars import Load, MustStore, Positioned, Scalar, ScalarBuilder
+from nxrt.compiler.fusion.steps import CallStep, LoopStep, Step, Store
+from nxrt.compiler.fusion.storage import Buffer, Stored, lay_out
 from nxrt.compiler.weights import Packing, Weights, constant_keys
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t

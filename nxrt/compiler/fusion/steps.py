@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nxrt.compiler.indexing import Affine, Axis, Loop
-from nxrt.compiler.nest import Nest
-from nxrt.compiler.scalars import Load, Scalar
-from nxrt.compiler.storage import Buffer, Stored
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop
+from nxrt.compiler.fusion.nest import Nest
+from nxrt.compiler.fusion.scalars import Load, Scalar
+from nxrt.compiler.fusion.storage import Buffer, Stored
 from nxrt.compiler.weights import Packing
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from nxrt.compiler.indexing import Affine, Index, combine, reshape_groups
+from nxrt.compiler.fusion.indexing import Affine, Index, combine, reshape_groups
 from nxrt.dtypes import Array, DType
 from nxrt.primitives.tensor import View
 from nxrt.shape.dim import Dim, Shape

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nxrt import primitives as p
-from nxrt.compiler.rewrite import rewrite, with_inputs
+from nxrt.compiler.rewrite.rules import rewrite, with_inputs
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered, is_rearrangement

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from nxrt import primitives as p
-from nxrt.compiler.rewrite import rewrite
+from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.shape import dim

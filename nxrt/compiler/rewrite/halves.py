@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.rewrite import rewrite
+from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor

@@ -18,14 +18,14 @@ from nxrt.compiler.cuda.plan import plan
 from nxrt.compiler.lowering import Feed, lower_graph
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
+from nxrt.ep.cuda.variant import Binding, Variant
+from nxrt.ep.variants import MAX_VARIANTS
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime.cuda.device import Device
 from nxrt.runtime.cuda.driver import DriverError
 from nxrt.runtime.cuda.overlaps import inputs_to_copy
-from nxrt.runtime.cuda.variant import Binding, Variant
 from nxrt.runtime.error_classes import classified
-from nxrt.runtime.partition import MAX_VARIANTS
 from nxrt.shape.guards import NeedsValue
 
 _MAX_BINDINGS = 256

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nxrt.compiler.assemble.memory import plan_workspace
 from nxrt.compiler.cuda.plan import Plan
 from nxrt.compiler.cuda.source import STATUS
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Address
 from nxrt.compiler.lowering import Feed, Lowered
-from nxrt.compiler.memory import plan_workspace
-from nxrt.compiler.steps import Address
-from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import Array
 from nxrt.runtime.cuda.device import Device, Grid
 from nxrt.shape import dim

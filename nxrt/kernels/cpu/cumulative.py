@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import quotient_and_remainder
-from nxrt.kernels.cpu.heap import scratch
-from nxrt.kernels.cpu.tile import ceil_divide
+from nxrt.kernels.cpu.gemm.tile import ceil_divide
 from nxrt.kernels.cpu.transpose import transposed
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop
+from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop
 from nxrt.target import Target
 
 

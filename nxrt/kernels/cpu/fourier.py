@@ -14,9 +14,9 @@ from operator import add
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, loop, when, where
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, when, where
 from nxrt.target import Target
 
 _RADICES = 4, 2, 3, 5, 7

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import multiply_add
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop
+from nxrt.kernels.dsl.arithmetic import multiply_add
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop
 from nxrt.target import Target
 
 

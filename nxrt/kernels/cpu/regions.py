@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import maximum
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, where
+from nxrt.kernels.dsl.arithmetic import maximum
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, where
 from nxrt.target import Target
 
 _VECTORS = 4

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nxrt.dtypes import DType
-from nxrt.kernels import arithmetic
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, loop, where
+from nxrt.kernels.dsl import arithmetic
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
 from nxrt.target import Target
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {

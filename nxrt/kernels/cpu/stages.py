@@ -7,9 +7,9 @@ finishes everything: no barrier can hang, however few threads come.
 
 from __future__ import annotations
 
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.native import load_acquire
-from nxrt.kernels.values import Pointer, Value, Variable, repeat_while, when, where
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.native import load_acquire
+from nxrt.kernels.dsl.values import Pointer, Value, Variable, repeat_while, when, where
 
 _PATIENCE = 1 << 18
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import across_maximum, maximum
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import (
+from nxrt.kernels.dsl.arithmetic import across_maximum, maximum
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import (
     Pointer,
     Span,
     Value,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, loop, where
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
 from nxrt.target import Target
 
 

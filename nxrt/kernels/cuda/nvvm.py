@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from nxrt.dtypes import DType
-from nxrt.kernels.values import Value, llvm_type
+from nxrt.kernels.dsl.values import Value, llvm_type
 from nxrt.target import LEVELS
 
 TARGET = dataclasses.replace(

@@ -9,11 +9,11 @@ from numba import cuda
 
 from nxrt import dtypes
 from nxrt.dtypes import DType
-from nxrt.kernels import arithmetic
 from nxrt.kernels import math as vector_math
 from nxrt.kernels.cuda import nvvm
 from nxrt.kernels.cuda.tracing import IS_SIMULATED, Traced, inlined, on_device
-from nxrt.kernels.values import Value, where
+from nxrt.kernels.dsl import arithmetic
+from nxrt.kernels.dsl.values import Value, where
 
 _SHUFFLE_REACH = 0 if IS_SIMULATED else 32
 """The simulator has no shuffles: all its exchanges go through shared memory."""

@@ -24,7 +24,7 @@ from numba.np.numpy_support import as_dtype, from_dtype
 from nxrt import dtypes
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda import nvvm
-from nxrt.kernels.values import Value, llvm_type, tracing_for
+from nxrt.kernels.dsl.values import Value, llvm_type, tracing_for
 
 IS_SIMULATED = bool(config.ENABLE_CUDASIM)
 

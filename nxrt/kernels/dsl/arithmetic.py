@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from nxrt.dtypes import DType
-from nxrt.kernels import values
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.values import Value, align, current_target, intrinsic
+from nxrt.kernels.dsl import values
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, align, current_target, intrinsic
 
 
 @lanewise

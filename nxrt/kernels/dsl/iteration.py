@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import minimum, quotient_and_remainder
-from nxrt.kernels.several import Progression
-from nxrt.kernels.values import (
+from nxrt.kernels.dsl.arithmetic import minimum, quotient_and_remainder
+from nxrt.kernels.dsl.unroll_and_jam import Progression
+from nxrt.kernels.dsl.values import (
     Span,
     Value,
     Variable,

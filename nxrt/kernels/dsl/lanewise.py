@@ -21,7 +21,7 @@ from numba.np.numpy_support import as_dtype, from_dtype
 
 from nxrt import dtypes
 from nxrt.dtypes import DType
-from nxrt.kernels.values import Pointer, Span, Value, llvm_type
+from nxrt.kernels.dsl.values import Pointer, Span, Value, llvm_type
 
 
 class VectorType(types.Type):  # type: ignore[misc]

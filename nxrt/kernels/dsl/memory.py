@@ -9,8 +9,8 @@ from typing import Any
 from llvmlite import ir
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.values import (
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import (
     Pointer,
     Span,
     Value,

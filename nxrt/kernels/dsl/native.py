@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from llvmlite import ir
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.values import Pointer, Value, llvm_type
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Pointer, Value, llvm_type
 
 _WORD = ir.IntType(64)
 

@@ -9,10 +9,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import on_stack
-from nxrt.kernels.native import pointer_to
-from nxrt.kernels.values import Pointer, Value, Variable, when
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import on_stack
+from nxrt.kernels.dsl.native import pointer_to
+from nxrt.kernels.dsl.values import Pointer, Value, Variable, when
 from nxrt.target import SCRATCH_KEY_SYMBOL
 
 _WORD = ir.IntType(64)

@@ -10,9 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from nxrt.kernels import memory
-from nxrt.kernels.several import Packed, Several, are_adjacent, for_each, items_of
-from nxrt.kernels.values import Pointer, Span, Value
+from nxrt.kernels.dsl import memory
+from nxrt.kernels.dsl.unroll_and_jam import Packed, Several, are_adjacent, for_each, items_of
+from nxrt.kernels.dsl.values import Pointer, Span, Value
 
 _CHEAP_SHUFFLE_BYTES = 16
 """x86 shuffles are cheapest within groups of this size."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nxrt.kernels.arithmetic import multiply_add
-from nxrt.kernels.memory import lane_mask
-from nxrt.kernels.several import Packed, Several, items_of
-from nxrt.kernels.shuffles import is_power_of_two, joined
-from nxrt.kernels.values import Span, Value, Variable, where
+from nxrt.kernels.dsl.arithmetic import multiply_add
+from nxrt.kernels.dsl.memory import lane_mask
+from nxrt.kernels.dsl.shuffles import is_power_of_two, joined
+from nxrt.kernels.dsl.unroll_and_jam import Packed, Several, items_of
+from nxrt.kernels.dsl.values import Span, Value, Variable, where
 
 _Key = tuple[int | None, int | None]
 """The turn of a blocked loop, and the number of lanes."""

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nxrt.kernels.values import Value
+from nxrt.kernels.dsl.values import Value
 
 
 class Several:

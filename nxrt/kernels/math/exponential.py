@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, where
 from nxrt.kernels.math.coefficients import COTH, EXP, EXPM1, LN2_PARTS
 from nxrt.kernels.math.floats import (
     at_least,
@@ -22,7 +23,6 @@ from nxrt.kernels.math.floats import (
     polynomial,
     times_sign,
 )
-from nxrt.kernels.values import Value, where
 
 __all__ = ["exp", "exp_nonpositive", "expm1", "gelu_tanh", "sigmoid", "tanh"]
 

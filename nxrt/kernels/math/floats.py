@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nxrt.dtypes import DType
-from nxrt.kernels.values import (
+from nxrt.kernels.dsl.values import (
     Operand,
     Value,
     Variable,

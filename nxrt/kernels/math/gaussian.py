@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, intrinsic
 from nxrt.kernels.math.coefficients import (
     ERF,
     ERF_DENOMINATOR,
@@ -23,7 +24,6 @@ from nxrt.kernels.math.floats import (
     polynomial,
     times_sign,
 )
-from nxrt.kernels.values import Value, intrinsic
 
 __all__ = ["erf", "gelu"]
 

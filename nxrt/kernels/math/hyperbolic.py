@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, intrinsic, where
 from nxrt.kernels.math.coefficients import SINH
 from nxrt.kernels.math.exponential import LN2, exp_extended
 from nxrt.kernels.math.floats import except_where, muladd, odd_series, times_sign
 from nxrt.kernels.math.logarithm import log, log1p
-from nxrt.kernels.values import Value, intrinsic, where
 
 __all__ = ["acosh", "asinh", "atanh", "cosh", "sinh"]
 

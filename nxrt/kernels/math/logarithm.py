@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, where
 from nxrt.kernels.math.coefficients import LN2_PARTS, LOG, LOG_EXTENDED
 from nxrt.kernels.math.exponential import exp
 from nxrt.kernels.math.floats import (
@@ -18,7 +19,6 @@ from nxrt.kernels.math.floats import (
     ordered_sum,
     polynomial,
 )
-from nxrt.kernels.values import Value, where
 
 __all__ = ["log", "log1p", "softplus"]
 

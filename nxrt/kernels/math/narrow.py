@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, current_target, intrinsic, llvm_type, where
 from nxrt.kernels.math.floats import bits_of, sign_bit
-from nxrt.kernels.values import Value, current_target, intrinsic, llvm_type, where
 
 __all__ = [
     "narrow_bfloat16",

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from nxrt.dtypes import DType
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, Variable, align, any_lane, intrinsic, repeat_while, where
 from nxrt.kernels.math.coefficients import POWER_EXP2, POWER_LOG2
 from nxrt.kernels.math.exponential import exp_extended
 from nxrt.kernels.math.floats import (
@@ -20,7 +21,6 @@ from nxrt.kernels.math.floats import (
     times_sign,
 )
 from nxrt.kernels.math.logarithm import log_extended, split_normal
-from nxrt.kernels.values import Value, Variable, align, any_lane, intrinsic, repeat_while, where
 
 __all__ = ["integer_power", "power"]
 

@@ -7,9 +7,9 @@ import math
 from llvmlite import ir
 
 from nxrt.dtypes import DType
+from nxrt.kernels.dsl.values import Value, Variable, any_lane, loop, when, where
 from nxrt.kernels.math.coefficients import HALF_PI_PARTS, HALF_PI_SHORT_PARTS, TWO_OVER_PI_WORDS
 from nxrt.kernels.math.floats import bits_of, exact_product, has_fma, layout_of, muladd
-from nxrt.kernels.values import Value, Variable, any_lane, loop, when, where
 
 
 def reduce_angle(a: Value) -> tuple[Value, Value]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.values import Value, intrinsic, where
 from nxrt.kernels.math.coefficients import ASIN, ATAN, COS, HALF_PI_PARTS, SIN
 from nxrt.kernels.math.floats import bits_of, odd_series, polynomial, times_sign
 from nxrt.kernels.math.quadrants import reduce_angle
-from nxrt.kernels.values import Value, intrinsic, where
 
 __all__ = ["acos", "asin", "atan", "cos", "sin", "tan"]
 

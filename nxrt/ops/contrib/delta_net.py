@@ -10,8 +10,8 @@ from nxrt.errors import ShapeError
 from nxrt.ops import heads
 from nxrt.ops.arguments import choice, expect_rank, require_both, scalar
 from nxrt.ops.casts import widen
+from nxrt.ops.contrib.ragged import Sequences, capture_counts, ragged, uniform
 from nxrt.ops.linear_attention import check_rule
-from nxrt.ops.ragged import Sequences, capture_counts, ragged, uniform
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
@@ -98,7 +98,7 @@ def _recur(
     batch, count, width, depth = state.shape
     rates = p.full(v.shape[:2], 1, DType.float32) if beta is None else beta
     return p.call(
-        "delta_net:recur",
+        "recurrent.delta_net:recur",
         [state, q, k, v, decay, rates, p.reduce("add", q * k, [-1]), sequences.offsets],
         [(DType.float32, shape) for shape in (state.shape, v.shape, v.shape if records else (1,))],
         [k.shape[1], count, depth, width],

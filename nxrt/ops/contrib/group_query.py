@@ -43,7 +43,7 @@ def extend_cache(
     # An empty view gives the kernel the address of the past, and lets the result lie there too.
     sources = [past] if grows else [past, p.narrow(past, 0, 0, 0)]
     [present] = p.call(
-        "cache:extend",
+        "attention.cache:extend",
         [*sources, p.move_axis(new, 1, 2), starts, ends],
         [(past.dtype, (batch, count, used, width) if grows else past.shape)],
         [count, held, new.shape[2], used, width],

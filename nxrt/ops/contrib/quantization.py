@@ -14,7 +14,7 @@ from nxrt.graph import Node
 from nxrt.ops.activations import LeakyRelu
 from nxrt.ops.arguments import require_both, require_rank
 from nxrt.ops.casts import widen
-from nxrt.ops.contrib_attention import Attention
+from nxrt.ops.contrib.attention import Attention
 from nxrt.ops.elementwise import scalar
 from nxrt.ops.normalization import softmax
 from nxrt.ops.pooling import divisors, sums_in_order

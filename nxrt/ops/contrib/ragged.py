@@ -39,7 +39,12 @@ class Sequences:
         cycles = self.tokens // self.batch + 4
         result = DType.int64, (self.tokens,)
         return p.call(
-            "ragged:owners", [self.offsets], [result], [], items=self.batch, cycles=cycles
+            "attention.packing:owners",
+            [self.offsets],
+            [result],
+            [],
+            items=self.batch,
+            cycles=cycles,
         )[0]
 
     @property

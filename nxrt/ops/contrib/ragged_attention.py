@@ -17,9 +17,9 @@ from nxrt.graph import Node
 from nxrt.ops import heads
 from nxrt.ops.arguments import decline_given, expect_rank, require_both, required
 from nxrt.ops.casts import widen
-from nxrt.ops.contrib_attention import project
+from nxrt.ops.contrib.attention import project
+from nxrt.ops.contrib.ragged import Sequences, ragged
 from nxrt.ops.normalization import RMSNormalization
-from nxrt.ops.ragged import Sequences, ragged
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.views import buffered
@@ -62,7 +62,7 @@ def _attend(
     tiles = batch + tokens * group // _ROWS_PER_ITEM
     keys = layout.table.shape[1] * layout.size // 2 if pages else tokens // batch
     [y] = p.call(
-        "ragged_attention:attend",
+        "attention.ragged:attend",
         [rows, k, v, sequences.offsets, layout.pasts, layout.table, sinks, turned],
         [(DType.float32, (count, tokens, group, width))],
         [
@@ -195,7 +195,7 @@ def _stored(cache: Tensor, new: Tensor, slots: Tensor, name: str) -> Tensor:
     tokens, count, width = new.shape
     p.with_shape(cache, (*cache.shape[:2], count, width), name)
     return p.call(
-        "ragged:fill_slots",
+        "attention.packing:fill_slots",
         [cache, new, slots],
         [(cache.dtype, cache.shape)],
         [tokens, count, width],

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from nxrt.errors import NxrtError
-from nxrt.runtime.cuda import toolkit
+from nxrt.jit.cuda import toolkit
 
 if TYPE_CHECKING:
     from nxrt.runtime.cuda.device import Device

@@ -9,7 +9,7 @@ from nxrt.abi.gpu.backend import Gpu
 
 if TYPE_CHECKING:
     from nxrt.compiler.cuda.geometry import Geometry
-    from nxrt.compiler.steps import Kernel
+    from nxrt.compiler.launch import Kernel
     from nxrt.dtypes import Array
 
 

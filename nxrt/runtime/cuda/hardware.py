@@ -14,13 +14,14 @@ from nxrt.abi.gpu.backend import Direction
 from nxrt.compiler.cuda import geometry
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
-from nxrt.runtime.cuda import driver, toolkit
+from nxrt.jit.cuda import toolkit
+from nxrt.runtime.cuda import driver
 from nxrt.runtime.cuda.device import Grid
 from nxrt.runtime.cuda.driver import Driver, DriverError, handle_from, number_from, text_from
 from nxrt.runtime.cuda.pool import Pool
 
 if TYPE_CHECKING:
-    from nxrt.compiler.steps import Kernel
+    from nxrt.compiler.launch import Kernel
 
 _OLDEST_CAPABILITY = 7, 5
 
@@ -144,13 +145,13 @@ class HardwareDevice:
             api.cuEventSynchronize(event)
 
     def load(self, kernel: Kernel) -> int:
-        from nxrt.runtime.cuda import binaries
+        from nxrt.jit.cuda import cache
 
         if kernel not in self._functions:
-            self._images.append(image := binaries.cubin(kernel, self.capability))
+            self._images.append(image := cache.cubin(kernel, self.capability))
             with self._current() as api:
                 module = handle_from(api.cuModuleLoadData, image)
-                entry = binaries.entry_name(kernel).encode()
+                entry = cache.entry_name(kernel).encode()
                 self._functions[kernel] = handle_from(api.cuModuleGetFunction, module, entry)
         return self._functions[kernel]
 

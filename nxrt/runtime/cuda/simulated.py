@@ -25,7 +25,7 @@ from nxrt.runtime.cuda.device import Grid
 from nxrt.runtime.cuda.pool import Pool
 
 if TYPE_CHECKING:
-    from nxrt.compiler.steps import Kernel
+    from nxrt.compiler.launch import Kernel
 
 CAPACITY = 1 << 30
 _NO_ACCESS = 0

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.bytecode import Event, State, Variant
-from nxrt.kernels.executor import waves
-from nxrt.kernels.executor.interpreter import Interpreter
-from nxrt.kernels.executor.run import Run, words_at
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.native import load_acquire
-from nxrt.kernels.values import Pointer, Value, Variable, branch, repeat_while
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.native import load_acquire
+from nxrt.kernels.dsl.values import Pointer, Value, Variable, branch, repeat_while
+from nxrt.runtime.executor import waves
+from nxrt.runtime.executor.interpreter import Interpreter
+from nxrt.runtime.executor.run import Run, words_at
 from nxrt.target import Target
 
 

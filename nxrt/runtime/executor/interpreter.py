@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from nxrt.bytecode import INSTRUCTION_WORDS, Event, Fed, Op, Slot, Variant
 from nxrt.dtypes import DType
-from nxrt.kernels.executor import waves
-from nxrt.kernels.executor.run import Run, words_at
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.native import address_of, checked_add, checked_multiply, pointer_to, switch
-from nxrt.kernels.values import Pointer, Value, Variable, loop, repeat_while, when, where
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.native import address_of, checked_add, checked_multiply, pointer_to, switch
+from nxrt.kernels.dsl.values import Pointer, Value, Variable, loop, repeat_while, when, where
+from nxrt.runtime.executor import waves
+from nxrt.runtime.executor.run import Run, words_at
 
 _RUNNING, _REJECTED, _ENDED = -1, 0, 1
 _INSTRUCTION_BYTES = 8 * INSTRUCTION_WORDS

@@ -8,9 +8,18 @@ from collections.abc import Callable
 
 from nxrt.bytecode import MAX_NESTING, RUN_SLOTS, Event, Extent, Fed, Slot, State, Watch
 from nxrt.dtypes import DType
-from nxrt.kernels.memory import load, on_stack, store
-from nxrt.kernels.native import call, exchange, load_acquire, pointer_to, store_release
-from nxrt.kernels.values import Pointer, Value, Variable, branch, loop, repeat_while, when, where
+from nxrt.kernels.dsl.memory import load, on_stack, store
+from nxrt.kernels.dsl.native import call, exchange, load_acquire, pointer_to, store_release
+from nxrt.kernels.dsl.values import (
+    Pointer,
+    Value,
+    Variable,
+    branch,
+    loop,
+    repeat_while,
+    when,
+    where,
+)
 
 _LINE = 64
 _HUGE_PAGE = 2 << 20

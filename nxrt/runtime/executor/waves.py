@@ -6,11 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nxrt.bytecode import Event, Job, State
-from nxrt.kernels.executor.run import Run, words_at
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.native import address_of, call, checked_multiply, store_release
-from nxrt.kernels.values import Pointer, Value, Variable, branch, loop, repeat_while, when, where
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.native import address_of, call, checked_multiply, store_release
+from nxrt.kernels.dsl.values import (
+    Pointer,
+    Value,
+    Variable,
+    branch,
+    loop,
+    repeat_while,
+    when,
+    where,
+)
+from nxrt.runtime.executor.run import Run, words_at
 
 _TASK_CYCLES = 8000
 """The least work worth handing to another thread."""

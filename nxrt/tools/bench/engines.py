@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from nxrt import _session, extensions
+from nxrt import custom_ops
+from nxrt.ep import sessions
 
 Feeds = Mapping[str, NDArray[Any]]
 Outputs = Sequence[NDArray[Any]]
@@ -35,7 +36,7 @@ class Engine(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """User-defined ops travel along, and register themselves in the worker."""
-        return {**vars(self), "_user_ops": list(extensions.defined().values())}
+        return {**vars(self), "_user_ops": list(custom_ops.defined().values())}
 
     @property
     def label(self) -> str:
@@ -65,7 +66,7 @@ class Ort(Engine):
     package = "onnxruntime"
 
     def load(self, path: str, threads: int) -> Session:
-        session = _session.reference_session(path, _session_options(threads, self.options))
+        session = sessions.reference_session(path, _session_options(threads, self.options))
         return Session(lambda feeds: session.run(None, feeds))
 
 

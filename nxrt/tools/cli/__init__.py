@@ -7,14 +7,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from nxrt.compiled.files import OutputError, files_of, spare
+from nxrt.epcontext.files import OutputError, files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import OptionError
 from nxrt.tools.cli import commands
 from nxrt.tools.cli.arguments import parser
 from nxrt.tools.cli.files import named_files
-from nxrt.tools.document import Report, one_line, to_json, visible
 from nxrt.tools.models import InputError
+from nxrt.tools.report.document import Report, one_line, to_json, visible
 
 _FAILED, _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
 _ORT_INPUT_ERRORS = "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoSuchFile"
@@ -60,7 +60,7 @@ def _show(report: Report, as_json: bool) -> None:
     if as_json:
         print(to_json(report.to_dict()), flush=True)
     else:
-        from nxrt.tools import terminal
+        from nxrt.tools.report import terminal
 
         terminal.show(report)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nxrt._version import VERSION
-from nxrt.tools.document import SUFFIXES, visible
+from nxrt.tools.report.document import SUFFIXES, visible
 
 _EPILOGUE = "Exit status: 0 for success, 1 for a mismatch or a failure, 2 for unusable input."
 

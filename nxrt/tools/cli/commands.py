@@ -13,7 +13,15 @@ import nxrt
 from nxrt.options import Options
 from nxrt.tools import feeds as feeding
 from nxrt.tools.cli import files
-from nxrt.tools.document import (
+from nxrt.tools.models import (
+    InputError,
+    check_name,
+    claimed_nodes,
+    model_name,
+    opening,
+    session_options,
+)
+from nxrt.tools.report.document import (
     Block,
     Heading,
     Plain,
@@ -24,14 +32,6 @@ from nxrt.tools.document import (
     clip,
     counted,
     type_text,
-)
-from nxrt.tools.models import (
-    InputError,
-    check_name,
-    claimed_nodes,
-    model_name,
-    opening,
-    session_options,
 )
 
 Outcome = tuple[Report, bool]
@@ -145,7 +145,7 @@ def ops(arguments: Namespace) -> Outcome:
 
 
 def cache(arguments: Namespace) -> Outcome:
-    from nxrt.runtime import store
+    from nxrt.jit import store
 
     clears = arguments.action == "clear"
     found = store.clear() if clears else store.summary()

@@ -11,10 +11,11 @@ from typing import Literal
 
 import numpy as np
 
-from nxrt import _session, target
+from nxrt import target
+from nxrt.ep import sessions
 from nxrt.errors import NxrtError
-from nxrt.tools.document import byte_size, counted, one_line
 from nxrt.tools.models import session_options
+from nxrt.tools.report.document import byte_size, counted, one_line
 
 Status = Literal["ok", "missing", "broken"]
 """nxrt works without a part that is missing."""
@@ -67,8 +68,8 @@ def _runtime() -> str:
         raise NxrtError(
             f"{' and '.join(wheels)} overwrite each other: uninstall them all, and install one"
         )
-    _session.register()
-    return f"{onnxruntime.__version__}, with {_session.get_ep_name()} registered"
+    sessions.register()
+    return f"{onnxruntime.__version__}, with {sessions.get_ep_name()} registered"
 
 
 def _processor() -> str:
@@ -76,7 +77,7 @@ def _processor() -> str:
 
 
 def _cache() -> str:
-    from nxrt.runtime import store
+    from nxrt.jit import store
 
     try:
         found = store.summary()
@@ -92,7 +93,7 @@ def _test_run() -> str:
         '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Mul(x, x) }'
     )
     x = np.arange(100, dtype=np.float32)
-    [y] = _session.session(model, session_options(), strict=True).run(None, {"x": x})
+    [y] = sessions.session(model, session_options(), strict=True).run(None, {"x": x})
     if not np.array_equal(y, x * x):
         raise NxrtError("a kernel gave wrong values: run `nxrt cache clear`")
     return "a kernel ran through ORT and gave the right values"

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nxrt.tools.document import clip, duration
-from nxrt.tools.markup import element, text_element
+from nxrt.tools.report.document import clip, duration
+from nxrt.tools.report.markup import element, text_element
 
 _WIDTH = 900
 _LEGEND = 24

@@ -15,7 +15,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from nxrt.compiled.files import spare
+from nxrt.epcontext.files import spare
 
 SUFFIXES = ".html", ".json", ".txt"
 
@@ -122,22 +122,22 @@ class Report(ABC):
         return self
 
     def __repr__(self) -> str:
-        from nxrt.tools import terminal
+        from nxrt.tools.report import terminal
 
         return terminal.as_text(self.__rich__())
 
     def __rich__(self) -> Any:
-        from nxrt.tools import terminal
+        from nxrt.tools.report import terminal
 
         return terminal.draw(self._title, self._blocks(graphical=False))
 
     def _repr_html_(self) -> str:
-        from nxrt.tools import markup
+        from nxrt.tools.report import markup
 
         return markup.fragment(self._title, self._blocks(graphical=True))
 
     def _page(self) -> str:
-        from nxrt.tools import markup
+        from nxrt.tools.report import markup
 
         return markup.page(self._title, self._repr_html_())
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from nxrt.tools.document import (
+from nxrt.tools.report.document import (
     Block,
     Cell,
     Code,

@@ -10,7 +10,17 @@ from collections.abc import Iterable
 from rich import box, table, text
 from rich.console import Console, Group, RenderableType
 
-from nxrt.tools.document import Block, Cell, Code, Facts, Heading, Meter, Table, Text, visible
+from nxrt.tools.report.document import (
+    Block,
+    Cell,
+    Code,
+    Facts,
+    Heading,
+    Meter,
+    Table,
+    Text,
+    visible,
+)
 
 _STYLES = {"plain": "", "faint": "dim", "good": "green", "bad": "bold red"}
 _BAR_WIDTH = 6

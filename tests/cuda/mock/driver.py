@@ -17,7 +17,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 
-from nxrt.runtime.cuda import driver, toolkit
+from nxrt.jit.cuda import toolkit
+from nxrt.runtime.cuda import driver
 from tests.cuda.mock import ptx
 
 _HEADER = Path(find_nvidia_header_directory("cudart"), "cuda.h").read_text()

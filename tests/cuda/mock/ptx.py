@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from nxrt.runtime import store
+from nxrt.jit import store
 
 _MACHINE = Path(__file__).with_name("machine.h").read_text()
 _TYPE = re.compile(r"[bsuf]\d+|pred")

@@ -32,7 +32,7 @@ def cuda_session(model, optimize=False, **options):
 def planned(model, **options):
     """A session, and the partitions of its provider."""
     providers = []
-    with nxrt._session.intercepted(lambda provider: providers.append(provider) or provider):
+    with nxrt.ep.sessions.intercepted(lambda provider: providers.append(provider) or provider):
         session = cuda_session(model, **options)
     return session, providers[0].cuda_partitions
 

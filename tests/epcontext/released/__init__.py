@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from onnx import helper
 
-from tests.compiled.format_1 import ramp
+from tests.epcontext.format_1 import ramp
 from tests.support import parse
 
 FOLDER = Path(__file__).parent

@@ -8,13 +8,13 @@ from typing import cast
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.blocking import Panels, even_share
-from nxrt.compiler.cpu.formats import Formats, is_constant
-from nxrt.compiler.cpu.operands import address_of, finishing, walk_table, weight_address
-from nxrt.compiler.fused import MatMulStep
-from nxrt.compiler.indexing import sizes
-from nxrt.compiler.scalars import Load
-from nxrt.compiler.steps import Launch, bind
+from nxrt.compiler.cpu.gemm.blocking import Panels, even_share
+from nxrt.compiler.cpu.gemm.formats import Formats, is_constant
+from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
+from nxrt.compiler.fusion.indexing import sizes
+from nxrt.compiler.fusion.scalars import Load
+from nxrt.compiler.fusion.steps import MatMulStep
+from nxrt.compiler.launch import Launch, bind
 from nxrt.compiler.weights import Arena, Packing
 from nxrt.dtypes import Array, DType
 from nxrt.primitives import tensor as t
@@ -63,7 +63,7 @@ def _rounded(a: Tensor, run: int, bits: int) -> Tensor:
     shape = (*a.shape[:-1], a.shape[-1] // run * (run + 8))
     options = {"size": run, "per_byte": 8 // bits}
     return p.call(
-        "rounding:round_runs",
+        "gemm.rounding:round_runs",
         [a],
         [(DType.int8, shape)],
         [],
@@ -126,7 +126,7 @@ def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
     )
     run = min(weights.block_size, _ROUNDED_RUN) if rounded else weights.block_size
     closure = bind(
-        "cpu.blockwise:blockwise",
+        "cpu.gemm.blockwise:blockwise",
         arguments,
         vectors=vectors,
         run_words=run // per_word,

@@ -10,8 +10,8 @@ from typing import cast
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.pairs import extra_share
-from nxrt.compiler.quantized import Quantized, along_one_axis, as_quantized, uniform
+from nxrt.compiler.cpu.gemm.pairs import extra_share
+from nxrt.compiler.rewrite.quantized import Quantized, along_one_axis, as_quantized, uniform
 from nxrt.compiler.weights import constant_keys
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nxrt.compiler.cpu.loops import origins, tile_function
-from nxrt.compiler.fused import Epilogue
-from nxrt.compiler.indexing import Affine, Axis, merge_axes
-from nxrt.compiler.scalars import Load
-from nxrt.compiler.steps import Address, Closure
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.cpu.loops.launches import origins, tile_function
+from nxrt.compiler.fusion.indexing import Affine, Axis, merge_axes
+from nxrt.compiler.fusion.scalars import Load
+from nxrt.compiler.fusion.steps import Epilogue
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Address, Closure
 from nxrt.dtypes import Array, DType
 from nxrt.graph import Node
 from nxrt.shape.dim import Dim

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.formats import is_constant
-from nxrt.compiler.quantized import moved_like
-from nxrt.compiler.rewrite import with_inputs
-from nxrt.compiler.roots import find_consumers
+from nxrt.compiler.cpu.gemm.formats import is_constant
+from nxrt.compiler.fusion.materialize import find_consumers
+from nxrt.compiler.rewrite.quantized import moved_like
+from nxrt.compiler.rewrite.rules import with_inputs
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk

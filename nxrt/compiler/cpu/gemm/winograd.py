@@ -8,11 +8,11 @@ from typing import cast
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.blocking import Panels, balanced_rows, even_share
-from nxrt.compiler.cpu.operands import address_of, finishing, weight_address
-from nxrt.compiler.fused import MatMulStep
-from nxrt.compiler.scalars import Load
-from nxrt.compiler.steps import Launch, bind
+from nxrt.compiler.cpu.gemm.blocking import Panels, balanced_rows, even_share
+from nxrt.compiler.cpu.gemm.operands import address_of, finishing, weight_address
+from nxrt.compiler.fusion.scalars import Load
+from nxrt.compiler.fusion.steps import MatMulStep
+from nxrt.compiler.launch import Launch, bind
 from nxrt.compiler.weights import ROW_MAJOR, Arena
 from nxrt.dtypes import Array, DType
 from nxrt.primitives import tensor as t
@@ -179,7 +179,9 @@ def winograd_launch(step: MatMulStep, target: Target) -> Launch:
         *(rows, length, tiles, columns, channels, block_tiles, block_columns),
     )
     errors = (*finish.errors, f"{finish.nodes[0].label if finish.nodes else 'Conv'}: out of memory")
-    closure = bind("cpu.winograd:winograd", arguments, outputs=outputs, out_of_memory=len(errors))
+    closure = bind(
+        "cpu.gemm.winograd:winograd", arguments, outputs=outputs, out_of_memory=len(errors)
+    )
     items = dim.ceil_divide(tiles, block_tiles) * column_blocks
     work = (outputs + 2) ** 2 * block_tiles * block_columns * channels
     return Launch(closure, items, work // (2 * target.lanes(DType.float32)), errors, finish.nodes)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import cast
 
-from nxrt.compiler.cpu.source import MapWriter, literal
-from nxrt.compiler.nest import Block, slide_along
-from nxrt.compiler.scalars import Apply, Fold, Load, Scalar, Slide
+from nxrt.compiler.cpu.loops.source import MapWriter, literal
+from nxrt.compiler.fusion.nest import Block, slide_along
+from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Scalar, Slide
 from nxrt.primitives.operations import identity_of
 
 _STRETCH = 512

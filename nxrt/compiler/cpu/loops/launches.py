@@ -6,13 +6,22 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from nxrt.compiler.arrange import crossing, shares_reads
-from nxrt.compiler.cpu.folds import Writer
-from nxrt.compiler.fused import LoopStep, Store
-from nxrt.compiler.indexing import Affine, Axis, Loop, combine
-from nxrt.compiler.nest import Block, Nest, is_short, make_nest, own_cost
-from nxrt.compiler.scalars import Fold, Load, Rebuild, Scalar, Tile, like, reachable, replaced
-from nxrt.compiler.steps import Closure, Launch, bind
+from nxrt.compiler.cpu.loops.folds import Writer
+from nxrt.compiler.fusion.arrange import crossing, shares_reads
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, combine
+from nxrt.compiler.fusion.nest import Block, Nest, is_short, make_nest, own_cost
+from nxrt.compiler.fusion.scalars import (
+    Fold,
+    Load,
+    Rebuild,
+    Scalar,
+    Tile,
+    like,
+    reachable,
+    replaced,
+)
+from nxrt.compiler.fusion.steps import LoopStep, Store
+from nxrt.compiler.launch import Closure, Launch, bind
 from nxrt.dtypes import DType
 from nxrt.graph import Node
 from nxrt.shape import dim

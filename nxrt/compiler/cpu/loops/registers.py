@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from nxrt.compiler.nest import Block, Nest, is_short, own_cost
-from nxrt.compiler.scalars import Fold, Scalar
+from nxrt.compiler.fusion.nest import Block, Nest, is_short, own_cost
+from nxrt.compiler.fusion.scalars import Fold, Scalar
 from nxrt.dtypes import DType
 from nxrt.shape.dim import typical
 from nxrt.target import Target

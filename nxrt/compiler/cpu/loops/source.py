@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from nxrt.compiler.cpu.registers import Width, turns, vector_width
-from nxrt.compiler.indexing import Affine, Loop
-from nxrt.compiler.nest import Block, Nest, is_short, is_unrolled
-from nxrt.compiler.scalars import (
+from nxrt.compiler.cpu.loops.registers import Width, turns, vector_width
+from nxrt.compiler.fusion.indexing import Affine, Loop
+from nxrt.compiler.fusion.nest import Block, Nest, is_short, is_unrolled
+from nxrt.compiler.fusion.scalars import (
     Apply,
     Counted,
     Fold,
@@ -26,9 +26,9 @@ from nxrt.compiler.scalars import (
     Tile,
     reachable,
 )
+from nxrt.compiler.fusion.storage import Buffer
+from nxrt.compiler.launch import Address, Argument
 from nxrt.compiler.spelling import conversion, failure_message
-from nxrt.compiler.steps import Address, Argument
-from nxrt.compiler.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, typical

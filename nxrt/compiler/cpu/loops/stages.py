@@ -7,11 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from nxrt.compiler.arrange import ROWS_IN_LANES, arrange, is_interleaved
-from nxrt.compiler.fused import LoopStep, Step, Store
-from nxrt.compiler.indexing import Affine, Axis, combine, flatten, sizes
-from nxrt.compiler.nest import Nest, fold_loops, longest
-from nxrt.compiler.scalars import (
+from nxrt.compiler.fusion.arrange import ROWS_IN_LANES, arrange, is_interleaved
+from nxrt.compiler.fusion.indexing import Affine, Axis, combine, flatten, sizes
+from nxrt.compiler.fusion.nest import Nest, fold_loops, longest
+from nxrt.compiler.fusion.scalars import (
     Fold,
     Load,
     Rebuild,
@@ -20,7 +19,8 @@ from nxrt.compiler.scalars import (
     reachable,
     replaced,
 )
-from nxrt.compiler.storage import Buffer
+from nxrt.compiler.fusion.steps import LoopStep, Step, Store
+from nxrt.compiler.fusion.storage import Buffer
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, typical
 

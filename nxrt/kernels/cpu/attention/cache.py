@@ -8,11 +8,11 @@ from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
-from nxrt.kernels.arithmetic import quotient_and_remainder
-from nxrt.kernels.cpu.tile import ceil_divide
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, loop, where
+from nxrt.kernels.cpu.gemm.tile import ceil_divide
+from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
 from nxrt.target import Target
 
 

@@ -7,20 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import (
+from nxrt.kernels.cpu.attention.softmax import inverse_of, mask_probe, normalized, shift_for
+from nxrt.kernels.cpu.gemm.tile import offset_at
+from nxrt.kernels.dsl.arithmetic import (
     across_add,
     across_larger,
     larger,
     multiply_add,
     quotient_and_remainder,
 )
-from nxrt.kernels.cpu.heap import scratch
-from nxrt.kernels.cpu.softmax import inverse_of, mask_probe, normalized, shift_for
-from nxrt.kernels.cpu.tile import offset_at
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import active_or, call_closure, load, span_of, store
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, where
 from nxrt.kernels.math import exp_nonpositive
-from nxrt.kernels.memory import active_or, call_closure, load, span_of, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, where
 from nxrt.target import MAX_HEAD_SIZE, Target
 
 _BLOCK_KEYS = 256

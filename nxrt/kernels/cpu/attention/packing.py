@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nxrt.kernels.iteration import vectors
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Value
+from nxrt.kernels.dsl.iteration import vectors
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Value
 from nxrt.target import Target
 
 

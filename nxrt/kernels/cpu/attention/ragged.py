@@ -13,16 +13,16 @@ from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
-from nxrt.kernels.arithmetic import minimum, quotient_and_remainder
-from nxrt.kernels.cpu.attention import panel_stages
-from nxrt.kernels.cpu.decoding import row_stages
-from nxrt.kernels.cpu.heap import scratch
-from nxrt.kernels.cpu.tile import panel_product
+from nxrt.kernels.cpu.attention.decoding import row_stages
+from nxrt.kernels.cpu.attention.tiled import panel_stages
+from nxrt.kernels.cpu.gemm.tile import panel_product
 from nxrt.kernels.cpu.transpose import transposer
-from nxrt.kernels.iteration import vectors
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, prefetch, store
-from nxrt.kernels.values import (
+from nxrt.kernels.dsl.arithmetic import minimum, quotient_and_remainder
+from nxrt.kernels.dsl.iteration import vectors
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, prefetch, store
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import (
     Pointer,
     Span,
     Value,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import active_or, call_closure, load, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, where
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import active_or, call_closure, load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, any_lane, loop, where
 
 
 @lanewise

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import larger, quotient_and_remainder
-from nxrt.kernels.cpu.heap import scratch
-from nxrt.kernels.cpu.softmax import inverse_of, mask_probe, normalized, shift_for
-from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
+from nxrt.kernels.cpu.attention.softmax import inverse_of, mask_probe, normalized, shift_for
+from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
-from nxrt.kernels.lanewise import lanewise
+from nxrt.kernels.dsl.arithmetic import larger, quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import call_closure, load, store
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, any_lane, loop, when
 from nxrt.kernels.math import exp_nonpositive
-from nxrt.kernels.memory import call_closure, load, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, when
 from nxrt.target import MAX_HEAD_SIZE, Target
 
 _MAX_KEYS = 96

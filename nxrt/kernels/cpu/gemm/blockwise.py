@@ -12,15 +12,15 @@ from typing import Any
 from numpy import float32
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import minimum, multiply_add, quotient_and_remainder
-from nxrt.kernels.cpu.codes import Coding, Panel
-from nxrt.kernels.cpu.dot import SmallCodeDot
-from nxrt.kernels.cpu.heap import scratch
-from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product, tiles_of
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import call_closure, load, prefetch, store
-from nxrt.kernels.native import pointer_to
-from nxrt.kernels.values import Pointer, Span, Value, Variable, branch, loop
+from nxrt.kernels.cpu.gemm.codes import Coding, Panel
+from nxrt.kernels.cpu.gemm.dot import SmallCodeDot
+from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product, tiles_of
+from nxrt.kernels.dsl.arithmetic import minimum, multiply_add, quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import call_closure, load, prefetch, store
+from nxrt.kernels.dsl.native import pointer_to
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, branch, loop
 from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
 
 _TILE_ROWS = 4

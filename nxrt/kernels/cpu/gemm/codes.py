@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
-from nxrt.kernels.memory import load
-from nxrt.kernels.values import Pointer, Span, Value, where
+from nxrt.kernels.dsl.memory import load
+from nxrt.kernels.dsl.values import Pointer, Span, Value, where
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import multiply_add
+from nxrt.kernels.dsl.arithmetic import multiply_add
+from nxrt.kernels.dsl.memory import load
+from nxrt.kernels.dsl.values import Pointer, Span, Value, call_llvm, llvm_type
 from nxrt.kernels.math.narrow import widen_bfloat16, widen_float16
-from nxrt.kernels.memory import load
-from nxrt.kernels.values import Pointer, Span, Value, call_llvm, llvm_type
 from nxrt.target import Target, depth_group
 
 _WIDEN = {DType.float16: widen_float16, DType.bfloat16: widen_bfloat16}

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import quotient_and_remainder
-from nxrt.kernels.cpu.heap import scratch
-from nxrt.kernels.cpu.tile import ceil_divide, offset_at, panel_product
+from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import call_closure, load, load_strided, store
-from nxrt.kernels.native import pointer_to
-from nxrt.kernels.values import Pointer, Span, Value, branch, loop, when, where
+from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import call_closure, load, load_strided, store
+from nxrt.kernels.dsl.native import pointer_to
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, branch, loop, when, where
 from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import across_add, across_maximum, rint
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, where
+from nxrt.kernels.dsl.arithmetic import across_add, across_maximum, rint
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, where
 from nxrt.target import Target
 
 _SMALLEST_PEAK = 1e-30

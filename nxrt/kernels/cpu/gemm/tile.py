@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import quotient_and_remainder
-from nxrt.kernels.cpu.dot import Dot
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, prefetch, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, when, where
+from nxrt.kernels.cpu.gemm.dot import Dot
+from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, prefetch, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, when, where
 from nxrt.target import Target
 
 _LINE_BYTES = 64

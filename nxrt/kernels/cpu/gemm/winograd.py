@@ -13,14 +13,14 @@ import numpy as np
 from numpy import float32
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import multiply_add, quotient_and_remainder
-from nxrt.kernels.cpu.heap import allocate, release, scratch
-from nxrt.kernels.cpu.tile import ceil_divide, panel_product
-from nxrt.kernels.cpu.winograd_guard import Screen, mender, pixel_at
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import call_closure, load, store
-from nxrt.kernels.native import address_of
-from nxrt.kernels.values import Pointer, Span, Value, Variable, any_lane, loop, where
+from nxrt.kernels.cpu.gemm.tile import ceil_divide, panel_product
+from nxrt.kernels.cpu.gemm.winograd_guard import Screen, mender, pixel_at
+from nxrt.kernels.dsl.arithmetic import multiply_add, quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import call_closure, load, store
+from nxrt.kernels.dsl.native import address_of
+from nxrt.kernels.dsl.scratch import allocate, release, scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, any_lane, loop, where
 from nxrt.target import MAX_BLOCK_ROWS, WINOGRAD_POINTS, Target
 
 _STAGGER = 16

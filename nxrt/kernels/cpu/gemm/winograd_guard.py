@@ -16,12 +16,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import across_add, multiply_add
-from nxrt.kernels.cpu.heap import scratch
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, span_of, store
-from nxrt.kernels.native import pointer_to
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, when
+from nxrt.kernels.dsl.arithmetic import across_add, multiply_add
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, span_of, store
+from nxrt.kernels.dsl.native import pointer_to
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, when
 from nxrt.target import Target
 
 _LIMIT = 1024

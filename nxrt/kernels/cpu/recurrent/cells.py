@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, where
 from nxrt.kernels.math import expm1, sigmoid, softplus, tanh
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, where
 
 
 def _clamp(x: Value, low: float, high: float, keeps_nan: bool = True) -> Value:

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import add, multiply_add, quotient_and_remainder
-from nxrt.kernels.cpu.tile import ceil_divide
-from nxrt.kernels.iteration import separate_blocks, vectors
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.several import Several, items_of
-from nxrt.kernels.totals import Total
-from nxrt.kernels.values import Pointer, Value
+from nxrt.kernels.cpu.gemm.tile import ceil_divide
+from nxrt.kernels.dsl.arithmetic import add, multiply_add, quotient_and_remainder
+from nxrt.kernels.dsl.iteration import separate_blocks, vectors
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.totals import Total
+from nxrt.kernels.dsl.unroll_and_jam import Several, items_of
+from nxrt.kernels.dsl.values import Pointer, Value
 from nxrt.target import Target
 
 _ROWS_AT_ONCE = 4

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import multiply_add, quotient_and_remainder
-from nxrt.kernels.cpu.tile import ceil_divide
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, store
-from nxrt.kernels.values import Pointer, Span, Value, Variable, loop, when
+from nxrt.kernels.cpu.gemm.tile import ceil_divide
+from nxrt.kernels.dsl.arithmetic import multiply_add, quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, store
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, when
 from nxrt.target import Target
 
 

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.arithmetic import quotient_and_remainder
-from nxrt.kernels.cpu.cells import Cell, Units
-from nxrt.kernels.cpu.heap import scratch
+from nxrt.kernels.cpu.gemm.tile import ceil_divide, panel_product
+from nxrt.kernels.cpu.recurrent.cells import Cell, Units
 from nxrt.kernels.cpu.stages import finish_task, next_task
-from nxrt.kernels.cpu.tile import ceil_divide, panel_product
-from nxrt.kernels.lanewise import lanewise
-from nxrt.kernels.memory import load, prefetch, store
-from nxrt.kernels.values import Pointer, Span, Value, branch, when, where
+from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
+from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.memory import load, prefetch, store
+from nxrt.kernels.dsl.scratch import scratch
+from nxrt.kernels.dsl.values import Pointer, Span, Value, branch, when, where
 from nxrt.target import Target
 
 

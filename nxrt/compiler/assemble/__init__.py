@@ -1,0 +1,1 @@
+"""Turns launches into a program: waves, workspace and bytecode."""

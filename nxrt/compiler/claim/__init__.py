@@ -1,0 +1,1 @@
+"""Decides which nodes nxrt takes from ORT, and groups them into partitions."""

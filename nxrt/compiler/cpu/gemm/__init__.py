@@ -1,0 +1,1 @@
+"""Matrix products on the CPU: operand types, packing and blocking."""

@@ -1,0 +1,1 @@
+"""Writes fused loop nests as Python source for the CPU."""

@@ -1,0 +1,1 @@
+"""Decides what goes to memory, and fuses everything in between into steps."""

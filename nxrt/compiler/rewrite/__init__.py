@@ -1,0 +1,1 @@
+"""Passes from primitives to primitives that serve every device."""

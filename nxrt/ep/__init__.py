@@ -1,0 +1,1 @@
+"""The execution provider: what ORT talks to, from a session's creation to each variant."""

@@ -1,0 +1,1 @@
+"""Partitions that run on a GPU."""

@@ -1,0 +1,1 @@
+"""Builds and caches machine code for GPUs."""

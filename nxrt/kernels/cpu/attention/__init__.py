@@ -1,0 +1,1 @@
+"""Attention, and the caches and packed batches that it reads."""

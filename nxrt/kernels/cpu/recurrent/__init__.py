@@ -1,0 +1,1 @@
+"""Kernels that carry a state from step to step."""

@@ -1,0 +1,1 @@
+"""The vector language that kernels are written in."""

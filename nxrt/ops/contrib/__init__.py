@@ -1,0 +1,1 @@
+"""ORT's own ops, of the domain `com.microsoft`."""

@@ -1,0 +1,1 @@
+"""What the tools' reports say, and how a terminal or a notebook draws them."""
