@@ -8,6 +8,8 @@ import importlib.util
 import os
 import re
 
+from nxrt.errors import NxrtError
+
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # Parsing would take ten times as long. A test holds this against Python's own parser.
 _IMPORT = re.compile(rb"(?:from (nxrt[\w.]*) )?import (?:\(([^)]*)\)|([^\n]*))")
@@ -24,14 +26,19 @@ def _read(module: str) -> bytes | None:
     return None
 
 
-_source = functools.cache(_read)
+@functools.cache
+def _source(module: str) -> bytes:
+    """Hashing a missing module as empty would leave stale code in use after an edit to it."""
+    if (text := _read(module)) is None:
+        raise NxrtError(f"the source of {module} is missing, so no kernel can be cached for it")
+    return text
 
 
 @functools.cache
 def imported_by(module: str) -> frozenset[str]:
     """The modules of nxrt that `module` names in an import statement."""
     found = set()
-    for line in re.findall(rb"(?:from|import) nxrt[^\n(]*(?:\([^)]*\))?", _source(module) or b""):
+    for line in re.findall(rb"(?:from|import) nxrt[^\n(]*(?:\([^)]*\))?", _source(module)):
         match = _IMPORT.match(line)
         if match is None:
             continue
@@ -69,7 +76,7 @@ def reached_from(*modules: str) -> tuple[str, ...]:
 
 @functools.cache
 def _file_digest(module: str) -> bytes:
-    return hashlib.sha256(_source(module) or b"").digest()
+    return hashlib.sha256(_source(module)).digest()
 
 
 @functools.cache

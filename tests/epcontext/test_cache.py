@@ -19,6 +19,7 @@ import pytest
 import nxrt
 from nxrt import target
 from nxrt.compiler.launch import Kernel
+from nxrt.errors import NxrtError
 from nxrt.jit import cache, progress, sources, store
 from tests import support
 from tests.abi import process
@@ -247,3 +248,8 @@ def test_ctrl_c_ends_a_compile_and_spoils_nothing(script, folder):
     assert child.stdout.readline() == "compiling\n"
     child.send_signal(signal.SIGINT)
     assert process.finish(child).split() == ["interrupted", "True"]
+
+
+def test_a_module_that_cannot_be_found_has_no_digest():
+    with pytest.raises(NxrtError, match=r"the source of nxrt\.kernels\.moved_away is missing"):
+        sources.digest("nxrt.kernels.moved_away")
