@@ -57,6 +57,15 @@ class Op(IntEnum):
     END = auto()
 
 
+OPERANDS = dict.fromkeys(Op, "rr") | {
+    Op.SELECT: "rrr", Op.RANK: "n", Op.SIZE: "nn", Op.ELEMENT: "nnn", Op.INPUT: "n",
+    Op.REGISTER: "t", Op.BYTE: "r", Op.CALL: "nt", Op.JUMP_UNLESS: "rn", Op.CHECK: "rnn",
+    Op.GUARD: "r", Op.WORKSPACE: "rn", Op.OUTPUT: "ntn", Op.DETACH: "tn", Op.LAUNCH: "tn",
+    Op.POLL: "", Op.END: "",
+}  # fmt: skip
+"""Whether each operand is a register, a number, or the first register of a table."""
+
+
 class State(IntEnum):
     """One partition. From REPORT on, the words are addresses of functions."""
 

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import nxrt
-from nxrt.compiler import cpu
+from nxrt.compiler import pipeline
 from nxrt.ep.sessions import intercepted
 
 IR_VERSION = 10
@@ -160,13 +160,13 @@ def without_plan_cache():
 @contextmanager
 def recorded_plans():
     """Gives a list that gains the waves of each variant that is planned meanwhile."""
-    plans, plan = [], cpu.plan
+    plans, plan = [], pipeline.plan_for_cpu
 
     def record(*arguments):
         plans.append(plan(*arguments))
         return plans[-1]
 
-    with mock.patch.object(cpu, "plan", record), without_plan_cache():
+    with mock.patch.object(pipeline, "plan_for_cpu", record), without_plan_cache():
         yield plans
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nxrt.compiler.arena import Arena
+from nxrt.compiler.passes import watched_by
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Node
 from nxrt.program import Program
 from nxrt.target import Target
 
 if TYPE_CHECKING:
+    from nxrt.compiler.debug import Dump
     from nxrt.compiler.launch import Wave
     from nxrt.compiler.lowering import Feed
     from nxrt.compiler.weights import Weights
@@ -23,12 +27,29 @@ if TYPE_CHECKING:
 class Planned:
     program: Program
     waves: Sequence[Wave] = ()
+    dump: Dump | None = None
+
+
+def _debug_folder() -> str:
+    return os.environ.get("NXRT_DEBUG", "")
+
+
+@contextmanager
+def dumping(graph: Graph) -> Iterator[Dump | None]:
+    """If `NXRT_DEBUG` names a folder, the passes that run meanwhile are written there."""
+    if not _debug_folder():
+        yield None
+        return
+    from nxrt.compiler.debug import Dump
+
+    with watched_by(dump := Dump(_debug_folder(), graph)):
+        yield dump
 
 
 class Planner:
     def __init__(self, graph: Graph, target: Target, arena: Arena, keeps_plans: bool) -> None:
         self.graph, self.target = graph, target
-        self._arena, self.keeps_plans = arena, keeps_plans
+        self._arena, self.keeps_plans = arena, keeps_plans or bool(_debug_folder())
         self.restore: Callable[[Weights], None] | None = None
         """Enters the weights that a compiled model holds already packed."""
 
@@ -42,17 +63,14 @@ class Planner:
         return weights
 
     def plan(self, feeds: Sequence[Feed] | None) -> Planned:
-        from nxrt.compiler import cpu
-        from nxrt.compiler.assemble.program import assemble
-        from nxrt.compiler.lowering import lower_graph
+        from nxrt.compiler.pipeline import compile_for_cpu
 
-        lowered = lower_graph(self.graph, feeds)
-        waves = cpu.plan(lowered.outputs, self.weights, self.target)
         try:
-            program = assemble(lowered, waves)
+            with dumping(self.graph) as dump:
+                program, waves = compile_for_cpu(self.graph, feeds, self.weights, self.target)
         except OverflowError:
             raise self.overflow(feeds) from None
-        return Planned(program, waves if self.keeps_plans else ())
+        return Planned(program, waves if self.keeps_plans else (), dump)
 
     def overflow(self, feeds: Sequence[Feed] | None) -> NxrtError:
         from nxrt.compiler.assemble.oversize import first_to_overflow
@@ -62,11 +80,11 @@ class Planner:
         return self.error("a tensor's size overflows 64 bits", node)
 
     def no_workspace(self, feeds: Sequence[Feed], depth: int, size: int) -> NxrtError:
-        from nxrt.compiler import cpu
         from nxrt.compiler.assemble.oversize import largest_user
         from nxrt.compiler.lowering import lower_graph
+        from nxrt.compiler.pipeline import plan_for_cpu
 
-        waves = cpu.plan(lower_graph(self.graph, feeds).outputs, self.weights, self.target)
+        waves = plan_for_cpu(lower_graph(self.graph, feeds).outputs, self.weights, self.target)
         node = largest_user(waves, depth, size)
         return self.error(f"cannot allocate {size:,} bytes of workspace", node)
 

@@ -40,6 +40,8 @@ class Variant:
         self.program = program = planned.program
         self.waves = planned.waves
         """What the program was assembled from, by wave number, if the partition keeps plans."""
+        if planned.dump:
+            cache.write_listings(planned.dump, target)
         self._registers = program.registers.copy()
         addresses = cache.addresses(program.kernels.values(), target)
         for register, kernel in program.kernels.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from nxrt.jit.store import summary as summary
 from nxrt.target import Target
 
 if TYPE_CHECKING:
+    from nxrt.compiler.debug import Dump
     from nxrt.compiler.launch import Kernel
 
 
@@ -77,6 +79,23 @@ def object_codes(kernels: Mapping[str, Kernel], target: Target) -> dict[str, byt
                 # Another thread may have compiled it meanwhile.
                 codes[symbol] = store.read(symbol) or _compile(kernels[symbol], symbol, target)
     return codes
+
+
+def write_listings(dump: Dump, target: Target) -> None:
+    """Compiles each kernel anew, cached or not, for its IR, its assembly and the time it takes."""
+    from nxrt.jit import build
+
+    for kernel, name in dump.kernels.items():
+        with exclusive():
+            start = time.perf_counter()
+            if kernel.foreign:
+                ir, assembly = kernel.foreign.llvm_ir(), kernel.foreign.assembly()
+            else:
+                ir = str(module := optimized_module(kernel, target))
+                assembly = build.assembly(module, target)
+            dump.note_time(f"kernels/{name}", time.perf_counter() - start)
+        dump.write(f"kernels/{name}.ll", ir)
+        dump.write(f"kernels/{name}.s", assembly)
 
 
 def object_code(kernel: Kernel, target: Target) -> bytes:

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from nxrt.compiler import cpu
+from nxrt.compiler import pipeline
 from nxrt.epcontext import plan_cache
 from nxrt.jit import loader, store
 from tests import support
@@ -36,7 +36,7 @@ def planned(monkeypatch):
 
     def check(model, **options):
         feeds = ({"x": random(rows, 96)} for rows in (3, 40))
-        with mock.patch.object(cpu, "plan", wraps=cpu.plan) as plan:
+        with mock.patch.object(pipeline, "plan_for_cpu", wraps=pipeline.plan_for_cpu) as plan:
             support.check(model, *feeds, **options)
         assert all(WEIGHTS[50, 3].tobytes() not in entry for entry in entries.values())
         return plan.called

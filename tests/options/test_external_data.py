@@ -8,7 +8,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from nxrt.compiler import cpu
+from nxrt.compiler import pipeline
 from nxrt.epcontext import plan_cache
 from tests.options.support import by_session, configured, resident_mib
 from tests.support import assert_all_on_nxrt, assert_close, nxrt_session, parse, random
@@ -130,7 +130,7 @@ def test_a_cached_plan_follows_the_file(tmp_path, monkeypatch):
         assert_close(session.run(None, INDICES), [table[[3, 5]] + table[7]])
         del session
     nxrt_session(save(tmp_path, LOOKUP, random(256, WIDTH)))
-    with mock.patch.object(cpu, "plan", side_effect=AssertionError("planned again")):
+    with mock.patch.object(pipeline, "plan_for_cpu", side_effect=AssertionError("planned again")):
         session = nxrt_session(save(tmp_path, LOOKUP, table))
     assert_close(session.run(None, INDICES), [table[[3, 5]]])
 

@@ -18,7 +18,7 @@ import pytest
 
 import nxrt
 from nxrt.bytecode import RUN_SLOTS
-from nxrt.compiler import arena, cpu
+from nxrt.compiler import arena
 from nxrt.ep import variants
 from nxrt.jit import cache
 from tests.abi.process import isolated
@@ -183,8 +183,8 @@ def test_run_async_gives_results_and_errors_and_builds_variants():
 @isolated
 def test_a_session_may_be_dropped_during_run_async():
     answers, is_dropped = queue.SimpleQueue(), threading.Event()
-    plan = cpu.plan
-    cpu.plan = lambda *arguments: is_dropped.wait() and plan(*arguments)
+    plan = pipeline.plan_for_cpu
+    pipeline.plan_for_cpu = lambda *arguments: is_dropped.wait() and plan(*arguments)
     is_dropped.set()
     for model, feeds, wanted in [
         (LOOP, loop_feeds(10**6 + 1), -random(4)),

@@ -49,7 +49,7 @@ def test_exit_with_live_sessions(tmp_path):
 def test_exit_while_a_daemon_thread_compiles(work):
     process.run(f"""
         import threading, time
-        from nxrt.compiler import cpu
+        from nxrt.compiler import pipeline
         from tests.reliability.models import *
         from tests.support import nxrt_session
         varying, is_inside = nxrt_session(VARYING), threading.Event()
@@ -57,7 +57,7 @@ def test_exit_while_a_daemon_thread_compiles(work):
             is_inside.set()
             while True:
                 time.sleep(0.001)
-        cpu.plan = plan_for_ever
+        pipeline.plan_for_cpu = plan_for_ever
         threading.Thread(target=lambda: {work}, daemon=True).start()
         is_inside.wait()
     """)

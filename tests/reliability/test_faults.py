@@ -16,7 +16,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import nxrt
 from nxrt.abi import api, guard
-from nxrt.compiler import cpu
+from nxrt.compiler import pipeline
 from nxrt.ep.provider import Provider
 from nxrt.ep.variants import Partition
 from tests.abi.fake import NEGATE, negates, plain_session
@@ -137,7 +137,7 @@ def test_a_failure_to_create_the_provider_is_an_error_or_at_least_a_warning(capl
 def test_a_failure_to_build_a_bodys_partition_is_logged(capfd):
     options = session_options()
     options.log_severity_level = 3
-    with failing_call(cpu, "plan", 0), pytest.raises(Fail):
+    with failing_call(pipeline, "plan_for_cpu", 0), pytest.raises(Fail):
         plain(models.IN_BODY, options)
     assert "ZeroDivisionError: injected" in capfd.readouterr().err
     models.check_in_body(models.in_body())
@@ -146,7 +146,7 @@ def test_a_failure_to_build_a_bodys_partition_is_logged(capfd):
 @isolated
 def test_a_failure_in_the_middle_of_a_compile_of_three_partitions():
     for (owner, step), position in itertools.product(
-        [(cpu, "plan"), (Partition, "__init__"), (Provider, "with_types")], range(3)
+        [(pipeline, "plan_for_cpu"), (Partition, "__init__"), (Provider, "with_types")], range(3)
     ):
         with failing_call(owner, step, position), pytest.raises(Fail, match="injected"):
             plain(THREE_PARTS)
@@ -178,7 +178,7 @@ def test_a_failed_run_leaves_a_plain_session_on_nxrt():
 
 def test_a_fault_while_a_run_builds_a_variant_leaves_a_plain_session_on_nxrt():
     session = plain(VARYING)
-    with failing_call(cpu, "plan", 0), pytest.raises(Fail, match="injected"):
+    with failing_call(pipeline, "plan_for_cpu", 0), pytest.raises(Fail, match="injected"):
         models.check_varying(session, 1)
     assert session.get_providers()[0] == nxrt.get_ep_name()
     models.check_varying(session, 1)
@@ -195,5 +195,5 @@ def test_the_cause_survives_a_long_node_name(letter):
 def test_the_cause_and_place_of_a_bug_survive_a_long_message():
     message = "it began" + " and went on" * 2000 + " until it ended"
     pattern = r"(?s)ZeroDivisionError: it began.*until it ended.*test_faults.py"
-    with failing_call(cpu, "plan", 0, message), pytest.raises(Fail, match=pattern):
+    with failing_call(pipeline, "plan_for_cpu", 0, message), pytest.raises(Fail, match=pattern):
         three_parts()

@@ -8,7 +8,7 @@ import threading
 import time
 
 import nxrt
-from nxrt.compiler import cpu
+from nxrt.compiler import pipeline
 from tests.abi.process import isolated
 from tests.options.support import configured
 from tests.reliability.models import (
@@ -86,13 +86,13 @@ def test_a_fork_while_another_thread_builds_a_variant_of_the_same_session():
         for session in nxrt_session(VARYING), nxrt.session(VARYING, profiled, strict=True):
             is_inside = threading.Event()
 
-            def slowly(*arguments, plan=cpu.plan, is_inside=is_inside):
-                cpu.plan = plan
+            def slowly(*arguments, plan=pipeline.plan_for_cpu, is_inside=is_inside):
+                pipeline.plan_for_cpu = plan
                 is_inside.set()
                 time.sleep(0.5)
                 return plan(*arguments)
 
-            cpu.plan = slowly
+            pipeline.plan_for_cpu = slowly
             builder = threading.Thread(target=session.run, args=(None, varying_feeds(0)))
             builder.start()
             is_inside.wait()

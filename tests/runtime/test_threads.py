@@ -104,5 +104,5 @@ def test_a_variant_is_published_by_atomic_exchanges_once_it_is_whole(monkeypatch
         stores.clear()
         feeds = {"x": random(2, 3), "axes": np.array([axis])}
         assert_close(session.run(None, feeds), [feeds["x"].sum(axis, keepdims=True)])
-    first, second = (each.address for each in variants.variants)
-    assert stores == [(second, 0, 0), (first, 0, second), (variants.state, first, first)]
+    first, second = (each.address for each in partition.variants)
+    assert stores == [(second, 0, 0), (first, 0, second), (partition.state, first, first)]

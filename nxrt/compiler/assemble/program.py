@@ -45,7 +45,7 @@ def _bind(assembler: Assembler, lowered: Lowered, twins: dict[int, int]) -> Fram
     return Frame(addresses[:count], addresses[count:])
 
 
-def assemble(lowered: Lowered, waves: Sequence[Wave]) -> Program:
+def assemble(waves: Sequence[Wave], lowered: Lowered) -> Program:
     side = guard_pages.chosen_side()
     assembler = guard_pages.GuardingAssembler(side) if side else Assembler()
     for fed in lowered.inputs:

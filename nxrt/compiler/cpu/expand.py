@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import cast
 
 from nxrt import primitives as p
@@ -9,6 +10,7 @@ from nxrt.compiler.cpu.depthwise import depthwise, pooling
 from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
+from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul
@@ -51,7 +53,7 @@ def _convolution(x: t.Conv, form: Format) -> Tensor:
     return p.move_axis(form.restore(y, -1, x.dtype), -1, 1)
 
 
-class Expander:
+class _Expander:
     def __init__(self, target: Target) -> None:
         self._target, self._formats = target, Formats(target)
 
@@ -86,3 +88,7 @@ class Expander:
             if outputs is not None:
                 return expand_winograd(x, outputs)
         return _convolution(x, form)
+
+
+def expand_products(outputs: Sequence[Tensor], target: Target) -> list[Tensor]:
+    return rewrite(outputs, _Expander(target))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import cast
 
+from nxrt.compiler.assemble.control import annotate
 from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
@@ -16,8 +18,9 @@ from nxrt.compiler.fusion.indexing import Affine, Axis, combine, merge_axes, siz
 from nxrt.compiler.fusion.scalars import Load, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
 from nxrt.compiler.fusion.storage import Buffer
-from nxrt.compiler.launch import Address, Argument, Launch, bind
+from nxrt.compiler.launch import Address, Argument, Launch, Wave, bind
 from nxrt.dtypes import DType
+from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape
 from nxrt.target import Target, depth_group
@@ -139,8 +142,13 @@ def _launches(step: Step, target: Target) -> list[Launch]:
             return [_call(step)]
 
 
-def launches_for(step: Step, target: Target) -> list[Launch]:
-    """Where there are several, the sizes of each run choose one."""
-    launches = _launches(step, target)
-    launches[0].step = step
-    return launches
+def choose_kernels(
+    steps: Sequence[Step], target: Target, plan_body: Callable[[Sequence[Tensor]], list[Wave]]
+) -> list[Launch]:
+    """Where a step has several launches, the sizes of each run choose one."""
+    launches = []
+    for step in steps:
+        alternatives = _launches(step, target)
+        alternatives[0].step = step
+        launches += [annotate(launch, step, plan_body) for launch in alternatives]
+    return [launch for launch in launches if launch.items != 0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import cast
 
 from nxrt import primitives as p
@@ -37,11 +38,11 @@ def _no_element(index: int) -> Dim:
     raise AssertionError("control values are read before planning")
 
 
-class Expander:
-    def __init__(self, weights: Weights) -> None:
+class _Expander:
+    def __init__(self, weights: Weights, quantized: dict[int, Array]) -> None:
         self._weights = weights
         self._disguised: dict[str, Tensor] = {}
-        self.quantized: dict[int, Array] = {}
+        self._quantized = quantized
 
     def __call__(self, x: Tensor) -> Tensor | None:
         if isinstance(x, t.MatMul):
@@ -61,8 +62,8 @@ class Expander:
         if not isinstance(x, t.Constant):
             return None
         if x.key not in self._disguised:
-            position = -1 - len(self.quantized)
-            self.quantized[position] = self._weights.packed(x, x.key)
+            position = -1 - len(self._quantized)
+            self._quantized[position] = self._weights.packed(x, x.key)
             self._disguised[x.key] = t.Input(x.dtype, x.shape, (), position, _no_element)
         return self._disguised[x.key]
 
@@ -83,3 +84,10 @@ def _convolution(x: t.Conv) -> Tensor:
         operands = p.move_axis(patches, -2, 0), buffered(weights)
         y = p.move_axis(t.MatMul(x.dtype, (groups, *space, filters), operands, 1, rank + 1), 0, -2)
     return p.move_axis(p.reshape(y, (*space, groups * filters)), -1, 1)
+
+
+def expand_products(
+    outputs: Sequence[Tensor], weights: Weights, quantized: dict[int, Array]
+) -> list[Tensor]:
+    """`quantized` gains the constants that kernels read as inputs, by their negative positions."""
+    return rewrite(outputs, _Expander(weights, quantized))

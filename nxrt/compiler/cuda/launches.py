@@ -20,6 +20,7 @@ from nxrt.compiler.fusion.indexing import Axis, Loop, leaves, merge_axes
 from nxrt.compiler.fusion.scalars import Fold, Scalar, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
 from nxrt.compiler.launch import Closure, Launch, bind
+from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, ceil_divide, typical
@@ -60,10 +61,20 @@ def _only_if(condition: Dim, launches: list[Launch]) -> list[Launch]:
     return [dataclasses.replace(launch, items=launch.items * condition) for launch in launches]
 
 
-class Launcher:
-    def __init__(self, geometry: Geometry) -> None:
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    launches: list[Launch]
+    """In order. `items` counts blocks, and may come to 0."""
+    errors: list[str]
+    """The message for each code, from 1, that a kernel may leave in `STATUS`."""
+    quantized: dict[int, Array]
+    """Constants that kernels read as inputs, by their negative positions."""
+
+
+class _Launcher:
+    def __init__(self, geometry: Geometry, errors: list[str]) -> None:
         self._geometry, self._threads, self._warp = geometry, geometry.threads, geometry.warp
-        self.errors: list[str] = []
+        self.errors = errors
 
     def launches_for(self, step: Step) -> list[Launch]:
         match step:
@@ -193,3 +204,9 @@ class Launcher:
                 )
             )
         return self._first_that_fills(launches)
+
+
+def choose_kernels(steps: Sequence[Step], geometry: Geometry, errors: list[str]) -> list[Launch]:
+    """`errors` gains the message of each check in the kernels."""
+    launcher = _Launcher(geometry, errors)
+    return [launch for step in steps for launch in launcher.launches_for(step)]

@@ -19,7 +19,7 @@ def in_stages(whole: Store, geometry: Geometry) -> list[Store]:
     stores: list[Store] = []
 
     def stored(value: Scalar, written: list[Axis], read: list[Axis]) -> Scalar:
-        buffer = Buffer(value.dtype, count(written))
+        buffer = Buffer(value.dtype, count(written), reason="blocks share out one long reduction")
         to, source = (flatten([x.index() for x in axes], sizes(axes)) for axes in (written, read))
         stores.append(Store(value, tuple(written), buffer, to))
         return like(value, Load(buffer.dtype, (), source, buffer))

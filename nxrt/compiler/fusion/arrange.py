@@ -148,11 +148,12 @@ def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
     folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
     is_chain = len(nest.inner) > nest.divisible and all(fold is not value for fold in folds)
     if folds and is_chain and (_is_lopsided(nest) or any(map(is_interleaved, folds))):
-        raise MustStore(min(folds, key=lambda fold: len(fold.axes)).tensor)
+        statistic = min(folds, key=lambda fold: len(fold.axes)).tensor
+        raise MustStore(statistic, "its rows are too few to share out, or lie interleaved")
     # Windows need the blocked loop for themselves, so a change of layout takes its own step.
     windows = [fold for fold in folds if fold.slides and fold is not value]
     if windows and _scatters(nest):
-        raise MustStore(windows[0].tensor)
+        raise MustStore(windows[0].tensor, "its reader changes the layout, which windows cannot")
     nest = with_stash(nest)
     reject_repeats(nest)
     return nest

@@ -41,19 +41,21 @@ def fit_epilogue(store: Store) -> tuple[Tensor, Epilogue] | None:
     tiles = [node for node in nodes if isinstance(node, Tile)]
     if not tiles:
         return None
-    if len(tiles) > 1 or any(isinstance(node, Fold) for node in nodes):
-        raise MustStore(tiles[0].product)
+    if len(tiles) > 1:
+        raise MustStore(tiles[0].product, "its reader is already the epilogue of another product")
+    if any(isinstance(node, Fold) for node in nodes):
+        raise MustStore(tiles[0].product, "its reader reduces, which an epilogue cannot")
     product, index = tiles[0].product, tiles[0].index
     batch_rank = product.batch_rank if isinstance(product, t.MatMul) else product.rank - 2
     parts: list[list[Loop]] = []
     for part in (slice(batch_rank), slice(batch_rank, -1), slice(-1, None)):
         axes = _covering_axes(flatten(index[part], product.shape[part]), product.shape[part])
         if axes is None:
-            raise MustStore(product)
+            raise MustStore(product, "its reader does not take each element exactly once")
         parts.append(merge_axes(axes, [store.position, *positions(store.value)]))
     covered = [axis for loops in parts for loop in loops for axis in loop.axes]
     if len(parts[2]) > 1 or len(covered) != len(store.axes) or set(covered) != set(store.axes):
-        raise MustStore(product)
+        raise MustStore(product, "its reader's loops do not follow its rows and columns")
     batch, rows, columns = parts[0], parts[1], parts[2][0] if parts[2] else Loop((Axis(1),))
     reject_repeats(make_nest(store.value, store.position, batch, rows, [columns], columns, True))
     return product, Epilogue(store, tuple(batch), tuple(rows), columns)

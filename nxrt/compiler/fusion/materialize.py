@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 
 from nxrt.compiler.rewrite.windows import Windowed
 from nxrt.primitives import tensor as t
@@ -46,11 +46,28 @@ def _epilogue_ends(
     return {x for x in found if [type(reader) for reader in consumers[x]] != [t.Assemble]}
 
 
+def _reason_to_store(tensor: Tensor, depth: int, reader_sizes: Sequence[int]) -> str | None:
+    """`reader_sizes` has the number of operations in each kernel that needs it."""
+    if isinstance(tensor, t.Assemble):
+        return "its pieces are written into place one by one"
+    if isinstance(tensor, t.Buffered | t.Call | t.Result):
+        return "a kernel reads it through a pointer"
+    if depth > _MAX_DEPTH:
+        return f"its reader would be over {_MAX_DEPTH} operations deep"
+    if len(reader_sizes) > 1:
+        return "several kernels need it"
+    if any(size > _MAX_MEMBERS for size in reader_sizes):
+        return f"its reader would have over {_MAX_MEMBERS} operations"
+    return None
+
+
 def find_roots(
     order: list[Tensor], outputs: Collection[Tensor], constants: Collection[Tensor]
-) -> set[Tensor]:
-    consumers = find_consumers(order)
-    roots = {*outputs, *_epilogue_ends(order, outputs, consumers)}
+) -> dict[Tensor, str]:
+    """The tensors that end a kernel, each with the reason."""
+    ends = _epilogue_ends(order, outputs, find_consumers(order))
+    roots = dict.fromkeys(ends, "it ends the epilogue of a product or of sliding windows")
+    roots |= dict.fromkeys(outputs, "it is an output")
     logits: set[Tensor] = set()
     for tensor in order:
         sources = () if isinstance(tensor, t.Attention) else tensor.inputs
@@ -64,12 +81,10 @@ def find_roots(
             continue
         users = kernels.pop(tensor, set())
         is_free = isinstance(tensor, t.View | t.Reshape | t.Fill | t.Iota | t.Input | t.Scores)
-        if (
-            isinstance(tensor, t.Assemble | t.Buffered | t.Call | t.Result)
-            or depths[tensor] > _MAX_DEPTH
-            or (not is_free and (len(users) > 1 or any(members[x] > _MAX_MEMBERS for x in users)))
-        ) and tensor not in logits:
-            roots.add(tensor)
+        reader_sizes = [] if is_free else [members[x] for x in users]
+        reason = _reason_to_store(tensor, depths[tensor], reader_sizes)
+        if reason and tensor not in logits:
+            roots.setdefault(tensor, reason)
         if tensor in roots:
             users, depths[tensor] = {tensor}, 0
         elif not is_free:

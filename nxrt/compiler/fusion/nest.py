@@ -232,4 +232,4 @@ def reject_repeats(nest: Nest) -> None:
         if node in homes and count > size:
             wasted = (count - size) * (cost(node, homes[node]) - 1)
             if wasted > size * _STORE_COST + count + _LAUNCH_COST:
-                raise MustStore(node.tensor)
+                raise MustStore(node.tensor, "its reader would compute each element many times")

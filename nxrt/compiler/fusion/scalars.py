@@ -126,8 +126,8 @@ class Fold(Scalar):
 class MustStore(Exception):
     """A tensor cannot be fused here, and has to be in memory first."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tensor, reason: str) -> None:
+        self.tensor, self.reason = tensor, reason
 
 
 def reachable(roots: Iterable[Scalar]) -> list[Scalar]:
@@ -227,7 +227,7 @@ class ScalarBuilder:
                 return self._node(tensor, Tile, dtype, (), position, tensor, index)
         self._copies[tensor] += 1
         if self._copies[tensor] > _MAX_COPIES:
-            raise MustStore(tensor)
+            raise MustStore(tensor, f"one kernel would spell it out over {_MAX_COPIES} times")
         match tensor:
             case t.Map():
                 operands = tuple(self.value(source, index) for source in tensor.inputs)
@@ -238,7 +238,7 @@ class ScalarBuilder:
                 return self._windowed(tensor, index)
             case t.Take():
                 return self._take(tensor, index)
-        raise MustStore(tensor)
+        raise MustStore(tensor, "it is no function of one index")
 
     def _inside(
         self, tensor: t.Reduce | Windowed, shape: Shape, index: Index
@@ -255,7 +255,7 @@ class ScalarBuilder:
     def _windowed(self, tensor: Windowed, index: Index) -> Scalar:
         source, dtype = tensor.source, tensor.dtype
         if (stored := self._find(source)) is None:
-            raise MustStore(source)
+            raise MustStore(source, "windows slide over it")
         if not tensor.can_skip_padding(stored.strides):
             return self.value(tensor.on_padded_copy, index)
         axes, inner = self._inside(tensor, tensor.patches.shape, index)
@@ -274,7 +274,7 @@ class ScalarBuilder:
     def _take(self, tensor: t.Take, index: Index) -> Scalar:
         stored = self._find(tensor.source)
         if stored is None:
-            raise MustStore(tensor.source)
+            raise MustStore(tensor.source, "it is read at indices that depend on data")
         affine, operands, strides = [], [], []
         for source, stride in zip(tensor.inputs[1:], stored.strides, strict=True):
             part = self.value(source, index)
@@ -300,6 +300,6 @@ def _before_reshape(tensor: t.Reshape, index: Index) -> Index:
     for old, new in reshape_groups(tensor.source.shape, tensor.shape):
         part = unflatten(flatten(index[new], tensor.shape[new]), tensor.source.shape[old])
         if part is None:
-            raise MustStore(tensor)
+            raise MustStore(tensor, "strides cannot express its reshape")
         result += part
     return tuple(result)

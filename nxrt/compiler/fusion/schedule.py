@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from nxrt.compiler.fusion.arrange import plan_nest
 from nxrt.compiler.fusion.epilogues import attention_step, fit_epilogue, matmul_step
@@ -19,6 +19,10 @@ from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import is_rearrangement, permutation
 from nxrt.shape.dim import product, typical
+
+
+def _buffer_for(tensor: Tensor, reason: str) -> Buffer:
+    return Buffer(tensor.dtype, tensor.size, reason=reason)
 
 
 def _stride_along(access: Positioned, axis: Axis) -> int:
@@ -42,7 +46,7 @@ def _followed_order(value: Scalar, axes: Sequence[Axis]) -> list[int]:
     return [next(moved) if steps.get(d) else d for d in range(len(axes))]
 
 
-class Scheduler:
+class _Scheduler:
     def __init__(self, weights: Weights) -> None:
         self.steps: list[Step] = []
         self._weights = weights
@@ -64,7 +68,7 @@ class Scheduler:
             self._set_home(output, place, roots)
         for tensor in order:
             if tensor in roots and tensor not in self._constants:
-                self._realize(tensor)
+                self._realize(tensor, roots[tensor])
         for output, place in zip(outputs, places, strict=True):
             found = self._find(output)
             if (
@@ -74,7 +78,7 @@ class Scheduler:
             ):
                 self._compute(output, place)
 
-    def _set_home(self, tensor: Tensor, place: Stored, roots: set[Tensor]) -> None:
+    def _set_home(self, tensor: Tensor, place: Stored, roots: Container[Tensor]) -> None:
         while tensor not in self._homes:
             self._homes[tensor] = place
             order = permutation(tensor)
@@ -120,52 +124,53 @@ class Scheduler:
             except AxisSplit:
                 builder.restart()
             except MustStore as obstacle:
-                self._store(obstacle.tensor)
+                self._store(obstacle.tensor, obstacle.reason)
                 builder.restart()
 
-    def _store(self, tensor: Tensor) -> None:
+    def _store(self, tensor: Tensor, reason: str) -> None:
         """Put in memory a tensor that turned out not to fuse."""
         if not isinstance(tensor, t.Reshape):
-            self._realize(tensor)
+            self._realize(tensor, reason)
         elif tensor in self._constants:
             self._stored[tensor] = self._constant(tensor)
         else:
-            dense = lay_out(Buffer(tensor.dtype, tensor.size), tensor.source.shape)
+            dense = lay_out(_buffer_for(tensor, reason), tensor.source.shape)
             self._compute(tensor.source, dense)
             self._stored.setdefault(tensor.source, dense)
             self._stored[tensor] = lay_out(dense.buffer, tensor.shape)
 
-    def _realize(self, tensor: Tensor) -> None:
+    def _realize(self, tensor: Tensor, reason: str) -> None:
         if self._find(tensor) is not None:
             return
         if isinstance(tensor, t.Call):
             self._call(tensor)
         elif isinstance(tensor, t.Buffered):
-            self._buffer(tensor)
+            self._buffer(tensor, reason)
         elif isinstance(tensor, t.Assemble):
-            self._assemble(tensor)
+            self._assemble(tensor, reason)
         else:
-            self._stored[tensor] = self._compute(tensor, self._homes.get(tensor))
+            place = self._homes.get(tensor) or _buffer_for(tensor, reason)
+            self._stored[tensor] = self._compute(tensor, place)
 
-    def _compute(self, tensor: Tensor, place: Stored | None, dense_axes: int = 0) -> Stored:
-        """Add a step that writes `tensor` to `place`, or to a new buffer in the best layout."""
+    def _compute(self, tensor: Tensor, place: Stored | Buffer, dense_axes: int = 0) -> Stored:
+        """Add a step that writes `tensor` to `place`. A bare buffer gets the best layout."""
         if tensor.size == 0:
-            return place or lay_out(Buffer(tensor.dtype, 0), tensor.shape)
+            return place if isinstance(place, Stored) else lay_out(place, tensor.shape)
         while True:
             axes = [Axis(size) for size in tensor.shape]
             [value] = self._expand([(tensor, axes)])
-            target = place
-            if target is None:
+            if isinstance(place, Stored):
+                target = place
+            else:
                 tail = range(tensor.rank - dense_axes, tensor.rank)
                 order = [d for d in _followed_order(value, axes) if d not in tail] + list(tail)
-                target = lay_out(Buffer(tensor.dtype, tensor.size), tensor.shape, order)
+                target = lay_out(place, tensor.shape, order)
             position = target.address(tuple(axis.index() for axis in axes))
             try:
-                self.steps.append(
-                    self._step(Store(value, tuple(leaves(axes)), target.buffer, position))
-                )
+                store = Store(value, tuple(leaves(axes)), target.buffer, position)
+                self.steps.append(self._step(store))
             except MustStore as obstacle:
-                self._store(obstacle.tensor)
+                self._store(obstacle.tensor, obstacle.reason)
             else:
                 return target
 
@@ -181,12 +186,12 @@ class Scheduler:
         key = self._constants.get(tensor)
         return None if key is None else functools.partial(self._weights.packed, tensor, key)
 
-    def _buffer(self, tensor: t.Buffered) -> None:
+    def _buffer(self, tensor: t.Buffered, reason: str) -> None:
         base, grows = tensor.source, False
         while isinstance(base, t.View | t.Reshape) and self._find(base) is None:
             base, grows = base.source, grows or not is_rearrangement(base)
         if grows and not isinstance(base, t.Fill | t.Iota):
-            self._realize(base)
+            self._realize(base, "a kernel reads slices or repeats of it through a pointer")
         found = self._find(tensor.source)
         if found is None and self._find(base) is not None and tensor.whole_axes < tensor.rank:
             # No strides fit the axes as they are, but some may once the outer ones are split.
@@ -198,10 +203,10 @@ class Scheduler:
                 if Stored(value.buffer, strides).is_dense(tensor.shape, tensor.dense_axes):
                     return
         if found is None or not found.is_dense(tensor.shape, tensor.dense_axes):
-            found = self._compute(tensor, None, tensor.dense_axes)
+            found = self._compute(tensor, _buffer_for(tensor, reason), tensor.dense_axes)
         self._stored[tensor] = found
 
-    def _assemble(self, tensor: t.Assemble) -> None:
+    def _assemble(self, tensor: t.Assemble, reason: str) -> None:
         place = self._homes.get(tensor)
         if place is None:
             largest = max(tensor.inputs, key=lambda piece: typical(piece.size))
@@ -209,7 +214,7 @@ class Scheduler:
             order = (
                 None if tensor.dense else _followed_order(self._expand([(largest, axes)])[0], axes)
             )
-            place = lay_out(Buffer(tensor.dtype, tensor.size), tensor.shape, order)
+            place = lay_out(_buffer_for(tensor, reason), tensor.shape, order)
         for piece, corner in zip(tensor.inputs, tensor.corners, strict=True):
             self._compute(piece, place.moved_to(corner))
         self._stored[tensor] = place
@@ -218,7 +223,7 @@ class Scheduler:
         results = []
         for position, (dtype, shape) in enumerate(call.results):
             read = self._results[call].get(position)
-            place = lay_out(Buffer(dtype, product(shape)), shape)
+            place = lay_out(Buffer(dtype, product(shape), reason="a kernel writes it whole"), shape)
             if read is not None:
                 place = self._stored[read] = self._homes.get(read, place)
             results.append(place)
@@ -226,6 +231,17 @@ class Scheduler:
             self._compute(initial, place)
         inputs = []
         for source in call.inputs[call.updates :]:
-            self._realize(source)
+            self._realize(source, "a kernel reads it through a pointer")
             inputs.append(self._stored[source])
         self.steps.append(CallStep(call, tuple(results), tuple(inputs)))
+
+
+def fuse(outputs: Sequence[Tensor], weights: Weights) -> list[Step]:
+    """The steps that leave each output in its own buffer, in row-major order."""
+    places = [
+        lay_out(Buffer(x.dtype, x.size, "output", position, reason="it is an output"), x.shape)
+        for position, x in enumerate(outputs)
+    ]
+    scheduler = _Scheduler(weights)
+    scheduler.schedule(outputs, places)
+    return scheduler.steps

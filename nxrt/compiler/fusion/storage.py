@@ -22,6 +22,8 @@ class Buffer:
     """Which input or output."""
     data: Array | None = None
     """A weight's elements."""
+    reason: str = ""
+    """Why its tensor is in memory, and did not fuse into what reads it."""
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from nxrt.abi.gpu import context as ort_context
 from nxrt.abi.undisturbed import undisturbed
 from nxrt.abi.values import tensor_layout
 from nxrt.compiler.arena import Arena
-from nxrt.compiler.cuda.plan import plan
-from nxrt.compiler.lowering import Feed, lower_graph
+from nxrt.compiler.lowering import Feed
+from nxrt.compiler.pipeline import compile_for_cuda
+from nxrt.compiler.planner import dumping
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
 from nxrt.ep.cuda.variant import Binding, Variant
@@ -96,10 +97,11 @@ class CudaPartition:
     @undisturbed()
     def _add_variant(self, feeds: Sequence[Feed] | None) -> Variant:
         try:
-            lowered = lower_graph(self.graph, feeds)
+            with dumping(self.graph):
+                geometry = self._device.geometry
+                lowered, planned = compile_for_cuda(self.graph, feeds, self._weights, geometry)
         except NxrtError as error:
             raise error if feeds is None else classified(str(error), self.graph) from None
-        planned = plan(lowered.outputs, self._weights, self._device.geometry)
         with self._naming_errors():
             self.variants.append(Variant(lowered, planned, self._device, self._upload))
         if len(self.variants) > MAX_VARIANTS:

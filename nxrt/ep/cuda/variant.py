@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nxrt.compiler.assemble.memory import plan_workspace
-from nxrt.compiler.cuda.plan import Plan
+from nxrt.compiler.cuda.launches import Plan
 from nxrt.compiler.cuda.source import STATUS
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address

@@ -5,7 +5,7 @@ The parts follow from the sizes alone, so the result is the same on any number o
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from nxrt.compiler.fusion.arrange import ROWS_IN_LANES, arrange, is_interleaved
 from nxrt.compiler.fusion.indexing import Affine, Axis, combine, flatten, sizes
@@ -60,7 +60,7 @@ def _split(fold: Fold, term: Scalar, count: Dim, axes: list[Axis]) -> tuple[Stor
     result = flatten([axis.index() for axis in axes], sizes(axes))
     results = dim.product(sizes(axes))
     dtype = fold.dtype.compute
-    buffer = Buffer(dtype, written.size * results)
+    buffer = Buffer(dtype, written.size * results, reason="threads share out one long reduction")
 
     def position(part: Axis) -> Affine:
         return combine([(part.index(), results), (result, 1)])
@@ -97,6 +97,5 @@ def _stages(step: LoopStep) -> list[LoopStep]:
     return [LoopStep(x, arrange(x.value, x.position, x.axes)) for x in stores]
 
 
-def in_stages(steps: Iterable[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield from _stages(step) if isinstance(step, LoopStep) else [step]
+def split_reductions(steps: Iterable[Step]) -> list[Step]:
+    return [x for step in steps for x in (_stages(step) if isinstance(step, LoopStep) else [step])]

@@ -1,0 +1,55 @@
+"""`NXRT_DEBUG=FOLDER`: writes down what each pass made of a partition, and how long it took."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+from nxrt.compiler.launch import Kernel, Launch, closures_in
+from nxrt.compiler.listing import Listing
+from nxrt.compiler.passes import Outcome
+from nxrt.errors import NxrtError
+from nxrt.graph import Graph
+
+_serials = itertools.count()
+
+
+class Dump:
+    """The folder of one variant of one partition."""
+
+    def __init__(self, root: str, graph: Graph) -> None:
+        ends = (re.sub(r"\W", "_", graph.nodes[i].op_type)[:32] for i in (0, -1))
+        self.folder = Path(root, f"{os.getpid()}-{next(_serials)}-{'-'.join(ends)}")
+        self.kernels: dict[Kernel, str] = {}
+        """The name that each kernel has in the listings."""
+        self._listing, self._passes = Listing(), itertools.count(1)
+        nodes = (
+            f"{node.label}: {list(node.inputs)} -> {list(node.outputs)}\n" for node in graph.nodes
+        )
+        self.write("00-graph.txt", "".join(nodes))
+
+    def write(self, name: str, text: str) -> None:
+        try:
+            (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+        except OSError as error:
+            raise NxrtError(f"cannot write to the folder in NXRT_DEBUG: {error}") from None
+
+    def note_time(self, name: str, seconds: float) -> None:
+        self.write("times.txt", f"{seconds * 1e3:9.2f} ms  {name}\n")
+
+    def __call__(self, outcome: Outcome) -> None:
+        name, form = f"{next(self._passes):02}-{outcome.name}", outcome.after
+        self.write(f"{name}.txt", self._listing.text(form))
+        self.note_time(name, outcome.seconds)
+        launches = [x for x in form if isinstance(x, Launch)] if isinstance(form, list) else []
+        for closure in (
+            x for each in launches if not each.nested for x in closures_in(each.closure)
+        ):
+            if (kernel := closure.kernel) not in self.kernels:
+                self.kernels[kernel] = self._listing.kernel_name(kernel)
+                if kernel.source:
+                    self.write(f"kernels/{self.kernels[kernel]}.py", kernel.source)

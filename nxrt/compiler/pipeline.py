@@ -1,0 +1,82 @@
+"""Every pass of the compiler, in order. A pass is a function from one form to the next.
+
+    graph       ONNX nodes, as ORT handed them over                            graph.py
+    primitives  lazy tensors over symbolic sizes: views, maps, sums, products  primitives/tensor.py
+    steps       one expression for each tensor that goes to memory             fusion/steps.py
+    launches    a kernel for each step, with its arguments                     launch.py
+    waves       launches in groups that need no barrier inside                 launch.py
+    program     bytecode that checks sizes, finds memory and starts the waves  program.py
+
+`run_pass` calls a pass, and shows its result to `NXRT_DEBUG` and to the tests' verifier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nxrt.compiler.assemble.program import assemble
+from nxrt.compiler.assemble.waves import form_waves
+from nxrt.compiler.cpu import expand as cpu_expand
+from nxrt.compiler.cpu import launches as cpu_launches
+from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
+from nxrt.compiler.cpu.loops.stages import split_reductions
+from nxrt.compiler.cuda import expand as cuda_expand
+from nxrt.compiler.cuda import launches as cuda_launches
+from nxrt.compiler.cuda.geometry import Geometry
+from nxrt.compiler.fusion.schedule import fuse
+from nxrt.compiler.launch import Wave
+from nxrt.compiler.lowering import Feed, Lowered, lower_graph
+from nxrt.compiler.passes import run_pass
+from nxrt.compiler.rewrite.attention import recognise_attention
+from nxrt.compiler.rewrite.centring import pivot_means
+from nxrt.compiler.rewrite.halves import widen_halves
+from nxrt.compiler.weights import Weights
+from nxrt.dtypes import Array
+from nxrt.graph import Graph
+from nxrt.primitives import Tensor
+from nxrt.program import Program
+from nxrt.target import Target
+
+
+def compile_for_cpu(
+    graph: Graph, feeds: Sequence[Feed] | None, weights: Weights, target: Target
+) -> tuple[Program, list[Wave]]:
+    """One variant of a partition. Without `feeds` it is the variant for every size."""
+    lowered = run_pass(lower_graph, graph, feeds)
+    waves = plan_for_cpu(lowered.outputs, weights, target)
+    return run_pass(assemble, waves, lowered), waves
+
+
+def plan_for_cpu(primitives: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
+    """The body of an If, Loop or Scan takes these passes too, from inside `choose_kernels`."""
+
+    def plan(primitives: Sequence[Tensor]) -> list[Wave]:
+        primitives = _rewrite_for_any_device(primitives)
+        primitives = run_pass(cpu_expand.expand_products, primitives, target)
+        primitives = run_pass(shorten_requantization, primitives)
+        steps = run_pass(fuse, primitives, weights)
+        steps = run_pass(split_reductions, steps)
+        launches = run_pass(cpu_launches.choose_kernels, steps, target, plan)
+        return run_pass(form_waves, launches)
+
+    return plan(primitives)
+
+
+def compile_for_cuda(
+    graph: Graph, feeds: Sequence[Feed] | None, weights: Weights, geometry: Geometry
+) -> tuple[Lowered, cuda_launches.Plan]:
+    """A GPU runs its launches in order, so there are no waves."""
+    lowered = run_pass(lower_graph, graph, feeds)
+    quantized: dict[int, Array] = {}
+    errors: list[str] = []
+    primitives = _rewrite_for_any_device(lowered.outputs)
+    primitives = run_pass(cuda_expand.expand_products, primitives, weights, quantized)
+    steps = run_pass(fuse, primitives, weights)
+    launches = run_pass(cuda_launches.choose_kernels, steps, geometry, errors)
+    return lowered, cuda_launches.Plan(launches, errors, quantized)
+
+
+def _rewrite_for_any_device(primitives: Sequence[Tensor]) -> list[Tensor]:
+    primitives = run_pass(widen_halves, primitives)
+    primitives = run_pass(pivot_means, primitives)
+    return run_pass(recognise_attention, primitives)
