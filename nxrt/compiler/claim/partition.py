@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from nxrt.compiler.claim.half_regions import half_regions
-from nxrt.compiler.claim.profitability import losing_fragments
+from nxrt.compiler.claim.profitability import unprofitable_nodes
 from nxrt.compiler.lowering import Lowering
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Node, ValueType
@@ -214,7 +214,7 @@ def find_claims(
         if why and not node.assigned_to:
             findings.reasons[node] = why
     if findings.reasons and not take_all:
-        findings.reasons.update(losing_fragments(graph, findings.reasons.keys(), values))
+        findings.reasons.update(unprofitable_nodes(graph, findings.reasons.keys(), values))
     regions = [] if take_all else half_regions(graph)
     # A partition on its own knows less than the whole graph did: make sure that it still lowers.
     while True:

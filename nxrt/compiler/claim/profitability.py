@@ -97,7 +97,7 @@ def _losing_border(nodes: list[Node], edges: Edges, values: Mapping[str, Tensor]
     return max(losses.values(), key=lambda pair: pair[0])[1]
 
 
-def losing_fragments(
+def unprofitable_nodes(
     graph: Graph, declined: Collection[Node], values: Mapping[str, Tensor]
 ) -> dict[Node, str]:
     edges, reasons = Edges(graph), {}

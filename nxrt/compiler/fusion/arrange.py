@@ -16,7 +16,7 @@ from nxrt.compiler.fusion.nest import (
     reject_repeats,
     slide_along,
 )
-from nxrt.compiler.fusion.row_reuse import with_stash
+from nxrt.compiler.fusion.row_reuse import reuse_row
 from nxrt.compiler.fusion.scalars import Fold, Load, MustStore, Scalar, reachable
 from nxrt.shape import dim
 from nxrt.shape.dim import typical
@@ -154,6 +154,6 @@ def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
     windows = [fold for fold in folds if fold.slides and fold is not value]
     if windows and _scatters(nest):
         raise MustStore(windows[0].tensor, "its reader changes the layout, which windows cannot")
-    nest = with_stash(nest)
+    nest = reuse_row(nest)
     reject_repeats(nest)
     return nest

@@ -61,13 +61,13 @@ def _reason_to_store(tensor: Tensor, depth: int, reader_sizes: Sequence[int]) ->
     return None
 
 
-def find_roots(
+def choose_materialized(
     order: list[Tensor], outputs: Collection[Tensor], constants: Collection[Tensor]
 ) -> dict[Tensor, str]:
     """The tensors that end a kernel, each with the reason."""
     ends = _epilogue_ends(order, outputs, find_consumers(order))
-    roots = dict.fromkeys(ends, "it ends the epilogue of a product or of sliding windows")
-    roots |= dict.fromkeys(outputs, "it is an output")
+    materialized = dict.fromkeys(ends, "it ends the epilogue of a product or of sliding windows")
+    materialized |= dict.fromkeys(outputs, "it is an output")
     logits: set[Tensor] = set()
     for tensor in order:
         sources = () if isinstance(tensor, t.Attention) else tensor.inputs
@@ -84,8 +84,8 @@ def find_roots(
         reader_sizes = [] if is_free else [members[x] for x in users]
         reason = _reason_to_store(tensor, depths[tensor], reader_sizes)
         if reason and tensor not in logits:
-            roots.setdefault(tensor, reason)
-        if tensor in roots:
+            materialized.setdefault(tensor, reason)
+        if tensor in materialized:
             users, depths[tensor] = {tensor}, 0
         elif not is_free:
             members.update(users)
@@ -93,4 +93,4 @@ def find_roots(
             separate = isinstance(tensor, t.Assemble | t.Call)
             kernels[source] |= {(tensor, position)} if separate else users
             depths[source] = max(depths[source], depths[tensor] + 1)
-    return roots
+    return materialized

@@ -14,7 +14,7 @@ from nxrt.compiler.fusion.scalars import (
     Rebuild,
     Reload,
     Scalar,
-    Stash,
+    Spill,
     like,
     reachable,
     replaced,
@@ -53,7 +53,7 @@ def _place_in_row(destination: Affine, row: Loop, along: Loop) -> Affine:
     return combine([(Affine(outer, destination.offset), 1), (index, row.step(destination))])
 
 
-def with_stash(nest: Nest) -> Nest:
+def reuse_row(nest: Nest) -> Nest:
     """Only a term that the destination holds exactly can be kept there."""
     dtype = nest.value.dtype
     vector = next((block for block in nest.inner if block.vectorised), None)
@@ -93,7 +93,7 @@ def with_stash(nest: Nest) -> Nest:
     def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
         if node is twins[first]:
             term = with_operands(node, map(rebuild, node.operands))
-            return like(node, Stash(dtype, (term,), places[node]))
+            return like(node, Spill(dtype, (term,), places[node]))
         if node in places:
             return like(node, Reload(dtype, (rebuild(first),), places[node]))
         return None

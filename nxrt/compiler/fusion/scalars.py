@@ -84,13 +84,13 @@ class Apply(Scalar):
 
 
 @dataclass(eq=False)
-class Stash(Positioned):
+class Spill(Positioned):
     """Its operand, which is also left in the destination for a later pass over the row."""
 
 
 @dataclass(eq=False)
 class Reload(Positioned):
-    """What was stashed at `position`. Its operand is the fold that did so."""
+    """What was spilled at `position`. Its operand is the fold that did so."""
 
 
 @dataclass(frozen=True)

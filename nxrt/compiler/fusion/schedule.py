@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from nxrt.compiler.fusion.arrange import plan_nest
 from nxrt.compiler.fusion.epilogues import attention_step, fit_epilogue, matmul_step
 from nxrt.compiler.fusion.indexing import Axis, AxisSplit, leaves
-from nxrt.compiler.fusion.materialize import find_roots
+from nxrt.compiler.fusion.materialize import choose_materialized
 from nxrt.compiler.fusion.nest import dominant_access
 from nxrt.compiler.fusion.scalars import Load, MustStore, Positioned, Scalar, ScalarBuilder
 from nxrt.compiler.fusion.steps import CallStep, LoopStep, Step, Store
@@ -60,15 +60,15 @@ class _Scheduler:
         """Add the steps that leave each output in its place."""
         order = walk(outputs)
         self._constants.update(constant_keys(order))
-        roots = find_roots(order, set(outputs), self._constants)
+        materialized = choose_materialized(order, set(outputs), self._constants)
         for tensor in order:
             if isinstance(tensor, t.Result):
                 self._results.setdefault(tensor.source, {})[tensor.position] = tensor
         for output, place in zip(outputs, places, strict=True):
-            self._set_home(output, place, roots)
+            self._set_home(output, place, materialized)
         for tensor in order:
-            if tensor in roots and tensor not in self._constants:
-                self._realize(tensor, roots[tensor])
+            if tensor in materialized and tensor not in self._constants:
+                self._realize(tensor, materialized[tensor])
         for output, place in zip(outputs, places, strict=True):
             found = self._find(output)
             if (
@@ -78,14 +78,14 @@ class _Scheduler:
             ):
                 self._compute(output, place)
 
-    def _set_home(self, tensor: Tensor, place: Stored, roots: Container[Tensor]) -> None:
+    def _set_home(self, tensor: Tensor, place: Stored, materialized: Container[Tensor]) -> None:
         while tensor not in self._homes:
             self._homes[tensor] = place
             order = permutation(tensor)
             keeps_order = isinstance(tensor, t.Reshape) or (
                 order is not None and list(order) == sorted(order)
             )
-            if not keeps_order or tensor.source not in roots:
+            if not keeps_order or tensor.source not in materialized:
                 return
             tensor = tensor.source
             place = lay_out(place.buffer, tensor.shape)

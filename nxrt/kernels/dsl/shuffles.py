@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from nxrt.kernels.dsl import memory
-from nxrt.kernels.dsl.unroll_and_jam import Packed, Several, are_adjacent, for_each, items_of
+from nxrt.kernels.dsl.unroll_and_jam import Packed, Unrolled, are_adjacent, for_each, items_of
 from nxrt.kernels.dsl.values import Pointer, Span, Value
 
 _CHEAP_SHUFFLE_BYTES = 16
@@ -80,7 +80,7 @@ def load_strided(pointers: Any, stride: Value, span: Span) -> Any:
     for turn in range(0, len(pointers), side):
         pieces = [memory.load(row + turn, Span(side)) for row in rows]
         turns += _transposed_in_groups([joined(pieces[i::side]) for i in range(side)])
-    return Several(turns)
+    return Unrolled(turns)
 
 
 def store_strided(pointers: Any, stride: Value, values: Any, span: Span) -> None:

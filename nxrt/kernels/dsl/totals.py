@@ -8,7 +8,7 @@ from typing import Any
 from nxrt.kernels.dsl.arithmetic import multiply_add
 from nxrt.kernels.dsl.memory import lane_mask
 from nxrt.kernels.dsl.shuffles import is_power_of_two, joined
-from nxrt.kernels.dsl.unroll_and_jam import Packed, Several, items_of
+from nxrt.kernels.dsl.unroll_and_jam import Packed, Unrolled, items_of
 from nxrt.kernels.dsl.values import Span, Value, Variable, where
 
 _Key = tuple[int | None, int | None]
@@ -35,7 +35,7 @@ class Total:
 
     def include(self, *factors: Any, span: Span | None = None, turn: int | None = None) -> None:
         """Take in a term, or add the product of two. Idle lanes of `span` are left out."""
-        count = next((len(x) for x in factors if isinstance(x, Several)), None)
+        count = next((len(x) for x in factors if isinstance(x, Unrolled)), None)
         if count is not None:
             for turn, own in enumerate(zip(*(items_of(x, count) for x in factors), strict=True)):
                 self.include(*own, span=span, turn=turn)
@@ -74,7 +74,7 @@ class Total:
         return value
 
     def _as_given(self, turns: list[Value]) -> Any:
-        return Several(turns) if len(turns) > 1 else turns[0]
+        return Unrolled(turns) if len(turns) > 1 else turns[0]
 
     def result(self) -> Any:
         return self._as_given(self._turns())

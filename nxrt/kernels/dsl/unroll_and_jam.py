@@ -10,7 +10,7 @@ from typing import Any
 from nxrt.kernels.dsl.values import Value
 
 
-class Several:
+class Unrolled:
     """One value or pointer for each turn of a blocked loop."""
 
     def __init__(self, items: Sequence[Any]) -> None:
@@ -33,7 +33,7 @@ class Several:
         return for_each(operator.mul)(self, other)
 
 
-class Progression(Several):
+class Progression(Unrolled):
     """Evenly spaced counters or pointers. A step of 1 lets them be read as one vector."""
 
     def __init__(self, first: Any, step: Value | int, count: int) -> None:
@@ -50,7 +50,7 @@ class Progression(Several):
         return self._count
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, Several):
+        if isinstance(other, Unrolled):
             return super().__add__(other)
         return Progression(self.first + other, self.step, len(self))
 
@@ -61,7 +61,7 @@ class Progression(Several):
         return Progression(self.first * other, other * self.step, len(self))
 
 
-class Packed(Several):
+class Packed(Unrolled):
     """Scalars that sit in the lanes of one vector, so that arithmetic takes them together."""
 
     def __init__(self, vector: Value) -> None:
@@ -76,7 +76,7 @@ class Packed(Several):
 
 
 def items_of(value: Any, count: int) -> list[Any]:
-    return value.items if isinstance(value, Several) else [value] * count
+    return value.items if isinstance(value, Unrolled) else [value] * count
 
 
 def are_adjacent(pointers: Any) -> bool:
@@ -86,15 +86,15 @@ def are_adjacent(pointers: Any) -> bool:
 
 
 def for_each(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, applied once for each turn if an argument is `Several`."""
+    """`function`, applied once for each turn if an argument is `Unrolled`."""
 
     @functools.wraps(function)
     def mapped(*arguments: Any) -> Any:
-        count = next((len(x) for x in arguments if isinstance(x, Several)), None)
+        count = next((len(x) for x in arguments if isinstance(x, Unrolled)), None)
         if count is None:
             return function(*arguments)
         turns = zip(*(items_of(x, count) for x in arguments), strict=True)
-        return Several([function(*turn) for turn in turns])
+        return Unrolled([function(*turn) for turn in turns])
 
     return mapped
 
@@ -113,7 +113,7 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_scalar(argument: Any) -> bool:
-    if isinstance(argument, Several):
+    if isinstance(argument, Unrolled):
         return isinstance(argument, Packed) or _is_scalar(argument.items[0])
     return not isinstance(argument, Value) or argument.count is None
 
@@ -121,7 +121,7 @@ def _is_scalar(argument: Any) -> bool:
 def _as_vector(argument: Any) -> Any:
     if isinstance(argument, Packed):
         return argument.vector
-    if not isinstance(argument, Several):
+    if not isinstance(argument, Unrolled):
         return argument
     vector = argument.items[0].spread(len(argument))
     for lane, item in enumerate(argument.items[1:], 1):

@@ -22,7 +22,7 @@ from nxrt.compiler.fusion.scalars import (
     Load,
     Reload,
     Scalar,
-    Stash,
+    Spill,
     Tile,
     reachable,
 )
@@ -232,7 +232,7 @@ class MapWriter(Text, ABC):
                 return f"load({self._tile_pointer()}, {self.span(block)})"
             case Load():
                 return self._widened(self._load(node, block), node.dtype, name)
-            case Stash():
+            case Spill():
                 self._store(node.position, term := self.value(node.operands[0], block), block)
                 return term
             case Reload():

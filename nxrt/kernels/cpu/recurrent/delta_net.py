@@ -16,7 +16,7 @@ from nxrt.kernels.dsl.iteration import separate_blocks, vectors
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.totals import Total
-from nxrt.kernels.dsl.unroll_and_jam import Several, items_of
+from nxrt.kernels.dsl.unroll_and_jam import Unrolled, items_of
 from nxrt.kernels.dsl.values import Pointer, Value
 from nxrt.target import Target
 
@@ -37,7 +37,9 @@ def recur(
             if per_key:
                 factors = [factor * load(decay + i, span) for factor in factors]
             parts = [load(row + i, span) for row in rows]
-            total.include(Several(parts * len(probes)), Several([x for x in factors for _ in rows]))
+            total.include(
+                Unrolled(parts * len(probes)), Unrolled([x for x in factors for _ in rows])
+            )
         sums = items_of(total.across_lanes(), len(rows) * len(probes))
         return sums if per_key else [x * load(decay) for x in sums]
 
