@@ -18,7 +18,7 @@ import pytest
 
 import nxrt
 from nxrt.bytecode import RUN_SLOTS
-from nxrt.compiler import arena
+from nxrt.compiler import arena, pipeline
 from nxrt.ep import variants
 from nxrt.jit import cache
 from tests.abi.process import isolated
