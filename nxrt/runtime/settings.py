@@ -33,7 +33,12 @@ def pool_size(config: Config) -> int:
 
 def borrows_memory(config: Config) -> bool:
     """Whether the session says how memory is to be had, which only ORT's allocator can obey."""
-    return config.get(backend.ARENA_KEY) == "0" or config.get("session.use_env_allocators") == "1"
+    if config.get(backend.ARENA_KEY) != "0" and config.get("session.use_env_allocators") != "1":
+        return False
+    from nxrt.compiler.assemble import guard_pages
+
+    # That mode protects pages of the workspace, which must then be ours alone.
+    return not guard_pages.chosen_side()
 
 
 def reason_to_claim_nothing(config: Config) -> str | None:

@@ -9,6 +9,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from nxrt.ep.variants import Partition
+from tests.abi import process
 from tests.abi.process import isolated
 from tests.options.support import by_session, configured, every_route, resident_mib
 from tests.support import assert_all_on_nxrt, assert_close, on_ort, parse, random
@@ -124,3 +125,14 @@ def test_the_limit_of_a_shared_arena_holds():
         for _ in range(8):
             results = session.run(None, feeds)
         assert_close(results, on_ort(WIDE, feeds))
+
+
+def test_guard_pages_are_never_put_in_orts_heap():
+    code = f"""
+        from {__name__} import SMALL, WIDE, by_session, configured
+        session, padding = by_session(WIDE, configured(enable_cpu_mem_arena=False)), []
+        for count in range(1000):
+            session.run(None, SMALL)
+            padding.append(bytearray(20_000 + 64 * (count % 67)))  # Some workspace starts a page.
+    """
+    process.run(code, NXRT_GUARD_PAGES="after")
