@@ -162,11 +162,14 @@ SESSIONS = {
 @pytest.mark.parametrize("kind", SESSIONS)
 def test_a_dropped_session_needs_no_collection_to_free_its_weights(kind, tmp_path):
     def holders():
-        kinds = Initializer, Weights, Arena, RunSlots, Program, Archive
+        kinds = Weights, Arena, RunSlots, Program, Archive
         return {
             id(each): each
             for each in gc.get_objects()
-            if type(each) in kinds or (type(each) is Buffer and each.data is not None)
+            if type(each) in kinds
+            or (type(each) is Buffer and each.data is not None)
+            # A module that is imported meanwhile may define a constant of its own.
+            or (type(each) is Initializer and 512 in each.shape)
         }
 
     gc.disable()
