@@ -108,4 +108,5 @@ def test_wild_coordinates_spoil_only_their_own_samples(padding_mode):
         on_reference(model, feeds),
     )
     assert_close([y[..., 5:]], [expected[..., 5:]])
-    assert padding_mode != "zeros" or not y[..., :5].any()
+    if padding_mode == "zeros":  # As on ORT, a coordinate past all integers reads some pixel.
+        assert np.isfinite(y).all() and not y[..., 4].any()
