@@ -1,4 +1,7 @@
-"""The tables of int64 words that Python writes and the native executor reads."""
+"""The bytecode, and the layout of each table of int64 words that Python shares with the executor.
+
+The enums from `State` to `Job` are struct layouts: a member is a field's offset, in words.
+"""
 
 from enum import IntEnum, auto
 
@@ -67,7 +70,7 @@ OPERANDS = dict.fromkeys(Op, "rr") | {
 
 
 class State(IntEnum):
-    """One partition. From REPORT on, the words are addresses of functions."""
+    """The executor's state for one partition. From REPORT on, the words are function pointers."""
 
     FIRST_VARIANT = 0
     INPUT_COUNT = auto()
@@ -113,17 +116,19 @@ class Watch(IntEnum):
 
 
 class Variant(IntEnum):
+    """One compiled program, in a linked list. A run takes the first whose guards hold."""
+
     NEXT = 0
     CODE = auto()
     REGISTERS = auto()
-    """Their initial values."""
+    """The address of the registers' initial values."""
     REGISTER_COUNT = auto()
     TIMINGS = auto()
     """If set, where to add up each wave's nanoseconds."""
 
 
 class Slot(IntEnum):
-    """One run's memory: areas, each an address followed by its capacity in bytes."""
+    """The memory of one concurrent run. Each area is two words: its address and its capacity."""
 
     BUSY = 0
     INPUTS = 1
@@ -149,12 +154,12 @@ class Extent(IntEnum):
     ADDRESS = 0
     BYTES = auto()
     TWIN = auto()
-    """An address at which an input may lie although an output does."""
+    """For an input, the one output address that it may alias without being copied."""
     WORDS = auto()
 
 
 class Job(IntEnum):
-    """One launch. A wave is their count, followed by the launches."""
+    """One launch. A wave is stored as the number of its jobs, followed by the jobs."""
 
     FUNCTION = 0
     FRAME = auto()

@@ -23,7 +23,7 @@ MAX_RANK = 32
 
 @dataclass(frozen=True)
 class Feed:
-    """An input of the run that asks for a variant."""
+    """One input of the run that a variant is being compiled for."""
 
     shape: tuple[int, ...]
     element: Callable[[int], int]
@@ -45,7 +45,7 @@ class Lowering:
     def __init__(
         self, graph: Graph, symbols: Symbols | None = None, path: tuple[object, ...] = ()
     ) -> None:
-        """`path` has an entry for each body around the graph, and tells it from all others."""
+        """`path` has an entry for each enclosing body, and keeps their constants' keys apart."""
         self.graph, self._path = graph, path
         self.symbols = symbols or Symbols()
         self.values: dict[str, Tensor] = {}
@@ -53,10 +53,7 @@ class Lowering:
         self._input_count = 0
 
     def new_input(self, name: str, feed: Feed | None = None) -> Input:
-        """A value that arrives from outside.
-
-        Declared sizes and shared names are trusted, under a guard, unless `feed` belies them.
-        """
+        """An input with symbolic sizes. Declared sizes become guards, unless `feed` differs."""
         declared = self.graph.types[name]
         if declared.dtype is None:
             raise Decline(f"{name!r} is {declared.description or 'of an unknown type'}")

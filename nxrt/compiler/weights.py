@@ -1,4 +1,4 @@
-"""Owns a partition's constants in the forms that kernels read, once for all variants."""
+"""Constant folding and packing. A partition's variants share the results."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nxrt.primitives.tensor import Assemble, Buffered, Constant, Fill, Reshape, 
 from nxrt.primitives.views import fixed_shape, is_rearrangement, permutation
 
 _FREE_GROWTH = 1 << 20
-"""Folding may always make a constant of this many elements; a larger one must not have grown."""
+"""Above this many elements, a tensor is folded only if it is no larger than its sources."""
 
 
 class Packing(Hashable, Protocol):
@@ -99,7 +99,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class Holder:
-    """An array from which an initializer can be read back."""
+    """A packed array, with the function that recovers the original initializer from it."""
 
     array: Array
     recover: Callable[[Array], Array]
@@ -168,7 +168,7 @@ def _evaluated(tensor: Tensor) -> Array:
 
 
 def _shared(tensor: Tensor) -> Array | None:
-    """The tensor's elements where they already lie, if they will stay there."""
+    """The tensor's elements without a copy, if their memory lasts, as a mapped file's does."""
     source = tensor
     while isinstance(source, Reshape | Buffered):
         source = source.source

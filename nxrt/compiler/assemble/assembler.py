@@ -43,7 +43,7 @@ class Assembler(Code):
         self._wave_number = 0
 
     def put(self, register: int, value: Argument) -> None:
-        """See that `register` comes to hold an argument."""
+        """Emit the code that sets `register` to a kernel's argument."""
         if isinstance(value, Address):
             offset = self.dim(value.offset * value.buffer.dtype.itemsize)
             self.emit(Op.ADD, self.base(value.buffer), offset, into=register)
@@ -84,7 +84,7 @@ class Assembler(Code):
             self.frame.bases.update(dict.fromkeys(slot.buffers, start))
 
     def run(self, waves: Sequence[Wave]) -> None:
-        """A body's time counts towards the partition's wave that holds it."""
+        """Emit `waves`. In a profile, a body's time counts towards the outermost wave around it."""
         self.workspace(waves)
         for number, wave in enumerate(waves):
             if self.frame.depth == 0:
@@ -109,7 +109,7 @@ class Assembler(Code):
         self.emit(Op.LAUNCH, head, self._wave_number)
 
     def _put_items(self, register: int, launch: Launch) -> None:
-        """There is nothing to copy from an input to an output that is the same memory."""
+        """A copy from an input to an output gets 0 items in a run where the two alias."""
         if launch.copied_input is None:
             self.set(register, launch.items)
         else:
@@ -148,7 +148,7 @@ class Assembler(Code):
     def _loop(
         self, nested: Nested, loop: Iteration, inputs: Sequence[int], results: Sequence[int]
     ) -> None:
-        """States alternate between their result and a spare, so as to end in the result."""
+        """Double-buffers the loop-carried values, so that the last trip writes the results."""
         count, end = loop.states, len(results) - loop.states
         finals, spares, odd = results[:count], results[end:], self.dim(loop.trips % 2)
         current = [self.variable(address) for address in inputs[:count]]

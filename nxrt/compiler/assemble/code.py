@@ -16,12 +16,12 @@ _BINARY = {
 
 
 class Code:
-    """Methods take and give the numbers of registers. No expression is computed twice."""
+    """Methods take and give register numbers. Common subexpressions are computed once."""
 
     def __init__(self) -> None:
         self.code: list[tuple[int, ...]] = []
         self.registers: list[int] = [0]
-        """Register 0 takes the results that nobody wants."""
+        """Initial values. Register 0 is the destination of unused results."""
         self._known: dict[object, int] = {}
 
     def allocate(self, count: int = 1) -> int:
@@ -65,7 +65,7 @@ class Code:
                 fresh = {atom for atom in atoms - needed if atom not in self._known}
                 needed |= fresh
                 pending += [operand for atom in fresh for operand in atom.operands]
-        # An atom is always younger than its operands.
+        # An atom is created after its operands, so this order is topological.
         for atom in sorted(needed, key=lambda atom: atom.serial):
             self._known[atom] = self._atom(atom)
 
@@ -82,7 +82,7 @@ class Code:
         return result
 
     def set(self, register: int, value: Dim) -> None:
-        """For a register that nothing else writes."""
+        """Initialize a register that nothing else writes. A constant needs no instruction."""
         if isinstance(value, Expr):
             self.move(register, self.dim(value))
         elif -(2**63) <= value < 2**63:
@@ -113,7 +113,7 @@ class Code:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        """What is computed inside may be skipped, so the code that follows must not use it."""
+        """Forgets the subexpressions of a conditional block afterwards: it may not have run."""
         count = len(self._known)
         yield
         while len(self._known) > count:

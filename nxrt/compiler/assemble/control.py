@@ -1,4 +1,4 @@
-"""Plans the bodies of If, Loop and Scan, each as if it were a partition of its own."""
+"""Marks the launches that the assembler treats specially: control flow, and plain copies."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nxrt.primitives.tensor import Tensor
 
 
 def annotate(launch: Launch, step: Step, plan: Callable[[Sequence[Tensor]], list[Wave]]) -> Launch:
-    """Add what the executor needs beyond a kernel. `plan` is the device's planner."""
+    """`plan` compiles each body of an If, Loop or Scan as if it were a partition."""
     if isinstance(step, CallStep) and isinstance(control := step.call, Control):
         launch.nested = Nested(control, tuple(plan(body.outputs) for body in control.bodies))
     elif isinstance(step, LoopStep) and isinstance(value := step.store.value, Load):

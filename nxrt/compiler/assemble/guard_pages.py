@@ -1,7 +1,7 @@
-"""A debug mode in which a kernel that leaves one of its buffers ends the process at once.
+"""A debug mode in which a kernel's out-of-bounds access is a segmentation fault.
 
-Each buffer, be it workspace, a weight, an input or an output, lies between two pages that cannot
-be touched, hard against one of them. What has not been written yet reads as NaN or -1.
+Each buffer (workspace, weight, input or output) lies between two inaccessible pages, flush against
+one of them. Uninitialized memory reads as NaN or -1.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class GuardingAssembler(Assembler):
         self._moved: dict[object, int] = {}
 
     def _identity(self, buffer: Buffer) -> object:
-        """The scheduler may stand for one input by several buffers."""
+        """Several `Buffer` objects may refer to the same input or output."""
         if buffer.kind in ("input", "output"):
             return buffer.kind, buffer.position, self.frame.depth
         return buffer
@@ -55,7 +55,7 @@ class GuardingAssembler(Assembler):
         return self._moved.get(self._identity(buffer)) or super().base(buffer)
 
     def _put_items(self, register: int, launch: Launch) -> None:
-        """Inputs and outputs have moved apart here, so every copy is needed."""
+        """Inputs and outputs never alias here, so no copy is skipped."""
         self.set(register, launch.items)
 
     def workspace(self, waves: Sequence[Wave]) -> None:

@@ -1,4 +1,11 @@
-"""Lets intermediate buffers share one workspace, by liveness, at every size."""
+"""Workspace planning: buffers whose live ranges do not overlap share a slot.
+
+    for each buffer, in order of first use:
+        free the slots whose buffers were last used in an earlier wave
+        take a free slot, or else add one
+
+Typical sizes only guide the choice. Each run computes the slots' sizes, so any size is safe.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +24,7 @@ _CANDIDATES = 32
 
 @dataclass(eq=False)
 class Slot:
-    """A stretch of workspace as long as the largest of the buffers that take turns in it."""
+    """A range of the workspace, as large as the largest buffer that is assigned to it."""
 
     buffers: list[Buffer] = field(default_factory=list)
     typical_bytes: int = 0
@@ -28,7 +35,7 @@ class Slot:
 
 
 def _choose(free: list[Slot], needed: int) -> Slot:
-    """A slot that fits, not wastefully, and was freed last, so that it is still in cache."""
+    """The last freed (so cached) slot within 2x of the best fit. If none fits, the largest."""
     recent = free[: -_CANDIDATES - 1 : -1]
     fitting = [slot for slot in recent if slot.typical_bytes >= needed]
     if fitting:

@@ -1,7 +1,6 @@
-"""Finds the node to blame for a size that overflows, or for memory that cannot be had.
+"""Finds the node to name in the error when a size overflows or an allocation fails.
 
-A program knows only registers. So after such a failure the graph is lowered again with the run's
-sizes, which Python holds exactly.
+Bytecode does not know its nodes, so the graph is lowered again with the sizes of the failed run.
 """
 
 from __future__ import annotations
@@ -40,7 +39,7 @@ def _bytes(x: Tensor | Buffer) -> int:
 
 
 def first_to_overflow(outputs: Sequence[Tensor]) -> Node | None:
-    """If each tensor fits, the first that is so large that their sum or its padding may not."""
+    """The first node with a size past int64, or else one so near it that a sum may overflow."""
     tensors = [tensor for tensor in _with_bodies(outputs) if tensor.origin]
     suspects = [*filter(_overflows, tensors), *(x for x in tensors if _bytes(x) >= _HUGE)]
     return suspects[0].origin if suspects else None
@@ -65,7 +64,7 @@ def largest_user(waves: Sequence[Wave], depth: int, total: int) -> Node | None:
     owners = _owners(waves, depth)
     # A larger one is in a branch that was not taken.
     fitting = [buffer for buffer in owners if _bytes(buffer) <= total]
-    # What takes the room may be a buffer whose size is unknown here.
+    # The sizes that are known here explain too little of the total to blame any node.
     if 2 * sum(map(_bytes, fitting)) < total:
         return None
     return owners[max(fitting, key=_bytes)]

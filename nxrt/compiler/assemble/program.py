@@ -15,7 +15,7 @@ from nxrt.program import Program
 
 
 def _twins(lowered: Lowered, waves: Sequence[Wave]) -> dict[int, int]:
-    """The inputs that are only copied into one output, and so may be that output's memory."""
+    """Maps each input that is only copied to one output to that output: the two may alias."""
     targets: dict[int, set[int | None]] = {position: {None} for position in lowered.control_inputs}
     for launch in (launch for wave in waves for launch in wave):
         copied = launch.copied_input
@@ -27,7 +27,7 @@ def _twins(lowered: Lowered, waves: Sequence[Wave]) -> dict[int, int]:
 
 
 def _bind(assembler: Assembler, lowered: Lowered, twins: dict[int, int]) -> Frame:
-    """Get the outputs from ORT, and addresses for the inputs at which no output lies."""
+    """Emit the code that gets the outputs from ORT, and copies any input that overlaps one."""
     tensors, count = [*lowered.inputs, *lowered.outputs], len(lowered.inputs)
     first = assembler.allocate(Extent.WORDS * len(tensors))
     extents = range(first, first + Extent.WORDS * len(tensors), Extent.WORDS)

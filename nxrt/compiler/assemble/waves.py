@@ -1,4 +1,10 @@
-"""Groups launches into waves, to save barriers."""
+"""Groups launches into waves. The launches of a wave are independent, and share one barrier.
+
+for each launch, in order:
+    earliest = 1 + the last wave that writes a buffer which it reads
+    join the wave of a product with the same left operand, or else the last wave,
+    or start a new one if both come before `earliest`
+"""
 
 from __future__ import annotations
 
@@ -7,10 +13,9 @@ from nxrt.compiler.launch import Launch, Wave
 
 
 def form_waves(launches: list[Launch]) -> list[Wave]:
-    """A launch joins the latest wave, or that of a sibling product, if its inputs are ready.
+    """No launch moves further up, since that would only lengthen its result's live range.
 
-    Moving it any earlier would only keep its result in memory for longer. Launches that write
-    to one buffer without reading it fill separate regions, so they may share a wave.
+    Launches that write a buffer without reading it fill disjoint parts, so they may share a wave.
     """
     waves: list[Wave] = []
     written: dict[Buffer, int] = {}

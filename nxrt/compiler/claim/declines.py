@@ -11,7 +11,7 @@ NodeKey = tuple[str, str, tuple[str | None, ...]]
 
 
 def key_of(node: Node) -> NodeKey:
-    """Each offer is a fresh copy of the graph. This is the same in all of them."""
+    """Identifies a node across offers, in each of which it is a new object."""
     return node.op_type, node.name, node.outputs
 
 
@@ -25,7 +25,7 @@ class Declines:
         return key_of(node) in self._reasons
 
     def update(self, graph: Graph, claims: Claims) -> list[Declined]:
-        """The nodes that are left to ORT now, in `graph` and in the bodies of those nodes."""
+        """Records the reasons in `claims`. Gives each node now left to ORT, in bodies too."""
         for each in claims.declined:
             if not each.node.assigned_to:
                 self._reasons[key_of(each.node)] = each.reason

@@ -1,7 +1,7 @@
-"""Finds the regions of a float16 graph that no partition's border may cross.
+"""Finds the regions of a float16 graph that must not be split between nxrt and ORT.
 
-ORT's CPU provider passes float32 from one computing node to the next, so such a value may lie past
-float16's range. At a border it would have to be real float16, and could overflow.
+ORT's CPU provider keeps float16 values in float32 between nodes that compute, so a model may rely
+on values past float16's range. On a partition's border they would be rounded, and overflow.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _MOVING = frozenset(
         *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
     }
 )
-"""ORT runs these in float16, unless all their neighbours compute."""
+"""Data movement. ORT runs it in float16, unless all its neighbours compute in float32."""
 _NOT_COMPUTING = frozenset(
     {"EyeLike", "NonZero", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
 )
@@ -29,7 +29,7 @@ _WITHIN_RANGE = frozenset(
         *("SimplifiedLayerNormalization", "Softmax", "Tanh"),
     }
 )
-"""Their results lose no more than a last digit to float16."""
+"""Rounding their results to float16 cannot overflow, so a border may follow them."""
 
 
 def _computes(node: Node) -> bool:
@@ -48,21 +48,10 @@ def half_regions(graph: Graph) -> list[list[Node]]:
         others = (other for name, other in edges.neighbours(node) if name in halves)
         return _computes(node) or (node.op_type in _MOVING and all(map(_computes, others)))
 
-    pending = set(filter(is_in_float32, graph.nodes))
+    widened = dict.fromkeys(filter(is_in_float32, graph.nodes))
     unbounded: set[str] = set()
-    for node in graph.nodes:
+    for node in widened:
         only_passes_on = node.op_type in _MOVING and unbounded.isdisjoint(node.reads)
-        if node in pending and not (only_passes_on or node.op_type in _WITHIN_RANGE):
+        if not (only_passes_on or node.op_type in _WITHIN_RANGE):
             unbounded |= halves.intersection(node.outputs)
-    regions = []
-    for first in graph.nodes:
-        if first in pending:
-            pending.remove(first)
-            region = [first]
-            for node in region:
-                for name, other in edges.neighbours(node):
-                    if name in unbounded and other in pending:
-                        pending.remove(other)
-                        region.append(other)
-            regions.append(region)
-    return [region for region in regions if len(region) > 1]
+    return [region for region in edges.components([*widened], unbounded) if len(region) > 1]

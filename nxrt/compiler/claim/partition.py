@@ -1,4 +1,12 @@
-"""Decides which nodes to claim, and groups them into convex partitions."""
+"""Decides which nodes to claim, and groups them into partitions.
+
+ORT runs a partition as one node, so it must be convex: no path may leave it and come back.
+
+    lower every node; decline those that fail, differ from ORT, or are unprofitable
+    repeat until nothing more is declined or cut:
+        give each node a phase (`_phases`); each phase of claimed nodes is a partition
+        lower each partition alone, knowing only the types on its border
+"""
 
 from __future__ import annotations
 
@@ -44,11 +52,11 @@ class Claims:
 class _Findings:
     reasons: dict[Node, str] = field(default_factory=dict)
     cuts: set[tuple[str, Node]] = field(default_factory=set)
-    """Values that a node must receive from outside its own partition."""
+    """Edges (value, reader) that must cross a border, since the value decides a shape."""
     waiting: set[Node] = field(default_factory=set)
     """Nodes that lower only once a run supplies a value. All their edges are cut."""
     earliest: dict[Node, int] = field(default_factory=dict)
-    """The phase that a node must wait for, to be in one partition with others."""
+    """A lower bound on a node's phase, which keeps its float16 region in one partition."""
 
     def count(self) -> int:
         return len(self.reasons) + len(self.cuts) + len(self.waiting)
@@ -75,7 +83,7 @@ def _sources_among(tensor: Tensor, candidates: Collection[Tensor]) -> set[Tensor
 
 
 def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
-    """Lower a node, taking from outside each control input that is computed from data."""
+    """Lower a node. If it needs the elements of a computed input, cut that edge and retry."""
     replaced: dict[str, Tensor] = {}
     while True:
         try:
@@ -87,7 +95,7 @@ def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
                 if name not in replaced
                 and not isinstance(value := lowering.values.get(name), Input | Constant | None)
             }
-            # Arithmetic that sizes cannot express, as on floats, is no obstacle once it is done.
+            # Symbolic sizes cannot express all arithmetic, but can read an input's elements.
             culprits: Collection[Tensor] = set(computed.values())
             if isinstance(error, DataDependent):
                 culprits = _sources_among(error.tensor, culprits)
@@ -101,7 +109,7 @@ def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
 
 
 def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[str, Tensor]:
-    """Try each node in turn, adding what is learnt to `graph.types` and `findings`."""
+    """Lower each node on trial, and record the outcome in `graph.types` and `findings`."""
     lowering = Lowering(graph)
     size_names: dict[Expr, str] = {}
     for node in nodes:
@@ -123,10 +131,12 @@ def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[st
 
 
 def _phases(graph: Graph, findings: _Findings) -> dict[Node, int]:
-    """Put each node in the earliest phase that its inputs allow.
+    """Give each node the earliest phase that its inputs allow: even for nxrt, and odd for ORT.
 
-    Our phases are even and ORT's odd. No path returns to an earlier phase, so every phase is
-    convex and no two depend on each other. ORT goes first, so no two of ours could be merged.
+        phase = max(phase of each producer, plus 1 over a cut edge), rounded up to the right parity
+
+    Phases never decrease along a path, so each is convex and they form no cycle. ORT starts, at
+    -1, so no two of nxrt's phases could be merged.
     """
     producers: dict[str, Node] = {}
     phases: dict[Node, int] = {}
@@ -216,7 +226,6 @@ def find_claims(
     if findings.reasons and not take_all:
         findings.reasons.update(unprofitable_nodes(graph, findings.reasons.keys(), values))
     regions = [] if take_all else half_regions(graph)
-    # A partition on its own knows less than the whole graph did: make sure that it still lowers.
     while True:
         _keep_whole(graph, regions, findings)
         partitions, before = _group(graph, findings), findings.count()

@@ -1,12 +1,15 @@
-"""Finds the parts of a partly claimed graph that are better left to ORT.
+"""Profitability: leaves to ORT each connected component of claimable nodes that would run slower.
 
-Gains and losses are both counted in bytes of memory traffic, at typical sizes.
+Both sides are in bytes of memory traffic, at typical sizes:
+
+    gain = ORT's overhead per node + intermediates that fusion removes + a share of the products
+    loss = tensors on the border that must be copied or re-laid out, or that break a fusion of ORT's
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from nxrt.graph import Graph, Node
 from nxrt.primitives import tensor as t
@@ -14,7 +17,7 @@ from nxrt.primitives.tensor import Tensor, walk
 from nxrt.shape.dim import product, typical
 
 _NODE_BYTES = 8 << 10
-"""What ORT spends on starting one node."""
+"""ORT's overhead for running one node."""
 _TERMS_PER_BYTE = 40
 """A product gains about a tenth of its time: a byte's worth for this many multiply-adds."""
 _JOINED_BY_ORT = frozenset(
@@ -25,7 +28,7 @@ _JOINED_BY_ORT = frozenset(
 )
 """ORT fuses these with their neighbours, or keeps a layout of its own between them."""
 _FREE_IN_ORT = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-"""There their result shares its input's memory, but a partition's output is always a copy."""
+"""ORT aliases their output to their input, whereas a partition's output is always a copy."""
 
 
 def _bytes(x: Tensor) -> int:
@@ -45,17 +48,18 @@ class Edges:
         yield from ((name, self.producer[name]) for name in node.reads if name in self.producer)
         yield from ((name, x) for name in node.outputs if name for x in self.readers[name])
 
-
-def _fragments(graph: Graph, declined: Collection[Node], edges: Edges) -> Iterator[list[Node]]:
-    seen = set(declined)
-    for first in graph.nodes:
-        if first not in seen:
-            seen.add(first)
+    def components(
+        self, nodes: Sequence[Node], through: Container[str] | None = None
+    ) -> Iterator[list[Node]]:
+        """The connected components of `nodes`, joined by any value or only by those `through`."""
+        unseen = set(nodes)
+        for first in filter(unseen.__contains__, nodes):
+            unseen.remove(first)
             found = [first]
             for node in found:
-                for _, other in edges.neighbours(node):
-                    if other not in seen:
-                        seen.add(other)
+                for name, other in self.neighbours(node):
+                    if other in unseen and (through is None or name in through):
+                        unseen.remove(other)
                         found.append(other)
             yield found
 
@@ -72,7 +76,7 @@ def _terms(x: Tensor) -> int:
 
 
 def _losing_border(nodes: list[Node], edges: Edges, values: Mapping[str, Tensor]) -> Node | None:
-    """If the fragment loses on the whole, the node of ORT's at its costliest border."""
+    """If a component loses more than it gains, ORT's node at its costliest border."""
     members, gain = set(nodes), (len(nodes) - 1) * _NODE_BYTES
     losses: dict[str, tuple[int, Node]] = {}
     own = {node: _primitives(node, values) for node in nodes}
@@ -98,10 +102,10 @@ def _losing_border(nodes: list[Node], edges: Edges, values: Mapping[str, Tensor]
 
 
 def unprofitable_nodes(
-    graph: Graph, declined: Collection[Node], values: Mapping[str, Tensor]
+    graph: Graph, declined: Container[Node], values: Mapping[str, Tensor]
 ) -> dict[Node, str]:
     edges, reasons = Edges(graph), {}
-    for nodes in _fragments(graph, declined, edges):
+    for nodes in edges.components([node for node in graph.nodes if node not in declined]):
         if any(node.user_lowering for node in nodes):
             continue
         if (other := _losing_border(nodes, edges, values)) is not None:

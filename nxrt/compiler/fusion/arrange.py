@@ -1,4 +1,10 @@
-"""Chooses the order of a kernel's loops, which one has the lanes, and which one is blocked."""
+"""Loop ordering: which loop goes outside, which is vectorised, and which is unrolled and jammed.
+
+loops   = the output's axes by falling stride, coalesced where possible
+rows    = the loops that every reduction depends on; they go outside, and threads share them
+vector  = a loop with contiguous accesses, or none if the reductions are vectorised instead
+blocked = a row loop whose iterations share loads, or hide each other's latency
+"""
 
 from __future__ import annotations
 
@@ -23,14 +29,14 @@ from nxrt.shape.dim import typical
 
 _FEW_ITEMS, _LONG_ITEM = 8, 1 << 16
 ROWS_IN_LANES = 64
-"""About how many neighbouring rows make one item, where vectors run across them."""
+"""About how many rows make one work item, when each lane holds a different row."""
 _MANY_RUNS = 256
 _BRIEF_ROW = 64
-"""A row this short spends more time waiting for its reductions than reading."""
+"""A row this short is bound by the latency of its reductions, not by memory."""
 
 
 def _bounds_a_fold(loop: Loop, value: Scalar) -> bool:
-    """Whether the turns of `loop` may fold different numbers of terms."""
+    """Whether the bounds of some reduction depend on `loop`."""
     for fold in (x for x in reachable([value]) if isinstance(x, Fold)):
         deciding = [slide.position for slide in fold.slides if slide.is_padded]
         if any(loop.step(x) != 0 for x in (*deciding, *(fold.portion or ())[:1])):
@@ -57,13 +63,13 @@ def _choose_vector(loops: list[Loop], rows: list[Loop], folds: list[Fold]) -> Lo
 
 
 def crossing(loops: Sequence[Loop], vector: Loop, accesses: Sequence[Affine]) -> Loop | None:
-    """The loop along which an access is contiguous, if the lanes cut across it."""
+    """For an access that is strided along `vector`, the loop along which it is contiguous."""
     scattered = [x for x in accesses if abs(typical(vector.step(x))) > 1]
     return next((loop for x in scattered for loop in loops if typical(loop.step(x)) == 1), None)
 
 
 def shares_reads(loop: Loop, value: Scalar) -> bool:
-    """Whether a fold reads something that all turns of `loop` have in common."""
+    """Whether a reduction has a load that is invariant in `loop`, which unrolling would share."""
     for fold in (x for x in reachable([value]) if isinstance(x, Fold)):
         reads = (x for x in reachable(fold.operands) if isinstance(x, Load))
         if any(x.axes & set(fold.over) and loop.axes[-1] not in x.axes for x in reads):
@@ -74,7 +80,6 @@ def shares_reads(loop: Loop, value: Scalar) -> bool:
 def _choose_blocked(
     value: Scalar, destination: Affine, rows: list[Loop], rest: list[Loop], vector: Loop | None
 ) -> Loop | None:
-    """The loop to run several turns of at once: they share reads, or hide each other's waits."""
     folds = [x for x in reachable([value]) if isinstance(x, Fold)]
     others = [loop for loop in reversed(rows) if loop is not vector]
     if windows := [fold for fold in folds if fold.slides]:
@@ -94,7 +99,6 @@ def _choose_blocked(
 
 
 def arrange(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
-    """The loops that every fold depends on pick a row, and go outside those along it."""
     ordered = sorted(axes, key=lambda axis: -abs(typical(destination.step(axis))))
     loops = merge_axes(ordered, [destination, *positions(value)])
     folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
@@ -105,7 +109,7 @@ def arrange(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
     shared = [loop for loop in rows if loop not in (vector, blocked)]
     divisible = [loop for loop in (blocked, vector) if loop is not None and loop in rows]
     inner = [loop for loop in rest if loop is not vector] + [x for x in rest if x is vector]
-    # Short loops go inside, where they write to the lines that their neighbours just did.
+    # Short loops sink inside the vector loop, so that a cache line is written in one visit.
     while (
         vector in rows
         and shared
@@ -128,7 +132,7 @@ def _is_lopsided(nest: Nest) -> bool:
 
 
 def is_interleaved(fold: Fold) -> bool:
-    """Whether a long fold reads brief runs with other rows' in between, as a group norm does."""
+    """Whether a long reduction's short runs alternate with other rows', as in NHWC GroupNorm."""
     access, (*outer, run) = dominant_access(fold.operands[0]), fold_loops(fold)
     if access is None or fold.slides or not isinstance(run.size, int) or run.size >= _BRIEF_ROW:
         return False
@@ -143,7 +147,7 @@ def _scatters(nest: Nest) -> bool:
 
 
 def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
-    """Raises `MustStore` for a tensor that these loops would compute repeatedly, or slowly."""
+    """`arrange`, then row reuse. Raises `MustStore` for a tensor that is better materialized."""
     nest = arrange(value, destination, axes)
     folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
     is_chain = len(nest.inner) > nest.divisible and all(fold is not value for fold in folds)

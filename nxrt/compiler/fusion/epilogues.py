@@ -1,4 +1,4 @@
-"""Turns a product and the maps that follow it into one step."""
+"""Fuses a product with its epilogue: the elementwise work that runs on each tile of its result."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Expand = Callable[[Sequence[tuple[Tensor, Sequence[Axis]]]], list[Scalar]]
 
 
 def _covering_axes(position: Affine, shape: Shape) -> list[Axis] | None:
-    """The axes, outermost first, if counting through them visits 0, 1, 2 up to the whole size."""
+    """The axes, outermost first, if `position` visits each element of `shape` exactly once."""
     remaining = dict(position.terms)
     axes: list[Axis] = []
     while remaining:
@@ -36,7 +36,7 @@ def _covering_axes(position: Affine, shape: Shape) -> list[Axis] | None:
 
 
 def fit_epilogue(store: Store) -> tuple[Tensor, Epilogue] | None:
-    """The product that `store` can follow, if it reads any. Raises `MustStore` for the others."""
+    """Makes `store` the epilogue of the product that it reads, if any, or raises `MustStore`."""
     nodes = reachable([store.value])
     tiles = [node for node in nodes if isinstance(node, Tile)]
     if not tiles:

@@ -21,7 +21,7 @@ class Axis:
         self.serial = next(_serials)
 
     def leaves(self) -> list[Axis]:
-        """The counters that stand for it now, outermost first. A size of 1 needs none."""
+        """The unsplit axes that it consists of, outermost first, without those of size 1."""
         if self.parts is None:
             return [] if self.size == 1 else [self]
         return [leaf for part in self.parts for leaf in part.leaves()]
@@ -40,6 +40,8 @@ def leaves(axes: Iterable[Axis]) -> list[Axis]:
 
 @dataclass(frozen=True)
 class Affine:
+    """An affine index: `offset + sum(axis * step for axis, step in terms)`."""
+
     terms: tuple[tuple[Axis, Dim], ...] = ()
     offset: Dim = 0
 
@@ -71,7 +73,7 @@ def flatten(index: Sequence[Affine], shape: Sequence[Dim]) -> Affine:
 
 
 def reshape_groups(before: Shape, after: Shape) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements on both sides of a reshape."""
+    """Pairs up runs of axes that hold the same elements: [6, 4] to [2, 3, 4] has two pairs."""
     start = 0, 0
     for i in range(1, len(before)):
         held = dim.product(before[start[0] : i])
@@ -88,7 +90,10 @@ class AxisSplit(Exception):
 
 
 def unflatten(position: Affine, shape: Shape) -> Index | None:
-    """The inverse of `flatten`, if it is affine. Splits an axis where that would make it so."""
+    """Delinearization: the inverse of `flatten`, or None if it would need a division at run time.
+
+    An axis that spans several dimensions is split: `i < 6` into [2, 3] becomes `3 * i0 + i1`.
+    """
     index: list[Affine] = []
     for d in reversed(range(len(shape))):
         size = shape[d]
@@ -128,7 +133,7 @@ def unflatten(position: Affine, shape: Shape) -> Index | None:
 
 @dataclass(frozen=True)
 class Loop:
-    """Adjacent axes that run as one loop, since every index treats them as one."""
+    """Adjacent axes, coalesced into one loop because every access is linear across them."""
 
     axes: tuple[Axis, ...]
 

@@ -1,4 +1,12 @@
-"""Chooses the tensors that go to memory. Whatever lies between them fuses into one kernel."""
+"""Chooses the tensors to materialize (write to memory). All that lies between them fuses.
+
+    materialize the outputs, and the end of each product's elementwise epilogue
+    for each tensor, readers first:
+        kernels = the materialized tensors whose expressions contain it
+        materialize it if there are several, one is too large, or a kernel takes it by pointer
+
+Views cost nothing, so each reader gets a copy. The scheduler adds what then fails to fuse.
+"""
 
 from __future__ import annotations
 
@@ -64,7 +72,7 @@ def _reason_to_store(tensor: Tensor, depth: int, reader_sizes: Sequence[int]) ->
 def choose_materialized(
     order: list[Tensor], outputs: Collection[Tensor], constants: Collection[Tensor]
 ) -> dict[Tensor, str]:
-    """The tensors that end a kernel, each with the reason."""
+    """Gives the reason for each. The logits of an attention are never among them."""
     ends = _epilogue_ends(order, outputs, find_consumers(order))
     materialized = dict.fromkeys(ends, "it ends the epilogue of a product or of sliding windows")
     materialized |= dict.fromkeys(outputs, "it is an output")

@@ -1,4 +1,10 @@
-"""An expression placed in loops: what is hoisted where, and what that costs."""
+"""Places an expression in a given loop nest, with loop-invariant hoisting, and estimates its cost.
+
+place(node, block):
+    move out to the outermost block in which all of the node's axes are bound
+    if it is a fold, open its reduction loops there, and place its operand inside them
+    otherwise place its operands, then append the node
+"""
 
 from __future__ import annotations
 
@@ -28,7 +34,7 @@ _STORE_COST = 12
 """Writing an element and reading it back, in instructions."""
 _LAUNCH_COST = 4000
 _MOST_TAPS = 64
-"""Sliding spells out every tap of a window."""
+"""Windows that share loads are fully unrolled, so their size is limited."""
 
 
 @dataclass(eq=False)
@@ -40,9 +46,9 @@ class Block:
     """The counters that it binds."""
     vectorised: bool = False
     blocked: bool = False
-    """Whether it runs several turns at once, each in its own registers."""
+    """Whether it is unrolled and jammed: several iterations at once, in separate registers."""
     portion: tuple[Affine, Dim] | None = None
-    """Where it starts and how far it goes at most, if it runs only a part of its loop."""
+    """Its start and greatest length, if it runs only a part of its loop."""
     statements: dict[Scalar, None] = field(default_factory=dict)
     fold_bodies: dict[Fold, list[Block]] = field(default_factory=dict)
 
@@ -56,7 +62,7 @@ class Block:
         return any(axis in node.axes for loop in self.loops for axis in loop.axes)
 
     def home_of(self, node: Scalar) -> Block:
-        """The outermost block in which everything that `node` depends on is known."""
+        """The block to hoist `node` to: the outermost one in which all its axes are bound."""
         return next(block for block in self.chain() if block.binds(node) or not block.parent)
 
     @property
@@ -78,7 +84,7 @@ class Block:
 
 @dataclass
 class Nest:
-    """`value` goes to `destination`. Threads share out the iterations of `item.loops`."""
+    """Stores `value` at `destination`. An iteration of `item.loops` is a thread's unit of work."""
 
     value: Scalar
     destination: Affine
@@ -86,7 +92,7 @@ class Nest:
     item: Block
     inner: list[Block]
     divisible: int
-    """How many of the first inner loops, too, may be cut into separate items."""
+    """How many of the `inner` loops, from the outermost, may also be split among threads."""
 
     def blocks(self) -> Iterator[Block]:
         pending = [self.top, self.item, *self.inner]
@@ -118,7 +124,7 @@ def is_short(loop: Loop) -> bool:
 
 
 def is_unrolled(loop: Loop) -> bool:
-    """Whether a fold does better to spell out the turns of `loop` than to give them lanes."""
+    """Whether a reduction loop is short enough to unroll fully instead of vectorising it."""
     return isinstance(loop.size, int) and loop.size <= _SHORTEST_VECTOR
 
 
@@ -134,7 +140,7 @@ def longest(loops: Sequence[Loop]) -> Loop:
 
 
 def slide_along(fold: Fold, loop: Loop) -> Slide | None:
-    """The window that `loop` moves, if its neighbouring turns can share what they read."""
+    """The window that `loop` slides, if consecutive iterations can share their loads."""
     moved = [slide for slide in fold.slides if loop.step(slide.position) != 0]
     if len(moved) != 1:
         return None
@@ -190,7 +196,7 @@ def make_nest(
     divisible: int,
     blocked: Loop | None = None,
 ) -> Nest:
-    """`fixed` counters are set once for a call, and `shared` ones for each item."""
+    """From the outside in: `fixed` loops are set by the caller, `shared` ones number the items."""
     top = Block(None, tuple(fixed))
     blocks = [Block(top, tuple(shared))]
     for loop in inner:
@@ -207,7 +213,7 @@ def own_cost(node: Scalar) -> int:
 
 
 def cost(node: Scalar, block: Block) -> int:
-    """What one evaluation takes, leaving aside what is hoisted out of `block`."""
+    """Roughly the instructions of one evaluation, without what is hoisted out of `block`."""
     total = 0
     for part in reachable([node]):
         if part in block.statements:
@@ -220,6 +226,7 @@ def cost(node: Scalar, block: Block) -> int:
 
 
 def reject_repeats(nest: Nest) -> None:
+    """Raises `MustStore` for a tensor that costs more to recompute than to store and load."""
     trips: Counter[Tensor] = Counter()
     homes: dict[Scalar, Block] = {}
     for block in nest.blocks():

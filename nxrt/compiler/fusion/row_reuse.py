@@ -1,4 +1,9 @@
-"""Keeps a row's costliest term in the destination, so that later passes need not recompute it."""
+"""Row reuse: a term that several passes over a row need is computed once, and kept in the output.
+
+before                              after
+total = sum(exp(x[i] - peak))       total = sum(y[i] := exp(x[i] - peak))    Spill
+y[i] = exp(x[i] - peak) / total     y[i] = y[i] / total                      Reload
+"""
 
 from __future__ import annotations
 
@@ -24,8 +29,8 @@ from nxrt.compiler.fusion.scalars import (
 _LEAST_SAVING = 4
 
 
-def _meanings(block: Block, known: dict[Hashable, int]) -> dict[Scalar, int]:
-    """Numbers the statements of a pass, equally in all passes that compute the same thing."""
+def _value_numbers(block: Block, known: dict[Hashable, int]) -> dict[Scalar, int]:
+    """Value numbering: statements get equal numbers if they differ only in the loop's counter."""
     [loop] = block.loops
     numbers: dict[Scalar, int] = {}
     for node in block.statements:
@@ -54,7 +59,7 @@ def _place_in_row(destination: Affine, row: Loop, along: Loop) -> Affine:
 
 
 def reuse_row(nest: Nest) -> Nest:
-    """Only a term that the destination holds exactly can be kept there."""
+    """Reuses the term that saves most, among those of the output's type and shape."""
     dtype = nest.value.dtype
     vector = next((block for block in nest.inner if block.vectorised), None)
     if vector is None or vector.loops[0].step(nest.destination) != 1 or dtype.is_narrow_float:
@@ -65,25 +70,23 @@ def reuse_row(nest: Nest) -> Nest:
     assert last.parent is not None
     bodies = last.parent.fold_bodies
     passes = {
-        fold: {number: node for node, number in _meanings(bodies[fold][0], known).items()}
+        fold: {number: node for node, number in _value_numbers(bodies[fold][0], known).items()}
         for fold in reachable([nest.value])
         if isinstance(fold, Fold) and fold in bodies and not fold.slides
         if [body.loops[0].size for body in bodies[fold]] == [last.loops[0].size]
     }
-    meanings = _meanings(last, known)
+    numbers = _value_numbers(last, known)
 
     def saving(node: Scalar) -> int:
         # Each element of the destination must have a value of its own.
         if node.dtype is not dtype or node.axes != nest.destination.axes:
             return 0
-        return (cost(node, last) - 1) * sum(meanings[node] in terms for terms in passes.values())
+        return (cost(node, last) - 1) * sum(numbers[node] in terms for terms in passes.values())
 
-    best = max(meanings, key=saving, default=None)
+    best = max(numbers, key=saving, default=None)
     if best is None or saving(best) < _LEAST_SAVING:
         return nest
-    twins = {
-        fold: terms[meanings[best]] for fold, terms in passes.items() if meanings[best] in terms
-    }
+    twins = {fold: terms[numbers[best]] for fold, terms in passes.items() if numbers[best] in terms}
     first, [row] = next(iter(twins)), last.loops
     places = {best: nest.destination} | {
         twin: _place_in_row(nest.destination, row, bodies[fold][0].loops[0])

@@ -1,4 +1,8 @@
-"""One element of a tensor, as an expression over loop axes. Fusion is building it in one piece."""
+"""Scalar expressions: one element of a tensor, as a DAG over loop axes.
+
+Fusion is substitution. A view only changes the index, a map becomes `Apply`, a reduction becomes
+`Fold`, and a tensor that is in memory becomes `Load`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ from nxrt.primitives.tensor import Tensor
 from nxrt.shape.dim import Dim, Expr, Shape, bounds
 
 _MAX_COPIES = 9
-"""How many times one kernel may spell out the same map at different indices."""
+"""How many times one kernel may inline the same tensor, at different indices."""
 
 
 @dataclass(eq=False)
@@ -35,7 +39,7 @@ class Scalar:
     dtype: DType
     operands: tuple[Scalar, ...]
     tensor: Tensor = field(init=False)
-    """The first tensor that it stood for."""
+    """The tensor that it is an element of: the first, if several share it."""
     axes: frozenset[Axis] = field(init=False)
     """The loop axes that it depends on."""
 
@@ -58,7 +62,7 @@ class Positioned(Scalar):
 
 @dataclass(eq=False)
 class Counted(Positioned):
-    """The position itself, as an int64."""
+    """An affine function of the loop counters, as an int64 value."""
 
 
 @dataclass(eq=False)
@@ -71,7 +75,7 @@ class Load(Positioned):
 
 @dataclass(eq=False)
 class Tile(Positioned):
-    """An element of a product that is still in the kernel's hands, by row-major position."""
+    """An element of a product's result, which an epilogue reads before it is stored."""
 
     product: Tensor
     index: Index
@@ -85,23 +89,23 @@ class Apply(Scalar):
 
 @dataclass(eq=False)
 class Spill(Positioned):
-    """Its operand, which is also left in the destination for a later pass over the row."""
+    """Gives its operand, and also stores it at `position` in the output: see row_reuse.py."""
 
 
 @dataclass(eq=False)
 class Reload(Positioned):
-    """What was spilled at `position`. Its operand is the fold that did so."""
+    """Loads what a `Spill` stored. Its operand, the fold with that spill, only orders them."""
 
 
 @dataclass(frozen=True)
 class Slide:
-    """As the `window` axis runs, a fold reads an axis of its input at `position`."""
+    """One axis of a sliding window: the fold over `window` reads the input at `position`."""
 
     window: Axis
     position: Affine
     length: Dim
     margins: tuple[float, float]
-    """The furthest that it can fall before and after that axis. Such terms are left out."""
+    """The largest padding before and after the input. Terms in the padding are skipped."""
 
     @property
     def is_padded(self) -> bool:
@@ -110,21 +114,23 @@ class Slide:
 
 @dataclass(eq=False)
 class Fold(Scalar):
+    """A reduction of its operand with `op`, over the axes in `over`."""
+
     op: str
     over: tuple[Axis, ...]
     slides: tuple[Slide, ...] = ()
     portion: tuple[Affine, Dim] | None = None
-    """The start and the greatest length of the part of its longest loop that it covers."""
+    """For a partial reduction: the start and greatest length of its share of its longest loop."""
 
     @property
     def bounding(self) -> list[Affine]:
-        """The positions that decide which terms it takes."""
+        """The indices that its loop bounds depend on."""
         starts = [self.portion[0]] if self.portion else []
         return [slide.position for slide in self.slides] + starts
 
 
 class MustStore(Exception):
-    """A tensor cannot be fused here, and has to be in memory first."""
+    """Fusion failed: `tensor` must be materialized first."""
 
     def __init__(self, tensor: Tensor, reason: str) -> None:
         self.tensor, self.reason = tensor, reason
@@ -150,7 +156,7 @@ Rebuild = Callable[[Scalar], Scalar]
 
 
 def like(model: Scalar, node: Scalar) -> Scalar:
-    """`node`, as standing for the same tensor as `model`."""
+    """Gives `node`, marked as an element of the same tensor as `model`."""
     node.tensor = model.tensor
     return node
 
@@ -180,7 +186,7 @@ Kind = TypeVar("Kind", bound=Scalar)
 
 
 class ScalarBuilder:
-    """Expands tensors down to what `find` says is in memory, sharing equal subexpressions."""
+    """Inlines tensors down to those that `find` locates in memory. Equal nodes are shared."""
 
     def __init__(self, find: Callable[[Tensor], Stored | None]) -> None:
         self._find = find
@@ -188,7 +194,7 @@ class ScalarBuilder:
         self.restart()
 
     def restart(self) -> None:
-        """Forget all but the axes, after one of them was split."""
+        """Drop every expression, after an axis was split or a tensor materialized."""
         self._values: dict[tuple[Tensor, Index], Scalar] = {}
         self._nodes: dict[tuple[Any, ...], Any] = {}
         self._copies: Counter[Tensor] = Counter()

@@ -1,4 +1,11 @@
-"""Fuses primitives into steps, in order, and gives each stored tensor a layout."""
+"""The `fuse` pass: turns primitives into an ordered list of steps, and chooses their layouts.
+
+for each tensor that `choose_materialized` picks, in topological order:
+    build the expression for one element, down to tensors that are in memory   scalars.py
+    lay the result out like its largest input, unless it is a graph output
+    make it the epilogue of a product, or else a loop nest         epilogues.py, arrange.py
+    on MustStore(x): materialize x first, and try again
+"""
 
 from __future__ import annotations
 
@@ -21,12 +28,12 @@ from nxrt.primitives.views import is_rearrangement, permutation
 from nxrt.shape.dim import product, typical
 
 
-def _buffer_for(tensor: Tensor, reason: str) -> Buffer:
+def _temporary(tensor: Tensor, reason: str) -> Buffer:
     return Buffer(tensor.dtype, tensor.size, reason=reason)
 
 
 def _stride_along(access: Positioned, axis: Axis) -> int:
-    """An axis that a resize or a gather indexes indirectly keeps the stride that it indexes."""
+    """The stride along `axis`. In a gather, that of the axis which is indexed indirectly."""
     stride = abs(typical(access.position.step(axis)))
     if stride or not isinstance(access, Load):
         return stride
@@ -34,8 +41,8 @@ def _stride_along(access: Positioned, axis: Axis) -> int:
     return sum(abs(typical(step)) for index, step in indirect if axis in index.axes)
 
 
-def _followed_order(value: Scalar, axes: Sequence[Axis]) -> list[int]:
-    """Nest a result's axes as its main input does: a channels-last image stays that way."""
+def _inherited_order(value: Scalar, axes: Sequence[Axis]) -> list[int]:
+    """The result's axes, outermost first, as in its main input: channels-last stays so."""
     access = dominant_access(value)
     steps = {
         d: _stride_along(access, axis.leaves()[-1])
@@ -51,8 +58,8 @@ class _Scheduler:
         self.steps: list[Step] = []
         self._weights = weights
         self._stored: dict[Tensor, Stored] = {}
-        self._homes: dict[Tensor, Stored] = {}
-        """Places fixed in advance, so that a result needs no copy to reach an output."""
+        self._destinations: dict[Tensor, Stored] = {}
+        """Tensors to compute straight into an output buffer, which saves a copy."""
         self._constants: dict[Tensor, str] = {}
         self._results: dict[Tensor, dict[int, Tensor]] = {}
 
@@ -65,10 +72,10 @@ class _Scheduler:
             if isinstance(tensor, t.Result):
                 self._results.setdefault(tensor.source, {})[tensor.position] = tensor
         for output, place in zip(outputs, places, strict=True):
-            self._set_home(output, place, materialized)
+            self._set_destination(output, place, materialized)
         for tensor in order:
             if tensor in materialized and tensor not in self._constants:
-                self._realize(tensor, materialized[tensor])
+                self._materialize(tensor, materialized[tensor])
         for output, place in zip(outputs, places, strict=True):
             found = self._find(output)
             if (
@@ -78,9 +85,11 @@ class _Scheduler:
             ):
                 self._compute(output, place)
 
-    def _set_home(self, tensor: Tensor, place: Stored, materialized: Container[Tensor]) -> None:
-        while tensor not in self._homes:
-            self._homes[tensor] = place
+    def _set_destination(
+        self, tensor: Tensor, place: Stored, materialized: Container[Tensor]
+    ) -> None:
+        while tensor not in self._destinations:
+            self._destinations[tensor] = place
             order = permutation(tensor)
             keeps_order = isinstance(tensor, t.Reshape) or (
                 order is not None and list(order) == sorted(order)
@@ -91,7 +100,7 @@ class _Scheduler:
             place = lay_out(place.buffer, tensor.shape)
 
     def _find(self, tensor: Tensor) -> Stored | None:
-        """Where a tensor is, if no step is needed to read it."""
+        """Where a tensor is, if it is in memory already or is a view of one that is."""
         if tensor not in self._stored and (found := self._locate(tensor)) is not None:
             self._stored[tensor] = found
         return self._stored.get(tensor)
@@ -128,18 +137,18 @@ class _Scheduler:
                 builder.restart()
 
     def _store(self, tensor: Tensor, reason: str) -> None:
-        """Put in memory a tensor that turned out not to fuse."""
+        """Handles `MustStore`. A reshape is materialized as a row-major copy of its source."""
         if not isinstance(tensor, t.Reshape):
-            self._realize(tensor, reason)
+            self._materialize(tensor, reason)
         elif tensor in self._constants:
             self._stored[tensor] = self._constant(tensor)
         else:
-            dense = lay_out(_buffer_for(tensor, reason), tensor.source.shape)
+            dense = lay_out(_temporary(tensor, reason), tensor.source.shape)
             self._compute(tensor.source, dense)
             self._stored.setdefault(tensor.source, dense)
             self._stored[tensor] = lay_out(dense.buffer, tensor.shape)
 
-    def _realize(self, tensor: Tensor, reason: str) -> None:
+    def _materialize(self, tensor: Tensor, reason: str) -> None:
         if self._find(tensor) is not None:
             return
         if isinstance(tensor, t.Call):
@@ -149,7 +158,7 @@ class _Scheduler:
         elif isinstance(tensor, t.Assemble):
             self._assemble(tensor, reason)
         else:
-            place = self._homes.get(tensor) or _buffer_for(tensor, reason)
+            place = self._destinations.get(tensor) or _temporary(tensor, reason)
             self._stored[tensor] = self._compute(tensor, place)
 
     def _compute(self, tensor: Tensor, place: Stored | Buffer, dense_axes: int = 0) -> Stored:
@@ -163,7 +172,7 @@ class _Scheduler:
                 target = place
             else:
                 tail = range(tensor.rank - dense_axes, tensor.rank)
-                order = [d for d in _followed_order(value, axes) if d not in tail] + list(tail)
+                order = [d for d in _inherited_order(value, axes) if d not in tail] + list(tail)
                 target = lay_out(place, tensor.shape, order)
             position = target.address(tuple(axis.index() for axis in axes))
             try:
@@ -191,7 +200,7 @@ class _Scheduler:
         while isinstance(base, t.View | t.Reshape) and self._find(base) is None:
             base, grows = base.source, grows or not is_rearrangement(base)
         if grows and not isinstance(base, t.Fill | t.Iota):
-            self._realize(base, "a kernel reads slices or repeats of it through a pointer")
+            self._materialize(base, "a kernel reads slices or repeats of it through a pointer")
         found = self._find(tensor.source)
         if found is None and self._find(base) is not None and tensor.whole_axes < tensor.rank:
             # No strides fit the axes as they are, but some may once the outer ones are split.
@@ -203,18 +212,18 @@ class _Scheduler:
                 if Stored(value.buffer, strides).is_dense(tensor.shape, tensor.dense_axes):
                     return
         if found is None or not found.is_dense(tensor.shape, tensor.dense_axes):
-            found = self._compute(tensor, _buffer_for(tensor, reason), tensor.dense_axes)
+            found = self._compute(tensor, _temporary(tensor, reason), tensor.dense_axes)
         self._stored[tensor] = found
 
     def _assemble(self, tensor: t.Assemble, reason: str) -> None:
-        place = self._homes.get(tensor)
+        place = self._destinations.get(tensor)
         if place is None:
             largest = max(tensor.inputs, key=lambda piece: typical(piece.size))
             axes = [Axis(size) for size in largest.shape]
             order = (
-                None if tensor.dense else _followed_order(self._expand([(largest, axes)])[0], axes)
+                None if tensor.dense else _inherited_order(self._expand([(largest, axes)])[0], axes)
             )
-            place = lay_out(_buffer_for(tensor, reason), tensor.shape, order)
+            place = lay_out(_temporary(tensor, reason), tensor.shape, order)
         for piece, corner in zip(tensor.inputs, tensor.corners, strict=True):
             self._compute(piece, place.moved_to(corner))
         self._stored[tensor] = place
@@ -225,13 +234,13 @@ class _Scheduler:
             read = self._results[call].get(position)
             place = lay_out(Buffer(dtype, product(shape), reason="a kernel writes it whole"), shape)
             if read is not None:
-                place = self._stored[read] = self._homes.get(read, place)
+                place = self._stored[read] = self._destinations.get(read, place)
             results.append(place)
         for initial, place in zip(call.inputs[: call.updates], results, strict=False):
             self._compute(initial, place)
         inputs = []
         for source in call.inputs[call.updates :]:
-            self._realize(source, "a kernel reads it through a pointer")
+            self._materialize(source, "a kernel reads it through a pointer")
             inputs.append(self._stored[source])
         self.steps.append(CallStep(call, tuple(results), tuple(inputs)))
 

@@ -16,7 +16,7 @@ from nxrt.primitives import tensor as t
 
 @dataclass(frozen=True)
 class Store:
-    """An expression over `axes`, and where its values go."""
+    """`for each index of axes: buffer[position] = value`."""
 
     value: Scalar
     axes: tuple[Axis, ...]
@@ -26,7 +26,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A store of some function of a product, with its axes sorted into the product's three."""
+    """A store that reads a product's result, with its loops sorted into the product's axes."""
 
     store: Store
     batch: tuple[Loop, ...]

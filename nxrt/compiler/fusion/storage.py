@@ -1,4 +1,4 @@
-"""Where a tensor's elements are."""
+"""Buffers, and the strided layout of a tensor in one."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Stored:
-    """Strides and the offset count elements."""
+    """A strided view of a buffer. Strides and the offset count elements, not bytes."""
 
     buffer: Buffer
     strides: Shape

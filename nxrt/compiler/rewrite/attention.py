@@ -1,4 +1,12 @@
-"""Recognises attention from its parts: two products with a softmax between them."""
+"""Pattern-matches attention, and replaces it with a primitive that never stores the scores.
+
+    scores = query @ key
+    logits = f(scores, masks...)               any short chain of elementwise operations
+    powers = exp(logits - max(logits))
+    output = (powers / sum(powers)) @ value    the quotient may have its NaNs replaced by 0
+
+Matching goes backwards from `output`, and looks through reshapes of the batch axes.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +29,7 @@ def _operands(x: Tensor, *ops: str) -> tuple[Tensor, ...]:
 
 
 def _unbroadcast(x: Tensor) -> Tensor:
-    """What `x` repeats, if it only repeats something along axes of size 1."""
+    """The source of `x` if `x` is a plain broadcast, and otherwise `x`."""
     if not isinstance(x, t.View) or x.rank < x.source.rank:
         return x
     rows = enumerate(zip(x.source.shape, x.offsets, x.steps, strict=True), x.rank - x.source.rank)
@@ -81,7 +89,7 @@ def _without_nan_guard(x: Tensor) -> Tensor:
 
 
 def _regroups_batch(x: Tensor) -> bool:
-    """Whether `x` is its source with only the batch axes counted differently."""
+    """Whether `x` only reshapes the batch axes of its source."""
     if isinstance(x, t.View):
         return is_rearrangement(x) and _unbroadcast(x) is x.source
     return isinstance(x, t.Reshape) and x.shape[-2:] == x.source.shape[-2:]
@@ -94,14 +102,14 @@ def _through_regrouping(x: Tensor) -> Tensor:
 
 
 def _trace_scores(x: Tensor, budget: int, found: dict[Tensor, bool]) -> bool:
-    """Whether `x` is an elementwise function of a product of two tensors of activations."""
+    """Whether `x` is an elementwise function of the scores. The first MatMul found is those."""
     if x not in found:
         if isinstance(x, t.MatMul):
             found[x] = x.depth_rank == 1 and not any(
                 isinstance(other, t.MatMul) and hit for other, hit in found.items()
             )
         elif budget and (
-            (isinstance(x, t.Map) and x.op != "check") or _regroups_batch(x) or _may_be_unchanged(x)
+            (isinstance(x, t.Map) and x.op != "check") or _regroups_batch(x) or _may_be_identity(x)
         ):
             found[x] = any([_trace_scores(source, budget - 1, found) for source in x.inputs])  # noqa: C419
         else:
@@ -109,8 +117,8 @@ def _trace_scores(x: Tensor, budget: int, found: dict[Tensor, bool]) -> bool:
     return found[x]
 
 
-def _may_be_unchanged(x: Tensor) -> bool:
-    """A broadcast between symbolic sizes, which most runs find to be equal."""
+def _may_be_identity(x: Tensor) -> bool:
+    """Whether `x` is a broadcast between symbolic sizes, which a guard can assume equal."""
     source = _unbroadcast(x)
     sizes = zip(x.shape, source.shape, strict=False)
     return (
@@ -121,7 +129,7 @@ def _may_be_unchanged(x: Tensor) -> bool:
 
 
 def _without_scale(x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """A scale costs less on the scores, which are in cache, than in a pass of its own."""
+    """Splits off a constant factor. It is cheaper to apply to the scores, which are in cache."""
     factors = _operands(x, "multiply")
     for value, scale in zip(factors, reversed(factors), strict=True):
         number = p.known_scalar(scale)
@@ -131,7 +139,7 @@ def _without_scale(x: Tensor) -> tuple[Tensor, list[Tensor]]:
 
 
 def _by_batch(x: Tensor, product: t.MatMul) -> Tensor:
-    """An operand of `product` with all of its batch axes."""
+    """Broadcasts an operand of `product` to all of the product's batch axes."""
     x = p.reshape(x, (*x.shape[:-2], *(1,) * (product.rank - x.rank), *x.shape[-2:]))
     return p.broadcast_to(x, (*product.shape[:-2], *x.shape[-2:]))
 
@@ -141,7 +149,7 @@ class _Recogniser:
         self._masks: dict[Tensor, Tensor] = {}
 
     def _mask(self, x: Tensor) -> Tensor:
-        """Another input of the logits, stored with queries innermost: tiles run that way."""
+        """Materializes a mask or bias, transposed: the kernel has one query in each lane."""
         base = _unbroadcast(x)
         if base is x and isinstance(x, t.View):
             # A broadcast of an unsqueezed or sliced mask is one view: leave out its repeats.
@@ -176,7 +184,7 @@ class _Recogniser:
         sizes = scores.source.shape[-1], output.shape[-1]
         if not assume(dim.both(*(dim.at_most(size, MAX_HEAD_SIZE) for size in sizes))):
             return None
-        stretched = [x for x, hit in found.items() if hit and _may_be_unchanged(x)]
+        stretched = [x for x, hit in found.items() if hit and _may_be_identity(x)]
         pairs = (pair for x in stretched for pair in zip(x.shape, x.source.shape, strict=True))
         if not assume(dim.both(*(dim.equal(a, b) for a, b in pairs))):
             return None
@@ -201,7 +209,7 @@ class _Recogniser:
                 inputs = [rebuilt[s] if found.get(s) else self._mask(s) for s in x.inputs]
                 rebuilt[x] = (
                     p.with_shape(inputs[0], x.shape)
-                    if _may_be_unchanged(x)
+                    if _may_be_identity(x)
                     else with_inputs(x, inputs)
                 )
         queries, keys = output.source.shape[-2:]
@@ -220,5 +228,5 @@ def _fit(x: Tensor, batch: Sequence[dim.Dim], matrix: Sequence[dim.Dim]) -> Tens
 
 
 def recognise_attention(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Anything else that reads the scores or the probabilities keeps its own copy of them."""
+    """If something else reads the scores or probabilities, they are computed again for it."""
     return rewrite(outputs, _Recogniser())

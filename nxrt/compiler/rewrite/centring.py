@@ -1,7 +1,7 @@
 """Makes `x - mean(x)` exactly 0 on a constant row, in every norm and however it is spelled.
 
 A plain mean is off by a few units in its last place, and a norm divides that error by almost
-nothing. So the mean is taken of the distances from a *pivot*, a value near the row's own:
+nothing. So the data is shifted by a *pivot*, a sample of the row, before it is summed:
 
     pivot = whichever of the row's first and last element is nearer to 0, or 0 if their signs differ
     mean = pivot + sum(x - pivot) / n

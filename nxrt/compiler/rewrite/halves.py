@@ -31,7 +31,7 @@ def _rounds_on_purpose(x: Tensor) -> bool:
 
 
 def _converted(x: Tensor) -> Tensor:
-    """`x` in float32. Scalars stay recognisable, and a broadcast is not written out."""
+    """`x` in float32. The cast goes inside a broadcast, and a constant scalar stays a constant."""
     if isinstance(x, t.Fill):
         return dataclasses.replace(x, dtype=_SINGLE)
     if (number := p.known_scalar(x)) is not None:
@@ -45,7 +45,7 @@ def _converted(x: Tensor) -> Tensor:
 class _Widener:
     def __init__(self) -> None:
         self._unrounded: dict[Tensor, Tensor] = {}
-        """For each float16 tensor that would lose something, its float32 twin."""
+        """For each float16 result, the float32 value from before it was rounded."""
         self._operands: dict[Tensor, Tensor] = {}
 
     def _wide(self, x: Tensor, reader: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class _Widener:
             return x
         if x in self._unrounded:
             return self._unrounded[x]
-        # A conversion that two kernels share is stored. Only a product needs it in memory.
+        # A shared cast gets materialized. Products need that anyway; others fuse their own.
         if isinstance(reader, _PRODUCTS):
             return self._operands.setdefault(x, _converted(x))
         return _converted(x)

@@ -1,4 +1,4 @@
-"""Recognises an operand that is bytes in disguise: `(codes - zero) * scale`."""
+"""Recognises an operand that is dequantized from 8-bit integers: `(codes - zero) * scale`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Quantized:
 
 
 def moved_like(x: Tensor, part: Tensor) -> Tensor:
-    """`part`, which has the shape of the source of `x`, viewed as `x` views that source."""
+    """Applies the view or reshape `x` to `part`, which has the shape of `x.source`."""
     if isinstance(x, t.View):
         return p.view(part, x.shape, [dict(terms) for terms in x.steps], x.offsets)
     single = uniform(part)
@@ -57,7 +57,7 @@ def as_quantized(x: Tensor, budget: int = _MAX_STEPS) -> Quantized | None:
 
 
 def uniform(x: Tensor) -> Tensor | None:
-    """As a scalar, a tensor that only repeats one element."""
+    """The scalar that `x` is a broadcast of, if any."""
     while isinstance(x, t.View | t.Reshape) and x.size != 1:
         x = x.source
     if isinstance(x, t.Fill):
@@ -66,7 +66,7 @@ def uniform(x: Tensor) -> Tensor | None:
 
 
 def along_one_axis(x: Tensor, axis: int) -> Tensor | None:
-    """As a vector, a tensor that varies along `axis` alone."""
+    """The vector along `axis` that `x` is a broadcast of, if any."""
     if (single := uniform(x)) is not None:
         return p.broadcast_to(single, [x.shape[axis]])
     if not isinstance(x, t.View) or any(d != axis for terms in x.steps for d, _ in terms):

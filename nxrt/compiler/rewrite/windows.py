@@ -15,21 +15,21 @@ from nxrt.shape.dim import Dim, Shape, product, typical
 
 _FEWEST_LANES = 4
 _MOST_TERMS = 8192
-"""A window is summed term by term. A longer one is a plain reduction, which loses less."""
+"""A window is summed serially. A longer one stays a plain reduction, which is more accurate."""
 
 
 @dataclass(eq=False, repr=False)
 class Windowed(Tensor):
-    """Folds `patches` of its first input, each times its second if it has one.
+    """Pooling or depthwise convolution: reduces `patches` of the first input, times the second.
 
-    Places in the padding are left out.
+    Positions in the padding are skipped, not read.
     """
 
     op: str
     axes: tuple[int, ...]
     patches: t.View
     padding: t.Assemble | None
-    """These two give the geometry only: the data comes from `inputs`."""
+    """`patches` and `padding` give only the geometry: the data comes from `inputs`."""
     slid: tuple[tuple[int, int], ...]
     """Each axis of the input that a window slides along, with that window's axis."""
 
@@ -42,7 +42,7 @@ class Windowed(Tensor):
         return [(before, whole - before - size) for before, size, whole in sizes]
 
     def can_skip_padding(self, strides: Shape) -> bool:
-        """Whether vectors can run along an axis that has none, so that all lanes skip alike."""
+        """Whether a contiguous axis is unpadded, so that a vector is all inside or all outside."""
         axes = zip(self.source.shape, strides, self.margins, strict=True)
         return self.padding is None or any(
             stride == 1 and typical(size) >= _FEWEST_LANES and margin == (0, 0)
@@ -59,7 +59,7 @@ class Windowed(Tensor):
 
 
 def _outer_axes_first(x: Windowed) -> Windowed | None:
-    """The padded copy may as well fold the outer axes, whose padding it can skip."""
+    """Separable pooling: reduce the outer axes in place, then pad and reduce the last one."""
     *outer, (last, window) = x.slid
     terms, (before, after) = dict(x.patches.steps[last]), x.margins[last]
     if not outer or len(x.inputs) > 1 or len(terms) != 2 or (before, after) == (0, 0):
@@ -95,7 +95,7 @@ def _is_padding(x: Tensor, value: float) -> bool:
 def windowed(
     op: str, patches: Tensor, axes: Sequence[int], weights: Tensor | None = None
 ) -> Tensor | None:
-    """The reduction of `patches`, in their compute type, if they are windows that overlap."""
+    """Reduces `patches` as a `Windowed`, if they are padded, weighted or overlapping windows."""
     if not isinstance(patches, t.View) or not axes:
         return None
     if op == "add" and typical(product(patches.shape[axis] for axis in axes)) > _MOST_TERMS:
@@ -111,11 +111,11 @@ def windowed(
     result = Windowed(patches.dtype.compute, shape, inputs, op, tuple(axes), patches, padding, slid)
     if any(margin != (0, 0) and d not in dict(slid) for d, margin in enumerate(result.margins)):
         return None
-    is_worth_it = padding is not None or weights is not None or _overlap(result)
+    is_worth_it = padding is not None or weights is not None or _windows_overlap(result)
     return result if is_worth_it else None
 
 
-def _overlap(x: Windowed) -> bool:
+def _windows_overlap(x: Windowed) -> bool:
     for d, window in x.slid:
         steps = {axis: typical(step) for axis, step in x.patches.steps[d]}
         reach = steps.pop(window) * typical(x.patches.shape[window])

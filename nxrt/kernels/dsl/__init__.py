@@ -1,1 +1,1 @@
-"""The vector language that kernels are written in."""
+"""The vector language that kernels are written in: see docs/vector-language.md."""

@@ -9,7 +9,7 @@ import numpy as np
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl import values
 from nxrt.kernels.dsl.lanewise import lanewise
-from nxrt.kernels.dsl.values import Value, align, current_target, intrinsic
+from nxrt.kernels.dsl.values import Value, current_target, intrinsic
 
 
 @lanewise
@@ -39,7 +39,7 @@ def _safe_divisor(b: Value) -> Value:
 
 
 def _quotient(a: Value, b: Value) -> Value:
-    """x86 and NEON divide no integer vectors. A float with bits to spare truncates exactly."""
+    """x86 and NEON have no integer vector division. Dividing in a wider float is exact."""
     if a.dtype.itemsize == 8 or a.count is None:
         return a // b
     wide = DType.float64 if a.dtype.itemsize == 4 else DType.float32
@@ -82,7 +82,7 @@ def absolute(x: Value) -> Value:
 
 
 def _or_nan(result: Value, b: Value) -> Value:
-    """NaN where `b` is. Setting every bit is cheaper than a blend."""
+    """`result`, but NaN where `b` is NaN. Setting every bit is cheaper than a blend."""
     if not b.dtype.is_float:
         return result
     bits = DType.int32 if b.dtype is DType.float32 else DType.int64
@@ -102,7 +102,7 @@ def minimum(a: Value, b: Value) -> Value:
 
 @lanewise
 def larger(a: Value, b: Value) -> Value:
-    """One instruction, where `maximum` takes three: a NaN in `b` is passed over."""
+    """`maximum` that ignores a NaN in `b`: one instruction instead of three."""
     return values.where(b > a, b, a)
 
 
@@ -203,6 +203,7 @@ def convert(x: Value, dtype: DType) -> Value:
 
 @lanewise
 def saturate(exact: Value, estimate: Value) -> Value:
+    """An integer result, clamped where its floating-point `estimate` shows that it wrapped."""
     low, high = np.iinfo(exact.dtype.storage).min, np.iinfo(exact.dtype.storage).max
     return values.where(estimate >= high, high, values.where(estimate <= low, low, exact))
 
@@ -216,15 +217,13 @@ def _across(combine: Callable[[Value, Value], Value]) -> Callable[[Value], Value
     def fold_lanes(x: Value) -> Value:
         while x.count is not None and x.count > 1:
             half = x.count // 2
-            x = combine(*align(x.shuffle(range(half)), x.shuffle(range(half, x.count))))
+            x = combine(x.shuffle(range(half)), x.shuffle(range(half, x.count)))
         return x if x.count is None else x.lane(0)
 
     return lanewise(fold_lanes)
 
 
-# Each combines a vector's lanes into one scalar, always in the same order.
+# Horizontal reductions: a vector's lanes to one scalar, in a fixed order.
 across_add = _across(add)
-across_multiply = _across(multiply)
 across_maximum = _across(maximum)
-across_minimum = _across(minimum)
 across_larger = _across(larger)

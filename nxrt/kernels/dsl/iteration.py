@@ -1,7 +1,7 @@
-"""The loops of generated kernels. Each emits a machine loop around the body of a `for`.
+"""Loops for generated kernels: `for i in counting(0, n)` emits a machine loop around its body.
 
-Some run that body more than once while tracing, to emit one version for whole vectors or
-blocks and another for what is left over.
+Each is a generator, and the body is traced once for each `yield`. One that yields twice emits
+a main loop over full vectors or blocks, and then a remainder loop.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def counting(start: Value | int, stop: Value) -> Iterator[Value]:
 def vectors(
     start: Value | int, stop: Value, lanes: int, registers: int = 1, multiple: int = 1
 ) -> Iterator[tuple[Value, Span]]:
-    """Indices with their spans. The length is known to be divisible by `multiple`."""
+    """Yields (index, span), `registers` vectors at a time. `multiple` divides the length."""
     width = lanes * registers
     whole = stop if multiple % width == 0 else stop - ((stop - start) & (width - 1))
     with loop(start, whole, width) as index:
@@ -51,9 +51,9 @@ def overlapping(
     registers: int = 1,
     roomy: bool = False,
 ) -> Iterator[tuple[Value, Span]]:
-    """`vectors`, but the last moves back to be full, which beats masking its idle lanes.
+    """`vectors`, but the last one overlaps the one before it, which is faster than a masked tail.
 
-    It stays partial if the whole range is shorter, unless that is known to be `roomy` enough.
+    `roomy` promises a range of at least `lanes`. Without it, a shorter range is masked.
     """
     if registers > 1 or not roomy:
         whole = stop - ((stop - start) & (lanes * registers - 1))
@@ -70,9 +70,9 @@ def overlapping(
 def blocks(
     start: Value | int, stop: Value, count: int, roomy: bool = False
 ) -> Iterator[Progression]:
-    """`count` indices at a time. The last block moves back to fit, and so repeats some.
+    """Unroll and jam: yields `count` indices at once. The last block overlaps the one before it.
 
-    Fewer than `count` go one by one, unless the range is known to be `roomy` enough.
+    `roomy` promises a range of at least `count`. Without it, a shorter range goes one by one.
     """
 
     def whole() -> Iterator[Progression]:
@@ -90,7 +90,7 @@ def blocks(
 
 
 def separate_blocks(start: Value, stop: Value, count: int) -> Iterator[Progression]:
-    """`blocks` that repeat no index."""
+    """`blocks` without the overlap: the remainder goes one by one."""
     whole = stop - (stop - start) % count
     with loop(start, whole, count) as index:
         yield Progression(index, 1, count)
@@ -103,17 +103,18 @@ def all_at_once(count: int) -> Progression:
 
 
 def stretches(start: Value | int, stop: Value, length: int) -> Iterator[tuple[Value, Value]]:
+    """Strip mining: yields the bounds of each run of `length` indices."""
     with loop(start, stop, length) as first:
         yield first, minimum(first + length, stop)
 
 
 def share(part: Value, parts: Value, width: Value, size: Value) -> tuple[Value, Value]:
-    """The bounds of one part of a loop. The last part takes all that is left."""
+    """The bounds of chunk `part` of `parts`, each `width` long. The last takes the remainder."""
     return part * width, where(part + 1 == parts, size, (part + 1) * width)
 
 
 def unravel(position: Value, *sizes: Value) -> list[Value]:
-    """The index at a row-major position."""
+    """`np.unravel_index(position, sizes)`."""
     digits = []
     for size in sizes[:0:-1]:
         position, digit = quotient_and_remainder(position, size)
@@ -131,7 +132,7 @@ def _advance(digits: Sequence[Variable], sizes: Sequence[Value]) -> None:
 
 
 def indices(start: Value, stop: Value, *sizes: Value) -> Iterator[list[Value]]:
-    """The index at each row-major position."""
+    """Yields `unravel(position, *sizes)` for each position, by carrying instead of dividing."""
     digits = [Variable(digit) for digit in unravel(start, *sizes)]
     with loop(start, stop):
         yield [digit.value for digit in digits]
@@ -139,9 +140,9 @@ def indices(start: Value, stop: Value, *sizes: Value) -> Iterator[list[Value]]:
 
 
 def runs(start: Value, stop: Value, *sizes: Value) -> Iterator[list[Value]]:
-    """`indices`, a run along the last axis at a time.
+    """`indices`, but a run of consecutive positions along the last axis at a time.
 
-    Gives the other indices, the bounds of the run, and how many positions came before it.
+    Yields `[*outer indices, start of the run, its stop, positions done so far]`.
     """
     *digits, first = (Variable(digit) for digit in unravel(start, *sizes))
     position = Variable(start)
@@ -169,10 +170,12 @@ def sliding(
     dilation: int,
     *padding: Any,
 ) -> Iterator[tuple[int, list[tuple[int, int]]]]:
-    """Each place, from 0, that a block's windows cover, with the (turn, tap) pairs that read it.
+    """Lets `turns` neighbouring windows share loads: yields each input offset with its readers.
 
-    With padding, pass where place 0 is in the input, the input's length, and the most that a
-    window can stick out before and after it. Places outside the input are left out.
+        readers[turn * stride + tap * dilation] += [(turn, tap)]
+
+    `padding` is the input position of offset 0, the input's length, and the largest padding
+    before and after it. Offsets that fall outside the input are skipped at run time.
     """
     readers: dict[int, list[tuple[int, int]]] = {}
     for turn in range(turns):
@@ -182,7 +185,7 @@ def sliding(
     if padding:
         origin, length, before, after = padding
         inside = [place for place in inside if before <= place <= max(readers) - after]
-        # These go first. LLVM moves sums down past branches, and then runs out of registers.
+        # Checked offsets go first: LLVM sinks sums past branches, and then spills registers.
         for place in sorted(readers.keys() - inside):
             with within(origin + place, length):
                 yield place, readers[place]

@@ -26,22 +26,20 @@ from nxrt.kernels.dsl.values import (
 )
 
 _INT32 = ir.IntType(32)
+_Offset = Callable[[Any], Value]
 
 
 def _in_memory(dtype: DType) -> DType:
     return DType.uint8 if dtype is DType.bool_ else dtype
 
 
-def _as_stored(pointer: Pointer) -> Pointer:
-    return Pointer(pointer.builder, pointer.llvm, _in_memory(pointer.dtype))
-
-
 def _bools_as_bytes(read: Callable[..., Value]) -> Callable[..., Value]:
-    """x86 is slow to carry a vector of bits out of a branch, so bytes become bits after it."""
+    """Loads bools as bytes and converts last: x86 is slow to merge `i1` vectors after a branch."""
 
     @functools.wraps(read)
     def reading(pointer: Pointer, *arguments: Any) -> Value:
-        return read(_as_stored(pointer), *arguments).to(pointer.dtype)
+        stored = Pointer(pointer.builder, pointer.llvm, _in_memory(pointer.dtype))
+        return read(stored, *arguments).to(pointer.dtype)
 
     return reading
 
@@ -104,55 +102,48 @@ def _write(pointer: Pointer, value: Value) -> None:
     pointer.builder.store(value.llvm, address, align=1)
 
 
+def _read_span(
+    pointer: Pointer, span: Span, full: Callable[[], Value], offset: _Offset | None = None
+) -> Value:
+    """`full()` if all lanes are active. Otherwise a masked load, or a scalar loop over `offset`."""
+    result = Variable(_zeros(pointer, span.count))
+
+    def whole() -> None:
+        result.value = full()
+
+    def partial(active: Value) -> None:
+        if offset is None:
+            kind = (zeros := result.value).llvm.type
+            arguments = [pointer.llvm, _INT32(1), lane_mask(span).llvm, zeros.llvm]
+            overloads = [kind, pointer.llvm.type]
+            masked = call_llvm(pointer.builder, "masked.load", overloads, kind, arguments)
+            result.value = zeros.holding(masked)
+            return
+        with loop(0, active) as lane:
+            result.value = result.value.with_lane(lane, _read(pointer + offset(lane), None))
+
+    _by_fullness(span, whole, partial)
+    return result.value
+
+
 @lanewise
 @_bools_as_bytes
 def load(pointer: Pointer, span: Span | None = None) -> Value:
-    """Consecutive elements, with zeros in idle lanes; a scalar when there is no span."""
+    """Consecutive elements, with zeros in inactive lanes; a scalar when there is no span."""
     if span is None:
         return _read(pointer, None)
-    result = Variable(_zeros(pointer, span.count))
-
-    def full() -> None:
-        result.value = _read(pointer, span.count)
-
-    def partial(active: Value) -> None:
-        if pointer.dtype.itemsize < 4:
-            result.value = _read_lanes(pointer, lambda lane: lane, span)
-            return
-        zeros = result.value
-        kind = zeros.llvm.type
-        arguments = [pointer.llvm, _INT32(1), lane_mask(span).llvm, zeros.llvm]
-        result.value = zeros.holding(
-            call_llvm(pointer.builder, "masked.load", [kind, pointer.llvm.type], kind, arguments)
-        )
-
-    _by_fullness(span, full, partial)
-    return result.value
+    offset = (lambda lane: lane) if pointer.dtype.itemsize < 4 else None
+    return _read_span(pointer, span, lambda: _read(pointer, span.count), offset)
 
 
-def _read_lanes(pointer: Pointer, offset: Callable[[Value], Value], span: Span) -> Value:
-    """One element at a time, for the rare partial span."""
-    assert span.active is not None
-    result = Variable(_zeros(pointer, span.count))
-    with loop(0, span.active) as lane:
-        result.value = result.value.with_lane(lane, _read(pointer + offset(lane), None))
-    return result.value
-
-
-def _gather(pointer: Pointer, offset: Callable[[Value | int], Value], span: Span) -> Value:
-    result = Variable(_zeros(pointer, span.count))
-
-    def full() -> None:
+def _gather(pointer: Pointer, offset: _Offset, span: Span) -> Value:
+    def full() -> Value:
         lanes = _zeros(pointer, span.count)
         for lane in range(span.count):
             lanes = lanes.with_lane(lane, _read(pointer + offset(lane), None))
-        result.value = lanes
+        return lanes
 
-    def partial(active: Value) -> None:
-        result.value = _read_lanes(pointer, offset, span)
-
-    _by_fullness(span, full, partial)
-    return result.value
+    return _read_span(pointer, span, full, offset)
 
 
 @lanewise
@@ -164,7 +155,7 @@ def gather(pointer: Pointer, offsets: Value, span: Span) -> Value:
 @lanewise
 @_bools_as_bytes
 def load_or_repeat(pointer: Pointer, stride: Value, span: Span) -> Value:
-    """`load_strided` for a stride of 1 or 0: a broadcast that shows only at run time."""
+    """`load_strided` for a stride of 1 or 0: whether an axis is broadcast shows at run time."""
     result = Variable(_zeros(pointer, span.count))
     with branch(stride != 0, likely=True) as (consecutive, repeated):
         with consecutive:
@@ -177,7 +168,7 @@ def load_or_repeat(pointer: Pointer, stride: Value, span: Span) -> Value:
 @lanewise
 @_bools_as_bytes
 def load_strided(pointer: Pointer, stride: Value, span: Span) -> Value:
-    """Every `stride`-th element. Strides of 1 and 0 take a fast way, chosen at run time."""
+    """Every `stride`-th element. Strides of 1 and 0 have a fast path, chosen at run time."""
     result = Variable(_zeros(pointer, span.count))
     with branch((stride == 0) | (stride == 1)) as (simple, scattered):
         with simple:
@@ -190,42 +181,26 @@ def load_strided(pointer: Pointer, stride: Value, span: Span) -> Value:
 @lanewise
 @_bools_as_bytes
 def load_every(pointer: Pointer, stride: int, span: Span) -> Value:
-    """`load_strided` for a small constant stride, as wide loads and a shuffle."""
-    result = Variable(_zeros(pointer, span.count))
+    """`load_strided` for a small constant stride, as two wide loads and a shuffle."""
+    # The halves overlap so as to end exactly on the last element: nothing is read past it.
+    reach, half = (span.count - 1) * stride + 1, span.count * stride // 2
+    picks = [p if p < half else p + 2 * half - reach for p in range(0, reach, stride)]
 
-    def full() -> None:
-        # Two overlapping halves end exactly on the last element, so nothing is overread.
-        reach = (span.count - 1) * stride + 1
-        half = span.count * stride // 2
-        low, high = _read(pointer, half), _read(pointer + (reach - half), half)
-        positions = range(0, reach, stride)
-        result.value = low.shuffle(
-            [p if p < half else p + 2 * half - reach for p in positions], high
-        )
+    def full() -> Value:
+        return _read(pointer, half).shuffle(picks, _read(pointer + (reach - half), half))
 
-    def partial(active: Value) -> None:
-        result.value = _read_lanes(pointer, lambda lane: lane * stride, span)
-
-    _by_fullness(span, full, partial)
-    return result.value
+    return _read_span(pointer, span, full, lambda lane: lane * stride)
 
 
 @lanewise
 @_bools_as_bytes
 def load_backwards(pointer: Pointer, span: Span) -> Value:
     """`load_strided` for a stride of -1."""
-    result = Variable(_zeros(pointer, span.count))
 
-    def full() -> None:
-        result.value = _read(pointer + (1 - span.count), span.count).shuffle(
-            range(span.count)[::-1]
-        )
+    def full() -> Value:
+        return _read(pointer + (1 - span.count), span.count).shuffle(range(span.count)[::-1])
 
-    def partial(active: Value) -> None:
-        result.value = _read_lanes(pointer, lambda lane: -lane, span)
-
-    _by_fullness(span, full, partial)
-    return result.value
+    return _read_span(pointer, span, full, lambda lane: -lane)
 
 
 @lanewise
@@ -246,7 +221,7 @@ def store(pointer: Pointer, value: Value, span: Span | None = None) -> None:
 
 
 def _write_pieces(pointer: Pointer, lanes: Value, active: Value) -> None:
-    """Fewer than all lanes, as a half, a quarter and so on. AVX2's masked store is slower."""
+    """A partial store as one store for each set bit of `active`: faster than AVX2's masked one."""
     active = where(active < 0, 0, active)
     piece = 1 << ((lanes.count or 1) - 1).bit_length() >> 1
     while piece:
@@ -257,11 +232,6 @@ def _write_pieces(pointer: Pointer, lanes: Value, active: Value) -> None:
         lanes, piece = rest.value, piece // 2
 
 
-def _write_lanes(pointer: Pointer, stride: Value | int, lanes: Value, active: Value) -> None:
-    with loop(0, active) as lane:
-        _write(pointer + lane * stride, lanes.lane(lane))
-
-
 @lanewise
 def store_strided(pointer: Pointer, stride: Value | int, value: Value, span: Span) -> None:
     lanes = _storable(pointer, value, span.count)
@@ -270,7 +240,11 @@ def store_strided(pointer: Pointer, stride: Value | int, value: Value, span: Spa
         for lane in range(span.count):
             _write(pointer + stride * lane, lanes.lane(lane))
 
-    _by_fullness(span, full, lambda active: _write_lanes(pointer, stride, lanes, active))
+    def partial(active: Value) -> None:
+        with loop(0, active) as lane:
+            _write(pointer + lane * stride, lanes.lane(lane))
+
+    _by_fullness(span, full, partial)
 
 
 @lanewise
@@ -301,7 +275,7 @@ def any_false(condition: Value, span: Span | None = None) -> Value:
 
 @lanewise
 def prefetch(pointer: Pointer) -> None:
-    """Ask for a line to be brought near. Any address is allowed."""
+    """Prefetch a line into the L2 cache. The address need not be valid."""
     address = pointer.builder.bitcast(pointer.llvm, ir.IntType(8).as_pointer())
     read, second_level, data = _INT32(0), _INT32(2), _INT32(1)
     arguments = [address, read, second_level, data]
@@ -309,7 +283,7 @@ def prefetch(pointer: Pointer) -> None:
 
 
 def on_stack(like: Pointer, count: int) -> Pointer:
-    """Room on the stack for `count` elements of the same type as `like`, on a cache line."""
+    """Allocates `count` elements of the type of `like` on the stack, aligned to a cache line."""
     builder, element = like.builder, like.llvm.type.pointee
     with builder.goto_entry_block():
         room = builder.alloca(ir.ArrayType(element, count))
@@ -319,7 +293,7 @@ def on_stack(like: Pointer, count: int) -> Pointer:
 
 @lanewise
 def call_closure(closure: Pointer, tile: Pointer, *numbers: Value) -> Value:
-    """Call the kernel whose address heads the frame `closure`, and give its error code."""
+    """Calls another kernel, and gives its error code. `closure` is `[address, *arguments]`."""
     builder, word = closure.builder, ir.IntType(64)
     arguments = [(closure + 1).llvm, tile.llvm, *(number.llvm for number in numbers)]
     signature = ir.FunctionType(word, [argument.type for argument in arguments])

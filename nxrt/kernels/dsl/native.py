@@ -67,7 +67,7 @@ def checked_multiply(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def switch(selector: Value, cases: Mapping[int, Callable[[], None]]) -> None:
-    """Trace each case, to run when `selector` has its number. It must have one of them."""
+    """Emit a jump table. `selector` must equal one of the keys: there is no default case."""
     builder = selector.builder
     impossible, done = (builder.append_basic_block(name) for name in ("impossible", "done"))
     table = builder.switch(selector.llvm, impossible)

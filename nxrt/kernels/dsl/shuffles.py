@@ -1,6 +1,7 @@
-"""Loads and stores for a blocked loop whose turns are neighbours in memory.
+"""Strided loads and stores under unroll and jam, where the turns are adjacent in memory.
 
-The lanes of each turn lie far apart, so a block is moved in rows and transposed in registers.
+Lane `l` of turn `t` is at `l * stride + t`. Instead of a gather for each turn, each lane's turns
+are moved as one contiguous row, and the block is transposed in registers.
 """
 
 from __future__ import annotations
@@ -23,10 +24,9 @@ def is_power_of_two(count: int) -> bool:
 
 
 def pinned(pointer: Pointer) -> Pointer:
-    """The same address, hidden from LLVM.
+    """The same address, made opaque to LLVM by an empty piece of inline assembly.
 
-    It would otherwise give each address that follows from this one a register to advance, and
-    run out of them.
+    Strength reduction would otherwise keep each derived address in a register, and spill.
     """
     kind = ir.FunctionType(pointer.llvm.type, [pointer.llvm.type])
     nothing = ir.InlineAsm(kind, "", "=r,0")
@@ -35,7 +35,7 @@ def pinned(pointer: Pointer) -> Pointer:
 
 
 def joined(vectors: Sequence[Value]) -> Value:
-    """Equally long vectors end to end, padded to a power of two of them."""
+    """Concatenates vectors of equal length. The last is repeated to make a power of two."""
     while len(vectors) > 1:
         picks = range(2 * (vectors[0].count or 1))
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
@@ -44,7 +44,7 @@ def joined(vectors: Sequence[Value]) -> Value:
 
 
 def _transposed_in_groups(vectors: list[Value]) -> list[Value]:
-    """With `n` vectors, transposes each square of `n` lanes, by interleaving halves."""
+    """Takes `n` vectors as the rows of a matrix, and transposes each `n` x `n` block of it."""
     side, lanes = len(vectors), vectors[0].count or 1
     low = [i - i % side + i % side // 2 + i % 2 * lanes for i in range(lanes)]
     high = [i + side // 2 for i in low]
@@ -55,7 +55,7 @@ def _transposed_in_groups(vectors: list[Value]) -> list[Value]:
 
 
 def _square_side(pointers: Any, span: Span) -> int:
-    """How many turns to transpose together, or 1 if they must go lane by lane."""
+    """The side of the blocks to transpose, or 1 if each lane must be accessed alone."""
     if not are_adjacent(pointers):
         return 1
     most = min(_CHEAP_SHUFFLE_BYTES // pointers.first.dtype.itemsize, span.count)
@@ -89,7 +89,7 @@ def store_strided(pointers: Any, stride: Value, values: Any, span: Span) -> None
         return
     turns = [value.spread(span.count) for value in items_of(values, len(pointers))]
     squares = [_transposed_in_groups(turns[i : i + side]) for i in range(0, len(turns), side)]
-    # An idle lane writes over the last active one's place, so go backwards.
+    # An inactive lane has the last active one's address, so that one must be stored last.
     rows = list(enumerate(_lane_rows(pointers.first, stride, span)))
     for lane, row in rows if span.active is None else reversed(rows):
         picks = range(lane - lane % side, lane - lane % side + side)

@@ -1,4 +1,4 @@
-"""The running results of a reduction."""
+"""The accumulators of a reduction."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ from nxrt.kernels.dsl.unroll_and_jam import Packed, Unrolled, items_of
 from nxrt.kernels.dsl.values import Span, Value, Variable, where
 
 _Key = tuple[int | None, int | None]
-"""The turn of a blocked loop, and the number of lanes."""
+"""The turn of an unrolled loop, and the number of lanes."""
 
 
 class Total:
-    """Has a register for each turn and each width of the terms that it comes to be given."""
+    """Create it before a loop, `include` terms inside, and read `result` or `across_lanes` after.
+
+    It makes an accumulator on demand for each turn and vector width: a main loop and its remainder
+    loop have their own. Reading the result combines the widths.
+    """
 
     def __init__(self, combine: Callable[[Value, Value], Value], identity: Value) -> None:
         self._combine, self._identity = combine, identity
         self._running: dict[_Key, Variable] = {}
         self._settled: dict[_Key, Variable] = {}
-        # This block stays open until every register that it must set is known.
+        # `_opening` initializes the accumulators, so it gets its terminator only in `_turns`.
         builder = identity.builder
         self._opening, self._body = builder.basic_block, builder.append_basic_block("total")
         builder.position_at_end(self._body)
@@ -34,7 +38,7 @@ class Total:
         return registers[key]
 
     def include(self, *factors: Any, span: Span | None = None, turn: int | None = None) -> None:
-        """Take in a term, or add the product of two. Idle lanes of `span` are left out."""
+        """Accumulate a term, or the product of two. Inactive lanes of `span` are ignored."""
         count = next((len(x) for x in factors if isinstance(x, Unrolled)), None)
         if count is not None:
             for turn, own in enumerate(zip(*(items_of(x, count) for x in factors), strict=True)):
@@ -49,7 +53,7 @@ class Total:
         )
 
     def settle(self) -> None:
-        """Set the terms so far aside, so that later ones are not lost beside a large sum."""
+        """Blocked summation: add each accumulator to a second one and reset it, to lose less."""
         for key, running in self._running.items():
             settled = self._register(self._settled, key)
             settled.value = self._combine(settled.value, running.value)
@@ -80,7 +84,7 @@ class Total:
         return self._as_given(self._turns())
 
     def across_lanes(self) -> Any:
-        """The lanes of each turn combined into one scalar, always in the same order."""
+        """The horizontal reduction of each turn to a scalar, in a fixed order."""
         turns = self._turns()
         count, lanes = len(turns), turns[0].count or 1
         if count == 1 or not is_power_of_two(count):
@@ -90,7 +94,7 @@ class Total:
         )
 
     def _gathered(self, turns: list[Value]) -> Value:
-        """Each round halves the number of vectors, until lane `i` holds all of turn `i`."""
+        """Reduces many vectors at once: each round merges pairs, until lane `i` is turn `i`."""
         count, lanes, block = len(turns), turns[0].count or 1, 1
         while len(turns) > 1:
             kept = [i + lanes if i & block else i for i in range(lanes)]

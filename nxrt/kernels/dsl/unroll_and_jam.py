@@ -1,4 +1,12 @@
-"""Register blocking: a few turns of a loop at once, written as if they were one."""
+"""Unroll and jam: several iterations (*turns*) of an outer loop share one pass of the inner loops.
+
+The counter is an `Unrolled`, and so is all that is computed from it. So in
+
+    for i in blocks(0, n, 4):
+        total.include(load(x + i * stride + j, span), load(w + j, span))
+
+`x` is loaded four times, into four accumulators, and `w` only once.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +19,7 @@ from nxrt.kernels.dsl.values import Value
 
 
 class Unrolled:
-    """One value or pointer for each turn of a blocked loop."""
+    """One value or pointer for each turn."""
 
     def __init__(self, items: Sequence[Any]) -> None:
         self._items = list(items)
@@ -34,7 +42,7 @@ class Unrolled:
 
 
 class Progression(Unrolled):
-    """Evenly spaced counters or pointers. A step of 1 lets them be read as one vector."""
+    """`first + turn * step`. With a step of 1, the turns can be accessed as one vector."""
 
     def __init__(self, first: Any, step: Value | int, count: int) -> None:
         self.first, self.step, self._count = first, step, count
@@ -62,7 +70,7 @@ class Progression(Unrolled):
 
 
 class Packed(Unrolled):
-    """Scalars that sit in the lanes of one vector, so that arithmetic takes them together."""
+    """One scalar for each turn, held in the lanes of a vector so that one instruction does all."""
 
     def __init__(self, vector: Value) -> None:
         self.vector = vector
@@ -100,7 +108,7 @@ def for_each(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`for_each`, for a function that treats the lanes of a vector separately."""
+    """`for_each`, but scalars that are `Packed` stay so, and take a single call."""
     separately = for_each(function)
 
     @functools.wraps(function)

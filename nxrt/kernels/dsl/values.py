@@ -1,6 +1,6 @@
-"""Python objects that stand for machine values: using one emits LLVM instructions.
+"""Tracing: Python objects that stand for machine values, and emit LLVM IR when they are used.
 
-A Python number takes the type of the value that it meets, so a literal never widens a loop.
+A Python number takes the type of the other operand, so a literal never widens float32.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ def _comparison(symbol: str) -> _Operator:
 
 
 class Value:
-    """A scalar, or `count` lanes, of one register type. `//` and `%` truncate, as in C."""
+    """A scalar, or a vector of `count` lanes. `//` and `%` truncate, as in C."""
 
     def __init__(self, builder: Any, llvm: Any, dtype: DType, count: int | None = None) -> None:
         self.builder, self.llvm, self.dtype, self.count = builder, llvm, dtype, count
@@ -136,6 +136,7 @@ class Value:
         return intrinsic("fabs", self) if self.dtype.is_float else where(self < 0, -self, self)
 
     def holding(self, llvm: Any, dtype: DType | None = None) -> Value:
+        """Wraps an LLVM value that has the same number of lanes as this one."""
         return Value(self.builder, llvm, dtype or self.dtype, self.count)
 
     def constant(self, number: float | Sequence[float], dtype: DType | None = None) -> Value:
@@ -150,7 +151,7 @@ class Value:
         return self.holding(ir.Constant(llvm_type(dtype, self.count), content), dtype)
 
     def spread(self, count: int | None) -> Value:
-        """This value in each of `count` lanes; itself if it has them already."""
+        """Broadcasts a scalar to `count` lanes. A vector must have that many already."""
         if self.count == count:
             return self
         if self.count is not None:
@@ -160,7 +161,7 @@ class Value:
         return Value(self.builder, first, self.dtype, 1).shuffle([0] * (count or 0))
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
-        """The lanes numbered in `picks`, counting on into `other`."""
+        """`concatenate([self, other])[picks]`."""
         mask = ir.Constant(llvm_type(DType.int32, len(picks)), list(picks))
         second = self if other is None else other
         picked = self.builder.shuffle_vector(self.llvm, second.llvm, mask)
@@ -175,11 +176,11 @@ class Value:
         return self.holding(self.builder.insert_element(self.llvm, item.llvm, position))
 
     def bits(self, dtype: DType) -> Value:
-        """The same bits read as another type of the same width."""
+        """A bit cast to another type of the same width."""
         return self.holding(self.builder.bitcast(self.llvm, llvm_type(dtype, self.count)), dtype)
 
     def to(self, dtype: DType) -> Value:
-        """Convert as C does. A float outside an integer type's range gives some integer."""
+        """Convert as C does. A float outside an integer type's range gives an arbitrary integer."""
         source, builder = self.dtype, self.builder
         if dtype is source:
             return self
@@ -208,7 +209,7 @@ Operand = Value | float
 
 
 def align(*operands: Operand) -> list[Value]:
-    """Give operands one type and lane count. Machine values must already share the type."""
+    """Broadcasts operands to one lane count, and gives Python numbers the type of the others."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     if any(value.dtype is not values[0].dtype for value in values):
         raise TypeError(f"mixed types {[value.dtype for value in values]}")
@@ -263,14 +264,14 @@ class Pointer:
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """`count` lanes, of which the first `active` are in use: all of them when that is None."""
+    """The extent of a vector access: the first `active` of `count` lanes, or all if it is None."""
 
     count: int
     active: Value | None = None
 
 
 class Variable:
-    """A value that changes inside `loop` or `branch`. LLVM keeps it in a register."""
+    """A mutable value, for assignment inside `loop` or `branch`. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
         self._initial = initial
@@ -318,7 +319,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 @contextmanager
 def branch(condition: Value, likely: bool | None = None) -> Iterator[tuple[Any, Any]]:
-    """`with branch(c) as (then, otherwise)` gives two blocks to enter with `with`."""
+    """Emit `if` and `else`: enter each of the two blocks that it yields with `with`."""
     with condition.builder.if_else(condition.llvm, likely=likely) as blocks:
         yield blocks
 

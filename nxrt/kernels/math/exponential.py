@@ -1,6 +1,7 @@
 """The exponential, and the activations that are ratios of exponentials.
 
-All write `x = n ln 2 + r`, with `n` whole and `|r| <= ln(2) / 2`.
+All reduce the range: `x = n ln 2 + r`, with `n` an integer and `|r| <= ln(2) / 2`, so that
+`exp(x) = 2^n exp(r)`. `tagged` is `n + Layout.rounder`: a float with `n` in its low bits.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from nxrt.kernels.math.floats import (
 __all__ = ["exp", "exp_nonpositive", "expm1", "gelu_tanh", "sigmoid", "tanh"]
 
 LN2 = math.log(2)
-# Past this, exp(-x) vanishes beside 1 in either type.
+# Past this, 1 + exp(-x) rounds to 1 in either type.
 _SATURATED = 40.0
 
 

@@ -30,12 +30,8 @@ class Layout:
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds to a whole number, and leaves that in the low bits."""
+        """Adding this rounds to an integer, which ends up in the low bits of the fraction."""
         return float(3 << (self.fraction_bits - 1))
-
-    @property
-    def infinity_bits(self) -> int:
-        return (2 * self.bias + 1) << self.fraction_bits
 
     @property
     def smallest_normal(self) -> float:
@@ -68,7 +64,7 @@ def times_sign(value: Value, x: Value) -> Value:
 
 
 def at_least(x: Value, low: float) -> Value:
-    """One instruction that keeps a NaN, as is `at_most`."""
+    """`max(x, low)` in one instruction. A NaN in `x` is kept, as in `at_most`."""
     return where(x < low, low, x)
 
 
@@ -86,10 +82,10 @@ def muladd(a: Operand, b: Operand, c: Operand) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Coefficients start at the constant term.
+    """Horner's rule. Coefficients start at the constant term.
 
-    Above the linear term a long polynomial runs as two chains, odd and even: one more multiply
-    halves the latency, and the last steps, which decide the accuracy, stay those of Horner.
+    A long polynomial runs as two independent chains, of the odd and the even terms, which halves
+    the latency. The last two steps, which decide the accuracy, are still Horner's.
     """
     if len(coefficients) < 8:
         return _horner(x, coefficients)
@@ -112,7 +108,7 @@ def odd_series(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def ordered_sum(large: Operand, small: Value) -> tuple[Value, Value]:
-    """The rounded sum and its exact error. `large` is 0 or has the greater exponent."""
+    """Fast2Sum: the rounded sum and its exact error. `large` is 0 or has the greater exponent."""
     total = large + small
     return total, (large - total) + small
 
@@ -124,7 +120,7 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 
 def exact_product(left: Value, right: Operand) -> tuple[Value, Value]:
-    """The rounded product and its exact error, for operands far from overflow."""
+    """TwoProduct: the rounded product and its exact error, for operands far from overflow."""
     a, b = align(left, right)
     product = a * b
     if has_fma():

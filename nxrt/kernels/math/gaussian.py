@@ -29,7 +29,7 @@ __all__ = ["erf", "gelu"]
 
 
 def _square_above_one(w: Value) -> Value:
-    """`(1 + w)^2 - 1`, without the loss of a small `w`."""
+    """`(1 + w)^2 - 1`, without cancellation for a small `w`."""
     return muladd(w, w, w + w)
 
 
@@ -61,7 +61,7 @@ def gelu(x: Value) -> Value:
     if x.dtype is DType.float64:
         a = at_most(abs(x), 39.5)
         return muladd(x, step, -_erfc64(a, 0.5, a * 0.5))
-    # An integer minimum leaves the multipliers free. The product below carries a NaN through.
+    # An integer minimum keeps off the FMA ports. It drops a NaN, but `x * step` restores that.
     a = intrinsic("smin", abs(x).bits(DType.int32), x.constant(100).bits(DType.int32)).bits(x.dtype)
     # The eighth root of 1 / erfc is close to a short polynomial, 1 + w. Square it three times.
     series, square = NORMAL_TAIL_ROOT[x.dtype], a * a

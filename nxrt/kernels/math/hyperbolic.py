@@ -13,12 +13,12 @@ from nxrt.kernels.math.logarithm import log, log1p
 
 __all__ = ["acosh", "asinh", "atanh", "cosh", "sinh"]
 
-# Past this, 1 vanishes beside x^2 in either type.
+# Past this, x^2 + 1 rounds to x^2 in either type.
 _LARGE = 2.0**28
 
 
 def _half_exp(a: Value) -> Value:
-    """Halved before it can overflow."""
+    """`exp(a) / 2`, which is finite for some `a` where `exp(a)` is not."""
     return exp_extended(a, a.constant(0), doublings=-1)
 
 

@@ -138,7 +138,7 @@ widen_float8e5m2fnuz, narrow_float8e5m2fnuz, narrow_saturating_float8e5m2fnuz = 
 
 
 def _converts_halves() -> bool:
-    """Without an instruction for it, LLVM would call a helper that no process need have."""
+    """Without F16C or NEON, LLVM would call a runtime helper that may not be linked in."""
     return not {"f16c", "neon"}.isdisjoint(current_target().features)
 
 

@@ -26,7 +26,7 @@ __all__ = ["integer_power", "power"]
 
 
 def _positive_power32(x: Value, y: Value) -> Value:
-    """Float64 has the spare bits that the product `y log x` needs."""
+    """`2^(y log2 x)` in float64, whose extra bits the product in the exponent needs."""
     n, f = split_normal(x.to(DType.float64))
     s, layout = f / (f + 2), layout_of(f)
     log2 = muladd(s, polynomial(s * s, POWER_LOG2[DType.float64]), n)

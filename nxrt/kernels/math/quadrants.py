@@ -1,4 +1,4 @@
-"""Writes an angle as `k * pi/2 + r` with `|r| <= pi/4`, accurately for every finite float."""
+"""Range reduction: an angle as `k * pi/2 + r` with `|r| <= pi/4`, for every finite float."""
 
 from __future__ import annotations
 
