@@ -25,9 +25,9 @@ class Op(IntEnum):
     EQUAL = auto()
     SELECT = auto()
     RANK = auto()
-    """Of input number `a`."""
+    """The rank of input number `a`."""
     SIZE = auto()
-    """Of axis number `b` of input number `a`."""
+    """The size of axis number `b` of input number `a`."""
     ELEMENT = auto()
     """Element number `b` of input number `a`, as a signed integer of `c` bytes."""
     INPUT = auto()
@@ -186,5 +186,5 @@ class Event(IntEnum):
     NO_OUTPUT = auto()
     """ORT answered the request for output number `a` with the status `b`, which Python frees."""
     OUTPUTS_OVERLAP = auto()
-    """Those with the numbers `a` and `b`."""
+    """Outputs number `a` and `b` share memory."""
     TERMINATED = auto()

@@ -37,7 +37,7 @@ class Extension(ABC):
 
     @abstractmethod
     def _for_session(self, shared: dict[Hashable, Any]) -> UserLowering:
-        """Fixes the op's meaning for one session. `shared` is common to that session's ops."""
+        """Freezes the definition for one session. `shared` is a cache for that session's ops."""
 
     def _register(self) -> None:
         _defined[self._schema.domain, self._schema.op_type] = self

@@ -71,7 +71,7 @@ class DType(Enum):
 
     @property
     def is_raw_bits(self) -> bool:
-        """NumPy can move its elements but not compute with them."""
+        """Whether NumPy lacks the type, and holds it as unsigned integers."""
         return self.is_float and self.storage.kind != "f"
 
     @property
@@ -85,7 +85,7 @@ class SubByte(Enum):
 
     bits: int
     holder: DType
-    """The whole type that nxrt computes it in."""
+    """The whole-byte type that it is unpacked to."""
     lowest: int
     highest: int
 

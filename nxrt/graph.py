@@ -1,4 +1,4 @@
-"""The graph that nxrt owns: a plain copy of what ORT shows during a callback."""
+"""The ONNX graph as plain data. It is a copy, since ORT's is valid only during a callback."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ValueType:
 
     @property
     def packed_shape(self) -> tuple[int]:
-        """Of the initializer of a sub-byte constant."""
+        """The shape of a sub-byte constant's initializer: a vector of bytes."""
         count = math.prod(cast(tuple[int, ...], self.shape))
         return (-(-count * cast(SubByte, self.sub_byte).bits // 8),)
 
@@ -42,9 +42,9 @@ class Initializer:
     read: Callable[[], Array]
     """Gives an array of `dtype.storage`. It may borrow ORT's memory: copy what you keep."""
     is_outer: bool = False
-    """Whether the body that lists it takes it from an outer scope."""
+    """Whether it belongs to an outer scope of the body that lists it."""
     share: Callable[[], Array] | None = None
-    """Set if the values can be kept without a copy, as in a mapped file. Call it like `read`."""
+    """Like `read`, but the array may be kept. Set only if its memory lasts, as a mapped file's."""
 
 
 class UserLowering(Protocol):

@@ -19,7 +19,7 @@ _SMALL_BYTES = 128 << 10
 
 
 class Arena:
-    """Packs large arrays side by side on huge pages, which spares the TLB when they stream."""
+    """A bump allocator. Large arrays lie side by side on huge pages, to save TLB misses."""
 
     def __init__(self) -> None:
         self._free: Array = np.empty(0, np.uint8)

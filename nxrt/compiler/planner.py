@@ -51,7 +51,7 @@ class Planner:
         self.graph, self.target = graph, target
         self._arena, self.keeps_plans = arena, keeps_plans or bool(_debug_folder())
         self.restore: Callable[[Weights], None] | None = None
-        """Enters the weights that a compiled model holds already packed."""
+        """Fills `weights` with the packed arrays of a compiled model."""
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -93,7 +93,7 @@ class Planner:
         return NxrtError(f"{where}: {message}")
 
     def plan_ahead(self) -> Planned | None:
-        """The variant for every size, or None if its structure depends on a run's values."""
+        """Compiles for symbolic sizes, before any run. None if it needs a run's actual inputs."""
         from nxrt.shape.guards import NeedsValue
 
         try:
@@ -102,7 +102,7 @@ class Planner:
             return None
 
     def keep_constants(self) -> None:
-        """Copies what planning has not, while ORT still lends it."""
+        """Copies each initializer that is not packed yet, before ORT frees its own copy."""
         for initializer in self.graph.all_constants():
             self.weights.keep(initializer)
 
@@ -113,7 +113,7 @@ class Part:
 
     planner: Planner
     first: Planned | None
-    """Without it, the first run builds a variant."""
+    """The variant that was compiled ahead. If None, the first run compiles one."""
     inputs: Sequence[str]
     outputs: Sequence[str]
     """The names that ORT's graph has for the planner's outputs, as `inputs` are for its inputs."""

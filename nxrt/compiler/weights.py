@@ -50,7 +50,7 @@ ROW_MAJOR = RowMajor()
 
 
 def constant_keys(order: list[Tensor]) -> dict[Tensor, str]:
-    """The tensors that can be computed ahead of any run, each with a key for its contents."""
+    """The tensors to constant-fold, each with a hash of the expression that computes it."""
     keys: dict[Tensor, str] = {}
     held: dict[Tensor, int] = {}
     for tensor in order:

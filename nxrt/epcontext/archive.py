@@ -44,7 +44,7 @@ def newer_format(number: int) -> str:
 
 @contextlib.contextmanager
 def parsing(part: str) -> Iterator[None]:
-    """A part that passes its checksum can still have been written wrongly."""
+    """Turns a parsing error into a "damaged" one: a valid checksum does not mean valid data."""
     try:
         yield
     except (
@@ -111,7 +111,7 @@ class Writer:
         return _digest(self._body, index)
 
     def finish(self, index: Mapping[str, Any]) -> str:
-        """Gives the archive's identity."""
+        """Writes the index and the header. Gives their SHA-256, the archive's `identity`."""
         text = to_json({**index, "crc32": self._checksums})
         preamble = _PREAMBLE.pack(MAGIC, FORMAT, self._size, len(text))
         digest = hashlib.sha256(preamble + text)
@@ -122,7 +122,7 @@ class Writer:
 
 
 class Archive:
-    """Checks the index of `content`, whose first byte must be aligned, and lends out views."""
+    """Reads an archive in place: blobs are views of `content`, which must be aligned."""
 
     def __init__(self, content: Array) -> None:
         header = content[:_HEADER_BYTES].tobytes()
@@ -147,14 +147,14 @@ class Archive:
             self.index: dict[str, Any] = json.loads(text)
 
     def check_body(self) -> None:
-        """Finds damage, but not tampering."""
+        """Checks the CRC of each chunk, which detects damage but not tampering."""
         starts = range(0, self._body.size, CHUNK_BYTES)
         found = [zlib.crc32(self._body[start : start + CHUNK_BYTES].data) for start in starts]
         if found != self.index["crc32"]:
             raise damaged("its weights or code fail their checksum")
 
     def digest(self) -> str:
-        """BLAKE3 is as fast as the CRCs that it then spares, and SHA-256 several times slower."""
+        """The hash that is signed. BLAKE3 is as fast as the CRCs, and SHA-256 is far slower."""
         return _digest(blake3.blake3(self._body.data), self.index)
 
     def blob(self, span: Span) -> Array:

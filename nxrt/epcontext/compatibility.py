@@ -21,7 +21,7 @@ from nxrt.jit import sources
 
 PREFIX = "nxrt;"
 _CORES_SPREAD = 4
-"""A program has several items for each core, so it keeps this many times more of them busy."""
+"""A program has several items for each core, so it scales to this many times its `cores`."""
 
 Verdict = Literal["optimal", "prefer_recompilation", "unsupported", "not_applicable"]
 
@@ -39,6 +39,8 @@ class Compatibility:
 
 @dataclass(frozen=True)
 class Info:
+    """The fields of the string, which is `nxrt;format=1;release=...;cpu=...` and so on."""
+
     release: str
     cpu: str
     cores: int
@@ -47,10 +49,10 @@ class Info:
     needs: tuple[str, ...] = ()
     """The ops, as `domain::type`, whose code is not nxrt's own."""
     digest: str = ""
-    """Of the archive. It is empty if the model is not signed, as are the next two."""
+    """The archive's hash. In an unsigned model it is empty, as are `key` and `signature`."""
     key: str = ""
     signature: str = ""
-    """Of the string's other fields."""
+    """The Ed25519 signature of all the other fields."""
 
     def __str__(self) -> str:
         needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
@@ -61,7 +63,7 @@ class Info:
 
     @classmethod
     def parse(cls, text: str) -> Info:
-        """A later release may add fields, which are ignored. The error is the cause and remedy."""
+        """Unknown fields are ignored, so that a later release may add some."""
         fields = dict(field.partition("=")[::2] for field in text.split(";")[1:])
         number, cores = _number(fields.get("format", "")), _number(fields.get("cores", ""))
         if number > FORMAT:
@@ -78,7 +80,7 @@ class Info:
         return cls(VERSION, cpu.name, cpu.cores, code_digest(), tuple(sorted(set(needs))))
 
     def signed(self, digest: str) -> Info:
-        """Without a key the model stays unsigned, and still loads."""
+        """A copy, signed with the user's key. If there is no key, it warns and stays unsigned."""
         try:
             key = keys.private_key()
         except NxrtError as error:
@@ -93,7 +95,7 @@ class Info:
         return str(replace(self, signature="")).encode(errors="surrogatepass")
 
     def distrust(self) -> str | None:
-        """Why an archive with this `digest` may not run its code here, if it may not."""
+        """Why the signature is missing, invalid or untrusted. None if it is good."""
         if not (self.digest and self.key and self.signature):
             return "it is not signed"
         if not keys.is_signed(self._message(), self.signature, self.key):
@@ -114,12 +116,12 @@ def _number(text: str) -> int:
 
 
 def code_digest() -> str:
-    """Guard pages change what a program does, so they count too."""
+    """A hash of nxrt's source, and of the guard-page mode, which changes programs too."""
     return sources.package_digest(os.environ.get("NXRT_GUARD_PAGES", ""))[:32]
 
 
 def executable_levels() -> list[target.Target]:
-    """Best first, and none above the one that `NXRT_CPU` names."""
+    """The CPU levels whose code may run here, best first. `NXRT_CPU` sets a ceiling."""
     best, levels = target.host(), target.runnable()
     return [best, *levels[[level.name for level in levels].index(best.name) + 1 :]]
 

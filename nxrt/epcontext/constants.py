@@ -1,4 +1,4 @@
-"""Stores each constant once, as the kernels read it, in a way that any release can undo.
+"""Stores each constant once, in its packed layout, with tables that let any release unpack it.
 
 Element `(i, j, ...)` lies at `offsets[0][i] + offsets[1][j] + ...`. That describes panels,
 transposes and padding without naming the code that made them.
@@ -27,13 +27,13 @@ _OFFSET = np.dtype("<i8")
 
 class ConstantWriter:
     def __init__(self, archive: Writer, lent: Sequence[Initializer] = ()) -> None:
-        """The `lent` constants take the first numbers, and are not written."""
+        """The reader will have the `lent` constants already: they are numbered, not written."""
         self._archive, self._first = archive, len(lent)
         self.entries: list[dict[str, Any]] = []
         self._numbers: dict[object, int] = {each: number for number, each in enumerate(lent)}
 
     def add(self, constant: Initializer, holder: Holder | None = None) -> int:
-        """The constant's number. If `holder` can be described, its array is what is written."""
+        """Gives the constant's number. Writes `holder`'s packed array, if offsets describe it."""
         if constant not in self._numbers:
             values = bytes_of(constant.read())
             key = constant.dtype, constant.shape, hashlib.sha256(values).digest()
@@ -64,7 +64,7 @@ def _same_bits(array: Array, plain: Array) -> bool:
 
 
 def _find_offsets(holder: Holder, constant: Initializer) -> list[Array] | None:
-    """Unpacks the positions of the elements in place of their values. The caller checks."""
+    """Guesses the offset tables by unpacking `arange(size)`. The caller verifies the guess."""
     array, rank = holder.array, len(constant.shape)
     if array.dtype != constant.dtype.storage or 0 in constant.shape:
         return None

@@ -21,7 +21,7 @@ MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)
 
 
 class Export:
-    """The side file appears only on `commit`, when ORT is about to save the model."""
+    """Writes the archive. A side file is a draft until `commit`, just before ORT saves."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Export:
 
 
 def _side_file_for(config: Mapping[str, str]) -> Path | None:
-    """None means embedded, which is also the answer for a model that goes to no file."""
+    """The side file's path, or None to embed the archive, as for a model compiled to memory."""
     if config.get("ep.context_embed_mode") == "1":
         return None
     if output := config.get("ep.context_file_path"):

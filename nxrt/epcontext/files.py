@@ -22,7 +22,7 @@ class OutputError(NxrtError, ValueError):
 
 
 def parse(content: bytes) -> onnx.ModelProto | None:
-    """Without its external data. None if it is not in ONNX's format."""
+    """Parses an ONNX model without loading its external data. None if it is not one."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -33,7 +33,7 @@ def parse(content: bytes) -> onnx.ModelProto | None:
 
 
 def _messages_in(message: Any) -> Iterator[Any]:
-    """The message and those in it: bodies, attributes and functions hold tensors and nodes too."""
+    """Walks a protobuf message recursively, into bodies, attributes and functions."""
     yield message
     for field in message.DESCRIPTOR.fields:
         if field.message_type is not None and field.name not in _HOLD_NO_TENSOR:
@@ -52,7 +52,7 @@ def external_data(model: onnx.ModelProto) -> Iterator[dict[str, str]]:
 
 
 def context_attributes(model: onnx.ModelProto) -> Iterator[dict[str, Any]]:
-    """Of each EPContext node. Strings are bytes."""
+    """The attributes of each EPContext node, with strings as bytes."""
     for node in _messages_in(model):
         if node.DESCRIPTOR.name == "NodeProto" and (node.domain, node.op_type) == CONTEXT_OP:
             yield {x.name: x.s if x.type == x.STRING else x.i for x in node.attribute}

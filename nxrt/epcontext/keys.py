@@ -19,7 +19,7 @@ _FILE_NAME = "signing-key"
 
 
 def private_key() -> Ed25519PrivateKey:
-    """Made on first use. Raises `NxrtError` if it can be neither read nor made."""
+    """The user's key, created on first use. Raises `NxrtError` if it cannot be read or made."""
     try:
         path = config_folder() / _FILE_NAME
         if not path.exists():
@@ -36,7 +36,7 @@ def public_text(key: Ed25519PrivateKey) -> str:
 
 
 def _create(path: Path) -> None:
-    """Of processes that race, one links its key into place, and all then read that one."""
+    """Creates the key file atomically: if processes race, the first `link` wins."""
     import tempfile
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

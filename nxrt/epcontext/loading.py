@@ -21,7 +21,7 @@ FAIL_ON_SUBOPTIMAL_KEY = "session.fail_on_suboptimal_compiled_model"
 
 
 class Loader:
-    """Opens and judges the archives behind `fused`: graphs that hold one EPContext node each."""
+    """Opens a model's archives and checks their compatibility. `fused` has one-node graphs."""
 
     def __init__(self, fused: Sequence[Graph], config: Mapping[str, str]) -> None:
         path = config.get(MODEL_PATH_KEY) or config.get("ep.context_file_path", "")
@@ -57,7 +57,7 @@ class Loader:
         )
 
     def rebuilt(self, fused: Graph, planner: Planner) -> Part:
-        """Uses none of the stored code."""
+        """Compiles the partition again from its stored graph, ignoring the stored code."""
         from nxrt.epcontext import plan_cache
 
         first = planner.plan_ahead() if self._exports else plan_cache.plan_ahead(planner)
@@ -65,7 +65,7 @@ class Loader:
         return _part(fused, planner, first)
 
     def restored(self, fused: Graph, planner: Planner) -> Part:
-        """Only for a planner whose target is the `stored_level`."""
+        """Loads the partition's stored code. The planner's target must be `stored_level`."""
         [node] = fused.nodes
         model = self._archives.behind(node)
         executor, program = model.executor, model.restore(_name_of(fused), planner)
@@ -100,7 +100,7 @@ def _part(
 
 
 def _enforce(found: Compatibility, must_be_optimal: bool) -> None:
-    """ORT's Python API never asks for the verdict."""
+    """Raises if the model is incompatible. ORT's Python API does not check that itself."""
     if found.verdict == "not_applicable":
         raise damaged("its compatibility string is not nxrt's")
     if found.verdict == "unsupported":

@@ -17,11 +17,11 @@ from nxrt.graph import Initializer, Node
 
 
 class MissingSideFile(NxrtError):
-    """It may not have been fetched yet."""
+    """The side file does not exist. A caller may be able to download it, and try again."""
 
 
 class Archives:
-    """Those of one model, each opened once. `model_path` is empty if there is none."""
+    """The archives of one model, each opened once. `model_path` is empty for one in memory."""
 
     def __init__(self, nodes: Iterable[Node], model_path: str, stored_code: str) -> None:
         self._models: dict[object, StoredModel] = {}
@@ -50,7 +50,7 @@ class Archives:
 
 
 def archive_in(payload: Array, embed_mode: int, model_path: str) -> Array:
-    """What a node's `ep_cache_context` holds or names."""
+    """The archive's bytes: `payload` itself if embedded, or else the side file that it names."""
     return payload if embed_mode else _map(_side_file(os.fsdecode(payload.tobytes()), model_path))
 
 
@@ -74,7 +74,7 @@ def _side_file(name: str, model_path: str) -> Path:
 
 
 def _map(path: Path) -> Array:
-    """Read-only and shared, so that the workers on a machine hold its pages once."""
+    """Maps the file read-only and shared, so that worker processes share its pages."""
     try:
         if path.exists() and not path.is_file():
             raise NxrtError(f"the compiled model's side file {path} is not a regular file")

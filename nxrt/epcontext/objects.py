@@ -19,7 +19,7 @@ class Unstorable(Exception):
 
 
 def encode(value: object, special: Callable[[object], Any]) -> Any:
-    """`special` gives a dict of one entry for each value that it takes over, and else None."""
+    """Gives JSON data. The hook `special` gives `{tag: content}`, or None for the default."""
     inner = functools.partial(encode, special=special)
     if value is None or type(value) in (bool, int, str):
         return value

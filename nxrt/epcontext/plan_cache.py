@@ -1,6 +1,6 @@
-"""Keeps the first program of a large partition in the cache, so that a warm start plans nothing.
+"""Caches a large partition's first program on disk, so that a warm start skips the compiler.
 
-An entry holds no graph and no large weight: it names the constants that ORT lends again.
+An entry holds no graph and no large weight: it refers to the model's initializers by number.
 """
 
 from __future__ import annotations
@@ -47,10 +47,10 @@ def plan_ahead(planner: Planner) -> Planned | None:
 
 
 def _identify(planner: Planner) -> tuple[str, list[Initializer]]:
-    """The entry's name, and the graph's constants. Planning may read any of their values.
+    """The cache key, and the graph's constants. The key covers their values too.
 
-    A mapped table must not be read whole, so a constant that can be shared is left out of the name.
-    The entry holds the hashes of those that planning did read.
+    Memory-mapped constants are the exception, since hashing would read them whole. The entry
+    instead holds the hashes of those that the compiler did read.
     """
     numbers: dict[Initializer, int] = {}
     graph = write_graph(planner.graph, lambda each: numbers.setdefault(each, len(numbers)))

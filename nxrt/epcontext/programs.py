@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def read_code(
     archive: Archive, span: Span, constants: Sequence[Initializer], planner: Planner
 ) -> Program | None:
-    """Hands `planner` the packed weights, and gives the program if one was stored."""
+    """Restores the packed weights into `planner`, and gives the program if one was stored."""
     code, array = archive.json(span), functools.partial(_array, archive)
     stored = [(x["key"], array(x["array"])) for x in code["weights"] if "array" in x]
     planner.restore = functools.partial(_enter, stored)

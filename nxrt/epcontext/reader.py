@@ -1,4 +1,4 @@
-"""Gives back the partitions of an archive. It parses stored code only where that is asked for."""
+"""Reads the partitions of an archive. Stored code is parsed only on demand."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ class StoredModel:
             if stored_code != "trusted" or self._distrust:
                 archive.check_body()
             self.is_trusted = stored_code != "ignore" and not self._distrust
-            """Whether its code may run. If not, all else in it is a stranger's data."""
+            """Whether its code may run. If not, its graphs are validated as untrusted input."""
             self.options = {name: str(value) for name, value in archive.index["options"].items()}
             self._constants = [read_constant(archive, each) for each in archive.index["constants"]]
             self._partitions = dict(archive.index["partitions"])
 
     def _verify(self) -> str | None:
-        """Why the archive is not just what a trusted key signed, if it is not."""
+        """Checks the signature and the hash. Gives the reason for distrust, or None."""
         try:
             info = Info.parse(self.info)
         except NxrtError as error:
@@ -66,7 +66,6 @@ class StoredModel:
             return tuple(code["executor"])
 
     def restore(self, name: str, planner: Planner) -> Program | None:
-        """Hands `planner` the packed weights, and gives the stored program if there is one."""
         with parsing(f"the code of partition {name!r}"):
             span = self._partitions[name]["code"]
             return read_code(self._archive, span, self._constants, planner)

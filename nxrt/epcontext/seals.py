@@ -1,7 +1,7 @@
-"""Ties `NAME_ort.bin`, the weights of the nodes that ORT runs, to the model that it belongs to.
+"""A seal is a checksum of `NAME_ort.bin`, the weights of the nodes that ORT runs.
 
-One more initializer spans that whole file, has its digest for a name, and is the last input of an
-EPContext node. So nxrt checks the very bytes that ORT found, however the model was loaded.
+It is an extra initializer that spans the whole file, is named after its hash, and is the last input
+of an EPContext node. So nxrt checks the very bytes that ORT found, however the model was loaded.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def add_seal(model_path: Path, weights: Path, provider_name: str) -> None:
 
 
 def inputs_of(node: Node) -> tuple[str | None, ...]:
-    """Less the seal."""
+    """The node's inputs, without the seal."""
     is_sealed = node.inputs and (node.inputs[-1] or "").startswith(_PREFIX)
     return node.inputs[:-1] if is_sealed else node.inputs
 

@@ -1,6 +1,6 @@
-"""Holds a stranger's stored graph to the rules that ORT enforces on any ONNX model.
+"""Validates an untrusted stored graph against ORT's schemas, as ORT would an ONNX model.
 
-The compiler leans on those rules: an attribute has its schema's kind, an input has a type that
+The compiler relies on those rules: an attribute has its schema's kind, an input has a type that
 its op takes, and every value has one source. A stored graph reaches it without passing ORT.
 """
 
@@ -20,7 +20,7 @@ _ORT_NAMES = {DType.float32: "float", DType.float64: "double"}
 
 
 def validate(graph: Graph) -> None:
-    """Raises ValueError."""
+    """Raises `ValueError` for the first rule that the graph breaks."""
     if not all(graph.types[name].dtype for name in (*graph.inputs, *graph.outputs)):
         # ORT could then pass strings or a sequence where a kernel writes numbers.
         raise ValueError("one of its inputs or outputs is no tensor of numbers")
@@ -109,14 +109,14 @@ def _check_types(node: Node, given: list[ValueType | None], formals: list[Any]) 
 
 
 def _spelled(kind: ValueType) -> str:
-    """As ORT's schemas spell it."""
+    """The type as ORT's schemas spell it, such as `tensor(float)`."""
     if kind.dtype is not None:
         return f"tensor({_ORT_NAMES.get(kind.dtype, kind.dtype)})"
     return f"tensor({kind.sub_byte.name})" if kind.sub_byte else "untyped"
 
 
 def _check_body_inputs(node: Node, given: list[ValueType | None], body: Graph) -> None:
-    """Those of a Loop or a Scan have the types of the node's own."""
+    """The inputs of a Loop's or a Scan's body must have the types of the node's inputs."""
     if node.op_type == "Loop":
         given = [ValueType(DType.int64, ()), ValueType(DType.bool_, ()), *given[2:]]
     elif node.op_type == "Scan" and node.version < 9:

@@ -1,4 +1,4 @@
-"""Writes partitions into an archive: their source for every release, their code for this one."""
+"""Writes an archive: each partition's graph, for any release, and its code, for this one."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class CodeWriter:
         self._symbols: dict[Kernel, str] = {}
 
     def add(self, planner: Planner, program: Program | None) -> Span:
-        """Of a program that runs a user's code, only nxrt's own kernels are kept."""
+        """Writes weights and program. With a user's op in it, only nxrt's kernels are written."""
         entries = planner.weights.entries
         code = {"weights": [self._weight(key, entries[key]) for key in entries], "program": None}
         if program is not None:

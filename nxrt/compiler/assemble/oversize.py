@@ -34,7 +34,7 @@ def _overflows(tensor: Tensor) -> bool:
 
 
 def _bytes(x: Tensor | Buffer) -> int:
-    """0 for a size that follows a loop's counter."""
+    """Its size in bytes, or 0 if that depends on a loop's counter."""
     return (actual(x.size) or 0) * x.dtype.itemsize
 
 

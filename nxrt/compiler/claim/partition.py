@@ -63,7 +63,7 @@ class _Findings:
 
 
 def _type_of(name: str, tensor: Tensor, size_names: dict[Expr, str]) -> ValueType:
-    """A computed size is named after the first value that has it, so equal sizes stay equal."""
+    """The type to declare on a border. Equal symbolic sizes get the same `dim_param` name."""
 
     def declared(axis: int, size: Dim) -> int | str:
         if isinstance(size, int):

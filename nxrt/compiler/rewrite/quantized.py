@@ -18,7 +18,7 @@ _MAX_STEPS = 12
 
 @dataclass(frozen=True)
 class Quantized:
-    """All three have the operand's shape."""
+    """The operand is `(codes - zero) * scale`. All three are broadcast to its shape."""
 
     codes: Tensor
     zero: Tensor | None = None

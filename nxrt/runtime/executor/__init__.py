@@ -1,7 +1,7 @@
 """The native `Compute`: interprets a variant's bytecode, and runs its waves on ORT's threads.
 
 It takes no GIL, except to report an event to Python. All of it is traced: a Python statement here
-runs once, to emit machine code, and `when` and `loop` stand for the native `if` and `for`.
+runs once, to emit machine code. docs/vector-language.md explains `when`, `loop` and the rest.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from nxrt.target import Target
 
 @lanewise
 def _compute(state: Pointer, context: Value) -> Value:
-    """Try each variant in turn. If none accepts the inputs, ask Python for another."""
+    """Runs the first variant whose guards hold. If there is none, Python compiles another."""
     run = Run(state, context)
     inputs = run.read_inputs()
     following = Variable(load_acquire(state + State.FIRST_VARIANT))
     event, ended = Variable(run.word(Event.NO_VARIANT)), Variable(run.word(0))
     with (
-        repeat_while(lambda: run.is_well & (ended.value == 0)),
+        repeat_while(lambda: run.is_ok & (ended.value == 0)),
         branch(following.value != 0, likely=True) as (try_variant, ask),
     ):
         with try_variant:

@@ -1,4 +1,4 @@
-"""Gives each operation of the bytecode its meaning."""
+"""The bytecode interpreter: a fetch-and-dispatch loop, with one handler for each `Op`."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from nxrt.runtime.executor.run import Run, words_at
 _RUNNING, _REJECTED, _ENDED = -1, 0, 1
 _INSTRUCTION_BYTES = 8 * INSTRUCTION_WORDS
 
-Meaning = Callable[[Value, Value, Value], Value | None]
+Handler = Callable[[Value, Value, Value], Value | None]
 """Takes an instruction's operands, and gives its result if it has one."""
 
 
 class Interpreter:
-    """One variant's attempt at a run."""
+    """Runs one variant's bytecode, on this run's own copy of the registers."""
 
     def __init__(self, run: Run, inputs: Pointer, variant: Pointer) -> None:
         self._run, self._inputs, self._variant = run, inputs, variant
@@ -29,25 +29,25 @@ class Interpreter:
         self._outcome = Variable(run.word(_RUNNING))
         count, initial = load(variant + Variant.REGISTER_COUNT), load(variant + Variant.REGISTERS)
         self._registers = words_at(run.reserve(Slot.REGISTERS, count * 8))
-        with when(run.is_well, likely=True), loop(0, count) as register:
+        with when(run.is_ok, likely=True), loop(0, count) as register:
             store(self._registers + register, load(words_at(initial) + register))
 
     def interpret(self) -> Value:
         """Gives 1 if the code ran to its end, and 0 if a guard rejected the inputs."""
-        with repeat_while(lambda: self._run.is_well & (self._outcome.value == _RUNNING)):
+        with repeat_while(lambda: self._run.is_ok & (self._outcome.value == _RUNNING)):
             words = words_at(self._next.value)
             op, destination, *operands = (load(words + i) for i in range(INSTRUCTION_WORDS))
             self._next.value += _INSTRUCTION_BYTES
 
-            def execute(meaning: Meaning) -> None:
-                if (result := meaning(*operands)) is not None:
+            def execute(handler: Handler) -> None:
+                if (result := handler(*operands)) is not None:
                     store(self._registers + destination, result.to(DType.int64))
 
-            meanings = self._meanings()
-            switch(op, {each: functools.partial(execute, meanings[each]) for each in Op})
+            handlers = self._handlers()
+            switch(op, {each: functools.partial(execute, handlers[each]) for each in Op})
         return self._outcome.value
 
-    def _meanings(self) -> dict[Op, Meaning]:
+    def _handlers(self) -> dict[Op, Handler]:
         run, registers, read = self._run, self._registers, self._read
         return {
             Op.ADD: lambda a, b, _: self._checked(*checked_add(read(a), read(b))),
@@ -73,7 +73,7 @@ class Interpreter:
             Op.DETACH: lambda a, b, _: run.detach(self._inputs, registers + a, b),
             Op.LAUNCH: lambda a, b, _: self._launch(registers + a, b),
             Op.POLL: lambda *_: run.poll(),
-            Op.END: lambda *_: self._stop(run.is_well, _ENDED),
+            Op.END: lambda *_: self._stop(run.is_ok, _ENDED),
         }
 
     def _read(self, register: Value) -> Value:
@@ -122,7 +122,7 @@ class Interpreter:
         with when(timings != 0, likely=False):
             store(total, load(total) - self._run.nanoseconds())
         self._run.poll()
-        with when(self._run.is_well, likely=True):
+        with when(self._run.is_ok, likely=True):
             waves.launch(self._run, self._variant, wave)
         with when(timings != 0, likely=False):
             store(total, load(total) + self._run.nanoseconds())

@@ -35,7 +35,7 @@ def words_at(address: Value) -> Pointer:
 
 
 class Run:
-    """Holds a slot from its creation until `finish`."""
+    """Owns one `Slot` of memory until `finish`. The first error is kept, and skips later calls."""
 
     def __init__(self, state: Pointer, context: Value) -> None:
         self.state, self.context = state, context
@@ -46,13 +46,13 @@ class Run:
         self._allocator = Variable(self.word(0))
         with when((info := load(state + State.MEMORY_INFO)) != 0, likely=False):
             self.attempt(State.KernelContext_GetAllocator, context, info, self._found)
-            self._allocator.value = where(self.is_well, load(self._found), 0)
+            self._allocator.value = where(self.is_ok, load(self._found), 0)
 
     def word(self, number: int) -> Value:
         return self.context.constant(number)
 
     @property
-    def is_well(self) -> Value:
+    def is_ok(self) -> Value:
         return self._status.value == 0
 
     def call(self, function: State | Value, *arguments: Word) -> Value:
@@ -61,7 +61,7 @@ class Run:
 
     def attempt(self, function: State, *arguments: Word) -> None:
         """Call a function that gives an `OrtStatus`, unless the run has failed already."""
-        with when(self.is_well, likely=True):
+        with when(self.is_ok, likely=True):
             self._status.value = self.call(function, *arguments)
 
     def report(self, event: Event | Value, a: Word = 0, b: Word = 0, c: Word = 0) -> None:
@@ -74,7 +74,7 @@ class Run:
                 self.report(Event.TERMINATED)
 
     def _find_terminate_flag(self) -> Value:
-        """Its address, or 0. `runtime/hooks.py` explains the method."""
+        """The address of `RunOptions.terminate`, or 0. `runtime/hooks.py` explains the method."""
         watch, context = words_at(load(self.state + State.WATCH)), words_at(self.context)
         index = Variable(load_acquire(watch + Watch.CONTEXT_WORD))
         with when(index.value == 0, likely=False):
@@ -191,7 +191,7 @@ class Run:
         return load(found)
 
     def detach(self, inputs: Pointer, extents: Pointer, output_count: Value) -> None:
-        """Kernels write outputs while they read inputs, and a caller may bind both to one place."""
+        """Copies each input that overlaps an output, since a kernel may write before it reads."""
         input_count = load(self.state + State.INPUT_COUNT)
         outputs, needed = extents + input_count * Extent.WORDS, Variable(self.word(0))
         self._refuse_overlap(outputs, output_count)
@@ -202,7 +202,7 @@ class Run:
             with loop(0, input_count) as position:
                 fed = extents + position * Extent.WORDS
                 room = _room_for_copy(fed, outputs, output_count)
-                with when(self.is_well & (room > 0)):
+                with when(self.is_ok & (room > 0)):
                     source, size = load(fed + Extent.ADDRESS), load(fed + Extent.BYTES)
                     self.call(State.memmove, place.value, source, size)
                     store(fed + Extent.ADDRESS, place.value)
@@ -225,7 +225,7 @@ def _ends(extent: Pointer) -> tuple[Value, Value]:
 
 
 def _room_for_copy(fed: Pointer, outputs: Pointer, count: Value) -> Value:
-    """The bytes that an input takes, in whole lines, if an output overlaps it; otherwise 0."""
+    """The input's size, rounded up to cache lines, if an output overlaps it; otherwise 0."""
     (start, stop), room = _ends(fed), Variable(count.constant(0))
     with loop(0, count) as position:
         first, last = _ends(outputs + position * Extent.WORDS)

@@ -1,4 +1,8 @@
-"""Cuts the jobs of a wave into tasks, and runs them."""
+"""Runs a wave as one `ParallelFor`. A task is a range of one job's items.
+
+tasks = items * cycles / _TASK_CYCLES, for each job: at least 1, at most _TASKS_PER_CORE a core
+task t calls kernel(frame, items * t // tasks, items * (t + 1) // tasks)
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,7 @@ def _at_most(value: Value, limit: Value) -> Value:
     return where(value < limit, value, limit)
 
 
-def _cut(wave: Pointer, cores: Value) -> tuple[Value, Value]:
+def _count_tasks(wave: Pointer, cores: Value) -> tuple[Value, Value]:
     """Set each job's number of tasks. Gives their total, and how many are worth a thread."""
     total, shares = Variable(cores.constant(0)), Variable(cores.constant(0))
     with _each_job(wave) as job:
@@ -65,7 +69,7 @@ def _cut(wave: Pointer, cores: Value) -> tuple[Value, Value]:
 
 
 def launch(run: Run, variant: Pointer, wave: Pointer) -> None:
-    total, shares = _cut(wave, load(run.state + State.CORES))
+    total, shares = _count_tasks(wave, load(run.state + State.CORES))
     function = load(run.state + State.RUN_TASK)
     with branch(shares > 1) as (threaded, alone):
         with threaded:
