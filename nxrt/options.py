@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from nxrt.custom_ops import needs_nxrt
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Node
+from nxrt.target import LEVELS
 
 DISABLE_FALLBACK_KEY = "session.disable_cpu_ep_fallback"
 
@@ -106,10 +107,13 @@ class Options:
 
     @classmethod
     def from_session_config(cls, config: Mapping[str, str], provider_name: str) -> Options:
-        """Reads the options from where ORT puts them, among the session's config entries."""
-        prefix = f"ep.{provider_name.lower()}."
-        given = {key.removeprefix(prefix): config[key] for key in config if key.startswith(prefix)}
-        options = cls.parse(given)
-        if config.get(DISABLE_FALLBACK_KEY) == "1":
-            return cls.parse({**given, "claim": "all"})
-        return options
+        options = cls.parse(given_options(config, provider_name))
+        if options.cpu is not None and options.cpu not in LEVELS:
+            raise NxrtError(f"unknown CPU level {options.cpu!r}; valid levels: {', '.join(LEVELS)}")
+        return replace(options, claim="all") if config.get(DISABLE_FALLBACK_KEY) == "1" else options
+
+
+def given_options(config: Mapping[str, str], provider_name: str) -> dict[str, str]:
+    """ORT keeps a provider's options among the session's config entries."""
+    prefix = f"ep.{provider_name.lower()}."
+    return {key.removeprefix(prefix): config[key] for key in config if key.startswith(prefix)}

@@ -19,9 +19,9 @@ def seen():
     arguments = []
 
     class Recorder(fake.FakeProvider):
-        def __init__(self, options, session_config, log):
-            super().__init__(options, session_config, log)
-            arguments.append((options, session_config))
+        def __init__(self, device, session_config, log):
+            super().__init__(device, session_config, log)
+            arguments.append((device.options, session_config))
 
     with fake.installed(Recorder):
         yield arguments

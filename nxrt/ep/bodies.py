@@ -12,15 +12,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from nxrt.abi.backend import Compiled
+from nxrt.abi.structs import Struct
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Initializer, Node
-
-if TYPE_CHECKING:
-    from nxrt.abi.backend import Compiled
-    from nxrt.abi.structs import Struct
-    from nxrt.ep.variants import Partition
 
 WAIT_KEY = "nxrt.bodies_wait"
 """If this config entry is "1", no body is claimed before the main graph has been seen."""
@@ -37,7 +33,7 @@ _KERNELS_WITH_BODIES = {
 class _Deferred:
     """ORT asks for a fused node's state only if the node survives partitioning."""
 
-    def __init__(self, compute: int, build: Callable[[], Partition]) -> None:
+    def __init__(self, compute: int, build: Callable[[], Compiled]) -> None:
         self.compute, self._build = compute, functools.cache(build)
 
     @property
@@ -45,7 +41,8 @@ class _Deferred:
         return self._build().state
 
     def attach(self, ep: Struct) -> None:
-        self._build().attach(ep)
+        if attach := getattr(self._build(), "attach", None):
+            attach(ep)
 
 
 def _copied(constant: Initializer) -> Initializer:
@@ -81,7 +78,7 @@ class Bodies:
             )
         return True
 
-    def defer(self, graph: Graph, compute: int, build: Callable[[Graph], Partition]) -> Compiled:
+    def defer(self, graph: Graph, compute: int, build: Callable[[Graph], Compiled]) -> Compiled:
         name, fused = graph.name, self._fused
         fused[name] = _owned(graph)
         return _Deferred(compute, lambda: build(fused.pop(name)))

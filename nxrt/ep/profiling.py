@@ -45,7 +45,7 @@ class TracingProvider:
 
     def __init__(self, provider: Any, listen: Callable[[Visit], None]) -> None:
         self._provider, self._listen = provider, listen
-        provider.keeps_plans = True
+        provider.device.keeps_plans = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._provider, name)

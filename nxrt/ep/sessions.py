@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from nxrt import custom_ops
 from nxrt._version import VERSION
-from nxrt.abi import api, forks
-from nxrt.abi.backend import Backend, Provider
+from nxrt.abi import api, backend, forks
+from nxrt.abi.backend import Backend
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
+from nxrt.abi.profiler import Trace
 from nxrt.ep import bodies
+from nxrt.ep.provider import Device, Provider
 from nxrt.errors import NxrtError, require_linux
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
 from nxrt.runtime import cuda, settings
@@ -25,8 +27,6 @@ from nxrt.runtime import cuda, settings
 if TYPE_CHECKING:
     import onnx
     import onnxruntime as ort
-
-    from nxrt.abi.profiler import Trace
 
 _EP_NAME = "NxrtExecutionProvider"
 _CPU_EP_NAME = "CPUExecutionProvider"
@@ -81,7 +81,7 @@ def _get_library() -> Library:
                         judge=_judge,
                     ),
                     GpuBackend(
-                        cuda.EP_NAME, "nxrt", VERSION, _create_cuda_provider, find_gpus=cuda.devices
+                        cuda.EP_NAME, "nxrt", VERSION, _create_provider, find_gpus=cuda.devices
                     ),
                 ]
             )
@@ -176,20 +176,19 @@ def intercepted(wrap: Callable[[Any], Any]) -> Iterator[None]:
         _interceptor.reset(token)
 
 
-def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> Provider:
-    options = Options.from_session_config(config, _EP_NAME)
-    from nxrt.ep.provider import Provider
+def _open_device(config: Mapping[str, str]) -> Device:
+    """Imported only now: the CPU's loads llvmlite, and the GPU's the whole compiler."""
+    if config[backend.NAME_KEY] == cuda.EP_NAME:
+        from nxrt.ep.cuda.device import CudaDevice
 
-    return _announce(Provider(options, config, log))
+        return CudaDevice(config)
+    from nxrt.ep.cpu import CpuDevice
 
-
-def _create_cuda_provider(config: Mapping[str, str], log: Callable[[str], None]) -> Provider:
-    from nxrt.ep.cuda_provider import CudaProvider
-
-    return _announce(CudaProvider(config, log))
+    return CpuDevice(config)
 
 
-def _announce(provider: Provider) -> Provider:
+def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> backend.Provider:
+    provider = Provider(_open_device(config), config, log)
     _new_providers.get([]).append(provider)
     wrap = _interceptor.get()
     return wrap(provider) if wrap else provider
@@ -201,7 +200,7 @@ def _judge(info: str) -> str:
     return judge(info).verdict
 
 
-def _trace_provider(provider: Provider, trace: Trace) -> Provider:
+def _trace_provider(provider: backend.Provider, trace: Trace) -> backend.Provider:
     from nxrt.ep.profiling import TracingProvider, report_to
 
     if _interceptor.get():

@@ -16,7 +16,7 @@ from nxrt.abi.session_options import cpu_memory_info
 from nxrt.abi.structs import Struct
 from nxrt.abi.undisturbed import undisturbed
 from nxrt.bytecode import Event, Fed, Slot, State
-from nxrt.compiler.planner import Part, Planned
+from nxrt.compiler.unit import Part, Planned, Unit, error_in
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
@@ -28,9 +28,17 @@ from nxrt.target import Target
 
 if TYPE_CHECKING:
     from nxrt.compiler.lowering import Feed
+    from nxrt.compiler.planner import Planner
 
 MAX_VARIANTS = 64
 """Beyond this many, the oldest but the first is dropped, and built again if it is needed."""
+
+
+def planner_for(unit: Unit) -> Planner:
+    """The passes are imported only here: a program that was stored runs without them."""
+    from nxrt.compiler.planner import Planner
+
+    return Planner(unit)
 
 
 class Variant:
@@ -80,8 +88,8 @@ def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
 class Partition:
     def __init__(self, part: Part, fused: Graph, slots: RunSlots) -> None:
         """`fused` lists the inputs and outputs in the order of ORT's kernel context."""
-        planner, executor = part.planner, part.executor or cache.executor_kernels()
-        self.graph, self.target = planner.graph, planner.target
+        unit, executor = part.unit, part.executor or cache.executor_kernels()
+        self.graph, self.target = unit.graph, unit.target
         self._orders = (
             _positions(part.inputs, fused.inputs),
             _positions(part.outputs, fused.outputs),
@@ -91,7 +99,7 @@ class Partition:
         self._retired: list[Variant] = []
         self._asked_for: dict[int, Variant] = {}
         """The variant that was last built for a run, by the address of that run's inputs."""
-        self._planner, self._slots = planner, slots
+        self._unit, self._slots = unit, slots
         self._lock = threading.Lock()
 
         # A weak reference, so that the weights go with the session and not at the next collection.
@@ -152,25 +160,27 @@ class Partition:
         elif event == Event.NO_OUTPUT:
             name = self.graph.outputs[a]
             node = next((node for node in self.graph.nodes if name in node.outputs), None)
-            raise self._planner.error(f"its output {name!r}: {api.take_message(b)}", node)
+            raise error_in(self.graph, f"its output {name!r}: {api.take_message(b)}", node)
         elif event == Event.OUT_OF_MEMORY and c < Slot.WORKSPACE:
-            raise self._planner.error(f"cannot allocate {b:,} bytes")
+            raise error_in(self.graph, f"cannot allocate {b:,} bytes")
         elif event == Event.OUT_OF_MEMORY:
             with self._lock:
-                raise self._planner.no_workspace(self._feeds(a), (c - Slot.WORKSPACE) // 2, b)
+                raise planner_for(self._unit).no_workspace(
+                    self._feeds(a), (c - Slot.WORKSPACE) // 2, b
+                )
         elif event == Event.TERMINATED:
             # In ORT's words, which callers match.
-            raise self._planner.error("Exiting due to terminate flag being set to true.")
+            raise error_in(self.graph, "Exiting due to terminate flag being set to true.")
         elif event == Event.OVERFLOW:
-            raise self._planner.overflow(self._feeds(a))
+            raise planner_for(self._unit).overflow(self._feeds(a))
         else:
             raise RuntimeError(
-                self._planner.error("a new variant does not accept the inputs it was built for")
+                error_in(self.graph, "a new variant does not accept the inputs it was built for")
             )
 
     def _plan_for(self, inputs: int) -> Planned:
         try:
-            return self._planner.plan(self._feeds(inputs))
+            return planner_for(self._unit).plan(self._feeds(inputs))
         except NxrtError as error:
             raise classified(str(error), self.graph) from None
 

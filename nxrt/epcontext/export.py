@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nxrt.abi.backend import MODEL_PATH_KEY, ContextNode
-from nxrt.compiler.planner import Part
+from nxrt.compiler.unit import Part
 from nxrt.epcontext.files import files_of, spare
 from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
@@ -40,7 +40,7 @@ class Export:
         with self._opened() as file:
             writer = ModelWriter(file, target)
             for name, part in named.items():
-                writer.add(name, part.planner, part.first.program if part.first else None)
+                writer.add(name, part.unit, part.first.program if part.first else None)
             identity, info = writer.finish(options)
             payload = self._payload(file)
         self.compatibility = str(info)

@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from nxrt.abi.backend import MODEL_PATH_KEY, NAME_KEY
-from nxrt.compiler.planner import Part, Planned, Planner
+from nxrt.compiler.unit import Planned, Unit
 from nxrt.epcontext.archive import damaged
-from nxrt.epcontext.compatibility import Compatibility, Info, user_ops
+from nxrt.epcontext.compatibility import Compatibility, Info
 from nxrt.epcontext.nodes import Archives
 from nxrt.epcontext.reader import StoredModel
 from nxrt.epcontext.seals import check_seal, inputs_of
@@ -27,7 +27,6 @@ class Loader:
         path = config.get(MODEL_PATH_KEY) or config.get("ep.context_file_path", "")
         stored_code = Options.from_session_config(config, config[NAME_KEY]).stored_code
         self._archives = Archives((graph.nodes[0] for graph in fused), path, stored_code)
-        self._exports = config.get("ep.context_enable") == "1"
         for graph in fused:
             check_seal(graph)
         self.options: dict[str, str] = {}
@@ -56,26 +55,20 @@ class Loader:
             graph, outputs=tuple(ours for ours, theirs in pairs if theirs in fused.outputs)
         )
 
-    def rebuilt(self, fused: Graph, planner: Planner) -> Part:
-        """Compiles the partition again from its stored graph, ignoring the stored code."""
-        from nxrt.epcontext import plan_cache
-
-        first = planner.plan_ahead() if self._exports else plan_cache.plan_ahead(planner)
-        planner.keep_constants()
-        return _part(fused, planner, first)
-
-    def restored(self, fused: Graph, planner: Planner) -> Part:
-        """Loads the partition's stored code. The planner's target must be `stored_level`."""
+    def names(self, fused: Graph) -> tuple[list[str], list[str]]:
+        """What ORT calls the inputs and the outputs of `source(fused)`."""
         [node] = fused.nodes
-        model = self._archives.behind(node)
-        executor, program = model.executor, model.restore(_name_of(fused), planner)
-        if (
-            planner.keeps_plans
-            or len(planner.graph.outputs) != len(node.outputs)
-            or user_ops(planner.graph)
-        ):
-            return _part(fused, planner, planner.plan_ahead(), executor)
-        return _part(fused, planner, Planned(program) if program else None, executor)
+        outputs = [name for name in node.outputs if name and name in fused.outputs]
+        return list(filter(None, inputs_of(node))), outputs
+
+    def restore(self, fused: Graph, unit: Unit) -> tuple[Planned | None, Sequence[str]]:
+        """Loads the stored code, for a unit whose target is the `stored_level`.
+
+        Gives the program if there is one, and the executor's symbols.
+        """
+        model = self._archives.behind(fused.nodes[0])
+        executor, program = model.executor, model.restore(_name_of(fused), unit)
+        return Planned(program) if program else None, executor
 
 
 def _known_options(model: StoredModel) -> dict[str, str]:
@@ -89,14 +82,6 @@ def _known_options(model: StoredModel) -> dict[str, str]:
 
 def _name_of(fused: Graph) -> str:
     return str(fused.nodes[0].attributes.get("partition_name"))
-
-
-def _part(
-    fused: Graph, planner: Planner, first: Planned | None, executor: Sequence[str] = ()
-) -> Part:
-    [node] = fused.nodes
-    outputs = [name for name in node.outputs if name and name in fused.outputs]
-    return Part(planner, first, list(filter(None, inputs_of(node))), outputs, executor)
 
 
 def _enforce(found: Compatibility, must_be_optimal: bool) -> None:

@@ -9,13 +9,13 @@ import contextlib
 import functools
 import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from nxrt.compiler.arena import aligned_bytes
 from nxrt.compiler.assemble import guard_pages
-from nxrt.compiler.planner import Planned, Planner
+from nxrt.compiler.unit import Planned, Unit
 from nxrt.dtypes import Array
 from nxrt.epcontext.archive import Archive, Writer, bytes_of, to_json
 from nxrt.epcontext.compatibility import code_digest, user_ops
@@ -23,6 +23,7 @@ from nxrt.epcontext.constants import ConstantWriter, read_constant
 from nxrt.epcontext.graphs import write_graph
 from nxrt.epcontext.objects import Unstorable
 from nxrt.epcontext.programs import read_code
+from nxrt.epcontext.writer import CodeWriter
 from nxrt.graph import Initializer
 from nxrt.jit import loader, sources, store
 
@@ -30,33 +31,33 @@ FEWEST_NODES = 80
 """A smaller graph is planned about as fast as its entry would be found and read."""
 
 
-def plan_ahead(planner: Planner) -> Planned | None:
-    """`planner.plan_ahead()`, or what that gave in an earlier process."""
-    size = sum(len(graph.nodes) for graph in planner.graph.all_graphs())
-    if size < FEWEST_NODES or planner.keeps_plans or user_ops(planner.graph):
-        return planner.plan_ahead()
-    name, lent = _identify(planner)
-    if (entry := store.read(name)) and (planned := _read(entry, lent, planner)):
+def cached(unit: Unit, plan: Callable[[], Planned | None]) -> Planned | None:
+    """`plan()`, or what that gave for the same unit in an earlier process."""
+    size = sum(len(graph.nodes) for graph in unit.graph.all_graphs())
+    if size < FEWEST_NODES or unit.keeps_plans or user_ops(unit.graph):
+        return plan()
+    name, lent = _identify(unit)
+    if (entry := store.read(name)) and (planned := _read(entry, lent, unit)):
         return planned
     with _noting_reads([each for each in lent if each.share]) as used:
-        planned = planner.plan_ahead()
+        planned = plan()
     if planned and sources.package_is_unchanged():
         with contextlib.suppress(Unstorable):
-            store.write(name, _write(planned, lent, used, planner))
+            store.write(name, _write(planned, lent, used, unit))
     return planned
 
 
-def _identify(planner: Planner) -> tuple[str, list[Initializer]]:
+def _identify(unit: Unit) -> tuple[str, list[Initializer]]:
     """The cache key, and the graph's constants. The key covers their values too.
 
     Memory-mapped constants are the exception, since hashing would read them whole. The entry
     instead holds the hashes of those that the compiler did read.
     """
     numbers: dict[Initializer, int] = {}
-    graph = write_graph(planner.graph, lambda each: numbers.setdefault(each, len(numbers)))
+    graph = write_graph(unit.graph, lambda each: numbers.setdefault(each, len(numbers)))
     graph["name"] = ""  # ORT derives it from the model's path.
     types = [(x.dtype, x.shape, x.share is None) for x in numbers]
-    facts = code_digest(), vars(planner.target), types, guard_pages.chosen_side()
+    facts = code_digest(), vars(unit.target), types, guard_pages.chosen_side()
     digest = hashlib.sha256(repr(facts).encode() + to_json(graph))
     for constant in numbers:
         if constant.share is None:
@@ -86,22 +87,18 @@ def _hash(constant: Initializer) -> str:
     return hashlib.sha256(bytes_of(constant.read())).hexdigest()
 
 
-def _write(
-    planned: Planned, lent: list[Initializer], used: set[Initializer], planner: Planner
-) -> bytes:
-    from nxrt.epcontext.writer import CodeWriter
-
+def _write(planned: Planned, lent: list[Initializer], used: set[Initializer], unit: Unit) -> bytes:
     archive = Writer(file := io.BytesIO())
     constants = ConstantWriter(archive, lent)
-    code = CodeWriter(archive, constants, planner.target)
-    span = code.add(planner, planned.program)
+    code = CodeWriter(archive, constants, unit.target)
+    span = code.add(unit, planned.program)
     hashes = [(number, _hash(each)) for number, each in enumerate(lent) if each in used]
     index = {"code": span, "constants": constants.entries, "kernels": list(code.kernels)}
     archive.finish(index | {"hashes": hashes})
     return file.getvalue()
 
 
-def _read(entry: bytes, lent: list[Initializer], planner: Planner) -> Planned | None:
+def _read(entry: bytes, lent: list[Initializer], unit: Unit) -> Planned | None:
     """None if one of its kernels has left the cache, or it was planned for other weights."""
     content = aligned_bytes(len(entry))
     content[:] = np.frombuffer(entry, np.uint8)
@@ -114,5 +111,5 @@ def _read(entry: bytes, lent: list[Initializer], planner: Planner) -> Planned | 
         return None
     loader.load_all(codes)
     constants = lent + [read_constant(archive, each) for each in archive.index["constants"]]
-    program = read_code(archive, archive.index["code"], constants, planner)
+    program = read_code(archive, archive.index["code"], constants, unit)
     return Planned(program) if program else None

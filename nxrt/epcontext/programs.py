@@ -4,32 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from nxrt.compiler.planner import Planner
+from nxrt.compiler.unit import Unit
 from nxrt.dtypes import Array
 from nxrt.epcontext import objects
 from nxrt.epcontext.archive import Archive, Span
 from nxrt.graph import Initializer
 from nxrt.program import Program
 
-if TYPE_CHECKING:
-    from nxrt.compiler.weights import Weights
-
 
 def read_code(
-    archive: Archive, span: Span, constants: Sequence[Initializer], planner: Planner
+    archive: Archive, span: Span, constants: Sequence[Initializer], unit: Unit
 ) -> Program | None:
-    """Restores the packed weights into `planner`, and gives the program if one was stored."""
+    """Restores the packed weights into `unit`, and gives the program if one was stored."""
     code, array = archive.json(span), functools.partial(_array, archive)
     stored = [(x["key"], array(x["array"])) for x in code["weights"] if "array" in x]
-    planner.restore = functools.partial(_enter, stored)
+    unit.stored_weights = lambda: {objects.decode(key, {}): x for key, x in stored}
     if code["program"] is None:
         return None
     weights = [
-        array(entry["array"]) if "array" in entry else _derive(entry, constants, planner)
+        array(entry["array"]) if "array" in entry else _derive(entry, constants, unit)
         for entry in code["weights"]
     ]
 
@@ -48,15 +45,9 @@ def _array(archive: Archive, described: tuple[Span, str, list[int]]) -> Array:
     return archive.blob(span).view(dtype).reshape(shape)
 
 
-def _derive(entry: dict[str, Any], constants: Sequence[Initializer], planner: Planner) -> Array:
+def _derive(entry: dict[str, Any], constants: Sequence[Initializer], unit: Unit) -> Array:
     tensors: list[Any] = []
     special: dict[str, Any] = {"tensor": tensors.__getitem__, "constant": constants.__getitem__}
     for tensor in entry["recipe"]:
         tensors.append(objects.decode(tensor, special))
-    return planner.weights.packed(tensors[-1], *objects.decode(entry["key"], {}))
-
-
-def _enter(stored: list[tuple[Any, Array]], weights: Weights) -> None:
-    from nxrt.compiler.weights import Packed
-
-    weights.entries.update({objects.decode(key, {}): Packed(array) for key, array in stored})
+    return unit.weights.packed(tensors[-1], *objects.decode(entry["key"], {}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from nxrt.compiler.planner import Planner
+from nxrt.compiler.unit import Unit
 from nxrt.dtypes import Array
 from nxrt.epcontext.archive import Archive, parsing
 from nxrt.epcontext.compatibility import Compatibility, Info, judge
@@ -65,7 +65,7 @@ class StoredModel:
             loader.load_all({symbol: blob.tobytes() for symbol, blob in blobs.items()})
             return tuple(code["executor"])
 
-    def restore(self, name: str, planner: Planner) -> Program | None:
+    def restore(self, name: str, unit: Unit) -> Program | None:
         with parsing(f"the code of partition {name!r}"):
             span = self._partitions[name]["code"]
-            return read_code(self._archive, span, self._constants, planner)
+            return read_code(self._archive, span, self._constants, unit)

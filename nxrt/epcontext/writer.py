@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nxrt.compiler.launch import Kernel
-from nxrt.compiler.planner import Planner
+from nxrt.compiler.unit import Unit
 from nxrt.compiler.weights import Packed
 from nxrt.dtypes import Array
 from nxrt.epcontext import objects
@@ -38,11 +38,11 @@ class ModelWriter:
         self._partitions: dict[str, dict[str, Any]] = {}
         self._needs: set[str] = set()
 
-    def add(self, name: str, planner: Planner, program: Program | None) -> None:
-        holders = planner.weights.holders
-        graph = write_graph(planner.graph, lambda x: self._constants.add(x, holders.get(x)))
-        self._partitions[name] = {"graph": graph, "code": self._code.add(planner, program)}
-        self._needs |= user_ops(planner.graph)
+    def add(self, name: str, unit: Unit, program: Program | None) -> None:
+        holders = unit.weights.holders
+        graph = write_graph(unit.graph, lambda x: self._constants.add(x, holders.get(x)))
+        self._partitions[name] = {"graph": graph, "code": self._code.add(unit, program)}
+        self._needs |= user_ops(unit.graph)
 
     def finish(self, options: Mapping[str, str]) -> tuple[str, Info]:
         """Compiles the kernels. Gives the archive's identity, and its compatibility string."""
@@ -67,14 +67,14 @@ class CodeWriter:
         self.kernels: dict[str, Kernel] = {}
         self._symbols: dict[Kernel, str] = {}
 
-    def add(self, planner: Planner, program: Program | None) -> Span:
+    def add(self, unit: Unit, program: Program | None) -> Span:
         """Writes weights and program. With a user's op in it, only nxrt's kernels are written."""
-        entries = planner.weights.entries
+        entries = unit.weights.entries
         code = {"weights": [self._weight(key, entries[key]) for key in entries], "program": None}
         if program is not None:
             kernels = [each for each in program.kernels.values() if isinstance(each, Kernel)]
             storable = [self.symbol(each) for each in kernels if cache.is_storable(each)]
-            if len(storable) == len(kernels) and not user_ops(planner.graph):
+            if len(storable) == len(kernels) and not user_ops(unit.graph):
                 code["program"] = self._program(program, [each.array for each in entries.values()])
         return self._archive.add(to_json(code))
 

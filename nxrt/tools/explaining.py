@@ -182,7 +182,7 @@ def explain(
 
     def add_partition(fused: graph.Graph) -> None:
         nodes = [Node(node.name, node.op_type, node.domain) for node in fused.nodes]
-        target = None if options.get("device") == "cuda" else providers[-1].real._target
+        target = None if options.get("device") == "cuda" else providers[-1].device.target
         plan = plan_of(fused, target, dims or {})
         partitions.append(Partition(len(partitions), nodes, **vars(plan)))
         members.append(fused.nodes)

@@ -15,6 +15,7 @@ from nxrt.compiler.assemble.memory import plan_workspace
 from nxrt.compiler.launch import Kernel, Wave, closures_in
 from nxrt.compiler.lowering import lower_graph
 from nxrt.compiler.planner import Planner
+from nxrt.compiler.unit import Unit
 from nxrt.graph import Graph, ValueType
 from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim
@@ -100,7 +101,8 @@ class Plan:
 def plan_of(graph: Graph, target: Target | None, dims: Mapping[str, int]) -> Plan:
     """`target` is None for a GPU, whose steps are not shown."""
     inputs = [_declared(name, graph.types[name]) for name in graph.inputs]
-    planned = Planner(graph, target, Arena(), keeps_plans=True).plan_ahead() if target else None
+    unit = Unit(graph, target, Arena(), keeps_plans=True) if target else None
+    planned = Planner(unit).plan_ahead() if unit else None
     if target is None or planned is None:
         return Plan(inputs, [_declared(x, graph.types[x]) for x in graph.outputs], None, None)
     lowered, waves = lower_graph(graph), planned.waves

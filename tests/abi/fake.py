@@ -1,10 +1,9 @@
 """A provider that runs a few ops with NumPy, so that the ABI layer is tested on its own."""
 
-import contextlib
 import ctypes
-import sys
 import types
 from collections import namedtuple
+from unittest import mock
 
 import numpy as np
 import onnx.parser
@@ -12,6 +11,9 @@ import onnxruntime as ort
 
 import nxrt
 from nxrt.abi import api, guard, values
+from nxrt.abi.backend import NAME_KEY
+from nxrt.ep import sessions
+from nxrt.options import Options
 
 OPS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Neg": np.negative}
 Declined = namedtuple("Declined", "node reason")
@@ -55,8 +57,8 @@ def write_output(context, index, array):
 class FakeProvider:
     """Claims each run of consecutive nodes that it knows."""
 
-    def __init__(self, options, session_config, log):
-        self.options, self.session_config, self.log = options, session_config, log
+    def __init__(self, device, session_config, log):
+        self.device, self.session_config, self.log = device, session_config, log
         self.declined, self.partitions = [], []
 
     def claim(self, graph):
@@ -78,21 +80,18 @@ class FakeProvider:
         """A hook for subclasses."""
 
 
+def installed(provider_class=FakeProvider):
+    """Meanwhile, sessions get this provider, with a device that has only its options."""
+    return mock.patch.multiple(sessions, Provider=provider_class, _open_device=open_device)
+
+
 def install(provider_class=FakeProvider):
     """Replaces nxrt's provider for the rest of the process."""
-    sys.modules["nxrt.ep.provider"] = types.SimpleNamespace(Provider=provider_class)
+    installed(provider_class).start()
 
 
-@contextlib.contextmanager
-def installed(provider_class=FakeProvider):
-    original = sys.modules.get("nxrt.ep.provider")
-    install(provider_class)
-    try:
-        yield
-    finally:
-        del sys.modules["nxrt.ep.provider"]
-        if original:
-            sys.modules["nxrt.ep.provider"] = original
+def open_device(config):
+    return types.SimpleNamespace(options=Options.from_session_config(config, config[NAME_KEY]))
 
 
 def parse(graph, opset=18):

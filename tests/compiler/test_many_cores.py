@@ -69,4 +69,4 @@ def test_work_is_divided_for_the_sessions_threads(threads, given, cores, monkeyp
     session, provider = mixed_session(model, threads, **given)
     assert_all_on_nxrt(session)
     assert_close(session.run(None, feeds), on_ort(model, feeds))
-    assert provider._target.cores == cores
+    assert provider.device.target.cores == cores

@@ -17,6 +17,7 @@ from nxrt.compiler.arena import Arena
 from nxrt.compiler.lowering import Feed
 from nxrt.compiler.pipeline import compile_for_cuda
 from nxrt.compiler.planner import dumping
+from nxrt.compiler.unit import error_in
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
 from nxrt.ep.cuda.variant import Binding, Variant
@@ -62,23 +63,17 @@ class CudaPartition:
         for initializer in graph.constants.values():
             self._weights.keep(initializer)
 
-    @property
-    def _where(self) -> str:
-        return f"the partition that ends with {self.graph.nodes[-1].label}"
-
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
         try:
             yield
         except OverflowError:
-            raise NxrtError(f"{self._where}: a tensor is too large for a GPU") from None
+            raise error_in(self.graph, "a tensor is too large for a GPU") from None
         except DriverError as error:
-            raise NxrtError(f"{self._where}: {error}") from None
+            raise error_in(self.graph, str(error)) from None
 
     def _no_room(self, size: int, purpose: str) -> NxrtError:
-        return NxrtError(
-            f"{self._where}: cannot allocate {size:,} bytes of GPU memory for {purpose}"
-        )
+        return error_in(self.graph, f"cannot allocate {size:,} bytes of GPU memory for {purpose}")
 
     def _upload(self, weight: Array) -> int:
         if weight.size and id(weight) not in self._uploads:

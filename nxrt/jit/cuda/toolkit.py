@@ -8,7 +8,7 @@ from pathlib import Path
 
 OLDEST_MAJOR = 12
 _PACKAGES = "numba_cuda-*", "cuda_bindings-*", "nvidia_*nvcc*", "nvidia_nvvm*", "nvidia_nvjitlink*"
-INSTALL = "install it with `pip install 'onnxruntime-ep-numba[cuda]'`"
+INSTALL = "run `pip install '.[cuda]'` in a clone of nxrt"
 
 
 @functools.cache

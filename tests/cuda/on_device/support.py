@@ -34,7 +34,7 @@ def planned(model, **options):
     providers = []
     with nxrt.ep.sessions.intercepted(lambda provider: providers.append(provider) or provider):
         session = cuda_session(model, **options)
-    return session, providers[0].cuda_partitions
+    return session, providers[0].partitions
 
 
 def kernel_names(partitions):
