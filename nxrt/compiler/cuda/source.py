@@ -1,13 +1,11 @@
-"""Writes scalar expressions as a kernel's device functions. No name from the model reaches them."""
+"""Writes scalar expressions as the device functions that a CUDA kernel calls."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from nxrt import dtypes
 from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, merge_axes
 from nxrt.compiler.fusion.scalars import (
     Apply,
@@ -22,18 +20,17 @@ from nxrt.compiler.fusion.scalars import (
 )
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Argument
-from nxrt.compiler.spelling import conversion, failure_message
+from nxrt.compiler.spelling import CASTS, Spelling, bits_of, identity, number
 from nxrt.dtypes import DType
-from nxrt.primitives.operations import identity_of
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, typical
 
 STATUS = Buffer(DType.int64, 1, "output", -1)
 """Where a run's first failed check leaves its code."""
 _LITERAL_SIZES = 2, 3, 4, 8, 16, 32
-"""Dividing by one of these as a literal is worth a kernel of its own."""
+"""Loop sizes that are written as literals: the cheaper division is worth another kernel."""
 _RUN = 256
-"""A thread sets a float sum aside after this many terms, before it grows to swallow them."""
+"""A thread adds a long float sum in runs of this many terms, which bounds its rounding error."""
 
 
 def positions(*values: Scalar) -> list[Affine]:
@@ -55,14 +52,11 @@ def outermost_first(axes: Sequence[Axis], position: Affine) -> list[Axis]:
 
 def memory_type(dtype: DType) -> DType:
     """Kernels load and store narrow floats and bools as unsigned bits."""
-    is_bits = dtype.is_narrow_float or dtype is DType.bool_
-    return dtypes.from_numpy(f"u{dtype.itemsize}") if is_bits else dtype
+    return bits_of(dtype) if dtype.is_narrow_float or dtype is DType.bool_ else dtype
 
 
 def _literal(text: str, dtype: DType) -> str:
-    if dtype is DType.bool_:
-        return str(text not in ("0", "False"))
-    return f"{dtype.compute.name}({text})"
+    return number(text, dtype) if dtype is DType.bool_ else f"{dtype.compute.name}({text})"
 
 
 @dataclass
@@ -77,22 +71,24 @@ class _Scope:
         return any(axis in node.axes for loop in self.loops for axis in loop.axes)
 
 
-class Writer:
+class Writer(Spelling):
     """Collects one kernel's functions and arguments."""
 
     def __init__(self, sizes: Sequence[Dim], errors: list[str]) -> None:
         """The kernel itself reads `sizes`. `errors` gains a message for each check."""
-        self.arguments: list[Argument] = list(sizes)
-        self._errors = errors
+        super().__init__(errors)
+        self._sizes, self._lanes = sizes, 1
         self._functions: list[str] = []
-        self._parameters: dict[Hashable, tuple[str, int]] = {}
         self._used: dict[str, int] = {}
         self._scopes: list[_Scope] = []
-        self._serials: Counter[str] = Counter()
         self._counters: dict[Loop, str] = {}
-        self._bits: dict[str, str] = {}
-        """For a narrow float that was loaded or rounded, the variable with its exact bits."""
-        self._lanes = 1
+
+    def memory_type(self, dtype: DType) -> DType:
+        return memory_type(dtype)
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return [*self._sizes, *self.parameters.values()]
 
     @property
     def source(self) -> str:
@@ -105,7 +101,7 @@ class Writer:
     def function(
         self, name: str, indices: Mapping[str, Sequence[Loop]], *others: str, lanes: int = 1
     ) -> Iterator[None]:
-        """Each of `indices` counts through some loops. With `lanes`, threads fold together."""
+        """Each of `indices` is a flat index into its loops. `lanes` threads share each fold."""
         self._used, self._lanes = {}, lanes
         self._scopes = [scope := _Scope([loop for loops in indices.values() for loop in loops])]
         for index, loops in indices.items():
@@ -120,40 +116,35 @@ class Writer:
         self, loops: Sequence[Loop], shared: bool = False, portion: tuple[Affine, Dim] | None = None
     ) -> Iterator[str]:
         """Counts through `loops` or a `portion`: in each thread, or `shared` among the lanes."""
-        size = self._parameter("size", tuple(loops), dim.product(loop.size for loop in loops))
+        size = self.parameter("size", tuple(loops), dim.product(loop.size for loop in loops))
         numbers = f"lane, {size}, {self._lanes}" if shared else size
         if portion:
             start = " + ".join(self._absolute(portion[0]))
-            end = f"min({start} + {self._parameter('width', portion, portion[1])}, {size})"
+            end = f"min({start} + {self.parameter('width', portion, portion[1])}, {size})"
             numbers = f"{start} + lane, {end}, {self._lanes}" if shared else f"{start}, {end}"
-        index, outer = self._fresh("n"), self._scopes[-1]
+        index, outer = self.fresh("n"), self._scopes[-1]
         self._scopes.append(scope := _Scope(list(loops)))
         self._unravel(index, loops)
         yield index
         self._scopes.pop()
         outer.lines += [f"for {index} in range({numbers}):", *(f"    {x}" for x in scope.lines)]
 
-    def _fresh(self, prefix: str) -> str:
-        self._serials[prefix] += 1
-        return f"{prefix}{self._serials[prefix] - 1}"
-
-    def _parameter(self, prefix: str, key: Hashable, argument: Argument) -> str:
-        if (prefix, key) not in self._parameters:
-            self._parameters[prefix, key] = self._fresh(prefix), len(self.arguments)
-            self.arguments.append(argument)
-        name, position = self._parameters[prefix, key]
-        self._used[name] = position
+    def parameter(self, prefix: str, key: Hashable, argument: Argument) -> str:
+        """Each function starts by unpacking the arguments that it uses."""
+        name = super().parameter(prefix, key, argument)
+        self._used[name] = len(self._sizes) + list(self.parameters).index(name)
         return name
 
     def _unravel(self, index: str, loops: Sequence[Loop]) -> None:
+        """Splits a flat index into a counter for each loop."""
         for loop in loops[:0:-1]:
             if loop.size in _LITERAL_SIZES:
                 size = divisor = str(loop.size)
             else:
-                size = self._parameter("size", (loop,), loop.size)
+                size = self.parameter("size", (loop,), loop.size)
                 reciprocal = dim.floor_divide(2**63 - 1, loop.size)
-                divisor = f"{size}, {self._parameter('reciprocal', loop, reciprocal)}"
-            rest, self._counters[loop] = self._fresh("n"), self._fresh("i")
+                divisor = f"{size}, {self.parameter('reciprocal', loop, reciprocal)}"
+            rest, self._counters[loop] = self.fresh("n"), self.fresh("i")
             self.line(f"{rest} = quotient({index}, {divisor})")
             self.line(f"{self._counters[loop]} = {index} - {rest} * {size}")
             index = rest
@@ -161,32 +152,24 @@ class Writer:
             self._counters[loops[0]] = index
 
     def _terms(self, position: Affine) -> list[str]:
-        terms = []
-        for loop in (loop for scope in self._scopes for loop in scope.loops):
-            if (step := loop.step(position)) == 1:
-                terms.append(self._counters[loop])
-            elif step != 0:
-                stride = self._parameter("stride", (position.terms, loop), step)
-                terms.append(f"{self._counters[loop]} * {stride}")
-        return terms
+        return [
+            self.scaled(self._counters[loop], step, (position.terms, loop))
+            for scope in self._scopes
+            for loop in scope.loops
+            if (step := loop.step(position)) != 0
+        ]
 
     def _absolute(self, position: Affine) -> list[str]:
         if position.offset == 0:
             return self._terms(position)
-        return [self._parameter("number", position, position.offset), *self._terms(position)]
+        return [self.parameter("number", position, position.offset), *self._terms(position)]
 
     def _element(self, buffer: Buffer, position: Affine, writes: bool = False) -> str:
-        address = Address(buffer, position.offset, reads=not writes, writes=writes)
-        pointer = self._parameter("out" if writes else "x", address, address)
+        pointer = self.address(buffer, position.offset, writes)
         return f"{pointer}[{' + '.join(self._terms(position)) or 0}]"
 
     def stored_form(self, node: Scalar) -> str:
-        name, dtype = self.value(node), node.dtype
-        if dtype is DType.bool_:
-            return f"convert({name}, uint8)"
-        if not dtype.is_narrow_float:
-            return name
-        return self._bits.get(name, f"narrow_{dtype.name}({name})")
+        return self.narrow(self.value(node), node.dtype)
 
     def store(self, buffer: Buffer, position: Affine, text: str, condition: str = "") -> None:
         if condition:
@@ -204,18 +187,16 @@ class Writer:
         return scopes[depth].values[node]
 
     def _assign(self, text: str) -> str:
-        name = self._fresh("v")
+        name = self.fresh("v")
         self.line(f"{name} = {text}")
         return name
 
     def _widened(self, text: str, dtype: DType) -> str:
         bits = self._assign(text)
-        if dtype is DType.bool_:
-            return self._assign(f"convert({bits}, bool_)")
-        if not dtype.is_narrow_float:
+        if memory_type(dtype) is dtype:
             return bits
-        name = self._assign(f"widen_{dtype.name}({bits})")
-        self._bits[name] = bits
+        name = self.fresh("v")
+        self.line(f"{name} = {self.widen(bits, dtype, name)}")
         return name
 
     def _compute(self, node: Scalar) -> str:
@@ -237,42 +218,33 @@ class Writer:
         if node.op == "check":
             self._check(node, operands[1])
             return operands[0]
-        if node.op == "reinterpret":
-            bits, holder = self.stored_form(node.operands[0]), memory_type(node.dtype)
-            return self._widened(f"reinterpret({bits}, {holder.name})", node.dtype)
-        if node.op == "convert":
-            return self._widened(conversion(node, operands[0]), node.dtype)
-        return self._assign(f"{node.op}({', '.join(operands)})")
+        text = self.operation(node, operands)
+        return self._widened(text, node.dtype) if node.op in CASTS else self._assign(text)
 
     def _gather(self, node: Load) -> str:
         """Kernels run on after a failed check, so an index that is data may be anything."""
         terms = self._absolute(node.position)
-        for number, (operand, stride) in enumerate(zip(node.operands, node.strides, strict=True)):
-            terms.append(self.value(operand))
-            if stride != 1:
-                terms[-1] += f" * {self._parameter('stride', (node, number), stride)}"
+        for axis, (operand, stride) in enumerate(zip(node.operands, node.strides, strict=True)):
+            terms.append(self.scaled(self.value(operand), stride, (node, axis)))
         buffer, offset = node.buffer, self._assign(" + ".join(terms))
-        pointer = self._parameter("x", Address(buffer), Address(buffer))
-        size = self._parameter("size", buffer, buffer.size)
+        pointer = self.address(buffer)
+        size = self.parameter("size", buffer, buffer.size)
         zero = _literal("0", memory_type(buffer.dtype))
         return f"{pointer}[{offset}] if 0 <= {offset} < {size} else {zero}"
 
     def _check(self, node: Apply, is_valid: str) -> None:
-        self._errors.append(failure_message(node))
-        status = self._parameter("status", None, Address(STATUS, writes=True))
+        status = self.parameter("status", None, Address(STATUS, writes=True))
         self.line(f"if not {is_valid} and {status}[0] == 0:")
-        self.line(f"    {status}[0] = {self._parameter('code', node, len(self._errors))}")
+        self.line(f"    {status}[0] = {self.parameter('code', node, self.error_code(node))}")
 
     def _fold(self, node: Fold) -> str:
         assert not node.slides, "only the CPU's passes slide a fold"
         [body], is_shared = node.operands, self._lanes > 1 and len(self._scopes) == 1
         loops = merge_axes(outermost_first(node.over, main_read(body)), positions(body))
-        identity = _literal(repr(identity_of(node.op, node.dtype)), node.dtype)
-        total, lanes = self._assign(identity), self._lanes if is_shared else 1
+        start = _literal(identity(node), node.dtype)
+        total, lanes = self._assign(start), self._lanes if is_shared else 1
         is_long = not dim.known_at_most(dim.product(x.size for x in loops), 4 * _RUN * lanes)
-        aside = (
-            self._assign(identity) if is_long and node.op == "add" and node.dtype.is_float else ""
-        )
+        aside = self._assign(start) if is_long and node.op == "add" and node.dtype.is_float else ""
 
         def accumulate(nested: list[list[Loop]]) -> None:
             if not nested:
@@ -282,7 +254,7 @@ class Writer:
                 accumulate(nested[1:])
                 if aside:
                     self.line(f"if {index} & {_RUN * lanes - 1} >= {(_RUN - 1) * lanes}:")
-                    self.line(f"    {aside}, {total} = add({aside}, {total}), {identity}")
+                    self.line(f"    {aside}, {total} = add({aside}, {total}), {start}")
 
         accumulate([loops] if is_shared or node.portion else [[loop] for loop in loops])
         if aside:

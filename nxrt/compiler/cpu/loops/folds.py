@@ -1,4 +1,11 @@
-"""Writes the reductions of a loop nest as Python."""
+"""Writes the reductions of a loop nest as Python.
+
+A long float sum is added in stretches, each from zero, which bounds its rounding error:
+
+    for stretch in stretches(0, size, 512):
+        for i in stretch: total.include(term(i))
+        total.settle()
+"""
 
 from __future__ import annotations
 
@@ -9,10 +16,10 @@ from typing import cast
 from nxrt.compiler.cpu.loops.source import MapWriter, literal
 from nxrt.compiler.fusion.nest import Block, slide_along
 from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Scalar, Slide
-from nxrt.primitives.operations import identity_of
+from nxrt.compiler.spelling import identity
 
 _STRETCH = 512
-"""How many terms one lane may add up before they are set aside. It bounds the rounding error."""
+"""How many terms one lane adds up in a stretch."""
 
 
 def _factors(fold: Fold, last: Block) -> tuple[Scalar, ...]:
@@ -30,8 +37,7 @@ def _needed(fold: Fold, block: Block, last: Block) -> list[Scalar]:
 class Writer(MapWriter):
     def fold(self, node: Fold, block: Block, name: str) -> None:
         bodies, total = block.fold_bodies[node], f"{name}_total"
-        identity = literal(repr(identity_of(node.op, node.dtype)), node.dtype)
-        self.line(f"{total} = Total({node.op}, {identity})")
+        self.line(f"{total} = Total({node.op}, {literal(identity(node), node.dtype)})")
         self._fold_loops(node, bodies, total, self._stretched(node, bodies))
         self.line(f"{name} = {total}.{'across_lanes' if bodies[-1].vectorised else 'result'}()")
 
@@ -42,7 +48,7 @@ class Writer(MapWriter):
         room = _STRETCH
         for body in reversed(bodies):
             if body.vectorised:
-                room *= self.width(body).lanes * self.width(body).registers
+                room *= self.loops.width(body).lanes * self.loops.width(body).registers
             if not isinstance(size := body.loops[0].size, int) or size > room:
                 return body, room
             room //= max(size, 1)
@@ -52,7 +58,7 @@ class Writer(MapWriter):
         if block.portion is None:
             return ""
         [loop], (start, width) = block.loops, block.portion
-        first = self.number(start, block)
+        first = self.addressing.number(start, block)
         last = f"minimum({first} + {self.parameter('width', block, width)}, {self.size(loop)})"
         return f"{first}, {last}"
 
@@ -77,11 +83,12 @@ class Writer(MapWriter):
                 stack.enter_context(self.indented(header))
                 stack.callback(self.line, f"{total}.settle()")
                 bounds = f"*{bounds}"
-            stack.enter_context(self.indented(self.header(block, bounds, multiple)))
+            stack.enter_context(self.indented(self.loops.header(block, bounds, multiple)))
             for slide in fold.slides:
                 if slide.is_padded and slide.window in loop.axes:
-                    place, length = self.number(slide.position, block), self._length(slide)
-                    stack.enter_context(self.indented(f"with within({place}, {length}):"))
+                    place = self.addressing.number(slide.position, block)
+                    header = f"with within({place}, {self._length(slide)}):"
+                    stack.enter_context(self.indented(header))
             self.statements(_needed(fold, block, last), block)
             if block is not last:
                 return self._fold_loops(fold, bodies, total, stretched, depth + 1)
@@ -96,22 +103,27 @@ class Writer(MapWriter):
         return self.parameter("length", slide, slide.length)
 
     def _slide(self, fold: Fold, slide: Slide, block: Block, blocked: Block, total: str) -> None:
-        """Read each place once, for all the turns whose windows cover it."""
+        """A window under an unrolled loop: load each element once, for all outputs that use it."""
         [outer], [window] = blocked.loops, block.loops
         turns, tap = self.counter(outer), self.counter(window)
         dilation = cast(int, window.step(slide.position))
-        needed = _needed(fold, block, block)
-        self.renamed = {outer: f"{turns}.first", window: "0"}
+        needed, addressing = _needed(fold, block, block), self.addressing
+        addressing.renamed = {outer: f"{turns}.first", window: "0"}
         for load in (node for node in needed if isinstance(node, Load)):
             line = self.name("line", load)
-            self.line(f"{line} = pinned({self.pointer(load.buffer, load.position, block)})")
+            self.line(f"{line} = pinned({addressing.pointer(load.buffer, load.position, block)})")
             counter, parts = ("place", dilation) if blocked.binds(load) else (tap, 1)
-            self.pointers[load] = f"{line} + {counter} * {self.step(load.position, window, parts)}"
+            step = addressing.step(load.position, window, parts)
+            addressing.pointers[load] = f"{line} + {counter} * {step}"
         arguments = [f"len({turns})", window.size, outer.step(slide.position), dilation]
         padding = []
         if slide.is_padded:
-            padding = [self.number(slide.position, block), self._length(slide), *slide.margins]
-        self.renamed = {}
+            padding = [
+                addressing.number(slide.position, block),
+                self._length(slide),
+                *slide.margins,
+            ]
+        addressing.renamed = {}
         listed = ", ".join(map(str, (*arguments, *padding)))
         with self.indented(f"for place, readers in sliding({listed}):"):
             self.statements([node for node in needed if blocked.binds(node)], block)

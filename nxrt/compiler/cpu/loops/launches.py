@@ -56,7 +56,7 @@ def _cycles(writer: Writer, widths: Mapping[Block, Dim]) -> Dim:
             # Sliding spells out its loop, and shares each load between several products.
             instructions = 2 + (block not in sliding) * sum(map(own_cost, block.statements))
             vector = block.vector_block
-            per_cycle = 1 if vector is None else 2 * writer.width(vector).lanes
+            per_cycle = 1 if vector is None else 2 * writer.loops.width(vector).lanes
             total += trips * instructions // per_cycle
     return total
 
@@ -66,7 +66,9 @@ def _chunk_widths(writer: Writer) -> dict[Block, Dim]:
     nest = writer.nest
     cut = [x for x in nest.inner[: nest.divisible] if not (x.blocked and is_short(x.loops[0]))]
     widths: dict[Block, Dim] = {
-        x: writer.turns(x) if x.blocked else writer.width(x).lanes * writer.width(x).registers
+        x: writer.loops.turns(x)
+        if x.blocked
+        else writer.loops.width(x).lanes * writer.loops.width(x).registers
         for x in cut
     }
     has_folds = any(isinstance(x, Fold) for x in reachable([nest.value]))
@@ -98,12 +100,12 @@ def _digits(writer: Writer, chunks: Mapping[Block, Dim]) -> dict[str, str]:
 
 def _chunk_header(writer: Writer, block: Block, width: Dim | None) -> str:
     if width is None:
-        return writer.header(block)
+        return writer.loops.header(block)
     [loop] = block.loops
     parts = writer.name("chunk", block), writer.name("chunks", block)
     bounds = ", ".join([*parts, writer.parameter("width", block, width), writer.size(loop)])
     least = min(dim.bounds(loop.size)[0], dim.bounds(width)[0])
-    return writer.header(block, f"*share({bounds})", least=int(max(least, 0)))
+    return writer.loops.header(block, f"*share({bounds})", least=int(max(least, 0)))
 
 
 def loop_launch(step: LoopStep, target: Target) -> Launch:
@@ -178,9 +180,9 @@ def tile_function(
     with writer.indented(f"for {counters} in runs(start, stop, {sizes}):"):
         writer.line("corner = tile + ((passed - top) * tile_stride - first)")
         writer.statements(nest.item.statements, nest.item)
-        turns = f"separate_blocks(top, bottom, {writer.turns(row)})" if row.blocked else ""
+        turns = f"separate_blocks(top, bottom, {writer.loops.turns(row)})" if row.blocked else ""
         header = f"for {writer.counter(row.loops[0])} in {turns or 'counting(top, bottom)'}:"
-        across = writer.header(column, "first, last", writer.width(column).lanes)
+        across = writer.loops.header(column, "first, last", writer.loops.width(column).lanes)
         with writer.loop(row, header), writer.loop(column, across):
             writer.store_result(column)
     leading = "tile", "tile_stride", "batch", "start", "stop", "first", "last"
