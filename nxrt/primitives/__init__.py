@@ -1,4 +1,8 @@
-"""The few primitives that every op is written in. Ops use this package as `p`."""
+"""The tensor operations that every op is written in. Ops import this package as `p`.
+
+Each function builds lazy `Tensor`s and computes nothing. A control tensor is an input whose values
+set shapes, such as Reshape's `shape`: `dims_of`, `ints_of` and `value_of` read one while lowering.
+"""
 
 from nxrt.primitives.evaluate import dims_of, ints_of, known_scalar, value_of
 from nxrt.primitives.maps import (

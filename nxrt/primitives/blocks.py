@@ -1,4 +1,4 @@
-"""Weights that are packed into a few bits each, with a scale for every block of them."""
+"""Block-quantized weights: codes of a few bits, with a scale for each block of them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def unpack_bits(packed: Tensor, bits: int, count: Dim) -> Tensor:
 
 
 def repeat_blocks(x: Tensor, block_size: int, count: Dim) -> Tensor:
-    """One element for each block along the last axis, as one for each of `count` places."""
+    """Repeats each element of the last axis `block_size` times, and keeps the first `count`."""
     spread = views.broadcast_to(views.unsqueeze(x, [-1]), (*x.shape, block_size))
     return views.narrow(
         views.reshape(spread, (*x.shape[:-1], x.shape[-1] * block_size)), -1, 0, count
@@ -40,14 +40,17 @@ def repeat_blocks(x: Tensor, block_size: int, count: Dim) -> Tensor:
 
 @dataclass(frozen=True)
 class BlockWeights:
-    """Each of `codes`, `scales` and `zeros` has one row for every column of the product."""
+    """A matrix whose element `[k, n]` is `(codes[n, k] - zeros[n, b]) * scales[n, b]`.
+
+    `b` is `k // block_size`. The codes of each `n` are packed into a row of bytes.
+    """
 
     code: Code
     block_size: int
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None = None
-    """Floats, or bytes packed as the codes are. Without them, integers centre on their middle."""
+    """Zero points: floats, or packed as the codes are. Integers default to `2 ** (bits - 1)`."""
     rounds_input: bool = False
     """Whether the other operand may be rounded to int8, block by block."""
 
@@ -56,7 +59,7 @@ class BlockWeights:
         return BITS[self.code]
 
     def values(self, depth: Dim) -> Tensor:
-        """As a float32 matrix of `[depth, columns]`."""
+        """The dequantized matrix, as float32 `[depth, columns]`."""
         codes = unpack_bits(self.codes, self.bits, depth)
         if self.code == "float4e2m1":
             steps = decode(codes, SubByte.float4e2m1)
@@ -74,13 +77,13 @@ class BlockWeights:
 
 @dataclass(eq=False, repr=False)
 class BlockMatMul(MatMul):
-    """A plain product, which a device may instead run straight from `weights`."""
+    """A `MatMul` by dequantized weights. A device may read the packed `weights` instead."""
 
     weights: BlockWeights
 
 
 def block_matmul(a: Tensor, weights: BlockWeights) -> Tensor:
-    """In float32."""
+    """`a @ weights`, in float32."""
     if a.rank == 1:
         return views.squeeze(block_matmul(views.unsqueeze(a, [0]), weights), [0])
     plain = matmul(maps.cast(a, DType.float32), weights.values(a.shape[-1]))
@@ -89,13 +92,13 @@ def block_matmul(a: Tensor, weights: BlockWeights) -> Tensor:
 
 @dataclass(eq=False, repr=False)
 class Dequantized(Map):
-    """A plain map, whose values a product may instead take from `weights`."""
+    """The result of a DequantizeLinear. A MatMul that reads it may use the packed `weights`."""
 
     weights: BlockWeights | None = None
 
 
 def _packed_by_column(rows: Tensor, bits: int) -> Tensor:
-    """A matrix that is packed along its rows, as its transpose packed along its rows."""
+    """Transposes a matrix of `bits`-wide codes. Both it and the result have their rows packed."""
     count = 8 // bits
     lines = [views.narrow(rows, 0, i, rows.shape[0] // count, count) for i in range(count)]
 
@@ -109,7 +112,7 @@ def _packed_by_column(rows: Tensor, bits: int) -> Tensor:
 def with_block_weights(
     y: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, block_size: int
 ) -> Tensor:
-    """`y`, which is these codes dequantized in blocks of rows, marked as such if it can be."""
+    """`y`, the dequantized `codes`, as a `Dequantized` if `BlockWeights` can hold them."""
     kind, packed = (codes.kind, codes.packed) if isinstance(codes, SubByteValue) else (None, codes)
     bits = kind.bits if kind else 8 * codes.dtype.itemsize
     code = _CODES.get((bits, codes.dtype.is_float))
@@ -131,12 +134,7 @@ def with_block_weights(
         zeros = maps.cast(zeros, DType.float16) + middle * is_signed
     elif codes.dtype is DType.uint8:
         zeros = maps.full(scales.shape, 0, DType.float16)
-    tables = [views.transpose(x, (1, 0)) for x in (scales, zeros) if x is not None]
-    weights = BlockWeights(
-        code,
-        block_size,
-        _packed_by_column(rows, bits),
-        tables[0],
-        None if zeros is None else tables[1],
-    )
+    scales = views.transpose(scales, (1, 0))
+    zeros = None if zeros is None else views.transpose(zeros, (1, 0))
+    weights = BlockWeights(code, block_size, _packed_by_column(rows, bits), scales, zeros)
     return Dequantized(y.dtype, y.shape, y.inputs, y.op, y.detail, weights)

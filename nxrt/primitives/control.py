@@ -1,4 +1,8 @@
-"""Branches and loops. A body is a graph of its own, which sees nothing but its inputs."""
+"""Control flow: branches and loops.
+
+`trace` lowers a body, which may read any tensor of the scopes around it. Closure conversion
+(`_Captures`) then makes each such tensor an input, so that the body compiles as a graph of its own.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ class Parameter(Tensor):
 @dataclass(frozen=True, eq=False)
 class Body:
     outputs: tuple[Tensor, ...]
-    """Functions of `Input`s, numbered as the control's inputs. Empty if there is an `error`."""
+    """Computed from `Input`s that index the `Control`'s inputs. Empty if there is an `error`."""
     guards: Sequence[Expr]
     checks: Sequence[tuple[Dim, str]]
     """What must hold each time that the body starts, and the error if it does not."""
@@ -61,7 +65,7 @@ class Iteration:
 
 @dataclass(eq=False, repr=False)
 class Control(t.Call):
-    """A loop over one body, or else a choice of two by the first input.
+    """A loop over one body or, with no `iteration`, a choice of two bodies by the first input.
 
     To the passes around it, it is a call that reads and writes whole row-major buffers.
     """
@@ -71,9 +75,9 @@ class Control(t.Call):
 
 
 def trace(symbols: Symbols, lower: Callable[[], Sequence[Tensor]]) -> Body:
-    """A body that is still tied to its outer scope, and whose guards are not yet the variant's.
+    """Calls `lower`, and moves the guards and checks that it adds from the variant into a `Body`.
 
-    A broken shape rule is an error only once the body runs.
+    A `ShapeError` is recorded and not raised: it is an error only if the body runs.
     """
     guards, checks = symbols.guards, symbols.guards.checks
     first_guard, first_check = len(guards), len(checks)
@@ -92,7 +96,7 @@ def _no_element(index: int) -> NoReturn:
 
 
 def _stays_inside(tensor: Tensor) -> bool:
-    """Views cost nothing to repeat, and a body can pack the constants that it sees."""
+    """Whether a body gets its own copy of this outer tensor: true of views and constants."""
     base = tensor
     while isinstance(base, t.View | t.Reshape):
         base = base.source
@@ -100,7 +104,7 @@ def _stays_inside(tensor: Tensor) -> bool:
 
 
 class _Captures:
-    """Unties bodies from their outer scope, by making an input of each value they take from it."""
+    """Closure conversion: replaces each outer tensor that a body reads by an `Input`."""
 
     def __init__(self, leading: Sequence[Tensor]) -> None:
         self.positions = {tensor: position for position, tensor in enumerate(leading)}
@@ -165,9 +169,12 @@ def repeat(
     step: Callable[[Expr, Sequence[Tensor]], Sequence[Tensor]],
     is_conditional: bool = False,
 ) -> list[Tensor]:
-    """Gives the last states, then each further output of `step`, stacked on a new first axis.
+    """A loop whose states keep their shapes:
 
-    `step` takes the counter and the states, and gives the next states in the same shapes first.
+        for i in range(trips):
+            states, scan_outputs[i] = step(i, states)   # One list, with the states first.
+
+    It gives the last states, then each scan output stacked on a new first axis.
     """
     counter, count = subgraph.symbols.counter(trips), len(initial)
     states = [Parameter(x.dtype, x.shape, ()) for x in initial]
@@ -190,5 +197,6 @@ def repeat(
 
 
 def _steady(x: Tensor, counter: Expr) -> Tensor:
+    """Requires a scan output to have the shape of the first iteration in every iteration."""
     first = [dim.maximum(dim.at_start(n, counter), 0) if dim.varies(n) else n for n in x.shape]
     return views.with_shape(x, first, "a scan output")

@@ -1,4 +1,8 @@
-"""Computes primitives with NumPy, ahead of any run: folded constants and control tensors."""
+"""An interpreter of primitives on NumPy, for constant folding and for control tensors.
+
+A control tensor, such as Reshape's `shape`, may depend on symbolic sizes. Its array then has the
+dtype `object` and holds `Dim`s. Where an operation needs plain numbers, they are pinned.
+"""
 
 from __future__ import annotations
 
@@ -56,6 +60,7 @@ def can_compute(tensor: Tensor) -> bool:
 
 
 def _pinned(array: Array, dtype: DType) -> Array:
+    """An array of plain numbers, with each symbolic element pinned to its value in this run."""
     if array.dtype != object:
         return array
     numbers = [_plain(item) for item in array.flat]
@@ -200,7 +205,7 @@ def _saturates(tensor: Tensor) -> bool:
 
 
 def _saturated(tensor: Tensor, exact: Array) -> Array:
-    """Sizes do not wrap, so they skip the float estimate, which would pin them."""
+    """Evaluates a `saturate`. Symbolic sizes cannot wrap, and the estimate would pin them."""
     return exact if exact.dtype == object else compute(tensor, [exact, evaluate(tensor.inputs[1])])
 
 
@@ -230,7 +235,7 @@ def evaluate(root: Tensor) -> Array:
 
 
 def _is_control_arithmetic(order: list[Tensor]) -> bool:
-    """Whether inputs are only moved about or are small integer tensors, rather than data."""
+    """Whether the inputs are only rearranged, or are all int32 or int64 tensors of a fixed size."""
     return all(isinstance(t, Input | View | Reshape) for t in order) or all(
         isinstance(t.size, int) and t.dtype in (DType.int64, DType.int32)
         for t in order
@@ -239,7 +244,7 @@ def _is_control_arithmetic(order: list[Tensor]) -> bool:
 
 
 def dims_of(tensor: Tensor) -> list[Dim]:
-    """The elements of a control tensor. Any integers share one variant; floats are truncated."""
+    """A control tensor's elements as `Dim`s. Integers stay symbolic, and floats are truncated."""
     if tensor.dtype.is_float:
         numbers = numbers_of(tensor)
         if any(isinstance(x, float) and not abs(x) < 2**63 for x in numbers):
@@ -280,7 +285,7 @@ def ints_of(tensor: Tensor) -> list[int]:
 
 
 def known_scalar(tensor: Tensor) -> float | None:
-    """The one number that a constant tensor holds everywhere, if that is plain to see."""
+    """The value of a `Fill` or a one-element constant, seen through views. Otherwise None."""
     while isinstance(tensor, View | Reshape):
         tensor = tensor.source
     if isinstance(tensor, Fill):

@@ -21,7 +21,7 @@ from nxrt.shape.rules import broadcast_shapes, normalize_axes
 
 
 def full(shape: Sequence[Dim], value: Dim | float, dtype: DType) -> Tensor:
-    """A literal keeps float32's precision in a narrow float type, as registers do."""
+    """A tensor filled with one number. For a narrow float type it is rounded only to float32."""
     if not isinstance(value, Expr):
         with np.errstate(over="ignore"):
             value = dtype.compute.storage.type(value).item()
@@ -29,7 +29,7 @@ def full(shape: Sequence[Dim], value: Dim | float, dtype: DType) -> Tensor:
 
 
 def constant(values: npt.ArrayLike, dtype: DType | None = None) -> Tensor:
-    """A table that an op brings along. For bfloat16 and float8, pass the bits."""
+    """A constant tensor. For bfloat16 and float8, `values` are the bits."""
     array = np.array(values, None if dtype is None else dtype.storage)
     dtype = dtype or dtypes.from_numpy(array.dtype)
     key = f"table {dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
@@ -49,6 +49,7 @@ def iota(length: Dim, axis: int = 0, rank: int = 1) -> Tensor:
 
 
 def _aligned(operands: Sequence[Operand]) -> list[Tensor]:
+    """The operands as tensors of one type. A Python number takes the type of the tensors."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     dtype = tensors[0].dtype
     if any(tensor.dtype is not dtype for tensor in tensors):
@@ -96,9 +97,9 @@ def cast(x: Tensor, dtype: DType, rounding: str = "") -> Tensor:
 
 
 def saturate(exact: Tensor, estimate: Tensor) -> Tensor:
-    """Integers that may have wrapped, held at their type's ends where a float64 lies beyond.
+    """A saturating integer result: `exact`, or its type's limit where `estimate` lies beyond that.
 
-    Nothing else may read `estimate`.
+    `exact` may have wrapped. `estimate` is the same value in float64, and nothing else may read it.
     """
     return _map("saturate", exact.dtype, (exact, estimate))
 
@@ -149,14 +150,14 @@ def take(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 
 def take_along(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
-    """`take` with indices, of the rank of `x`, for some axes; the others run straight through."""
+    """`take` on some axes only. `indices` maps each to an index tensor of the rank of `x`."""
     return take(
         x, [indices[d] if d in indices else iota(n, d, x.rank) for d, n in enumerate(x.shape)]
     )
 
 
 def reduce(op: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
-    """Fold with "add", "multiply", "maximum", "minimum" or "larger", which passes over NaN."""
+    """Reduces `axes` by "add", "multiply", "maximum", "minimum" or "larger" (NumPy's `fmax`)."""
     axes = normalize_axes(axes, x.rank)
     folded = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
     if folded:

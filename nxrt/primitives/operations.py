@@ -107,7 +107,7 @@ OPERATIONS = {
 
 
 def identity_of(op: str, dtype: DType) -> float:
-    """What a reduction of no elements gives."""
+    """The identity element of a reduction: what it gives for no elements."""
     if op in ("add", "multiply"):
         return int(op == "multiply")
     if dtype.is_float:

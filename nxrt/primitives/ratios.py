@@ -17,7 +17,7 @@ _MAX_CONSTANT = 1 << 12
 
 @dataclass(frozen=True)
 class Ratio:
-    """The float that is nearest to `top / bottom`. It is equal if `bottom` is a power of two."""
+    """The float nearest to `top / bottom`. That is exact if `bottom` is a power of two."""
 
     top: Dim
     bottom: int
@@ -48,6 +48,7 @@ def _rounded(op: str, x: Ratio) -> Ratio:
 
 
 def _exact(op: str, a: Ratio, b: Ratio) -> Ratio | None:
+    """`a op b` as a fraction. None if an operand is rounded already, or the op has no exact form."""
     if a.bottom.bit_count() > 1 or b.bottom.bit_count() > 1:
         return None
     left, right, bottom = a.top * b.bottom, b.top * a.bottom, a.bottom * b.bottom
@@ -64,7 +65,7 @@ def _exact(op: str, a: Ratio, b: Ratio) -> Ratio | None:
 
 
 def apply_to_sizes(op: str, dtype: DType, *numbers: Number) -> Dim | Ratio | None:
-    """One element of a `Map` that gives `dtype`, or None if it needs plain numbers."""
+    """Computes one element of a `Map` symbolically. None if the operands must be pinned."""
     ratios = [ratio for ratio in map(_ratio, numbers) if ratio is not None]
     if len(ratios) < len(numbers) or dtype not in (*_PRECISION, DType.int64, DType.int32):
         return None

@@ -14,9 +14,9 @@ _E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 
 
 @dataclass(eq=False, repr=False)
 class SubByteValue(Tensor):
-    """What one op hands the next. Its source has the same numbers, in `kind.holder`.
+    """A tensor of a type such as int4. Its source holds the same numbers in the type `kind.holder`.
 
-    It is no primitive: only ops that are registered with `sub_byte` get one, and they unwrap it.
+    The compiler never sees one: only ops registered with `sub_byte=True` take it, and `unwrap` it.
     """
 
     kind: SubByte
@@ -33,7 +33,7 @@ def unwrap(x: Tensor) -> Tensor:
 
 
 def field(packed: Tensor, position: int, bits: int) -> Tensor:
-    """One of the fields of each byte, counting from the lowest bits."""
+    """Bit field number `position` of each byte, counting from the lowest bits."""
     return maps.apply("right_shift", packed, position * bits) & ((1 << bits) - 1)
 
 
@@ -47,7 +47,7 @@ def decode(fields: Tensor, kind: SubByte) -> Tensor:
 
 
 def interleave(parts: list[Tensor]) -> Tensor:
-    """Along the last axis. Unlike a broadcast, this lets a large constant be folded."""
+    """Interleaves the parts' last axes: a0 b0 a1 b1. Constant folding would skip a broadcast."""
     joined = views.concatenate([views.unsqueeze(part, [-1]) for part in parts], -1)
     return views.reshape(joined, (*joined.shape[:-2], joined.shape[-2] * len(parts)))
 

@@ -20,9 +20,11 @@ def view(
     steps: Sequence[Mapping[int, Dim]],
     offsets: Sequence[Dim] | None = None,
 ) -> Tensor:
-    """Index axis `d` of `x` by `offsets[d] + sum(step * i[axis])` over `steps[d]`.
+    """A strided view. Its element at the index `i` is `x[j]`, where for each axis `d` of `x`:
 
-    The caller keeps those indices in range.
+        j[d] = offsets[d] + sum(step * i[axis] for axis, step in steps[d].items())
+
+    So the steps `[{1: 1}, {0: 1}]` transpose a matrix. The caller keeps `j` in range.
     """
     shape, offsets = tuple(shape), tuple(offsets or (0,) * x.rank)
     if isinstance(x, Fill):
@@ -76,7 +78,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def with_shape(x: Tensor, shape: Sequence[Dim], what: str = "an input") -> Tensor:
-    """Require `x` to have this shape, and let later rules see it in those terms."""
+    """Requires `x` to have this shape, and returns it with its sizes written as `shape` has them."""
     details = what, x.shape, tuple(shape)
     require(int(x.rank == len(shape)), "{} has shape {} but must have {}", *details)
     for size, wanted in zip(x.shape, shape, strict=True):
@@ -85,7 +87,7 @@ def with_shape(x: Tensor, shape: Sequence[Dim], what: str = "an input") -> Tenso
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """To a shape that the caller knows to hold as many elements."""
+    """Reshapes without a check: `shape` must hold as many elements as `x`."""
     shape = tuple(shape)
     if isinstance(x, Reshape):
         x = x.source
@@ -114,7 +116,7 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def narrow(x: Tensor, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Tensor:
-    """`length` elements along `axis`, which the caller knows to be in range."""
+    """A slice of `length` elements along `axis`. The caller keeps it in range."""
     axis = normalize_axis(axis, x.rank)
     return view(
         x,
@@ -146,7 +148,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 def pad(
     x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: Tensor | float = 0, dense: bool = False
 ) -> Tensor:
-    """Add `(before, after)` copies of a scalar, neither count negative, on each axis."""
+    """Pads each axis by `(before, after)`, neither negative. `dense` asks for a row-major result."""
     if all(width == (0, 0) for width in widths):
         return buffered(x, dense_axes=1) if dense else x
     filler = value if isinstance(value, Tensor) else Fill(x.dtype, (), (), value)
@@ -181,7 +183,7 @@ def join_blocks(
     block: Callable[[tuple[int, ...]], Tensor],
     dense: bool = False,
 ) -> Tensor:
-    """A grid whose cells have `lengths[d]` along axis `d`. `block(cell)` gives what fills one."""
+    """Like `np.block`. Axis `d` is cut into `lengths[d]`, and `block(cell)` gives each grid cell."""
     pieces, corners = [], []
     for cell in itertools.product(*(range(len(row)) for row in lengths)):
         pieces.append(block(cell))
@@ -199,7 +201,7 @@ def sliding_windows(
     value: Tensor | float = 0,
     dense: bool = False,
 ) -> Tensor:
-    """Turn the spatial axes, from `first_axis` on, into positions followed by window axes."""
+    """From `[*outer, *space, *inner]` to `[*outer, *positions, *window, *inner]`, with padding."""
     count, end = len(windows), first_axis + len(windows)
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     steps: list[dict[int, Dim]] = [{d if d < end else d + count: 1} for d in range(x.rank)]
@@ -214,11 +216,12 @@ def sliding_windows(
 
 
 def buffered(x: Tensor, whole_axes: int = 0, dense_axes: int = 0) -> Tensor:
+    """`x`, stored in memory and not fused into its reader. `Buffered` explains the counts."""
     return Buffered(x.dtype, x.shape, (x,), max(whole_axes, dense_axes), dense_axes)
 
 
 def permutation(x: Tensor) -> tuple[int, ...] | None:
-    """If `x` only reorders its source's axes: those of them longer than 1, in the new order."""
+    """If `x` is a transpose: its source's axes in their new order, less those of size 1."""
     if not isinstance(x, View):
         return None
     sources: dict[int, int] = {}

@@ -1,1 +1,1 @@
-"""Symbolic sizes and the rules on them. Knows neither ORT nor Numba."""
+"""Symbolic shapes: sizes as expressions, guards on them, and the shape rules that ops share."""

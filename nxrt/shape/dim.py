@@ -1,8 +1,9 @@
-"""Integer expressions over the sizes of inputs.
+"""Symbolic sizes: integer expressions over the sizes of a partition's inputs.
 
-A `Dim` is a plain `int` when it is known, and otherwise a polynomial over atoms in one normal
-form. So `a == b` means "equal at every size", and `a != b` only "not known to be equal".
-Conditions are `Dim`s too, worth 0 or 1.
+A `Dim` is a plain `int` when it is known, and otherwise an `Expr`: a polynomial over `Atom`s in
+one normal form, such as `2*batch*length + min(length, 512)`. So `a == b` means "equal at every
+size", and `a != b` only "not known to be equal". Conditions are `Dim`s too, worth 0 or 1: build
+them with `less`, `equal`, `both` and `either`, and test them with `nxrt.shape.guards`.
 """
 
 from __future__ import annotations
@@ -27,11 +28,11 @@ class Guards(list["Expr"]):
         self.label = ""
         """Names the node that is being lowered. Empty once lowering is over."""
         self.atoms: dict[tuple[str, tuple[Dim, ...]], Atom] = {}
-        """The variant's one atom for each operation. A global table would keep them for ever."""
+        """Interns atoms by operation and operands. A global table would keep them for ever."""
 
 
 class Atom:
-    """A symbol, or an operation that no polynomial expresses."""
+    """A variable of a polynomial: a symbol, such as an input's size, or a `min`, `//` or the like."""
 
     def __init__(
         self,
@@ -63,10 +64,12 @@ Monomial = tuple[Atom, ...]
 
 
 def _rank(monomial: Monomial) -> tuple[int, list[int]]:
+    """The sort key of the normal form: by degree, then by the order in which atoms were made."""
     return len(monomial), [atom.serial for atom in monomial]
 
 
 class Expr:
+    """A sum of `(monomial, coefficient)` terms, in `_rank` order. It is never just a constant."""
     __slots__ = ("_hash", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
@@ -142,7 +145,7 @@ def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 def _spell(dim: Dim, depth: int = _SPELLED_DEPTH) -> str:
-    """For people only: in full, an expression that shares its parts would grow exponentially."""
+    """A `Dim` as text. It stops at `depth`, since shared parts would make it grow exponentially."""
 
     def name(atom: Atom) -> str:
         operands = (_spell(x, depth - 1) for x in atom.operands) if depth else ["..."]
@@ -156,6 +159,7 @@ def _spell(dim: Dim, depth: int = _SPELLED_DEPTH) -> str:
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    """Adds up like terms, which gives the normal form."""
     totals: dict[Monomial, int] = {}
     for monomial, factor in terms:
         totals[monomial] = totals.get(monomial, 0) + factor
@@ -182,10 +186,12 @@ def varies(dim: Dim) -> bool:
 
 
 def typical(dim: Dim) -> int:
+    """A plausible value, for cost estimates only."""
     return sum(factor * math.prod(a.typical for a in atoms) for atoms, factor in _terms(dim))
 
 
 def actual(dim: Dim) -> int | None:
+    """The value in the run that asked for this variant. None if no run did."""
     total = 0
     for atoms, factor in _terms(dim):
         for atom in atoms:
@@ -197,6 +203,7 @@ def actual(dim: Dim) -> int | None:
 
 
 def bounds(dim: Dim) -> tuple[float, float]:
+    """The least and the greatest possible value, by interval arithmetic."""
     low: float = 0
     high: float = 0
     for atoms, factor in _terms(dim):
@@ -220,6 +227,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def _apply(op: str, operands: tuple[Dim, ...], low: float, high: float) -> Dim:
+    """`op(*operands)` as an atom with these bounds. Equal calls give the same atom."""
     guards = next(operand.guards for operand in operands if isinstance(operand, Expr))
     atom = guards.atoms.get((op, operands))
     if atom is None:
@@ -240,10 +248,7 @@ def _ordered(*dims: Dim) -> tuple[Dim, ...]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return functools.reduce(operator.mul, dims, 1)
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -267,7 +272,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def floor_divide(a: Dim, b: Dim) -> Dim:
-    """Unspecified, but harmless, where `b` is 0: rule that out with `require`."""
+    """`a // b`. Where `b` is 0 it gives some number and does not fail: `require` that it is not."""
     if b == 0 or (isinstance(a, int) and isinstance(b, int)):
         return int(OPERATIONS["floor_divide"](a, b))
     if (quotient := exact_quotient(a, b)) is not None:
@@ -284,11 +289,12 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
-    """For a positive `b`."""
+    """`a / b` rounded up, for a positive `b`."""
     return floor_divide(a + b - 1, b)
 
 
 def known_at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` is provable for all sizes. It adds no guard."""
     if bounds(b - a)[0] >= 0:
         return True
     smaller, larger = as_atom(a), as_atom(b)
@@ -335,17 +341,11 @@ def equal(a: Dim, b: Dim) -> Dim:
 
 
 def both(*conditions: Dim) -> Dim:
-    result: Dim = 1
-    for condition in conditions:
-        result = minimum(result, condition)
-    return result
+    return functools.reduce(minimum, conditions, 1)
 
 
 def either(*conditions: Dim) -> Dim:
-    result: Dim = 0
-    for condition in conditions:
-        result = maximum(result, condition)
-    return result
+    return functools.reduce(maximum, conditions, 0)
 
 
 def select(condition: Dim, a: Dim, b: Dim) -> Dim:
@@ -374,7 +374,7 @@ def _broadcast(*sizes: Dim) -> Dim:
 
 
 def at_start(dim: Dim, counter: Expr) -> Dim:
-    """`dim` in the first iteration of a loop."""
+    """`dim` with 0 in place of `counter`: its value in the first iteration of that loop."""
     builders: dict[str, Callable[..., Dim]] = {
         "floor_divide": floor_divide, "min": minimum, "max": maximum, "less": less,
         "equal": equal, "select": select, "broadcast": _broadcast,

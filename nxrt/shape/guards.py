@@ -1,7 +1,12 @@
-"""Conditions on sizes. Each is settled now if it can be, and otherwise checked at every run.
+"""Guards: conditions on sizes that lowering relies on, and that every run checks first.
 
-When a check fails at run time, the graph is lowered again with the actual sizes at hand. Then
-`require` raises the error, and `assume` and `pin` lead to another variant.
+One lowering of a partition, with its guards, is a variant. A condition that can be settled while
+lowering adds no guard. A run that no variant fits lowers the graph again, with its sizes at hand:
+
+    require(c, message)   c must hold: a run that breaks it fails with the message
+    assume(c)             True, until a run breaks c: that run gets a variant where it is False
+    pin(n)                n as an int: each new value gets a variant
+    static(n, what)       n as an int, or the node is declined
 
 A condition on a loop's counter can only be checked in each iteration, and cannot choose a variant.
 """
@@ -19,10 +24,10 @@ _TYPICAL_SIZE = 64
 
 
 class NeedsValue(Decline):
-    """The structure of the work depends on a number that only a run can supply."""
+    """`pin` was asked for a value before any run supplied one, so lowering must wait for a run."""
 
     ranks: tuple[int, ...] = ()
-    """Those of the node's outputs, where an op knows them all the same."""
+    """The ranks of the node's outputs, if the op can tell them without that value."""
 
 
 class Violation(ShapeError):
@@ -40,7 +45,7 @@ class Symbols:
     def __init__(self) -> None:
         self.guards = Guards()
         self.control_inputs: set[int] = set()
-        """The inputs of which an element is a symbol."""
+        """The positions of the inputs whose values, and not only shapes, are read as symbols."""
 
     def counter(self, trips: Dim) -> Expr:
         """The number of the current iteration of a loop."""
@@ -74,7 +79,7 @@ def describe(item: object, in_symbols: bool = False) -> str:
 
 
 def require(condition: Dim, message: str, *details: object) -> None:
-    """Inputs that break `condition` are illegal. `details` fill the `{}` in `message`."""
+    """Makes it an error for a run to break `condition`. `details` fill the `{}` in `message`."""
 
     def text(in_symbols: bool) -> str:
         return message.format(*(describe(detail, in_symbols) for detail in details))
@@ -85,16 +90,17 @@ def require(condition: Dim, message: str, *details: object) -> None:
         if varies(condition):
             guards.checks.append((condition, f"{guards.label}: {text(True)}"))
         else:
-            # A variant outlives a broken rule if that lies in a branch, which may never be taken.
+            # If the rule is broken inside a branch, the variant is kept, so guard on its breach.
             guards.append(condition if holds else cast(Expr, 1 - condition))
     if not holds:
         raise Violation(text(False), text(True))
 
 
 def assume(condition: Dim) -> bool:
-    """Whether `condition` holds in this variant: yes, until a run shows otherwise.
+    """Whether `condition` holds in this variant, which is guarded by the answer.
 
-    After lowering, no is also the answer for what varies in a loop: fall back on general code.
+    The answer is True if no run has supplied sizes yet. A condition on a loop's counter declines
+    the node during lowering. In later passes it gives False, so that they choose general code.
     """
     if isinstance(condition, Expr) and varies(condition):
         if condition.guards.label:

@@ -32,7 +32,7 @@ def dense_strides(shape: Sequence[Dim]) -> Shape:
 
 
 def same_size(a: Dim, b: Dim, message: str, *details: object) -> Dim:
-    """Require two sizes to be equal, and give the better known of them."""
+    """Requires two sizes to be equal, and returns one of them: an `int`, if either is."""
     require(equal(a, b), message, *details)
     return b if isinstance(b, int) else a
 

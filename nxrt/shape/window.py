@@ -22,12 +22,13 @@ class Window:
     dilation: int
     before: Dim
     after: Dim
-    """The padding that the op asks for. `before` may be negative. The last window may pass it."""
+    """Padding. A negative `before` skips elements, and the last window may reach past `after`."""
     count: Dim
-    """How many positions it takes."""
+    """How many positions the window takes: the length of the output."""
 
     @property
     def reach(self) -> int:
+        """The window's extent with its dilation, from its first element to its last."""
         return (self.size - 1) * self.dilation + 1
 
     def overhang(self, length: Dim) -> Dim:
@@ -58,6 +59,7 @@ def _completed(
 
 
 def _shared_out(padding: Dim, auto_pad: str) -> tuple[Dim, Dim]:
+    """A total padding as `(before, after)`. `auto_pad` says which end gets an odd element."""
     padding = dim.maximum(padding, 0)
     before = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
     return before, padding - before
@@ -71,9 +73,10 @@ def _truncated(a: Dim, b: int) -> Dim:
 def _same_padding(
     length: Dim, reach: int, stride: int, auto_pad: str, spare: int = 0
 ) -> tuple[Dim, Dim]:
-    """Windows that skip elements may need less than no padding.
+    """`(before, after)` for `auto_pad="SAME_*"`, which makes `ceil(length / stride)` outputs.
 
-    As in ORT, they then start further in, by half of the elements left over beyond `spare`.
+    With a stride longer than the window, that may take negative padding. As in ORT, the first
+    window then starts further in, by half of the elements left over beyond `spare`.
     """
     padding = (dim.ceil_divide(length, stride) - 1) * stride + reach - length
     before, after = _shared_out(padding, auto_pad)
@@ -91,7 +94,7 @@ def slide(
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
 ) -> tuple[Window, ...]:
-    """One window for each spatial axis, from ONNX's attributes. Each lies within the padding."""
+    """A convolution's window on each spatial axis, from ONNX's attributes."""
     rank = len(lengths)
     strides, dilations, pads = _completed(rank, sizes, strides, dilations, pads, auto_pad)
     windows = []
@@ -114,7 +117,7 @@ def slide(
 
 
 def _loose_count(room: Dim, stride: int) -> Dim:
-    """The positions of a window that leaves `room`, which may be negative."""
+    """`room / stride + 1`, rounded toward zero. `room` is the padded length less the window's."""
     fits = dim.at_most(0, room)
     # The plain form is worth a variant: it is known to equal the size that a convolution gives.
     is_plain = stride == 1 or (not dim.varies(fits) and assume(fits))
@@ -172,9 +175,9 @@ def unslide(
     extra: Sequence[int] = (),
     wanted: Sequence[int] = (),
 ) -> tuple[tuple[Window, ...], Shape]:
-    """The reverse of `slide`: windows that take `counts` positions, and the lengths they cover.
+    """A transposed convolution's windows, and its output's lengths, from its input's (`counts`).
 
-    `extra` lengthens each axis at its end. `wanted` sets the lengths, and so the padding.
+    `extra` is `output_padding`. `wanted` is `output_shape`, which overrides the padding.
     """
     rank = len(counts)
     strides, dilations, pads = _completed(rank, sizes, strides, dilations, pads, auto_pad)
