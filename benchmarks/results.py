@@ -10,7 +10,8 @@ import numpy as np
 from benchmarks.workload import Workload
 from benchmarks.workloads import models
 from nxrt.target import host
-from nxrt.tools.bench import Engine, Measurement, Method, OpenVino, compare, count_flops
+from benchmarks.flops import count_flops
+from nxrt.tools.bench import Engine, Measurement, Method, OpenVino, compare
 from nxrt.tools.bench.accuracy import relative_error
 from nxrt.tools.bench.engines import Feeds
 

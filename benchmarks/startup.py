@@ -1,7 +1,8 @@
 """MiniLM's first run at shapes that it has not seen, and its memory after loading."""
 
 from benchmarks.workloads.models import minilm, minilm_feeds
-from nxrt.tools.bench import Engine, FirstRuns, Measurement, Method, time_first_runs
+from benchmarks.first_run import FirstRuns, time_first_runs
+from nxrt.tools.bench import Engine, Measurement, Method
 
 FIRST_RUN_LIMIT = 1.15
 MEMORY_LIMIT = 1.3

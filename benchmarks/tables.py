@@ -13,7 +13,8 @@ from benchmarks.results import (
     model_rows,
 )
 from benchmarks.workloads.models import GEOMETRIC_MEAN_TARGET
-from nxrt.tools.bench import Engine, FirstRuns, Measurement, Nxrt, OpenVino
+from benchmarks.first_run import FirstRuns
+from nxrt.tools.bench import Engine, Measurement, Nxrt, OpenVino
 
 MISSING = "-"
 PARTIAL_NOTE = "† Not every node was claimed: the ratio is not nxrt's alone."

@@ -16,6 +16,8 @@ import pytest
 
 from benchmarks import sources, workloads
 from benchmarks.__main__ import main
+from benchmarks.first_run import time_first_runs
+from benchmarks.flops import count_flops
 from benchmarks.report import Report
 from benchmarks.results import Row, measure
 from benchmarks.workload import Random, graph
@@ -180,7 +182,7 @@ def test_openvino_sends_no_telemetry():
 
 def test_first_runs_time_every_shape_twice():
     unseen = {"growing": [dict.fromkeys("ab", np.ones(size, np.float32)) for size in (5, 6, 7)]}
-    result = bench.time_first_runs(TINY.model(), TINY.feeds(), unseen, bench.Ort(), QUICK)
+    result = time_first_runs(TINY.model(), TINY.feeds(), unseen, bench.Ort(), QUICK)
     assert result.measurement.failure is None
     assert np.shape(result.seconds["growing"]) == (3, 2)
     assert replace(result, seconds={"any": [(3, 2), (9, 1), (1, 1)]}).ratio("any") == 1.5
@@ -230,7 +232,7 @@ GEMM = graph(
     ],
 )
 def test_flops_come_from_the_shapes_of_a_run(workload, multiply_adds):
-    assert bench.count_flops(workload.model(), workload.feeds()) == 2 * multiply_adds
+    assert count_flops(workload.model(), workload.feeds()) == 2 * multiply_adds
 
 
 def assert_runs_on_ort(workload):

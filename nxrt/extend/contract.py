@@ -1,6 +1,6 @@
 """The ABI of native plugins. The C header and the ctypes structs both come from this definition.
 
-`python -m nxrt.extend.contract > nxrt/include/nxrt_plugin.h` writes the header.
+`python scripts/plugin_header.py > nxrt/include/nxrt_plugin.h` writes the header.
 """
 
 from __future__ import annotations
@@ -9,8 +9,6 @@ import ctypes
 import re
 from enum import IntEnum
 from typing import Any
-
-from nxrt.dtypes import DType
 
 MAJOR, MINOR = 1, 0
 MAX_RANK = 32
@@ -38,7 +36,7 @@ class Capability(IntEnum):
 _TENSORS = "const NxrtTensor *const *inputs, NxrtTensor *const *outputs"
 
 # Each struct begins with `size_t struct_size`. A comment follows `//`.
-_DEFINITION = {
+DEFINITION = {
     "NxrtStatus // A plain value. Make one with nxrt_status.": [
         "int64_t code // Any code that is not listed above is an error.",
         f"char message[{MESSAGE_SIZE}]",
@@ -89,7 +87,7 @@ _DEFINITION = {
         "NxrtStatus (*create_provider)(NxrtFactory *self, NxrtProvider **provider)",
     ],
 }
-_EXPORTS = [
+DECLARATIONS = [
     "NxrtStatus NxrtNegotiate(const NxrtVersion *host, NxrtVersion *plugin)",
     "NxrtStatus NxrtCreateEpFactories(NxrtFactory **factories, size_t capacity, size_t *count)",
 ]
@@ -115,89 +113,16 @@ def _declared(declaration: str) -> tuple[str, Any]:
     return name, ctypes.c_void_p if "*" in declaration else _TYPES[kind]
 
 
-def _split(line: str) -> tuple[str, str]:
+def split_comment(line: str) -> tuple[str, str]:
     return line.partition(" // ")[::2]
 
 
-def _members(heading: str) -> list[tuple[str, str]]:
-    return [_split(line) for line in ("size_t struct_size", *_DEFINITION[heading])]
+def members(heading: str) -> list[tuple[str, str]]:
+    return [split_comment(line) for line in ("size_t struct_size", *DEFINITION[heading])]
 
 
 STRUCTS: dict[str, Any] = {}
-for _heading in _DEFINITION:
-    _name, _fields = _split(_heading)[0], [_declared(x) for x, _ in _members(_heading)]
+for _heading in DEFINITION:
+    _name, _fields = split_comment(_heading)[0], [_declared(x) for x, _ in members(_heading)]
     STRUCTS[_name] = _TYPES[_name] = type(_name, (ctypes.Structure,), {"_fields_": _fields})
-EXPORTS = dict(map(_declared, _EXPORTS))
-
-_OPENING = """\
-/* The ABI between nxrt and a native plugin. docs/plugins.md explains it.
- * Written by `python -m nxrt.extend.contract`: do not edit.
- *
- * Set struct_size to sizeof the struct. The host releases each factory, provider and kernel that a
- * successful call handed over, once, and after everything that was created from it. */
-#ifndef NXRT_PLUGIN_H
-#define NXRT_PLUGIN_H
-
-#include <stddef.h>
-#include <stdint.h>
-"""
-
-_CLOSING = f"""\
-static inline NxrtStatus nxrt_status(int64_t code, const char *message) {{
-  NxrtStatus status = {{sizeof(NxrtStatus), code, {{0}}}};
-  for (size_t i = 0; message && message[i] && i + 1 < sizeof status.message; i++)
-    status.message[i] = message[i];
-  return status;
-}}
-
-#ifdef __cplusplus
-#define NXRT_EXPORT extern "C" __attribute__((visibility("default")))
-#else
-#define NXRT_EXPORT __attribute__((visibility("default")))
-#endif
-
-/* The host calls nothing in a library that does not export the name {MARKER}. */
-NXRT_EXPORT void {MARKER}(void);
-NXRT_EXPORT {_EXPORTS[0]};
-NXRT_EXPORT {_EXPORTS[1]};
-
-/* Writes the exports of a plugin with one factory: NxrtStatus create(NxrtFactory **factory). */
-#define NXRT_PLUGIN(create, capability_bits) \\
-  void {MARKER}(void) {{}} \\
-  {_EXPORTS[0]} {{ \\
-    if (host->struct_size < sizeof *host || plugin->struct_size < sizeof *plugin) \\
-      return nxrt_status(NXRT_ERROR, "the host's NxrtVersion is too short"); \\
-    NxrtVersion ours = {{sizeof ours, NXRT_ABI_MAJOR, NXRT_ABI_MINOR, (capability_bits)}}; \\
-    *plugin = ours; \\
-    return nxrt_status(NXRT_OK, NULL); \\
-  }} \\
-  {_EXPORTS[1]} {{ \\
-    if (capacity < 1) return nxrt_status(NXRT_ERROR, "the host has no room for a factory"); \\
-    NxrtStatus status = (create)(factories); \\
-    *count = status.code == NXRT_OK; \\
-    return status; \\
-  }}
-
-#endif
-"""
-
-
-def header() -> str:
-    groups = [
-        {"ABI_MAJOR": MAJOR, "ABI_MINOR": MINOR, "MAX_RANK": MAX_RANK},
-        {code.name: code.value for code in Code},
-        {f"CAP_{bit.name}": bit.value for bit in Capability},
-        {f"ATTRIBUTE_{kind.name}": kind.value for kind in Attribute},
-        {str(dtype).upper(): dtype.value for dtype in DType if not dtype.is_float8},
-    ]
-    parts = [_OPENING, *("".join(f"#define NXRT_{k} {x[k]}\n" for k in x) for x in groups)]
-    parts.append("".join(f"typedef struct {name} {name};\n" for name in STRUCTS))
-    for heading in _DEFINITION:
-        name, comment = _split(heading)
-        body = "".join(f"  /* {why} */\n" * bool(why) + f"  {x};\n" for x, why in _members(heading))
-        parts.append(f"/* {comment} */\n" * bool(comment) + f"struct {name} {{\n{body}}};\n")
-    return "\n".join([*parts, _CLOSING])
-
-
-if __name__ == "__main__":
-    print(header(), end="")
+EXPORTS = dict(map(_declared, DECLARATIONS))

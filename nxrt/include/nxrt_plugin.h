@@ -1,5 +1,5 @@
 /* The ABI between nxrt and a native plugin. docs/plugins.md explains it.
- * Written by `python -m nxrt.extend.contract`: do not edit.
+ * Written by `python scripts/plugin_header.py`: do not edit.
  *
  * Set struct_size to sizeof the struct. The host releases each factory, provider and kernel that a
  * successful call handed over, once, and after everything that was created from it. */

@@ -12,7 +12,7 @@ from onnx.backend.test import runner
 from onnx.backend.test.case.test_case import TestCase
 
 from nxrt import backend
-from nxrt.tools import operators
+from scripts import operators_page
 from tests import support
 
 X = support.random(3, 4)
@@ -54,4 +54,4 @@ def test_the_wrong_number_of_inputs_is_an_error():
 
 def test_the_page_of_operators_is_current():
     page = Path(__file__).parents[2] / "docs" / "operators.md"
-    assert page.read_text() == operators.markdown(), "run `python -m nxrt.tools.operators`"
+    assert page.read_text() == operators_page.markdown(), "run `python scripts/operators_page.py`"

@@ -12,6 +12,7 @@ import pytest
 import nxrt
 from nxrt.errors import NxrtError
 from nxrt.extend import contract
+from scripts import plugin_header
 from tests import support
 from tests.abi import process
 from tests.support import assert_close, random
@@ -68,7 +69,7 @@ def live(path):
 
 
 def test_the_header_is_current_and_agrees_with_ctypes(tmp_path):
-    assert contract.header() == HEADER
+    assert plugin_header.header() == HEADER
     facts = {}
     for name, struct in contract.STRUCTS.items():
         assert struct._fields_[0][0] == "struct_size"

@@ -2,14 +2,11 @@
 
 from nxrt.tools.bench.accuracy import relative_error
 from nxrt.tools.bench.engines import Engine, Feeds, Nxrt, OpenVino, Ort, parse_engine
-from nxrt.tools.bench.first_run import FirstRuns, time_first_runs
-from nxrt.tools.bench.flops import count_flops
 from nxrt.tools.bench.paired import Measurement, Method, Speedup, compare
 
 __all__ = [
     "Engine",
     "Feeds",
-    "FirstRuns",
     "Measurement",
     "Method",
     "Nxrt",
@@ -17,8 +14,6 @@ __all__ = [
     "Ort",
     "Speedup",
     "compare",
-    "count_flops",
     "parse_engine",
     "relative_error",
-    "time_first_runs",
 ]
