@@ -4,6 +4,9 @@ Each function builds lazy `Tensor`s and computes nothing. A control tensor is an
 set shapes, such as Reshape's `shape`: `dims_of`, `ints_of` and `value_of` read one while lowering.
 """
 
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from nxrt.primitives.evaluate import dims_of, ints_of, known_scalar, value_of
 from nxrt.primitives.maps import (
     apply,
@@ -43,47 +46,3 @@ from nxrt.primitives.views import (
     view,
     with_shape,
 )
-
-__all__ = [
-    "Operand",
-    "Tensor",
-    "along",
-    "apply",
-    "broadcast_to",
-    "call",
-    "cast",
-    "check",
-    "checked_index",
-    "concatenate",
-    "constant",
-    "convolve",
-    "dims_of",
-    "equal",
-    "full",
-    "ints_of",
-    "iota",
-    "join_blocks",
-    "known_scalar",
-    "matmul",
-    "maximum",
-    "minimum",
-    "move_axis",
-    "narrow",
-    "pad",
-    "pad_or_crop",
-    "reduce",
-    "reinterpret",
-    "reshape",
-    "saturate",
-    "sizes",
-    "sliding_windows",
-    "squeeze",
-    "take",
-    "take_along",
-    "transpose",
-    "unsqueeze",
-    "value_of",
-    "view",
-    "where",
-    "with_shape",
-]

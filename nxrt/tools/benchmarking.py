@@ -13,18 +13,9 @@ from nxrt.tools import sweeps
 from nxrt.tools.bench import Engine, Measurement, Method, Nxrt, compare, parse_engine
 from nxrt.tools.models import InputError, Model, model_files, model_name
 from nxrt.tools.report import charts, markup
-from nxrt.tools.report.document import (
-    Block,
-    Cell,
-    Figure,
-    Report,
-    Table,
-    Text,
-    clip,
-    counted,
-    duration,
-    one_line,
-)
+from nxrt.tools.report.base import Report
+from nxrt.tools.report.document import Block, Cell, Figure, Table, Text
+from nxrt.tools.report.wording import clip, counted, duration, one_line
 
 _ROUNDS = 11
 

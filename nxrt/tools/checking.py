@@ -18,7 +18,9 @@ from nxrt.graph import Graph, Node
 from nxrt.tools import feeds as feeding
 from nxrt.tools.bench.accuracy import leaves, relative_error
 from nxrt.tools.models import InputError, Model, model_files, model_name, opening, session_options
-from nxrt.tools.report.document import Block, Report, Table, Text, one_line, type_text
+from nxrt.tools.report.base import Report
+from nxrt.tools.report.document import Block, Table, Text
+from nxrt.tools.report.wording import one_line, type_text
 
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2}
 
@@ -189,7 +191,10 @@ def _on_ort(
 
 
 def _bisect(whole: _Trial, trial: Callable[[Sequence[Node]], _Trial]) -> Culprit | None:
-    """Asking for intermediate values would undo fusion, which may be the very fault."""
+    """Bisects for the least `n` at which the outputs differ if nxrt runs the first `n` nodes.
+
+    Comparing intermediate values would undo fusion, which may be the very fault.
+    """
     nodes = whole.claimed
     first = functools.cache(lambda count: whole if count == len(nodes) else trial(nodes[:count]))
     if first(0).differs:

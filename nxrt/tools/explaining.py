@@ -24,24 +24,9 @@ from nxrt.tools.models import (
 from nxrt.tools.plans import Step, Value, plan_of
 from nxrt.tools.reasons import advised, without_names
 from nxrt.tools.report import picture
-from nxrt.tools.report.document import (
-    Block,
-    Cell,
-    Code,
-    Facts,
-    Folded,
-    Heading,
-    Report,
-    Table,
-    Text,
-    byte_size,
-    clip,
-    counted,
-    fact,
-    one_line,
-    shorten,
-    tally,
-)
+from nxrt.tools.report.base import Report
+from nxrt.tools.report.document import Block, Cell, Code, Facts, Folded, Heading, Table, Text
+from nxrt.tools.report.wording import byte_size, clip, counted, fact, one_line, shorten, tally
 from nxrt.tools.report.folding import Placed
 
 if TYPE_CHECKING:
@@ -284,7 +269,7 @@ def _folded(partition: Partition) -> Folded:
 
 
 def _generated_code(steps: Sequence[Step]) -> Iterator[Block]:
-    """Hand-written kernels are left out: reading them would import Numba."""
+    """The source of the generated kernels. Showing hand-written ones would import Numba."""
     users: dict[str, list[int]] = defaultdict(list)
     for number, step in enumerate(steps):
         if source := "\n\n".join(kernel.source for kernel in step._kernels if kernel.source):

@@ -13,7 +13,7 @@ import numpy as np
 
 from nxrt.dtypes import Array
 from nxrt.tools.models import InputError
-from nxrt.tools.report.document import one_line, shape_text, type_text
+from nxrt.tools.report.wording import one_line, shape_text, type_text
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _DEFAULT_SIZE = 64
@@ -21,7 +21,7 @@ _DEFAULT_SIZE = 64
 
 @dataclass(frozen=True)
 class FromFile:
-    """Stands for an input's name, as a key of feeds, when the user gave only a file."""
+    """A key of the feeds for a file that came with no input name. `choose` works the name out."""
 
     path: str
     stored_name: str = ""
@@ -36,7 +36,7 @@ class FromFile:
         return next((x for x in (self.stored_name, Path(self.path).stem) if x in known), None)
 
     def choose(self, required: list[str], known: Collection[str], by_number: bool) -> str:
-        """`by_number` if a file's name `input_N` gives a position, even where an input has it."""
+        """The input that the file is for. With `by_number`, `input_N` is a position, not a name."""
         if self.stored_name in known:
             return self.stored_name
         if by_number and self.number is not None and self.number < len(required):
@@ -53,7 +53,7 @@ class FromFile:
 
 @dataclass(frozen=True)
 class Encoded:
-    """A .pb file that holds no tensor. Only the input's type tells a sequence from an optional."""
+    """A .pb file that holds no tensor. It is decoded once the input's type is known."""
 
     path: str
     content: bytes
@@ -186,7 +186,7 @@ def check_dims(session: Any, dims: Mapping[str, int]) -> None:
 
 
 def _checked(declared: Declared, value: Any, sizes: dict[str, int], dims: Mapping[str, int]) -> Any:
-    """Adds to `sizes` the free dimensions that the value settles."""
+    """A given value, checked against its declaration. Its free dimensions are added to `sizes`."""
     if isinstance(value, Encoded):
         value = value.decode(declared.type)
     if declared.dtype is None and not declared.is_text:

@@ -1,4 +1,4 @@
-"""This machine's measured limits. Each is the best of several bursts: noise only ever slows."""
+"""Measures this machine's peak multiply-add rate and memory bandwidth, as the best of 7 bursts."""
 
 from __future__ import annotations
 

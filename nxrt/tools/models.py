@@ -19,7 +19,7 @@ from nxrt.ep.bodies import Bodies
 from nxrt.epcontext import files
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.tools.report.document import one_line
+from nxrt.tools.report.wording import one_line
 
 if TYPE_CHECKING:
     import onnx
@@ -33,7 +33,7 @@ _BAD_INPUT = re.compile(
     "|cannot read the initializer|unknown CPU level"
     "|compiled model(?: is damaged| is unsupported|'s side file)"
 )
-"""ORT gives all of these the class of any other failure."""
+"""Messages that blame the user's file. ORT has no exception class of their own for them."""
 _MOST_THREADS = 4096
 
 
@@ -53,7 +53,7 @@ def model_files(model: Model) -> list[str]:
 
 
 def session_options(threads: int = 0) -> ort.SessionOptions:
-    """ORT logs nothing, since a tool reports each failure itself."""
+    """Options for a tool's session. ORT's log is off, since a tool reports failures itself."""
     import onnxruntime as ort
 
     if threads > _MOST_THREADS:
@@ -175,7 +175,7 @@ def _refuse_to_run(*_: int) -> None:
 
 
 def described(model: Model, options: Mapping[str, Any]) -> Any:
-    """A session that is good for asking about the model's inputs."""
+    """A session that compiles nothing and cannot run, for asking about the model's inputs."""
     with opening(model), sessions.intercepted(lambda real: DryProvider(real, lambda graph: None)):
         session = sessions.session(model, session_options(threads=1), **options)
     if isinstance(model, str | os.PathLike):

@@ -21,7 +21,7 @@ from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim
 from nxrt.target import Target
 from nxrt.tools import work
-from nxrt.tools.report.document import shape_text
+from nxrt.tools.report.wording import shape_text
 
 
 class Listing(str):

@@ -7,7 +7,7 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from nxrt.compiler.launch import Wave
@@ -16,24 +16,9 @@ from nxrt.tools import limits, work
 from nxrt.tools.models import InputError, Model, model_files, model_name
 from nxrt.tools.recording import Samples, record
 from nxrt.tools.report import charts, markup
-from nxrt.tools.report.document import (
-    Block,
-    Cell,
-    Facts,
-    Figure,
-    Folded,
-    Heading,
-    Meter,
-    Report,
-    Table,
-    Text,
-    counted,
-    duration,
-    fact,
-    figure,
-    shorten,
-    tally,
-)
+from nxrt.tools.report.base import Report
+from nxrt.tools.report.document import Block, Cell, Facts, Figure, Folded, Heading, Meter, Table, Text
+from nxrt.tools.report.wording import counted, duration, fact, figure, shorten, tally
 
 _ROWS_SHOWN = 30
 
@@ -210,7 +195,7 @@ def _our_step(wave: Wave, sizes: work.Sizes, samples: Samples) -> TimedStep:
     known = "nxrt", names, tuple(node.op_type for node in nodes), samples.median
     calls = round(samples.calls / len(samples.seconds))
     try:
-        # Of the launches that a step offers, the sizes choose one and give the others no items.
+        # A step may hold alternative launches. Those that these sizes do not use have no items.
         wave = [launch for launch in wave if sizes(launch.items)] or wave
         flops = calls * sum(work.flops(launch, sizes) for launch in wave)
         traffic = calls * sum(work.traffic(launch, sizes) for launch in wave)
@@ -220,15 +205,11 @@ def _our_step(wave: Wave, sizes: work.Sizes, samples: Samples) -> TimedStep:
 
 
 def _merged(steps: Sequence[TimedStep]) -> TimedStep:
-    first = steps[0]
-    return TimedStep(
-        first.name,
-        first.provider,
-        first.nodes,
-        first.op_types,
-        sum(step.seconds for step in steps),
-        sum(step.flops or 0 for step in steps),
-        sum(step.bytes or 0 for step in steps),
+    return replace(
+        steps[0],
+        seconds=sum(step.seconds for step in steps),
+        flops=sum(step.flops or 0 for step in steps),
+        bytes=sum(step.bytes or 0 for step in steps),
     )
 
 

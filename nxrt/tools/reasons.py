@@ -18,7 +18,10 @@ _ADVICE = {
 
 
 def advised(declined: Sequence[Declined]) -> list[str]:
-    """One declined node can hide the ranks of hundreds after it. They all point back to it."""
+    """Each node's reason, with advice.
+
+    A declined node can leave the ranks of hundreds after it unknown. Their reasons name that node.
+    """
     consequences: dict[str | None, str] = {}
     reasons = []
     for each in declined:

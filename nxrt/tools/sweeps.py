@@ -14,7 +14,7 @@ from nxrt import custom_ops
 from nxrt.ep import sessions
 from nxrt.tools import feeds as feeding
 from nxrt.tools.models import InputError, Model, described, model_name
-from nxrt.tools.report.document import shape_text
+from nxrt.tools.report.wording import shape_text
 
 _IR_VERSION = 10
 

@@ -18,7 +18,7 @@ from nxrt.compiler.launch import Launch, Wave
 from nxrt.graph import Node
 from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim, Expr
-from nxrt.tools.report.document import tally
+from nxrt.tools.report.wording import tally
 
 Sizes = Callable[[Dim], int]
 """Gives the value that a size had in some run."""

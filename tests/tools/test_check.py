@@ -7,7 +7,7 @@ import pytest
 import nxrt
 from nxrt.ops import registry
 from nxrt.tools.checking import _compare
-from nxrt.tools.report.document import to_json
+from nxrt.tools.report.base import to_json
 from tests.support import parse, random
 from tests.tools import models
 

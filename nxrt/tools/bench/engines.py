@@ -35,7 +35,7 @@ class Engine(ABC):
     options: Mapping[str, str] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        """User-defined ops travel along, and register themselves in the worker."""
+        """Pickles the user-defined ops too, which register themselves in the worker."""
         return {**vars(self), "_user_ops": list(custom_ops.defined().values())}
 
     @property
@@ -48,7 +48,7 @@ class Engine(ABC):
         return find_spec(self.package) is not None
 
     def import_libraries(self) -> None:
-        """Loads what any model would need, so that its time and memory stay apart."""
+        """Imports the engine ahead of `load`, so that the import is not counted against the model."""
         importlib.import_module(self.package)
 
     @abstractmethod
@@ -84,14 +84,13 @@ class Nxrt(Engine):
         llvm.initialize_native_asmprinter()
 
     def load(self, path: str, threads: int) -> Session:
-        nxrt = importlib.import_module("nxrt")
         keywords: dict[str, Any] = dict(self.options)
         strict = str(keywords.pop("strict", "0")).lower() in ("1", "true")
         options = _session_options(threads, {"session.record_ep_graph_assignment_info": "1"})
-        session = nxrt.session(path, options, strict=strict, **keywords)
+        session = sessions.session(path, options, strict=strict, **keywords)
         # After a failed run, Python would move the session to ORT's provider and time that.
         session.disable_fallback()
-        claimed = claimed_share(session, nxrt.get_ep_name())
+        claimed = claimed_share(session, sessions.get_ep_name())
         return Session(lambda feeds: session.run(None, feeds), claimed)
 
     def compiled(self) -> bool:

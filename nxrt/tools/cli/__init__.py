@@ -14,7 +14,9 @@ from nxrt.tools.cli import commands
 from nxrt.tools.cli.arguments import parser
 from nxrt.tools.cli.files import named_files
 from nxrt.tools.models import InputError
-from nxrt.tools.report.document import Report, one_line, to_json, visible
+from nxrt.tools.report import terminal
+from nxrt.tools.report.base import to_json
+from nxrt.tools.report.wording import one_line, visible
 
 _FAILED, _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
 _ORT_INPUT_ERRORS = "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoSuchFile"
@@ -25,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _check_outputs(arguments)
         report, succeeded = getattr(commands, arguments.command)(arguments)
-        _show(report, arguments.json)
+        if arguments.json:
+            print(to_json(report.to_dict()), flush=True)
+        else:
+            terminal.show(report)
         if arguments.save:
             report.save(arguments.save)
     except KeyboardInterrupt:
@@ -44,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _check_outputs(arguments: Namespace) -> None:
-    """Before any work: no output may be an input, or another output."""
+    """Fails, before any work, if an output file is also an input or another output."""
     given = vars(arguments)
     outputs = [given[name] for name in ("output", "trace", "save") if given.get(name)]
     if not outputs or "model" not in given:
@@ -56,17 +61,8 @@ def _check_outputs(arguments: Namespace) -> None:
         raise OutputError(f"{outputs[0]} is given for two outputs: choose another name for one")
 
 
-def _show(report: Report, as_json: bool) -> None:
-    if as_json:
-        print(to_json(report.to_dict()), flush=True)
-    else:
-        from nxrt.tools.report import terminal
-
-        terminal.show(report)
-
-
 def _status_of(error: Exception) -> int | None:
-    """None for a bug, which keeps its traceback."""
+    """The exit status for an error. None for a bug, which keeps its traceback."""
     if isinstance(error, InputError | OutputError | OptionError | OSError):
         return _BAD_INPUT
     if type(error).__module__.startswith("onnxruntime"):

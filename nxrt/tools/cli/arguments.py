@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nxrt._version import VERSION
-from nxrt.tools.report.document import SUFFIXES, visible
+from nxrt.tools.report.base import SUFFIXES
+from nxrt.tools.report.wording import visible
 
 _EPILOGUE = "Exit status: 0 for success, 1 for a mismatch or a failure, 2 for unusable input."
 
@@ -131,7 +132,7 @@ def _attribute(text: str) -> tuple[str, object]:
 
 
 def _new_file(text: str) -> str:
-    """Found out before the work, not after it."""
+    """An output path. It is checked here so that a mistake shows before the work is done."""
     if not (text and os.path.isdir(os.path.dirname(text) or ".")) or os.path.isdir(text):
         raise argparse.ArgumentTypeError(f"{text!r} must be a file in a folder that exists")
     return text

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 import nxrt
+from nxrt.jit import store
 from nxrt.options import Options
 from nxrt.tools import feeds as feeding
 from nxrt.tools.cli import files
+from nxrt.tools.cli.doctor import examine
 from nxrt.tools.models import (
     InputError,
     check_name,
@@ -21,18 +23,9 @@ from nxrt.tools.models import (
     opening,
     session_options,
 )
-from nxrt.tools.report.document import (
-    Block,
-    Heading,
-    Plain,
-    Report,
-    Table,
-    Text,
-    byte_size,
-    clip,
-    counted,
-    type_text,
-)
+from nxrt.tools.report.base import Plain, Report
+from nxrt.tools.report.document import Block, Heading, Table, Text
+from nxrt.tools.report.wording import byte_size, clip, counted, type_text
 
 Outcome = tuple[Report, bool]
 
@@ -126,7 +119,7 @@ def compile(arguments: Namespace) -> Outcome:
 
 
 def ops(arguments: Namespace) -> Outcome:
-    from nxrt.tools import operators
+    from nxrt.tools import operators  # It imports every op, which `run` may not need.
 
     rows, names = operators.table(), {name.lower() for name in arguments.names}
     if unknown := names.difference(*({x.name.lower(), x.op_type.lower()} for x in rows)):
@@ -145,8 +138,6 @@ def ops(arguments: Namespace) -> Outcome:
 
 
 def cache(arguments: Namespace) -> Outcome:
-    from nxrt.jit import store
-
     clears = arguments.action == "clear"
     found = store.clear() if clears else store.summary()
     held = f"{counted(found.entries, 'file')}, {byte_size(found.bytes)}"
@@ -157,7 +148,7 @@ def cache(arguments: Namespace) -> Outcome:
 
 class _Key(Plain):
     def __rich__(self) -> Any:
-        """Bare, for `NXRT_TRUSTED_KEYS=$(nxrt key)`."""
+        """The key alone, so that `NXRT_TRUSTED_KEYS=$(nxrt key)` works."""
         return self.data["public_key"]
 
 
@@ -167,8 +158,6 @@ def key(arguments: Namespace) -> Outcome:
 
 
 def doctor(arguments: Namespace) -> Outcome:
-    from nxrt.tools.cli.doctor import examine
-
     findings = examine()
     rows = [[x.subject, x.status, x.detail] for x in findings]
     is_well = all(finding.status != "broken" for finding in findings)

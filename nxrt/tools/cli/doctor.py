@@ -14,8 +14,10 @@ import numpy as np
 from nxrt import target
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
+from nxrt.jit import store
+from nxrt.runtime import cuda
 from nxrt.tools.models import session_options
-from nxrt.tools.report.document import byte_size, counted, one_line
+from nxrt.tools.report.wording import byte_size, counted, one_line
 
 Status = Literal["ok", "missing", "broken"]
 """nxrt works without a part that is missing."""
@@ -55,7 +57,7 @@ def _platform() -> str:
 
 
 def _packages() -> str:
-    """Importing them shows a mismatch between their versions, which their metadata does not."""
+    """Imports the dependencies, which reveals a clash of versions that their metadata would not."""
     names = "numba", "llvmlite", "numpy", "onnx"
     return ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names)
 
@@ -77,8 +79,6 @@ def _processor() -> str:
 
 
 def _cache() -> str:
-    from nxrt.jit import store
-
     try:
         found = store.summary()
     except OSError as error:
@@ -100,8 +100,6 @@ def _test_run() -> str:
 
 
 def _cuda() -> str:
-    from nxrt.runtime import cuda
-
     if lacking := cuda.missing():
         raise NxrtError("; ".join(lacking))
     return 'usable with device="cuda"'

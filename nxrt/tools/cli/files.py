@@ -40,7 +40,7 @@ def read_inputs(arguments: Sequence[str]) -> dict[Key, Value]:
 
 
 def write_outputs(path: str, outputs: Mapping[str, Any]) -> None:
-    """`np.savez` would take an output named "file" for its own argument."""
+    """Writes an .npz file. `np.savez` would mistake an output named "file" for its own argument."""
     for name, value in outputs.items():
         if not isinstance(value, np.ndarray):
             raise InputError(f"the output {name!r} is no tensor, so an .npz file cannot hold it")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nxrt.tools.report.document import clip, duration
+from nxrt.tools.report.wording import clip, duration
 from nxrt.tools.report.markup import element, text_element
 
 _WIDTH = 900

@@ -1,4 +1,4 @@
-"""Folds a large graph into a few runs of nodes, between which every edge points forward."""
+"""Cuts a large graph, in topological order, into a few groups for an overview picture."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _GROUP_SIZE = 64
 
 @dataclass(frozen=True, eq=False)
 class Placed:
+    """A node, and who runs it."""
     node: Node
     partition: int | None
     """None for a node that ORT runs."""
@@ -57,13 +58,16 @@ def in_running_order(placed: Sequence[Placed]) -> list[Placed]:
 
 
 def _shared_modules(a: Placed, b: Placed) -> int:
-    """Exporters put a path before each node's name."""
+    """How many leading parts two names such as `/encoder/layer.0/Add` share."""
     pairs = zip(a.node.name.split("/")[:-1], b.node.name.split("/")[:-1], strict=False)
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def fold(order: Sequence[Placed]) -> list[list[Placed]]:
-    """Cuts between owners, then where the fewest values cross, then between modules."""
+    """Cuts between partitions, then splits the largest group again and again near its middle.
+
+    A cut goes where the fewest values cross it, and on a tie between the least related modules.
+    """
     costs = _cut_costs(order)
     cuts = [i for i in range(1, len(order)) if order[i - 1].partition != order[i].partition]
     cuts = [0, *(cuts if len(cuts) < MAX_GROUPS else ()), len(order)]

@@ -1,4 +1,10 @@
-"""Lays a directed acyclic graph out in rows, top to bottom."""
+"""Sugiyama's layered layout of a directed acyclic graph, top to bottom.
+
+    put each box in a row, and a dummy point in every row that an edge skips
+    sweep down and up a few times: move each spot to the mean x of its neighbours
+
+Each row keeps its spots from overlapping.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +19,12 @@ _SWEEPS = 4
 
 @dataclass(eq=False)
 class Spot:
-    """A box, or with no width a point through which long edges pass."""
+    """A box, or a dummy point of no width through which long edges pass."""
 
     row: int
     width: float
     x: float = 0
-    """Of its centre."""
+    """The position of its centre."""
     above: list[Spot] = field(default_factory=list)
     below: list[Spot] = field(default_factory=list)
 
@@ -67,7 +73,7 @@ def _rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _wish(spot: Spot, neighbours: list[Spot]) -> float:
-    """A box follows other boxes if it can, which keeps a chain straight beside a long edge."""
+    """The mean x of the neighbours. A box ignores dummy points if it can, to keep chains straight."""
     boxes = [other for other in neighbours if other.width and spot.width]
     return statistics.fmean(other.x for other in boxes or neighbours or [spot])
 

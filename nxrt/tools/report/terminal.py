@@ -10,17 +10,8 @@ from collections.abc import Iterable
 from rich import box, table, text
 from rich.console import Console, Group, RenderableType
 
-from nxrt.tools.report.document import (
-    Block,
-    Cell,
-    Code,
-    Facts,
-    Heading,
-    Meter,
-    Table,
-    Text,
-    visible,
-)
+from nxrt.tools.report.document import Block, Cell, Code, Facts, Heading, Meter, Table, Text
+from nxrt.tools.report.wording import visible
 
 _STYLES = {"plain": "", "faint": "dim", "good": "green", "bad": "bold red"}
 _BAR_WIDTH = 6
