@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.results import Row, geometric_mean, listed_targets_apply, model_rows
 from benchmarks.first_run import FirstRuns
+from benchmarks.results import Row, geometric_mean, listed_targets_apply, model_rows
 from nxrt.tools.bench import Engine, Method, Nxrt
 
 _VERDICT_STYLES = {"met": "green", "missed|partial|behind": "yellow", "wrong|failed": "red"}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.flops import count_flops
 from benchmarks.workload import Workload
 from benchmarks.workloads import models
 from nxrt.target import host
-from benchmarks.flops import count_flops
 from nxrt.tools.bench import Engine, Measurement, Method, OpenVino, compare
 from nxrt.tools.bench.accuracy import relative_error
 from nxrt.tools.bench.engines import Feeds

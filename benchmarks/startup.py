@@ -1,7 +1,7 @@
 """MiniLM's first run at shapes that it has not seen, and its memory after loading."""
 
-from benchmarks.workloads.models import minilm, minilm_feeds
 from benchmarks.first_run import FirstRuns, time_first_runs
+from benchmarks.workloads.models import minilm, minilm_feeds
 from nxrt.tools.bench import Engine, Measurement, Method
 
 FIRST_RUN_LIMIT = 1.15

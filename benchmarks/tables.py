@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from benchmarks import startup
+from benchmarks.first_run import FirstRuns
 from benchmarks.results import (
     DISQUALIFIED,
     Row,
@@ -13,7 +14,6 @@ from benchmarks.results import (
     model_rows,
 )
 from benchmarks.workloads.models import GEOMETRIC_MEAN_TARGET
-from benchmarks.first_run import FirstRuns
 from nxrt.tools.bench import Engine, Measurement, Nxrt, OpenVino
 
 MISSING = "-"

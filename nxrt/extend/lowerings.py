@@ -92,7 +92,7 @@ class _PythonLowering:
         raise NotImplementedError
 
     def _attributes(self, node: Node) -> dict[str, Any]:
-        """In the order of the function's parameters."""
+        """The node's attributes and the function's defaults, in the order of its parameters."""
         values = self._function.keyword_defaults | calls.attribute_values(node)
         for name in sorted(values.keys() - self._keywords):
             raise Decline(f"{self._name} lacks the attribute {name!r}: add it after a * there")

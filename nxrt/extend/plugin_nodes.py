@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +21,6 @@ from nxrt.extend.trampoline import Trampoline
 from nxrt.graph import Node
 from nxrt.primitives import Tensor
 from nxrt.shape.dim import Dim, Expr, Shape
-
-if TYPE_CHECKING:
-    from nxrt.extend.plugins import PluginOp
 
 
 class _NeedsSizes(ShapeError):
@@ -40,10 +38,16 @@ def _encoded(name: str, value: Any) -> tuple[Attribute, int, bytes]:
     return Attribute.INTS, numbers.size, numbers.astype(np.int64).tobytes()
 
 
+@dataclass(eq=False)
 class PluginLowering:
-    def __init__(self, op: PluginOp, schema: Schema, shared: dict[Hashable, Any]) -> None:
-        self._op, self._schema, self._providers = op, schema, shared
-        self._kernels: dict[Hashable, Owned] = {}
+    _schema: Schema
+    _path: str
+    _capabilities: int
+    _factory: Owned
+    _op_address: int
+    _providers: dict[Hashable, Any]
+    """The session's `NxrtProvider` of each factory."""
+    _kernels: dict[Hashable, Owned] = field(default_factory=dict)
 
     def lower(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
         inputs = calls.padded(inputs, self._schema.input_count)
@@ -54,14 +58,14 @@ class PluginLowering:
             shapes = self._shapes(kernel, [None if x is None else x.shape for x in inputs], given)
             execute = ctypes.cast(kernel.struct.execute, ctypes.c_void_p).value or 0
         except PluginError as error:
-            raise PluginError(f"{node.label}: in the plugin {self._op.path}, {error}") from None
+            raise PluginError(f"{node.label}: in the plugin {self._path}, {error}") from None
         results = list(zip(types, shapes, strict=True))
-        code = Trampoline(Layout.of(inputs, results), self._op.path, kernel)
+        code = Trampoline(Layout.of(inputs, results), self._path, kernel)
         extras = code.extras(execute, kernel.address)
         return list(calls.call(self._schema.op_type, code, inputs, results, extras))
 
     def _provider(self) -> Owned:
-        factory, address = self._op.factory, ctypes.c_void_p()
+        factory, address = self._factory, ctypes.c_void_p()
         if factory not in self._providers:
             status = factory.struct.create_provider(factory.address, ctypes.byref(address))
             native.check(status, "create_provider")
@@ -95,7 +99,7 @@ class PluginLowering:
         ]
         described = native.new(
             "NxrtNode",
-            op=self._op.address,
+            op=self._op_address,
             input_types=lend((ctypes.c_int64 * len(types))(*(x.value if x else 0 for x in types))),
             attribute_count=len(structs),
             attributes=lend(native.pointers(structs)),
@@ -113,7 +117,7 @@ class PluginLowering:
         self, kernel: Owned, shapes: Sequence[Shape | None], types: Sequence[DType | None]
     ) -> list[Shape]:
         rule = functools.partial(self._ask_for_shapes, kernel, types)
-        if self._op.capabilities & Capability.SYMBOLIC_SIZES:
+        if self._capabilities & Capability.SYMBOLIC_SIZES:
             try:
                 return rule(shapes)
             except _NeedsSizes:
@@ -123,7 +127,7 @@ class PluginLowering:
     def _ask_for_shapes(
         self, kernel: Owned, types: Sequence[DType | None], shapes: Sequence[Shape | None]
     ) -> list[Shape]:
-        """A size that only a run knows travels as a negative number, equal for equal sizes."""
+        """Calls `output_shapes`. Each distinct symbolic size goes as its own negative number."""
         symbols = dict.fromkeys(n for shape in shapes for n in shape or () if isinstance(n, Expr))
         tokens: dict[Dim, Dim] = {symbol: -1 - i for i, symbol in enumerate(symbols)}
         output_types = self._schema.types_for(next(filter(None, types)))

@@ -149,7 +149,8 @@ class PluginOp(Extension):
     def _for_session(self, shared: dict[Hashable, Any]) -> UserLowering:
         from nxrt.extend.plugin_nodes import PluginLowering
 
-        return PluginLowering(self, self._schema, shared)
+        library = self.path, self.capabilities, self.factory
+        return PluginLowering(self._schema, *library, self.address, shared)
 
 
 def _arrive(path: str, domain: str, op_type: str) -> Extension:

@@ -17,7 +17,7 @@ from nxrt.shape.guards import NeedsValue, assume, pin, require
 
 
 def _holds(condition: Dim, likely: bool) -> bool:
-    """A guess, under a guard. A run that belies it gets a variant of its own."""
+    """Guesses `likely` under a guard. A run that proves the guess wrong gets another variant."""
     return assume(condition) if likely else not assume(1 - condition)
 
 
@@ -30,7 +30,7 @@ def _equal(a: Dim, b: Dim) -> bool:
 
 
 def are_equal(a: Dim, b: Dim) -> bool:
-    """Yes, until a run shows otherwise."""
+    """Assumes that the sizes are equal, under a guard."""
     return _holds(dim.equal(a, b), likely=True)
 
 
@@ -56,7 +56,7 @@ _SYMBOLIC: dict[str, Callable[[Dim, Dim], Any]] = {
 
 
 class Size:
-    """Behaves as an int. Whatever has no symbolic form asks for the actual number."""
+    """A symbolic size that acts as an int in a user's rule. Other uses pin it to its value."""
 
     __array_ufunc__ = None
 
@@ -114,7 +114,7 @@ def with_sizes(
 def at_actual_sizes(
     rule: Callable[[Sequence[Shape | None]], list[Shape]], shapes: Sequence[Shape | None]
 ) -> list[Shape]:
-    """Before a run has given the sizes, typical ones tell the nodes that follow their ranks."""
+    """Runs `rule` on pinned sizes. If no run has given any, typical sizes find the output ranks."""
     try:
         actual = with_sizes(shapes, pin)
     except NeedsValue as error:

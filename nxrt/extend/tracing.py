@@ -1,7 +1,12 @@
-"""Turns a function of numbers into primitives, by running it on stand-ins.
+"""Traces a user's function of numbers into primitives, by calling it on `Element` proxies.
 
 The result is what a built-in op would give, so it fuses, vectorises and runs on either device.
-Each way through the function's `if`s is run in turn, and the results are blended.
+An `if` on an element is handled by running the function once for each path:
+
+    explore(decisions):
+        result = run the function, following `decisions` and then taking each new `if` as true
+        for each new `if`, last to first:
+            result = where(condition, result, explore(the decisions before it + [False]))
 """
 
 from __future__ import annotations
@@ -176,7 +181,7 @@ def _substitute(value: Any) -> Any:
 
 
 def _wrap(frozen: Frozen, function: FunctionType) -> Any:
-    """Only Numba converts arguments to a helper's signature, or draws for each element anew."""
+    """Refuses to trace a helper that has a Numba signature, or that draws random numbers."""
     has_signature = not getattr(frozen.dispatcher, "_can_compile", True)
     return _refuse if has_signature or "random" in function.__code__.co_names else function
 
@@ -189,10 +194,10 @@ class _Trace:
         self._path: dict[Tensor, bool] = {}
         self._branches = 0
         self.failures: list[tuple[dict[Tensor, bool], str]] = []
-        """The ways that end in a `raise`."""
+        """The paths that end in a `raise`, each with its message."""
 
     def apply(self, rule: ufuncs.Rule, *operands: Any, kinds: Sequence[Any] = ()) -> Element:
-        """Each way through the function repeats the start of another, and shares its tensors."""
+        """Applies a rule, with a cache, so that paths share the tensors of their common prefix."""
         names = (x.tensor if isinstance(x, Element) else repr(x) for x in operands)
         if (key := (rule, *names, *kinds)) not in self._known:
             types = (dtypes.from_numpy(kind).compute for kind in kinds or map(_kind, operands))
@@ -220,7 +225,7 @@ class _Trace:
         return self._path[condition]
 
     def explore(self, script: Sequence[bool] = ()) -> list[Tensor] | None:
-        """The blend of all ways that begin with these decisions. None if each of them raises."""
+        """Merges the results of all paths that start with `script`. None if they all raise."""
         path: dict[Tensor, bool] = {}
         self._script, self._path = script, path
         results = self._attempt()

@@ -16,7 +16,7 @@ Rule = Callable[..., Tensor | None]
 
 
 def _divisor(b: Tensor) -> Tensor:
-    """NumPy gives 0 for an integer that is divided by 0, and the branch may not be taken at all."""
+    """`b` with integer 0 replaced by 1. NumPy does not fail there, and the path may be unused."""
     return b if b.dtype.is_float or p.known_scalar(b) else p.where(p.equal(b, 0), 1, b)
 
 

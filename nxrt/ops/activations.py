@@ -9,7 +9,6 @@ from nxrt.dtypes import DType
 from nxrt.errors import Decline
 from nxrt.graph import Node
 from nxrt.ops.casts import as_float, widen
-from nxrt.ops.elementwise import clip
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 
@@ -55,7 +54,7 @@ def Celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @op(since=6)
 def HardSigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return clip(x * alpha + beta, 0, 1)
+    return p.clip(x * alpha + beta, 0, 1)
 
 
 @op()

@@ -27,7 +27,7 @@ def scalar(x: Tensor, what: str) -> Tensor:
 
 
 def counts_of(x: Tensor, what: str, length: int | None = None) -> Shape:
-    """A control tensor whose elements are sizes, and so not negative."""
+    """Reads a control tensor of sizes, and requires that none is negative."""
     counts = p.dims_of(x)
     if length not in (None, len(counts)):
         raise ShapeError(f"{what} must have {length} elements, not {len(counts)}")
@@ -55,14 +55,14 @@ def decline_given(**features: Tensor | int | None) -> None:
 
 
 def required(x: Tensor | None, name: str) -> Tensor:
-    """For an input that follows optional ones."""
+    """Declines the node if `x` is omitted. For a required input that follows optional ones."""
     if x is None:
         raise Decline(f"its input {name!r} is missing")
     return x
 
 
 def size_of(given: Tensor, name: str, least: int) -> Dim:
-    """The one number in a control tensor. All of its values share one variant."""
+    """Reads a control tensor of one number, symbolically, and requires it to be `least` or more."""
     [size] = p.dims_of(scalar(given, name))
     require(dim.at_most(least, size), f"{name} is {{}} but must be at least {least}", size)
     return dim.maximum(size, least)

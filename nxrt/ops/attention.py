@@ -29,7 +29,7 @@ def _by_head(x: Tensor, count: int | None, name: str) -> Tensor:
 
 
 def _covering(mask: Tensor, keys: Dim, version: int) -> Tensor:
-    """A mask that is shorter than the keys hides the rest. Version 23 repeats a single column."""
+    """Fits a mask's last axis to the keys. Missing columns hide keys; version 23 broadcasts 1."""
     expect_rank(mask, "attn_mask", 1, 2, 3, 4)
     length = mask.shape[-1]
     if assume(dim.equal(length, keys)):
@@ -44,7 +44,7 @@ def _covering(mask: Tensor, keys: Dim, version: int) -> Tensor:
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
-    """The products of the specification's function broadcast the batch, and the heads of V."""
+    """Broadcasts the batches, and V's heads, as the specification's function body does."""
     batch = q.shape[0]
     masks = mask.shape[0] if mask is not None and mask.rank == 4 else 1
     pairs = (k.shape[0], batch), (v.shape[0], batch), (v.shape[1], k.shape[1])
@@ -66,7 +66,7 @@ def _reach(size: int, name: str) -> int | None:
 
 
 def _has_ort_kernel(node: Node, query: Tensor, mask: Tensor | None) -> bool:
-    """For other nodes ORT runs the function that the specification gives."""
+    """Whether ORT has a kernel for this node. If not, it runs the specification's function body."""
     is_plain_mask = mask is None or mask.dtype in (DType.bool_, query.dtype)
     return node.version < 25 and query.dtype in (DType.float32, DType.float16) and is_plain_mask
 
@@ -113,7 +113,7 @@ def Attention(
     past, hiding_bias = 0 if past_key is None else past_key.shape[2], -math.inf
     offset: Tensor | Dim = past
     if _has_ort_kernel(node, query, attn_mask):
-        # It shows every key to a lone query that follows a past.
+        # ORT's kernel applies no causal mask to a single query that follows a past.
         offset = dim.select(dim.both(dim.equal(queries, 1), dim.less(0, past)), keys, past)
         hiding_bias = heads.lowest_finite(query.dtype)
         scale = None if scale is None or math.isnan(scale) else scale

@@ -20,8 +20,17 @@ def named_type(code: int, attribute: str) -> DType:
 
 
 def widen(x: Tensor) -> Tensor:
-    """Keeps a narrow float's intermediate results in float32, even those that are stored."""
+    """Casts a narrow float to float32, so that results computed from it stay in float32."""
     return p.cast(x, x.dtype.compute)
+
+
+def with_precision(x: Tensor, dtype: DType) -> Tensor:
+    """`x` rounded to `dtype`, then widened."""
+    x = p.cast(x, dtype)
+    if dtype is DType.float16:
+        # The compiler keeps float16 values in float32, unless their bits are asked for.
+        x = p.reinterpret(p.reinterpret(x, DType.uint16), dtype)
+    return widen(x)
 
 
 def as_float(x: Tensor) -> Tensor:
@@ -29,7 +38,7 @@ def as_float(x: Tensor) -> Tensor:
 
 
 def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The options bear on the float8 types alone."""
+    """ONNX's Cast. `saturate` and `round_mode` apply only to the float8 types."""
     if round_mode not in ("up", "down", "nearest"):
         raise Decline(f"round_mode must be up, down or nearest, not {round_mode!r}")
     if x.dtype is dtype:

@@ -26,7 +26,7 @@ def _single(x: Tensor, what: str) -> Tensor:
 
 
 def _truth(condition: Tensor) -> Dim:
-    """A single bool as a size, which one variant serves whether it is true or false."""
+    """A single bool as a symbolic condition, so that one variant serves both of its values."""
     base = condition
     while isinstance(base, t.View) and all(offset == 0 for offset in base.offsets):
         base = base.source
@@ -36,7 +36,7 @@ def _truth(condition: Tensor) -> Dim:
 
 
 def _truth_without_data(condition: Tensor) -> Dim | None:
-    """The condition, if constants and sizes settle it for the whole run."""
+    """The condition as a `Dim`, if it depends only on constants and sizes. Otherwise None."""
     pending, seen = [condition], {condition}
     while pending:
         if isinstance(x := pending.pop(), t.Input | t.Call | control.Parameter):
@@ -50,7 +50,7 @@ def _truth_without_data(condition: Tensor) -> Dim | None:
 
 
 def _is_known_equal(a: Dim, b: Dim) -> bool:
-    """By their form, by a guard that the variant has already, or in the run that asks for it."""
+    """Whether `a == b` is provable, is guarded already, or holds in the run being lowered."""
     same = dim.equal(a, b)
     if isinstance(same, int):
         return bool(same)
@@ -63,7 +63,7 @@ def _agree(bodies: Sequence[Body], equal: Callable[[Dim, Dim], bool]) -> bool:
 
 
 def _only_taken_branch(truth: Dim, bodies: Sequence[Body], symbols: Symbols) -> list[Tensor]:
-    """Each outcome gets a variant of its own, in which the branch fuses with its neighbours."""
+    """Inlines one branch under a guard. A run that takes the other gets another variant."""
     expected = bodies[0].error is None and (bool(dim.typical(truth)) or bodies[1].error is not None)
     taken = bodies[0] if (assume(truth) if expected else not assume(1 - truth)) else bodies[1]
     symbols.guards.extend(taken.guards)
@@ -98,7 +98,7 @@ def If(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> li
 
 
 def _carried(body: Subgraph, position: int, before: Tensor, after: Tensor) -> Tensor:
-    """The next value of a Loop's state, which ONNX allows to change shape, and nxrt does not."""
+    """Checks that a Loop's state keeps its shape, which nxrt needs and ONNX does not."""
     names = body.graph.inputs[2 + position], body.graph.outputs[1 + position]
     given, promised = (body.graph.types[name].shape or () for name in names)
     declared = {d for d, (a, b) in enumerate(zip(given, promised, strict=False)) if a and a == b}
@@ -124,7 +124,7 @@ def _loop_step(body: Subgraph, counter: Expr, states: Sequence[Tensor]) -> list[
 def _counted_loop(
     body: Subgraph, limit: Tensor | None, starts: Tensor | None, states: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Scan outputs are allocated ahead, so the number of trips must be known by then."""
+    """A Loop with scan outputs. They are allocated first, so the trip count must be known ahead."""
     trips = MAX_SIZE if limit is None else dim.maximum(p.dims_of(limit)[0], 0)
 
     def step(counter: Expr, current: Sequence[Tensor]) -> list[Tensor]:
@@ -140,7 +140,7 @@ def _counted_loop(
 def _conditional_loop(
     body: Subgraph, limit: Tensor | None, starts: Tensor | None, states: Sequence[Tensor]
 ) -> list[Tensor]:
-    """A limit that is computed from data becomes a part of the condition."""
+    """A Loop without scan outputs, as a while loop. A data-dependent limit joins its condition."""
     trips: Dim = MAX_SIZE
     flag = p.full((), 1, DType.bool_) if starts is None else starts
     if limit is not None:

@@ -24,13 +24,9 @@ def Conv(
     strides: tuple[int, ...] = (),
 ) -> Tensor:
     sizes = kernel_sizes(x, weights, kernel_shape)
-    y = p.convolve(
-        x,
-        fixed_channels(weights),
-        slide(x.shape[2:], sizes, strides, dilations, pads, auto_pad),
-        group,
-    )
-    return with_bias(y, bias)
+    weights = fixed_channels(weights)
+    windows = slide(x.shape[2:], sizes, strides, dilations, pads, auto_pad)
+    return with_bias(p.convolve(x, weights, windows, group), bias)
 
 
 def kernel_sizes(x: Tensor, weights: Tensor, kernel_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -40,7 +36,7 @@ def kernel_sizes(x: Tensor, weights: Tensor, kernel_shape: tuple[int, ...]) -> t
 
 
 def fixed_channels(weights: Tensor) -> Tensor:
-    """Weights that arrive at run time get a variant for each number of channels."""
+    """Pins the two channel counts, so that each pair of them gets a variant."""
     return p.with_shape(weights, (*map(pin, weights.shape[:2]), *weights.shape[2:]))
 
 

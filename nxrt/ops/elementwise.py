@@ -42,7 +42,7 @@ for _name, _operation in _BINARY.items():
 
 
 def inlined(x: Tensor) -> Tensor:
-    """A constant that holds one number becomes a literal, which the kernel is compiled for."""
+    """Turns a one-element constant into a literal, which is compiled into the kernel."""
     value = p.known_scalar(x)
     return x if value is None else p.full(x.shape, value, x.dtype)
 
@@ -50,10 +50,6 @@ def inlined(x: Tensor) -> Tensor:
 def scalar(x: Tensor, what: str) -> Tensor:
     require(equal(x.size, 1), "{} must be a scalar, not of shape {}", what, x.shape)
     return p.reshape(x, ())
-
-
-def clip(x: Tensor, low: p.Operand, high: p.Operand) -> Tensor:
-    return p.minimum(p.maximum(x, low), high)
 
 
 @op(since=7)

@@ -13,6 +13,13 @@ from nxrt.shape.guards import assume, pin, require
 from nxrt.shape.rules import dense_strides, normalize_axis
 
 
+def _take_slices(x: Tensor, indices: list[Tensor]) -> Tensor:
+    """`x[*indices, ...]`: indices for the leading axes, with the other axes taken whole."""
+    after = x.shape[len(indices) :]
+    leading = [p.reshape(index, (*index.shape, *(1,) * len(after))) for index in indices]
+    return p.take(x, leading + [p.iota(size, d, len(after)) for d, size in enumerate(after)])
+
+
 @op()
 def Gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normalize_axis(axis, x.rank)
@@ -23,16 +30,8 @@ def Gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         inside = dim.both(dim.at_most(0, position), dim.less(position, length))
         require(inside, "index {} is out of range for a size of {}", single, length)
         return p.reshape(p.narrow(x, axis, position, 1), (*before, *indices.shape, *after))
-    rank = x.rank - 1 + indices.rank
-    chosen = p.reshape(p.checked_index(indices, length), (*indices.shape, *(1,) * len(after)))
-    return p.take(
-        x,
-        [
-            *(p.iota(size, d, rank) for d, size in enumerate(before)),
-            chosen,
-            *(p.iota(size, d, len(after)) for d, size in enumerate(after)),
-        ],
-    )
+    leading = [p.iota(size, d, axis + indices.rank) for d, size in enumerate(before)]
+    return _take_slices(x, [*leading, p.checked_index(indices, length)])
 
 
 @op()
@@ -67,7 +66,7 @@ def ReverseSequence(
 
 
 def _batch_indices(batch: Shape, places: Shape, width: Dim) -> list[Tensor]:
-    """For each batch axis, its index at each place where GatherND reads `width` elements."""
+    """GatherND's index on each batch axis, for index tuples that are laid out as `places`."""
     problem = "index tuples in the shape {} do not suit a batch of shape {}"
     matches = dim.both(int(len(batch) <= len(places)), *map(dim.equal, batch, places))
     if dim.varies(matches) or assume(matches):
@@ -94,11 +93,4 @@ def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         p.checked_index(p.squeeze(p.narrow(indices, -1, i, 1), [-1]), length)
         for i, length in enumerate(x.shape[batch_dims : batch_dims + count])
     ]
-    y = p.take(
-        x,
-        [
-            *(p.reshape(index, (*index.shape, *(1,) * len(after))) for index in chosen),
-            *(p.iota(size, d, len(after)) for d, size in enumerate(after)),
-        ],
-    )
-    return p.broadcast_to(y, (*places, *after))
+    return p.broadcast_to(_take_slices(x, chosen), (*places, *after))

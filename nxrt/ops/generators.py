@@ -120,7 +120,7 @@ def OneHot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) ->
         chosen = p.where(chosen < 0, chosen + count, chosen)
     # Narrower numbers fill more lanes of a vector.
     narrow = DType.int32 if assume(dim.less(count, 2**31)) else DType.int64
-    chosen = p.cast(p.minimum(p.maximum(chosen, -1), count), narrow)
+    chosen = p.cast(p.clip(chosen, -1, count), narrow)
     values = p.with_shape(values, (2,), "values")
     off, on = (p.reshape(p.narrow(values, 0, i, 1), ()) for i in (0, 1))
     return p.where(p.equal(p.cast(p.iota(count, axis, chosen.rank), narrow), chosen), on, off)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,7 +31,7 @@ def share(total: Dim, count: Dim, what: str) -> Dim:
 
 
 def split_heads(x: Tensor, heads: Dim, name: str) -> Tensor:
-    """From `[batch, tokens, heads * width]`."""
+    """From `[batch, tokens, heads * width]` to `[batch, heads, tokens, width]`."""
     expect_rank(x, name, 3)
     width = share(x.shape[2], heads, f"the width of {name}")
     return p.move_axis(p.reshape(x, (*x.shape[:2], heads, width)), 2, 1)
@@ -41,7 +43,7 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def pieces(x: Tensor, sizes: Sequence[Dim], axis: int = -1) -> list[Tensor]:
-    """Consecutive parts, whose sizes the caller knows to fit."""
+    """Splits an axis into consecutive parts. The caller makes sure that their sizes fit."""
     starts = itertools.accumulate(sizes, initial=0)
     return [p.narrow(x, axis, start, size) for size, start in zip(sizes, starts, strict=False)]
 
@@ -66,7 +68,7 @@ def default_scale(width: Dim, dtype: DType) -> Tensor | float:
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Each pair gets an axis of its own, so that one pass over `x` writes both members."""
+    """Rotates each pair of channels. A pair is an axis, so one pass over `x` writes both."""
     half = cos.shape[3]
     members, pairs = (4, (half, 2)) if interleaved else (3, (2, half))
     own = p.cast(p.reshape(p.narrow(x, 3, 0, 2 * half), (*x.shape[:3], *pairs)), cos.dtype)
@@ -107,9 +109,9 @@ def rotate_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleave
 def visible_keys(
     queries: Dim, keys: Dim, offset: Tensor | Dim, before: int | None, after: int | None
 ) -> Tensor | None:
-    """A mask of the keys from `before` ahead of each query to `after` behind it, if bounded.
+    """A mask that shows each query the keys from `before` positions back to `after` forward.
 
-    `offset` is the position of the first query: a size, or a tensor with one for each batch entry.
+    None is no bound. `offset` is the first query's position: a size, or a tensor over the batch.
     """
     start = p.along(offset, 0, 4) if isinstance(offset, Tensor) else offset
     distance = p.iota(queries, 2, 4) + start - p.iota(keys, 3, 4)
@@ -120,11 +122,8 @@ def visible_keys(
 
 
 def all_of(*masks: Tensor | None) -> Tensor | None:
-    result = None
-    for mask in masks:
-        if mask is not None:
-            result = mask if result is None else result & mask
-    return result
+    given = [mask for mask in masks if mask is not None]
+    return functools.reduce(operator.and_, given) if given else None
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class Attended:
 
 
 def _grouped(x: Tensor, heads: Dim, groups: Dim) -> Tensor:
-    """Splits the axis of heads into that of the keys' heads and the queries that share each."""
+    """Splits the query heads of a mask or a bias into `[key heads, groups]`."""
     x = p.reshape(x, (*(1,) * (4 - x.rank), *x.shape))
     split: tuple[Dim, Dim] = (1, 1)
     if x.shape[1] != 1:
@@ -148,14 +147,11 @@ def _grouped(x: Tensor, heads: Dim, groups: Dim) -> Tensor:
 
 
 def _fitted(x: Tensor, shape: tuple[Dim, ...]) -> Tensor:
-    """Broadcast to `shape` along the axes where that is not plain repetition."""
+    """Broadcasts to `shape`, but leaves the axes of a fixed size 1 as they are."""
     whole = p.broadcast_to(x, shape)
     own = (1,) * (len(shape) - x.rank) + x.shape
-    return p.view(
-        whole,
-        [1 if n == 1 else m for n, m in zip(own, shape, strict=True)],
-        [{d: 1} for d in range(len(shape))],
-    )
+    kept = [1 if n == 1 else m for n, m in zip(own, shape, strict=True)]
+    return p.view(whole, kept, [{d: 1} for d in range(len(shape))])
 
 
 def _softmax_with_sinks(logits: Tensor, sinks: Tensor) -> Tensor:

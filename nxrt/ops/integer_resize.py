@@ -20,13 +20,13 @@ from nxrt.shape.dim import Dim
 TYPES = DType.uint8, DType.int8, DType.int32
 _LINEAR_BITS = 10
 _FILTER_BITS = 22
-"""The fractions of the fixed-point weights."""
+"""How many fraction bits the fixed-point weights have."""
 _MAX_UNROLLED = 64
 
 
 def _neighbours(at: Tensor, length: Dim, is_fixed: bool) -> list[tuple[Tensor, Tensor]]:
     """The index and the weight of the input on each side of each coordinate."""
-    at = p.minimum(p.maximum(at, 0), length - 1)
+    at = p.clip(at, 0, length - 1)
     low = p.apply("floor", at)
     high = p.minimum(low + 1, length - 1)
     unit, dtype = (2**_LINEAR_BITS, DType.int32) if is_fixed else (1, at.dtype)
@@ -39,7 +39,7 @@ def _neighbours(at: Tensor, length: Dim, is_fixed: bool) -> list[tuple[Tensor, T
 
 
 def multilinear(x: Tensor, coordinates: Mapping[int, Tensor], channels_last: bool) -> Tensor:
-    """Weighs the corners around each point. `coordinates` holds a vector for each of some axes."""
+    """Linear interpolation between the corners around each point, with `coordinates` by axis."""
     is_fixed, axes = channels_last and x.dtype.itemsize == 1, sorted(coordinates)
     sides = (_neighbours(coordinates[d], x.shape[d], is_fixed) for d in axes)
     terms = []
@@ -58,7 +58,7 @@ def multilinear(x: Tensor, coordinates: Mapping[int, Tensor], channels_last: boo
 
 
 def _sum_in_order(rows: Tensor, first: Tensor | None = None) -> Tensor:
-    """Of the rows of a matrix, after `first`. A folded reduction would be more exact than ORT."""
+    """Adds `first` and a matrix's rows one by one, to round as ORT does. A `Reduce` would not."""
     count = rows.shape[0]
     if not isinstance(count, int) or count > _MAX_UNROLLED:
         return p.reduce("add", rows if first is None else p.concatenate([first, rows], 0), [0])
@@ -119,4 +119,4 @@ def filtered(
     sums = p.reduce("add", weighted_samples(x, axis, indices, weights), [0], keep=False)
     least = -128 if x.dtype is DType.int8 else 0
     levels = p.apply("right_shift", sums + 2 ** (_FILTER_BITS - 1), _FILTER_BITS)
-    return p.cast(p.minimum(p.maximum(levels, least), least + 255), x.dtype)
+    return p.cast(p.clip(levels, least, least + 255), x.dtype)

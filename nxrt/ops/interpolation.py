@@ -31,15 +31,15 @@ def filter_span(mode: str, at: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def clamped_index(position: Tensor, length: Dim) -> Tensor:
-    """A whole float as an index into an axis that is not empty. It is in range even for NaN."""
+    """A whole float as an index, clamped into an axis that is not empty. NaN is in range too."""
     # AVX2 converts vectors of floats to 32-bit integers only.
     integer = DType.int32 if assume(dim.less(length, 2**30)) else DType.int64
-    index = p.cast(p.minimum(p.maximum(position, 0), length), integer)
-    return p.cast(p.minimum(p.maximum(index, 0), length - 1), DType.int64)
+    index = p.cast(p.clip(position, 0, length), integer)
+    return p.cast(p.clip(index, 0, length - 1), DType.int64)
 
 
 def weighted_samples(x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
-    """Summed over a new first axis, they resample `axis`. Both tables are `[taps, outputs]`."""
+    """The terms that resample `axis`, on a new first axis. Both tables are `[taps, outputs]`."""
     count, outputs = indices.shape
     shape = (count, *(outputs if other == axis else 1 for other in range(x.rank)))
     samples = p.take_along(p.unsqueeze(x, [0]), {axis + 1: p.reshape(indices, shape)})

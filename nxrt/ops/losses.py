@@ -21,7 +21,7 @@ def _loss(
     ignore_index: int | None,
     reduction: str,
 ) -> Tensor:
-    """The log probabilities are `x` less the `offsets`. Only the targets' are computed."""
+    """Negative log likelihood of the log probabilities `x - sum(offsets)`, read at the targets."""
     if reduction not in ("none", "sum", "mean"):
         raise Decline(f"reduction must be none, sum or mean, not {reduction!r}")
     if x.rank < 2:

@@ -26,7 +26,7 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def log_softmax_terms(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The two statistics of a row that LogSoftmax subtracts, in the order that loses least."""
+    """`max(x)` and `log(sum(exp(x - max(x))))`. Subtracting them in turn keeps the most digits."""
     peak = p.reduce("larger", x, axes)
     # The peak's own 1 stays out of the sum, where it would swallow the small terms.
     distance = x - peak

@@ -46,7 +46,7 @@ def _by_strips(x: Tensor, widths: Widths, mode: str) -> Tensor:
 
 def _source_index(index: Tensor, length: Dim, mode: str) -> Tensor:
     if mode == "edge":
-        return p.minimum(p.maximum(index, 0), length - 1)
+        return p.clip(index, 0, length - 1)
     period = dim.maximum(length if mode == "wrap" else 2 * length - 2, 1)
     index = p.apply("fmod", index, period)
     index = p.where(index < 0, index + period, index)
@@ -54,7 +54,7 @@ def _source_index(index: Tensor, length: Dim, mode: str) -> Tensor:
 
 
 def _extend(x: Tensor, widths: Widths, mode: str) -> Tensor:
-    """Fill the borders from the tensor itself."""
+    """Pads in the "edge", "reflect" or "wrap" mode."""
     grown = {axis: width for axis, width in enumerate(widths) if width != (0, 0)}
     within: Dim = 1
     for axis, width in grown.items():

@@ -25,12 +25,12 @@ from nxrt.shape.rules import dense_strides
 from nxrt.shape.window import Window, slide_loosely
 
 _PASS_COST = 6
-"""One more pass over memory, in window elements."""
+"""The cost of one more pass over memory, where reducing one element of a window costs 1."""
 _MAX_UNROLLED = 16
 
 
 def _pool(operation: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Fold each window. Large ones that overlap go one axis at a time, which shares the work."""
+    """Reduces each window. Large overlapping windows are separated into one pass for each axis."""
     identity = identity_of(operation, x.dtype)
     first, rest = windows[0], windows[1:]
     inner, stride = product(w.size for w in rest), product(w.stride for w in rest)
@@ -45,9 +45,9 @@ def _fold(operation: str, x: Tensor, axis: int, windows: Sequence[Window], fille
 
 
 def _places(x: Tensor, y: Tensor, windows: Sequence[Window], column_major: bool) -> Tensor:
-    """Where in `x` the first of each window's largest elements is.
+    """MaxPool's Indices: the flat index in `x` of each window's first maximum.
 
-    For a window that holds none, ORT takes -1 as the coordinate on each axis.
+    For a window that holds no element, ORT takes -1 as the coordinate on each axis.
     """
     space, rank = x.shape[2:], len(windows)
     area = product(space)

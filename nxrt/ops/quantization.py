@@ -10,7 +10,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import SUB_BYTE_CODES, DType, SubByte
 from nxrt.errors import Decline
 from nxrt.graph import Node
-from nxrt.ops.casts import convert, named_type, to_float4, widen
+from nxrt.ops.casts import convert, named_type, to_float4, widen, with_precision
 from nxrt.ops.convolution import Conv
 from nxrt.ops.elementwise import scalar
 from nxrt.ops.registry import op
@@ -48,7 +48,7 @@ def _per_block(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tens
 
 
 def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
-    """The distance from the zero point: in int32, or in float32 for a float8 type."""
+    """`x - zero_point`, in int32, or in float32 for a float8 type."""
     wide = p.cast(x, DType.float32 if x.dtype.is_float else DType.int32)
     if zero_point is None:
         return wide
@@ -58,7 +58,10 @@ def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
 def to_codes(
     steps: Tensor, zero_point: Tensor, saturate: int = 1, kind: SubByte | None = None
 ) -> Tensor:
-    """Rounds a number of steps from the zero point into `kind`, or the zero point's type."""
+    """Quantizes `steps`, which is `x / scale`: rounds it, adds the zero point and saturates.
+
+    The result has the type `kind`, or else the zero point's.
+    """
     dtype, offset = zero_point.dtype, p.cast(zero_point, steps.dtype)
     if dtype.is_float:
         # ORT ignores the zero point of a float8 type.
@@ -70,15 +73,6 @@ def to_codes(
     whole = p.cast(p.apply("rint", p.where(top < steps, top, steps)), DType.int32)
     codes = p.cast(whole + p.cast(zero_point, DType.int32), dtype)
     return wrap(codes, kind) if kind else codes
-
-
-def _rounded(x: Tensor, dtype: DType) -> Tensor:
-    """With the precision of `dtype`, in the type that computes with it."""
-    x = p.cast(x, dtype)
-    if dtype is DType.float16:
-        # The compiler keeps float16 values in float32, unless their bits are asked for.
-        x = p.reinterpret(p.reinterpret(x, DType.uint16), dtype)
-    return widen(x)
 
 
 @op(since=23, sub_byte=True)
@@ -103,8 +97,8 @@ def QuantizeLinear(
     scale, zero_point = (
         _per_block(unwrap(each), x, axis, block_size) for each in (scale, zero_point)
     )
-    quotient = _rounded(_rounded(x, x.dtype), dtype) / _rounded(scale, dtype)
-    return to_codes(_rounded(quotient, dtype), zero_point, saturate, kind)
+    quotient = with_precision(with_precision(x, x.dtype), dtype) / with_precision(scale, dtype)
+    return to_codes(with_precision(quotient, dtype), zero_point, saturate, kind)
 
 
 @op("QuantizeLinear", sub_byte=True)
@@ -118,7 +112,7 @@ def quantize_in_float32(
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """Until the op has a `precision`, ORT divides halves in float32."""
+    """Before opset 23, which adds `precision`, ORT divides narrow floats in float32."""
     layout = {"axis": axis, "block_size": block_size, "output_dtype": output_dtype}
     return QuantizeLinear(x, widen(scale), zero_point, saturate=saturate, **layout)
 
@@ -157,7 +151,7 @@ def DynamicQuantizeLinear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """For each row or column of a matrix, which may differ from one matrix to the next."""
+    """A scale or zero point for each row (`axis` -2) or column (-1) of `x`, shaped to broadcast."""
     if x.rank == 1 or parameter.size == 1:
         return scalar(parameter, "a scale or zero point")
     if parameter.rank == 1:
@@ -168,7 +162,7 @@ def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    """What one step of the integer product of `a` and `b` is worth."""
+    """The scale of the integer product `a @ b`: both scales multiplied, shaped to broadcast."""
     factor = _per_line(widen(a_scale), a, -2) * _per_line(widen(b_scale), b, -1)
     if factor.rank and 1 in (a.rank, b.rank):
         return p.squeeze(factor, [-2 if a.rank == 1 else -1])

@@ -97,7 +97,7 @@ def _read_axes(given: Tensor, rank: int, keepdims: int) -> list[int]:
 
 
 def _register(name: str, reduction: Reduction, is_one_fold: bool = False) -> None:
-    """A lone fold accumulates in float32 by itself, and leaves the rounding to its store."""
+    """Registers a Reduce op. With `is_one_fold`, it is one `Reduce`, which widens by itself."""
 
     @op(name)
     def lower(
@@ -129,7 +129,7 @@ _register("ReduceLogSumExp", _log_sum_exp)
 
 
 def position_of(extreme: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Where the "maximum" or "minimum" first occurs along an axis. A NaN wins only at 0."""
+    """ArgMax for "maximum", ArgMin for "minimum". As in ORT, a NaN wins only at index 0."""
     x, [axis] = widen(x), normalize_axes([axis], x.rank)
     length = x.shape[axis]
     best = _extreme(extreme, x, [axis])

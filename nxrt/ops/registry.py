@@ -1,4 +1,4 @@
-"""Finds the function that lowers a node.
+"""The registry of ops: finds the function that lowers a node to primitives.
 
 An op is one function with the op's name. Inputs are positional, None when omitted; attributes
 are keyword-only, with the specification's defaults. A keyword `node` receives the node itself.
@@ -24,7 +24,7 @@ NEWEST_VERSION = {"": 28, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
 def _is_optional(parameter: inspect.Parameter) -> bool:
-    """An optional input that comes before a required one can have no default."""
+    """True for a default of None, or for a `| None` input that precedes a required one."""
     return parameter.default is None or str(parameter.annotation).endswith("| None")
 
 

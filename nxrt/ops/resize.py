@@ -48,7 +48,7 @@ class _Axis:
     old: Dim
     new: Dim
     scale: tuple[Dim, Dim]
-    """As a fraction. It is not always `new / old`."""
+    """A numerator and a denominator. It is not always `new / old`."""
     region: tuple[Tensor, Tensor] | None = None
     is_copied: Dim = 0
     """Whether ORT skips the axis, whatever its scale."""
@@ -98,10 +98,8 @@ def _by_scales(x: Tensor, positions: Sequence[int], scales: Sequence[Dim | float
 def _by_sizes(x: Tensor, positions: Sequence[int], sizes: Tensor, policy: str) -> list[_Axis]:
     olds = [x.shape[d] for d in positions]
     news = counts_of(sizes, "the sizes", len(positions))
-    if (
-        choice("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
-        == "stretch"
-    ):
+    choice("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
+    if policy == "stretch":
         axes = []
         for d, old, new in zip(positions, olds, news, strict=True):
             # The batch and the channels hardly ever change.
@@ -127,7 +125,7 @@ def _scale(axis: _Axis, real: DType) -> Tensor:
 
 
 def _coordinates(axis: _Axis, transform: str, real: DType) -> Tensor:
-    """Where each output lies in the input. As in ORT, no transform moves an axis that is still."""
+    """Each output's coordinate in the input. As in ORT, an axis of scale 1 maps to itself."""
     i = p.cast(p.iota(axis.new), real)
     if axis.is_still == 1:
         return i
@@ -138,7 +136,7 @@ def _coordinates(axis: _Axis, transform: str, real: DType) -> Tensor:
 
 
 def _transformed(i: Tensor, axis: _Axis, transform: str) -> Tensor:
-    """The order of the arithmetic is ORT's, for the ties."""
+    """The `coordinate_transformation_mode`, in ORT's order of operations, so that ties agree."""
     real, scale = i.dtype, _scale(axis, i.dtype)
     is_single = p.equal(p.full((), axis.new, DType.int64), 1)
     gaps = dim.maximum(axis.new - 1, 1)
@@ -207,7 +205,7 @@ def _taps(axis: _Axis, method: _Method, real: DType) -> tuple[Tensor, Tensor]:
     """The indices and the weights of the inputs of each output, as `[taps, outputs]`."""
     at = _coordinates(axis, method.transform, real)
     if method.mode == "linear" and not method.antialias:
-        at = p.minimum(p.maximum(at, 0), axis.old - 1)
+        at = p.clip(at, 0, axis.old - 1)
     whole = _around(at, axis, method)
     offset = (whole - at) * p.minimum(_scale(axis, real), 1) if method.antialias else whole - at
     weights = filter_weight(method.mode, offset, method.cubic_a)
@@ -219,7 +217,7 @@ def _taps(axis: _Axis, method: _Method, real: DType) -> tuple[Tensor, Tensor]:
     # A weight of 0 still spreads NaN, and makes one of an infinity. Do so no more than ORT does.
     if method.antialias:
         first, last = filter_span(method.mode, at, _scale(axis, real))
-        whole = p.minimum(p.maximum(whole, first), last)
+        whole = p.clip(whole, first, last)
     elif method.mode == "linear":
         weights = p.where(at < axis.old - 1, weights, 0.5)
     return buffered(clamped_index(whole, axis.old), 2, 2), buffered(weights, 2, 2)
@@ -239,7 +237,7 @@ def _interpolate(x: Tensor, axis: _Axis, method: _Method) -> Tensor:
 
 
 def _has_channels_last(x: Tensor, axes: Sequence[_Axis]) -> bool:
-    """ORT infers that from the axes that are scaled."""
+    """Whether ORT takes the layout to be NHWC, which it infers from the axes that are scaled."""
     return x.rank == 4 and {axis.position for axis in axes} in ({1}, {1, 2})
 
 
@@ -262,7 +260,7 @@ def _interpolate_integers(x: Tensor, axes: Sequence[_Axis], method: _Method) -> 
 
 
 def _pass_order(axis: _Axis) -> tuple[bool, int]:
-    """Inner axes need indexed loads: do them while the tensor is smallest."""
+    """A sort key. Shrinking goes first, and inner axes, which gather, see the smallest tensor."""
     grows = typical(axis.new) >= typical(axis.old)
     return grows, -axis.position if grows else axis.position
 

@@ -107,7 +107,7 @@ def GridSample(
         at = p.where(abs(at) <= _FARTHEST, at, 0 if align_corners else -0.5)
         if padding == "border":
             # Past the filter's reach every sample is the border, however large the coordinate.
-            at = p.minimum(p.maximum(at, -1.5), p.full((), length, at.dtype) + 0.5)
+            at = p.clip(at, -1.5, p.full((), length, at.dtype) + 0.5)
         points.append(at)
     wide = x if mode == "nearest" else p.cast(x, arithmetic_type(x.dtype))
     y = _sample(wide, points, mode, padding, bool(align_corners))
@@ -145,12 +145,8 @@ def DeformConv(
 ) -> Tensor:
     sizes, weights = kernel_sizes(x, weights, kernel_shape), fixed_channels(weights)
     weights = p.with_shape(weights, (*weights.shape[:2], *sizes), "W")
-    batch, channels, space, wide = (
-        x.shape[0],
-        pin(weights.shape[1]) * group,
-        x.shape[2:],
-        x.dtype.compute,
-    )
+    batch, space, wide = x.shape[0], x.shape[2:], x.dtype.compute
+    channels = pin(weights.shape[1]) * group
     if group < 1 or offset_group < 1 or channels % offset_group:
         raise ShapeError(f"{channels} channels do not divide into {offset_group} offset groups")
     windows = slide_loosely(space, sizes, strides, dilations, pads)

@@ -28,7 +28,7 @@ from nxrt.shape.rules import dense_strides
 from nxrt.shape.window import Window, slide, unslide
 
 _FEW_FILTERS = 16
-"""Fewer leave a product's vectors partly empty."""
+"""With fewer filters than this, a matrix product leaves vector lanes unused."""
 _MAX_APART = 4
 _MAX_STRIDE = 1 << 16
 """Planning takes time and memory for each phase."""
@@ -41,7 +41,7 @@ class _Phases:
     count: int
     taps: int
     last_tap: int
-    """Of the first phase. It meets the earliest input."""
+    """The first phase's highest kernel index, which multiplies the earliest input."""
     lag: int
     """Output group `q` reads the inputs from `q - lag` on."""
 
@@ -213,7 +213,7 @@ def _add_patches(patches: Tensor, windows: Sequence[Window], lengths: Shape) -> 
 
 
 def _by_patches(x: Tensor, weights: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
-    """With the positions as its columns, the product fills the vectors however few the filters."""
+    """A matrix product, then Col2Im. Its columns are positions, so few filters waste no lanes."""
     (groups, inputs, outputs, *sizes), batch, counts = weights.shape, x.shape[0], x.shape[2:]
     filters = p.move_axis(p.reshape(weights, (groups, inputs, outputs * product(sizes))), 1, 2)
     patches = p.matmul(filters, p.reshape(x, (batch, groups, inputs, product(counts))))

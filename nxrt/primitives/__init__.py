@@ -13,6 +13,7 @@ from nxrt.primitives.maps import (
     cast,
     check,
     checked_index,
+    clip,
     constant,
     equal,
     full,

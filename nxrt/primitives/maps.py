@@ -91,6 +91,10 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return apply("minimum", a, b)
 
 
+def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    return minimum(maximum(x, low), high)
+
+
 def cast(x: Tensor, dtype: DType, rounding: str = "") -> Tensor:
     """`rounding` picks a variant of narrowing, such as "saturating" for a float8 type."""
     return x if x.dtype is dtype and not rounding else _map("convert", dtype, (x,), rounding)

@@ -48,7 +48,7 @@ def _rounded(op: str, x: Ratio) -> Ratio:
 
 
 def _exact(op: str, a: Ratio, b: Ratio) -> Ratio | None:
-    """`a op b` as a fraction. None if an operand is rounded already, or the op has no exact form."""
+    """`a op b` as a fraction. None if an operand is rounded already, or `op` has no exact form."""
     if a.bottom.bit_count() > 1 or b.bottom.bit_count() > 1:
         return None
     left, right, bottom = a.top * b.bottom, b.top * a.bottom, a.bottom * b.bottom

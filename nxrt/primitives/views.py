@@ -78,7 +78,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def with_shape(x: Tensor, shape: Sequence[Dim], what: str = "an input") -> Tensor:
-    """Requires `x` to have this shape, and returns it with its sizes written as `shape` has them."""
+    """Requires `x` to have this shape, and returns it with its sizes written as in `shape`."""
     details = what, x.shape, tuple(shape)
     require(int(x.rank == len(shape)), "{} has shape {} but must have {}", *details)
     for size, wanted in zip(x.shape, shape, strict=True):
@@ -148,7 +148,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 def pad(
     x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: Tensor | float = 0, dense: bool = False
 ) -> Tensor:
-    """Pads each axis by `(before, after)`, neither negative. `dense` asks for a row-major result."""
+    """Pads each axis by `(before, after)`, neither negative. `dense` makes it row-major."""
     if all(width == (0, 0) for width in widths):
         return buffered(x, dense_axes=1) if dense else x
     filler = value if isinstance(value, Tensor) else Fill(x.dtype, (), (), value)
@@ -183,7 +183,7 @@ def join_blocks(
     block: Callable[[tuple[int, ...]], Tensor],
     dense: bool = False,
 ) -> Tensor:
-    """Like `np.block`. Axis `d` is cut into `lengths[d]`, and `block(cell)` gives each grid cell."""
+    """Like `np.block`. Axis `d` is cut into `lengths[d]`, and `block(cell)` gives each cell."""
     pieces, corners = [], []
     for cell in itertools.product(*(range(len(row)) for row in lengths)):
         pieces.append(block(cell))

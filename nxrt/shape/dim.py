@@ -32,7 +32,7 @@ class Guards(list["Expr"]):
 
 
 class Atom:
-    """A variable of a polynomial: a symbol, such as an input's size, or a `min`, `//` or the like."""
+    """A variable of a polynomial: a symbol, such as an input's size, or a `min`, `//` etc."""
 
     def __init__(
         self,
@@ -70,6 +70,7 @@ def _rank(monomial: Monomial) -> tuple[int, list[int]]:
 
 class Expr:
     """A sum of `(monomial, coefficient)` terms, in `_rank` order. It is never just a constant."""
+
     __slots__ = ("_hash", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
@@ -341,11 +342,11 @@ def equal(a: Dim, b: Dim) -> Dim:
 
 
 def both(*conditions: Dim) -> Dim:
-    return functools.reduce(minimum, conditions, 1)
+    return functools.reduce(minimum, (1, *conditions))
 
 
 def either(*conditions: Dim) -> Dim:
-    return functools.reduce(maximum, conditions, 0)
+    return functools.reduce(maximum, (0, *conditions))
 
 
 def select(condition: Dim, a: Dim, b: Dim) -> Dim:

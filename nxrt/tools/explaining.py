@@ -26,8 +26,8 @@ from nxrt.tools.reasons import advised, without_names
 from nxrt.tools.report import picture
 from nxrt.tools.report.base import Report
 from nxrt.tools.report.document import Block, Cell, Code, Facts, Folded, Heading, Table, Text
-from nxrt.tools.report.wording import byte_size, clip, counted, fact, one_line, shorten, tally
 from nxrt.tools.report.folding import Placed
+from nxrt.tools.report.wording import byte_size, clip, counted, fact, one_line, shorten, tally
 
 if TYPE_CHECKING:
     import onnxruntime as ort

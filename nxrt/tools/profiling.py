@@ -17,7 +17,17 @@ from nxrt.tools.models import InputError, Model, model_files, model_name
 from nxrt.tools.recording import Samples, record
 from nxrt.tools.report import charts, markup
 from nxrt.tools.report.base import Report
-from nxrt.tools.report.document import Block, Cell, Facts, Figure, Folded, Heading, Meter, Table, Text
+from nxrt.tools.report.document import (
+    Block,
+    Cell,
+    Facts,
+    Figure,
+    Folded,
+    Heading,
+    Meter,
+    Table,
+    Text,
+)
 from nxrt.tools.report.wording import counted, duration, fact, figure, shorten, tally
 
 _ROWS_SHOWN = 30

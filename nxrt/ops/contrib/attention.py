@@ -16,11 +16,11 @@ from nxrt.shape.dim import Dim
 from nxrt.shape.guards import assume, require
 
 _NEAR_LOWEST = -1e38
-"""No score makes up the distance from the lowest float32 to a logit above this."""
+"""A penalty below this counts as the lowest float32, with which ORT hides a key."""
 
 
 def _kept_keys(mask: Tensor, batch: Dim, queries: Dim, keys: Dim) -> Tensor:
-    """From a mask of ones and zeros, or from where each sequence ends and perhaps starts."""
+    """The key padding mask as bools, from ones and zeros or from each sequence's end and start."""
     if mask.rank == 1:
         sizes = batch, 2 * batch, 3 * batch + 2
         fits = dim.either(*(dim.equal(mask.size, size) for size in sizes))
@@ -129,7 +129,7 @@ def Attention(
 
 
 def _unpacked(x: Tensor, num_heads: int, count: int, name: str) -> list[Tensor]:
-    """From `[batch, tokens, heads, count, width]`."""
+    """Splits `[batch, tokens, heads, count, width]` into `count` tensors, each by head."""
     x = p.move_axis(p.with_shape(x, (*x.shape[:2], num_heads, count, x.shape[4]), name), 2, 1)
     return [p.squeeze(p.narrow(x, 3, i, 1), [3]) for i in range(count)]
 

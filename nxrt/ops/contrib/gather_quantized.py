@@ -19,7 +19,7 @@ from nxrt.shape.rules import normalize_axis
 
 
 def _gathered(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Whole bytes are gathered where each row of a sub-byte constant starts a byte."""
+    """Gather, on the packed bytes of a sub-byte constant if each of its rows starts on a byte."""
     if isinstance(x, SubByteValue) and x.packed is not None and axis < x.rank - 1:
         count, length = 8 // x.kind.bits, x.shape[-1]
         if length % count == 0:

@@ -13,7 +13,6 @@ from nxrt.ops import activations
 from nxrt.ops.arguments import expect_rank, required
 from nxrt.ops.casts import named_type, widen
 from nxrt.ops.convolution import Conv
-from nxrt.ops.elementwise import clip
 from nxrt.ops.heads import table_rows
 from nxrt.ops.linear import Gemm
 from nxrt.ops.normalization import GroupNormalization, LayerNormalization
@@ -33,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
     "Sigmoid": (0, lambda x: p.apply("sigmoid", x)),
     "LeakyRelu": (1, lambda x, alpha: activations.LeakyRelu(x, alpha=alpha)),
     "HardSigmoid": (2, lambda x, alpha, beta: activations.HardSigmoid(x, alpha=alpha, beta=beta)),
-    "Clip": (2, clip),
+    "Clip": (2, p.clip),
 }
 """How many parameters each takes, and the function."""
 
@@ -52,7 +51,7 @@ def _per_feature(parameter: Tensor, x: Tensor, name: str) -> Tensor:
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    """In the computing type."""
+    """`x + bias`, widened."""
     return widen(x) if bias is None else widen(x) + widen(_per_feature(bias, x, "bias"))
 
 

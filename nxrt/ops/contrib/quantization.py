@@ -1,6 +1,6 @@
-"""The `com.microsoft` ops on codes. Each amounts to a float op between two conversions.
+"""The quantized ops of `com.microsoft`. Each amounts to dequantize, a float op, and quantize.
 
-Equal scales put many results on a tie, so the arithmetic is in the order of ORT's kernels.
+Equal scales put many results on a rounding tie, so the arithmetic is in the order of ORT's kernels.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
 
 
 def _nearest_codes(levels: Tensor, like: Tensor) -> Tensor:
-    """The zero point is in `levels` already, so a tie goes to the even code."""
+    """Rounds and saturates `levels`, which include the zero point, to the type of `like`."""
     return to_codes(levels, _zero(None, like))
 
 
@@ -71,7 +71,7 @@ def _codes(y: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) ->
 def _recoded(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor, y_scale: Tensor, y_zero_point: Tensor
 ) -> Tensor:
-    """Codes that keep their scale and zero point are copied, whatever the scale."""
+    """Requantizes `x`. As in ORT, it is copied if the scale and the zero point stay the same."""
     y = _codes(_real(x, x_scale, x_zero_point), y_scale, y_zero_point, x)
     same_zero = p.equal(_zero(x_zero_point, x), _zero(y_zero_point, x))
     return p.where(p.equal(_scale(x_scale), _scale(y_scale)) & same_zero, x, y)

@@ -19,7 +19,7 @@ _INT8_ACCURACY = 4
 
 
 def _as_matrix(x: Tensor, rows: Dim, columns: Dim, what: str) -> Tensor:
-    """Older models store these flat."""
+    """Reshapes to a matrix, since older models store these inputs flat."""
     problem = what + " has shape {} but must hold {} rows of {}"
     require(dim.equal(x.size, rows * columns), problem, x.shape, rows, columns)
     return p.reshape(x, (rows, columns))

@@ -48,7 +48,7 @@ class Engine(ABC):
         return find_spec(self.package) is not None
 
     def import_libraries(self) -> None:
-        """Imports the engine ahead of `load`, so that the import is not counted against the model."""
+        """Imports the engine ahead of `load`, so that its import is not charged to the model."""
         importlib.import_module(self.package)
 
     @abstractmethod

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nxrt.tools.report.wording import clip, duration
 from nxrt.tools.report.markup import element, text_element
+from nxrt.tools.report.wording import clip, duration
 
 _WIDTH = 900
 _LEGEND = 24

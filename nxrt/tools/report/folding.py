@@ -17,6 +17,7 @@ _GROUP_SIZE = 64
 @dataclass(frozen=True, eq=False)
 class Placed:
     """A node, and who runs it."""
+
     node: Node
     partition: int | None
     """None for a node that ORT runs."""

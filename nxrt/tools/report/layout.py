@@ -73,7 +73,7 @@ def _rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _wish(spot: Spot, neighbours: list[Spot]) -> float:
-    """The mean x of the neighbours. A box ignores dummy points if it can, to keep chains straight."""
+    """The mean x of the neighbours. A box ignores dummy points if it can, to straighten chains."""
     boxes = [other for other in neighbours if other.width and spot.width]
     return statistics.fmean(other.x for other in boxes or neighbours or [spot])
 

@@ -9,7 +9,18 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from nxrt.tools.report.document import Block, Cell, Code, Facts, Figure, Folded, Heading, Meter, Table, Text
+from nxrt.tools.report.document import (
+    Block,
+    Cell,
+    Code,
+    Facts,
+    Figure,
+    Folded,
+    Heading,
+    Meter,
+    Table,
+    Text,
+)
 from nxrt.tools.report.wording import visible
 
 GREY = "#8a8f98"

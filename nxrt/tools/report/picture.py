@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nxrt.tools.report.document import Block, Figure, Folded, Heading, Text
-from nxrt.tools.report.wording import clip, counted, shorten, tally
 from nxrt.tools.report.folding import MAX_GROUPS, Placed, edges, fold, in_running_order
 from nxrt.tools.report.layout import Spot, arrange
 from nxrt.tools.report.markup import GREY, colour, element, framed_svg, strip, text_element
+from nxrt.tools.report.wording import clip, counted, shorten, tally
 
 _UNFOLDED_AT_TOP, _UNFOLDED_INSIDE = 40, 140
 _CHARACTER = 6.9
