@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -13,6 +14,7 @@ from nxrt.graph import Graph, Node
 from nxrt.target import LEVELS
 
 DISABLE_FALLBACK_KEY = "session.disable_cpu_ep_fallback"
+GUARD_PAGES = "NXRT_GUARD_PAGES"
 
 
 class OptionError(NxrtError, ValueError):
@@ -117,3 +119,11 @@ def given_options(config: Mapping[str, str], provider_name: str) -> dict[str, st
     """ORT keeps a provider's options among the session's config entries."""
     prefix = f"ep.{provider_name.lower()}."
     return {key.removeprefix(prefix): config[key] for key in config if key.startswith(prefix)}
+
+
+def guarded_side() -> str:
+    """Which end of each buffer touches a guard page. Empty unless that debug mode is on."""
+    side = os.environ.get(GUARD_PAGES, "")
+    if side not in ("", "after", "before"):
+        raise NxrtError(f"unknown value {side!r} for {GUARD_PAGES}; valid values: after, before")
+    return side

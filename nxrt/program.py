@@ -1,15 +1,42 @@
-"""What the executor runs. Loading a compiled model imports this, and none of the compiler."""
+"""What the compiler hands to the JIT and the runtime: a program, and the kernels in it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-from nxrt.dtypes import Array
+from nxrt.dtypes import Array, DType
 
-if TYPE_CHECKING:
-    from nxrt.compiler.launch import Kernel
+Parameter = DType | None
+"""A pointer to this type, or an int64."""
+
+
+class Foreign(Protocol):
+    """A user's code. It lives only in this process, and is never stored."""
+
+    def address(self) -> int: ...
+    def source(self) -> str: ...
+    def llvm_ir(self) -> str: ...
+    def assembly(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Everything that shapes a kernel's code. Sizes and addresses are not part of it."""
+
+    name: str
+    """`module:factory` under `nxrt.kernels`, or the function that `source` defines."""
+    parameters: tuple[Parameter, ...]
+    direct: int
+    """How many of the parameters the caller passes itself. The rest come from a frame."""
+    options: tuple[tuple[str, Any], ...] = ()
+    source: str = ""
+    framed: bool = True
+
+    @property
+    def foreign(self) -> Foreign | None:
+        return dict(self.options).get("foreign")
 
 
 @dataclass(frozen=True)

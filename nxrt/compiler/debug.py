@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from nxrt.compiler.launch import Kernel, Launch, closures_in
+from nxrt.compiler.launch import Launch, closures_in
 from nxrt.compiler.listing import Listing
 from nxrt.compiler.passes import Outcome
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
+from nxrt.program import Kernel
 
 _serials = itertools.count()
 
@@ -40,6 +43,15 @@ class Dump:
 
     def note_time(self, name: str, seconds: float) -> None:
         self.write("times.txt", f"{seconds * 1e3:9.2f} ms  {name}\n")
+
+    def write_code(self, compile: Callable[[Kernel], tuple[str, str]]) -> None:
+        """`compile` gives a kernel's LLVM IR and its assembly."""
+        for kernel, name in self.kernels.items():
+            start = time.perf_counter()
+            ir, assembly = compile(kernel)
+            self.note_time(f"kernels/{name}", time.perf_counter() - start)
+            self.write(f"kernels/{name}.ll", ir)
+            self.write(f"kernels/{name}.s", assembly)
 
     def __call__(self, outcome: Outcome) -> None:
         name, form = f"{next(self._passes):02}-{outcome.name}", outcome.after

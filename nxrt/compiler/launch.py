@@ -4,43 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.graph import Node
 from nxrt.primitives.control import Control
+from nxrt.program import Kernel, Parameter
 from nxrt.shape.dim import Dim
-
-Parameter = DType | None
-"""A pointer to this type, or an int64."""
-
-
-class Foreign(Protocol):
-    """A user's code. It lives only in this process, and is never stored."""
-
-    def address(self) -> int: ...
-    def source(self) -> str: ...
-    def llvm_ir(self) -> str: ...
-    def assembly(self) -> str: ...
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """Everything that shapes a kernel's code. Sizes and addresses are not part of it."""
-
-    name: str
-    """`module:factory` under `nxrt.kernels`, or the function that `source` defines."""
-    parameters: tuple[Parameter, ...]
-    direct: int
-    """How many of the parameters the caller passes itself. The rest come from a frame."""
-    options: tuple[tuple[str, Any], ...] = ()
-    source: str = ""
-    framed: bool = True
-
-    @property
-    def foreign(self) -> Foreign | None:
-        return dict(self.options).get("foreign")
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from nxrt.compiler.fusion.indexing import Affine, Axis
 from nxrt.compiler.fusion.nest import Nest
 from nxrt.compiler.fusion.steps import AttentionStep, CallStep, LoopStep, Step, Store
 from nxrt.compiler.fusion.storage import Buffer
-from nxrt.compiler.launch import Address, Closure, Kernel, Launch
+from nxrt.compiler.launch import Address, Closure, Launch
 from nxrt.compiler.lowering import Lowered
 from nxrt.primitives.tensor import Tensor, walk
-from nxrt.program import Program
+from nxrt.program import Kernel, Program
 
 _SHOWN_ELSEWHERE = {"dtype", "shape", "inputs", "origin"}
 _LONGEST_FORMULA = 40

@@ -22,7 +22,6 @@ from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
 from nxrt.compiler.cpu.loops.stages import split_reductions
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
-from nxrt.compiler.cuda.geometry import Geometry
 from nxrt.compiler.fusion.schedule import fuse
 from nxrt.compiler.launch import Wave
 from nxrt.compiler.lowering import Feed, Lowered, lower_graph
@@ -32,6 +31,7 @@ from nxrt.compiler.rewrite.centring import pivot_means
 from nxrt.compiler.rewrite.halves import widen_halves
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
+from nxrt.geometry import Geometry
 from nxrt.graph import Graph
 from nxrt.primitives import Tensor
 from nxrt.program import Program

@@ -12,15 +12,14 @@ import numpy as np
 
 from nxrt.abi.backend import METADATA_PREFIX
 from nxrt.ep import sessions
-from nxrt.epcontext import files
+from nxrt.epcontext import files, keys
+from nxrt.epcontext.compatibility import PREFIX, Compatibility, judge
 from nxrt.epcontext.seals import add_seal
 from nxrt.errors import NxrtError
 from nxrt.options import Options, as_text
 
 if TYPE_CHECKING:
     import onnx
-
-    from nxrt.epcontext.compatibility import Compatibility
 
 _EXTERNAL_FROM_BYTES = 1 << 20
 _WORST_FIRST = "unsupported", "prefer_recompilation", "optimal", "not_applicable"
@@ -104,8 +103,6 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
     The verdict is "optimal", "prefer_recompilation", "unsupported" or "not_applicable". A string
     counts as a path if it names a file or ends in ".onnx", and else as a compatibility string.
     """
-    from nxrt.epcontext.compatibility import PREFIX, judge
-
     text = os.fspath(path_or_info)
     is_path = not isinstance(path_or_info, str) or (
         not text.startswith(PREFIX) and (text.endswith(".onnx") or os.path.isfile(text))
@@ -122,7 +119,6 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
 
 def _judge_archives(model: onnx.ModelProto, path: str) -> Iterator[Compatibility]:
     """The string in the metadata is only a claim about them."""
-    from nxrt.epcontext.compatibility import Compatibility
     from nxrt.epcontext.nodes import MissingSideFile, archive_in
     from nxrt.epcontext.reader import StoredModel
 
@@ -148,6 +144,4 @@ def public_key() -> str:
 
     A process with it in the environment variable `NXRT_TRUSTED_KEYS` runs their stored code.
     """
-    from nxrt.epcontext import keys
-
     return keys.public_text(keys.private_key())

@@ -15,6 +15,7 @@ from nxrt.abi import backend
 from nxrt.compiler.arena import Arena
 from nxrt.compiler.unit import Part, Planned, Unit
 from nxrt.custom_ops import Snapshot
+from nxrt.ep import settings
 from nxrt.ep.variants import Partition, planner_for
 from nxrt.epcontext.compatibility import user_ops as user_ops_in
 from nxrt.epcontext.loading import Loader
@@ -22,7 +23,6 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Node
 from nxrt.jit import cache
 from nxrt.options import Options, given_options
-from nxrt.runtime import settings
 from nxrt.runtime.slots import RunSlots
 
 _NOT_SHAPING = {

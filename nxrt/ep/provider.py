@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Protocol
 from nxrt import custom_ops
 from nxrt.abi import backend
 from nxrt.abi.backend import Compiled, Export
+from nxrt.ep import settings
 from nxrt.ep.bodies import WAIT_KEY, Bodies
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.options import Options
-from nxrt.runtime import settings
 
 if TYPE_CHECKING:
     from nxrt.compiler.claim.partition import Declined

@@ -18,11 +18,13 @@ from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
 from nxrt.abi.profiler import Trace
-from nxrt.ep import bodies
+from nxrt.ep import bodies, settings
 from nxrt.ep.provider import Device, Provider
+from nxrt.epcontext.compatibility import judge
+from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError, require_linux
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
-from nxrt.runtime import cuda, settings
+from nxrt.runtime import cuda
 
 if TYPE_CHECKING:
     import onnx
@@ -78,7 +80,7 @@ def _get_library() -> Library:
                         VERSION,
                         _create_provider,
                         trace_provider=_trace_provider,
-                        judge=_judge,
+                        judge=lambda info: judge(info).verdict,
                     ),
                     GpuBackend(
                         cuda.EP_NAME, "nxrt", VERSION, _create_provider, find_gpus=cuda.devices
@@ -194,12 +196,6 @@ def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> b
     return wrap(provider) if wrap else provider
 
 
-def _judge(info: str) -> str:
-    from nxrt.epcontext.compatibility import judge
-
-    return judge(info).verdict
-
-
 def _trace_provider(provider: backend.Provider, trace: Trace) -> backend.Provider:
     from nxrt.ep.profiling import TracingProvider, report_to
 
@@ -285,8 +281,6 @@ def _save_optimized(
     path = options.optimized_model_filepath
     if isinstance(source, str) and os.path.exists(path) and os.path.samefile(path, source):
         raise OptionError(f"optimized_model_filepath is the model itself, {path}: choose another")
-    from nxrt.epcontext.files import files_of, spare
-
     weights = _config_entry(options, "session.optimized_model_external_initializers_file_name")
     for output in filter(
         os.path.isfile, (path, os.path.join(os.path.dirname(path), weights or ""))

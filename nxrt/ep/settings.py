@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from nxrt.abi import backend
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph
+from nxrt.options import guarded_side
 
 Config = Mapping[str, str]
 
@@ -35,10 +36,8 @@ def borrows_memory(config: Config) -> bool:
     """Whether the session says how memory is to be had, which only ORT's allocator can obey."""
     if config.get(backend.ARENA_KEY) != "0" and config.get("session.use_env_allocators") != "1":
         return False
-    from nxrt.compiler.assemble import guard_pages
-
-    # That mode protects pages of the workspace, which must then be ours alone.
-    return not guard_pages.chosen_side()
+    # Guard pages are protected inside the workspace, so it must not come from ORT's heap.
+    return not guarded_side()
 
 
 def reason_to_claim_nothing(config: Config) -> str | None:

@@ -49,7 +49,7 @@ class Variant:
         self.waves = planned.waves
         """What the program was assembled from, by wave number, if the partition keeps plans."""
         if planned.dump:
-            cache.write_listings(planned.dump, target)
+            planned.dump.write_code(lambda kernel: cache.listings(kernel, target))
         self._registers = program.registers.copy()
         addresses = cache.addresses(program.kernels.values(), target)
         for register, kernel in program.kernels.items():

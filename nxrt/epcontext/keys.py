@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,8 +38,6 @@ def public_text(key: Ed25519PrivateKey) -> str:
 
 def _create(path: Path) -> None:
     """Creates the key file atomically: if processes race, the first `link` wins."""
-    import tempfile
-
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=DRAFT_SUFFIX) as draft:
         print(os.urandom(32).hex(), file=draft, flush=True)

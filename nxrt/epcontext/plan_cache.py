@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from nxrt.compiler.arena import aligned_bytes
-from nxrt.compiler.assemble import guard_pages
 from nxrt.compiler.unit import Planned, Unit
 from nxrt.dtypes import Array
 from nxrt.epcontext.archive import Archive, Writer, bytes_of, to_json
@@ -57,7 +56,7 @@ def _identify(unit: Unit) -> tuple[str, list[Initializer]]:
     graph = write_graph(unit.graph, lambda each: numbers.setdefault(each, len(numbers)))
     graph["name"] = ""  # ORT derives it from the model's path.
     types = [(x.dtype, x.shape, x.share is None) for x in numbers]
-    facts = code_digest(), vars(unit.target), types, guard_pages.chosen_side()
+    facts = code_digest(), vars(unit.target), types
     digest = hashlib.sha256(repr(facts).encode() + to_json(graph))
     for constant in numbers:
         if constant.share is None:

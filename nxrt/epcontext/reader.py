@@ -11,6 +11,7 @@ from nxrt.epcontext.compatibility import Compatibility, Info, judge
 from nxrt.epcontext.constants import read_constant
 from nxrt.epcontext.graphs import read_graph
 from nxrt.epcontext.programs import read_code
+from nxrt.epcontext.validation import validate
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.jit import loader
@@ -51,8 +52,6 @@ class StoredModel:
         with parsing(f"the graph of partition {name!r}"):
             graph = read_graph(self._partitions[name]["graph"], self._constants)
             if not self.is_trusted:
-                from nxrt.epcontext.validation import validate
-
                 validate(graph)
             return graph
 

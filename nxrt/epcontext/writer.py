@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nxrt.compiler.launch import Kernel
 from nxrt.compiler.unit import Unit
 from nxrt.compiler.weights import Packed
 from nxrt.dtypes import Array
@@ -23,7 +22,7 @@ from nxrt.graph import Initializer
 from nxrt.jit import cache
 from nxrt.jit.cache import executor_kernels
 from nxrt.primitives.tensor import Tensor, walk
-from nxrt.program import Program
+from nxrt.program import Kernel, Program
 from nxrt.target import Target
 
 _SMALL_BYTES = 16 << 10

@@ -8,11 +8,11 @@ from types import TracebackType
 from typing import Any
 
 from nxrt import primitives as p
-from nxrt.compiler.launch import Foreign
 from nxrt.dtypes import DType
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Initializer, Node
 from nxrt.primitives import Tensor
+from nxrt.program import Foreign
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape
 

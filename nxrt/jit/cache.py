@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import importlib
-import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.jit import loader, progress, sources, store
 from nxrt.jit.exclusive import exclusive
 from nxrt.jit.store import clear as clear
 from nxrt.jit.store import summary as summary
+from nxrt.program import Kernel
 from nxrt.target import Target
-
-if TYPE_CHECKING:
-    from nxrt.compiler.debug import Dump
-    from nxrt.compiler.launch import Kernel
 
 
 def executor_kernels() -> tuple[Kernel, Kernel]:
     """`Compute`, and the task that it gives to ORT's threads."""
-    from nxrt.compiler.launch import Kernel
-
     return (
         Kernel("executor:compute", (None, DType.int64, None), 3, framed=False),
         Kernel("executor:run_task", (DType.int64, None), 2, framed=False),
@@ -81,21 +75,14 @@ def object_codes(kernels: Mapping[str, Kernel], target: Target) -> dict[str, byt
     return codes
 
 
-def write_listings(dump: Dump, target: Target) -> None:
-    """Compiles each kernel anew, cached or not, for its IR, its assembly and the time it takes."""
+def listings(kernel: Kernel, target: Target) -> tuple[str, str]:
+    """A kernel's LLVM IR and its assembly. It is compiled anew, cached or not."""
     from nxrt.jit import build
 
-    for kernel, name in dump.kernels.items():
-        with exclusive():
-            start = time.perf_counter()
-            if kernel.foreign:
-                ir, assembly = kernel.foreign.llvm_ir(), kernel.foreign.assembly()
-            else:
-                ir = str(module := optimized_module(kernel, target))
-                assembly = build.assembly(module, target)
-            dump.note_time(f"kernels/{name}", time.perf_counter() - start)
-        dump.write(f"kernels/{name}.ll", ir)
-        dump.write(f"kernels/{name}.s", assembly)
+    with exclusive():
+        if kernel.foreign:
+            return kernel.foreign.llvm_ir(), kernel.foreign.assembly()
+        return str(module := optimized_module(kernel, target)), build.assembly(module, target)
 
 
 def object_code(kernel: Kernel, target: Target) -> bytes:

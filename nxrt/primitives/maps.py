@@ -74,6 +74,9 @@ def apply(op: str, *operands: Operand) -> Tensor:
     return _map(op, DType.bool_ if OPERATIONS[op].gives_bool else dtype, inputs)
 
 
+Tensor.apply = staticmethod(apply)
+
+
 def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
     branches = _aligned((if_true, if_false))
     return _map("where", branches[0].dtype, (condition, *branches))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from nxrt.dtypes import DType
 from nxrt.graph import Initializer, Node
@@ -14,9 +14,7 @@ from nxrt.shape.window import Window
 
 def _operator(op: str, swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
     def method(self: Tensor, other: Operand) -> Tensor:
-        from nxrt.primitives.maps import apply
-
-        return apply(op, other, self) if swap else apply(op, self, other)
+        return Tensor.apply(op, other, self) if swap else Tensor.apply(op, self, other)
 
     return method
 
@@ -30,6 +28,9 @@ class Tensor:
     inputs: tuple[Tensor, ...]
     origin: Node | None = field(default=None, kw_only=True)
     """The ONNX node that it came from."""
+
+    apply: ClassVar[Callable[[str, Operand, Operand], Tensor]]
+    """What the operators call. It broadcasts, so `maps.py` defines it and sets it here."""
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)

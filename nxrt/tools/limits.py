@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nxrt.compiler.launch import Kernel
 from nxrt.dtypes import DType
 from nxrt.jit import cache
+from nxrt.program import Kernel
 from nxrt.target import host
 
 _BURSTS = 7

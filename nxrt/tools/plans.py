@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 
 from nxrt.compiler.arena import Arena
 from nxrt.compiler.assemble.memory import plan_workspace
-from nxrt.compiler.launch import Kernel, Wave, closures_in
+from nxrt.compiler.launch import Wave, closures_in
 from nxrt.compiler.lowering import lower_graph
 from nxrt.compiler.planner import Planner
 from nxrt.compiler.unit import Unit
 from nxrt.graph import Graph, ValueType
+from nxrt.program import Kernel
 from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim
 from nxrt.target import Target

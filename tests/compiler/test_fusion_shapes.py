@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nxrt import target
-from nxrt.compiler.assemble.guard_pages import VARIABLE
+from nxrt.options import GUARD_PAGES
 from tests.support import check, parse, random
 
 SLOW_SEEDS = range(*map(int, os.environ.get("NXRT_SEEDS", "24:120").split(":")))
@@ -59,7 +59,7 @@ KINDS = [broadcast, reduction, softmax, centring, windows, reduction]
 )
 def test_a_random_arrangement_agrees_with_ort(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setenv(VARIABLE, rng.choice(["before", "after"]))
+    monkeypatch.setenv(GUARD_PAGES, rng.choice(["before", "after"]))
     wider = dataclasses.replace(target.host(), vector_bytes=int(rng.choice([16, 32, 64])))
     monkeypatch.setattr(target, "host", lambda: wider)
     kind, element = KINDS[seed % len(KINDS)], rng.choice([*TYPES, "float", "float"])

@@ -7,7 +7,7 @@ import onnx.printer
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from nxrt.compiler.assemble.guard_pages import VARIABLE
+from nxrt.options import GUARD_PAGES
 from tests.compiler.random_graphs import RandomGraph
 from tests.support import nxrt_session, on_ort
 
@@ -19,7 +19,7 @@ SLOW_SEEDS = range(*map(int, os.environ.get("NXRT_SEEDS", "10:50").split(":")))
 )
 def test_a_random_graph_agrees_with_ort(seed, monkeypatch):
     if side := ("", "after", "", "before")[seed % 4]:
-        monkeypatch.setenv(VARIABLE, side)
+        monkeypatch.setenv(GUARD_PAGES, side)
     graph = RandomGraph(seed)
     model, (*legal, with_a_zero) = graph.model(), graph.feeds
     print(onnx.printer.to_text(model.graph)[-4000:])

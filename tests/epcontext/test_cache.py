@@ -18,9 +18,9 @@ import pytest
 
 import nxrt
 from nxrt import target
-from nxrt.compiler.launch import Kernel
 from nxrt.errors import NxrtError
 from nxrt.jit import cache, progress, sources, store
+from nxrt.program import Kernel
 from tests import support
 from tests.abi import process
 

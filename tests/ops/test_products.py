@@ -12,9 +12,9 @@ from nxrt import target
 from nxrt.compiler.arena import Arena
 from nxrt.compiler.cpu.gemm.blocking import Panels
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
-from nxrt.compiler.launch import Kernel
 from nxrt.dtypes import DType
 from nxrt.jit import build, cache
+from nxrt.program import Kernel
 from tests import support
 from tests.epcontext.models import load
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans

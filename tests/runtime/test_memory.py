@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from nxrt import primitives as p
-from nxrt.compiler.assemble.guard_pages import VARIABLE
 from nxrt.ops import registry
+from nxrt.options import GUARD_PAGES
 from nxrt.primitives.views import buffered
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
 from tests.support import assert_close, check, nxrt_session, on_ort, one_node, parse, random
@@ -121,13 +121,13 @@ def test_an_update_in_place_touches_only_what_it_changes():
 def exit_status(script, side):
     lines = "\n".join(line.strip() for line in script.splitlines())
     return subprocess.run(
-        [sys.executable, "-c", lines], env=os.environ | {VARIABLE: side}
+        [sys.executable, "-c", lines], env=os.environ | {GUARD_PAGES: side}
     ).returncode
 
 
 @pytest.mark.parametrize("side", ["after", "before"])
 def test_guard_pages_change_no_result(side, monkeypatch):
-    monkeypatch.setenv(VARIABLE, side)
+    monkeypatch.setenv(GUARD_PAGES, side)
     feeds = (block_feeds(*sizes) for sizes in ((2, 5), (3, 70), (0, 2), (1, 1)))
     check(block(), *feeds, oracle=block_by_numpy)
 
@@ -167,7 +167,7 @@ def test_guard_pages_poison_what_is_not_written(monkeypatch):
     def lower(x):
         return p.tensor.Assemble(x.dtype, x.shape, (p.narrow(x, 0, 0, 2),), ((0,),))
 
-    monkeypatch.setenv(VARIABLE, "after")
+    monkeypatch.setenv(GUARD_PAGES, "after")
     monkeypatch.setitem(registry.OPS, ("", "Neg"), [])
     registry.op("Neg")(lower)
     model, feeds = one_node("Neg", random(5))
@@ -175,7 +175,7 @@ def test_guard_pages_poison_what_is_not_written(monkeypatch):
 
 
 def test_an_unknown_guard_side_is_an_error(monkeypatch):
-    monkeypatch.setenv(VARIABLE, "1")
+    monkeypatch.setenv(GUARD_PAGES, "1")
     with pytest.raises(Exception, match="valid values: after, before"):
         nxrt_session(one_node("Neg", random(5))[0])
 

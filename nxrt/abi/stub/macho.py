@@ -6,6 +6,7 @@ That system maps no unsigned code. An ad-hoc signature is a list of page hashes,
 from __future__ import annotations
 
 import struct
+from hashlib import sha256
 
 from nxrt.abi.stub import code
 
@@ -54,7 +55,7 @@ def build() -> bytes:
         _SIGNATURE: b"",
     }
     body = code.laid_out(parts)
-    headers = _headers(_sha256(body)[:16], len(_signature(body)))
+    headers = _headers(sha256(body).digest()[:16], len(_signature(body)))
     image = code.laid_out({0: headers, **parts})
     return image + _signature(image)
 
@@ -124,7 +125,7 @@ def _uleb128(number: int) -> bytes:
 
 def _signature(image: bytes) -> bytes:
     page = 1 << _SIGNED_PAGE_BITS
-    hashes = [_sha256(image[start : start + page]) for start in range(0, len(image), page)]
+    hashes = [sha256(image[at : at + page]).digest() for at in range(0, len(image), page)]
     first_hash = _DIRECTORY.size + len(_IDENTIFIER)
     size = first_hash + _HASH_BYTES * len(hashes)
     directory = _DIRECTORY.pack(
@@ -135,9 +136,3 @@ def _signature(image: bytes) -> bytes:
     )
     wrapper = _WRAPPER.pack(_SIGNATURE_MAGIC, _WRAPPER.size + size, 1, 0, _WRAPPER.size)
     return b"".join([wrapper, directory, _IDENTIFIER, *hashes])
-
-
-def _sha256(content: bytes) -> bytes:
-    import hashlib  # It loads OpenSSL, which `import nxrt` should not wait for.
-
-    return hashlib.sha256(content).digest()

@@ -10,9 +10,10 @@ from nxrt.bytecode import Job, Op, State
 from nxrt.compiler.assemble.code import Code
 from nxrt.compiler.assemble.memory import plan_workspace
 from nxrt.compiler.fusion.storage import Buffer
-from nxrt.compiler.launch import Address, Argument, Closure, Kernel, Launch, Nested, Wave
+from nxrt.compiler.launch import Address, Argument, Closure, Launch, Nested, Wave
 from nxrt.dtypes import Array
 from nxrt.primitives.control import Iteration
+from nxrt.program import Kernel
 
 _LINE = 64
 _STAGGER = 5 * _LINE

@@ -7,27 +7,15 @@ one of them. Uninitialized memory reads as NaN or -1.
 from __future__ import annotations
 
 import mmap
-import os
 from collections.abc import Sequence
 
 from nxrt.bytecode import Op, State
 from nxrt.compiler.assemble.assembler import Assembler, buffers_of
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Launch, Wave
-from nxrt.errors import NxrtError
 
-VARIABLE = "NXRT_GUARD_PAGES"
-_SIDES = "after", "before"
 _POISON = 0xFF
 _NO_ACCESS = 0
-
-
-def chosen_side() -> str:
-    """Which end of each buffer touches its guard page. Empty unless the mode is on."""
-    side = os.environ.get(VARIABLE, "")
-    if side and side not in _SIDES:
-        raise NxrtError(f"unknown value {side!r} for {VARIABLE}; valid values: {', '.join(_SIDES)}")
-    return side
 
 
 class GuardingAssembler(Assembler):

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from nxrt.bytecode import Extent, Op
-from nxrt.compiler.assemble import guard_pages
 from nxrt.compiler.assemble.assembler import Assembler, Frame
+from nxrt.compiler.assemble.guard_pages import GuardingAssembler
 from nxrt.compiler.launch import Wave
 from nxrt.compiler.lowering import Lowered
+from nxrt.options import guarded_side
 from nxrt.program import Program
 
 
@@ -46,8 +47,8 @@ def _bind(assembler: Assembler, lowered: Lowered, twins: dict[int, int]) -> Fram
 
 
 def assemble(waves: Sequence[Wave], lowered: Lowered) -> Program:
-    side = guard_pages.chosen_side()
-    assembler = guard_pages.GuardingAssembler(side) if side else Assembler()
+    side = guarded_side()
+    assembler = GuardingAssembler(side) if side else Assembler()
     for fed in lowered.inputs:
         rank = assembler.computed(Op.RANK, fed.position)
         assembler.emit(Op.GUARD, assembler.computed(Op.EQUAL, rank, assembler.dim(fed.rank)))

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from nxrt.compiler.cuda.geometry import Geometry
 from nxrt.compiler.cuda.operands import (
     axes_of,
     count,
@@ -22,6 +21,7 @@ from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMul
 from nxrt.compiler.launch import Closure, Launch, bind
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
+from nxrt.geometry import Geometry
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, ceil_divide, typical
 from nxrt.target import MAX_HEAD_SIZE

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from nxrt.compiler.cuda.geometry import Geometry
 from nxrt.compiler.cuda.operands import count
 from nxrt.compiler.fusion.indexing import Axis, combine, flatten, sizes
 from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Rebuild, Scalar, like, replaced
 from nxrt.compiler.fusion.steps import Store
 from nxrt.compiler.fusion.storage import Buffer
+from nxrt.geometry import Geometry
 from nxrt.shape import dim
 
 _BLOCKS_PER_PROCESSOR = 8

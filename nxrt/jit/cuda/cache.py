@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 
-from nxrt.compiler.launch import Kernel
 from nxrt.errors import NxrtError
 from nxrt.jit import sources, store
 from nxrt.jit.cuda import toolkit
+from nxrt.program import Kernel
 
 
 def entry_name(kernel: Kernel) -> str:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import TYPE_CHECKING
 
 from nxrt.errors import NxrtError
 from nxrt.jit.cuda import toolkit
-
-if TYPE_CHECKING:
-    from nxrt.runtime.cuda.device import Device
+from nxrt.runtime.cuda.device import Device
+from nxrt.runtime.cuda.hardware import find_hardware
+from nxrt.runtime.cuda.simulated import SimulatedDevice
 
 EP_NAME = "NxrtCudaExecutionProvider"
 
@@ -39,11 +38,7 @@ def _search() -> tuple[tuple[Device, ...], tuple[str, ...]]:
     if _is_set("NUMBA_DISABLE_CUDA"):
         return (), ("CUDA is turned off by NUMBA_DISABLE_CUDA",)
     if _is_set("NUMBA_ENABLE_CUDASIM"):
-        from nxrt.runtime.cuda.simulated import SimulatedDevice
-
         return (SimulatedDevice(),), ()
-    from nxrt.runtime.cuda.hardware import find_hardware
-
     try:
         return find_hardware(), ()
     except NxrtError as error:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nxrt.abi.gpu.backend import Gpu
-
-if TYPE_CHECKING:
-    from nxrt.compiler.cuda.geometry import Geometry
-    from nxrt.compiler.launch import Kernel
-    from nxrt.dtypes import Array
+from nxrt.dtypes import Array
+from nxrt.geometry import Geometry
+from nxrt.program import Kernel
 
 
 class Grid(NamedTuple):

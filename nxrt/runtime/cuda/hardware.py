@@ -6,22 +6,20 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from nxrt import geometry
 from nxrt.abi.gpu.backend import Direction
-from nxrt.compiler.cuda import geometry
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
-from nxrt.jit.cuda import toolkit
+from nxrt.jit.cuda import cache, toolkit
+from nxrt.program import Kernel
 from nxrt.runtime.cuda import driver
 from nxrt.runtime.cuda.device import Grid
 from nxrt.runtime.cuda.driver import Driver, DriverError, handle_from, number_from, text_from
 from nxrt.runtime.cuda.pool import Pool
-
-if TYPE_CHECKING:
-    from nxrt.compiler.launch import Kernel
 
 _OLDEST_CAPABILITY = 7, 5
 
@@ -145,8 +143,6 @@ class HardwareDevice:
             api.cuEventSynchronize(event)
 
     def load(self, kernel: Kernel) -> int:
-        from nxrt.jit.cuda import cache
-
         if kernel not in self._functions:
             self._images.append(image := cache.cubin(kernel, self.capability))
             with self._current() as api:

@@ -13,19 +13,17 @@ import mmap
 import sys
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nxrt.abi.gpu.backend import Direction
-from nxrt.compiler.cuda.geometry import SIMULATED
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
+from nxrt.geometry import SIMULATED
+from nxrt.program import Kernel
 from nxrt.runtime.cuda.device import Grid
 from nxrt.runtime.cuda.pool import Pool
-
-if TYPE_CHECKING:
-    from nxrt.compiler.launch import Kernel
 
 CAPACITY = 1 << 30
 _NO_ACCESS = 0

@@ -7,12 +7,12 @@ import pytest
 
 from nxrt import dtypes
 from nxrt.compiler.cuda.source import memory_type
-from nxrt.compiler.launch import Kernel
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
 from nxrt.kernels.cuda import operations, tracing
 from nxrt.kernels.dsl import arithmetic
 from nxrt.primitives.operations import OPERATIONS
+from nxrt.program import Kernel
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda.device import Grid
 
