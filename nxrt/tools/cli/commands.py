@@ -13,6 +13,7 @@ import nxrt
 from nxrt.jit import store
 from nxrt.options import Options
 from nxrt.tools import feeds as feeding
+from nxrt.tools import operators
 from nxrt.tools.cli import files
 from nxrt.tools.cli.doctor import examine
 from nxrt.tools.models import (
@@ -119,8 +120,6 @@ def compile(arguments: Namespace) -> Outcome:
 
 
 def ops(arguments: Namespace) -> Outcome:
-    from nxrt.tools import operators  # It imports every op, which `run` may not need.
-
     rows, names = operators.table(), {name.lower() for name in arguments.names}
     if unknown := names.difference(*({x.name.lower(), x.op_type.lower()} for x in rows)):
         raise InputError(f"nxrt knows no op {min(unknown)!r}: `nxrt ops` lists those it supports")
