@@ -1,4 +1,4 @@
-"""What the planner knows of a GPU."""
+"""The GPU's counterpart of `target.py`: the sizes of blocks and tiles that kernels use."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 
 class Tiling(NamedTuple):
-    """One way for a block to work on a product."""
+    """How a block of threads computes one tile of a matrix product."""
 
     side: int
-    """Of a square of threads. A block that has several shares out the depth among them."""
+    """Threads form squares of this side. The squares of one block split the depth (split-K)."""
     slab_depth: int
+    """How much of the depth is in shared memory at a time."""
 
 
 class Geometry(NamedTuple):
@@ -28,4 +29,4 @@ def of_hardware(processors: int) -> Geometry:
 
 
 SIMULATED = Geometry(4, 2, (Tiling(2, 2), Tiling(1, 4)), 4)
-"""Each thread is one of Python's. Small tensors then span several blocks, too."""
+"""Tiny, since each thread is a Python thread. Small tensors then span several blocks, too."""

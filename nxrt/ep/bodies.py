@@ -1,4 +1,4 @@
-"""Holds back the partitions that lie inside the bodies of If, Loop and Scan nodes.
+"""Defers the building of partitions inside the bodies (subgraphs) of If, Loop and Scan nodes.
 
 ORT offers a body, and has our part of it compiled, before it shows the node that owns the body.
 If we then claim that node whole, the body's fused nodes are undone and never built.
@@ -31,7 +31,7 @@ _KERNELS_WITH_BODIES = {
 
 
 class _Deferred:
-    """ORT asks for a fused node's state only if the node survives partitioning."""
+    """Builds its partition when ORT asks for the state: only if the fused node survives."""
 
     def __init__(self, compute: int, build: Callable[[], Compiled]) -> None:
         self.compute, self._build = compute, functools.cache(build)
@@ -61,10 +61,10 @@ class Bodies:
     def __init__(self, waits: bool = False) -> None:
         self._waits = waits
         self._fused: dict[str, Graph] = {}
-        """By name, which ORT makes the op type of the fused node."""
+        """The deferred partitions by name. ORT uses that name as the fused node's op type."""
 
     def must_wait(self, graph: Graph) -> bool:
-        """Whether ORT may yet copy this offered graph. It shows only the nearest node around it."""
+        """Whether ORT may yet copy this graph. It tells only of the innermost enclosing node."""
         if graph.parent_op is None:
             # Once it has offered the main graph, ORT expands the functions at every depth.
             self._waits = False
@@ -84,11 +84,11 @@ class Bodies:
         return _Deferred(compute, lambda: build(fused.pop(name)))
 
     def restore(self, graph: Graph) -> Graph:
-        """The same nodes in the same order, with every body as the model has it."""
+        """The graph with each fused node in its bodies replaced by the original nodes."""
         return _with_bodies(graph, self._fused.get)
 
     def absorb(self, graph: Graph) -> Graph:
-        """`restore` for a graph that is claimed, and so takes the place of those inside it."""
+        """`restore` for a claimed graph. The partitions deferred inside it are dropped."""
         return _with_bodies(graph, lambda name: self._fused.pop(name, None))
 
 

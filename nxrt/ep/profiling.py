@@ -1,4 +1,4 @@
-"""Times each wave of a partition. ORT calls this in place of the native `Compute`."""
+"""Times each wave of a partition, through a Python wrapper around the native `Compute`."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class TracingProvider:
 
 
 class _Traced:
-    """Lets one run at a time through, since a variant has one table of timings."""
+    """A partition whose runs are timed. They are serialised: a variant has one timing table."""
 
     def __init__(
         self, compiled: Compiled, partitions: list[Partition], listen: Callable[[Visit], None]
@@ -107,7 +107,7 @@ class _Traced:
 
 
 def report_to(trace: Trace, visit: Visit) -> None:
-    """Waves follow each other without a gap, and the last one ends the visit."""
+    """Adds a span for each wave to ORT's profile, back to back and ending with the visit."""
     if visit.variant is None:
         return
     spans, now = [], visit.end - sum(visit.waves)

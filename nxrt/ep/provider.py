@@ -1,6 +1,7 @@
 """The provider of one session, for any device: it claims nodes, and the device builds them.
 
-To add a device, write a class that fits `Device`, and list it in `sessions.py`.
+To add a device, write a class that fits `Device`, and list it in `sessions.py`. Its passes go in
+`compiler/pipeline.py`, and its source writer extends `compiler/spelling.py`.
 """
 
 from __future__ import annotations
@@ -87,7 +88,7 @@ class Provider:
         return Claimer(self._name, self.device.options.claim == "all", self._exports, self._log)
 
     def claim(self, graph: Graph) -> list[list[int]]:
-        """Each EPContext node of this provider is a partition of its own."""
+        """The positions of the nodes in each partition. An EPContext node is one by itself."""
         self._is_in_body = graph.is_subgraph
         free = {node: position for position, node in enumerate(graph.nodes) if not node.assigned_to}
         stored = [[free.pop(node)] for node in list(free) if backend.is_context(node, self._name)]

@@ -26,14 +26,14 @@ def exports(config: Config) -> bool:
 
 
 def pool_size(config: Config) -> int:
-    """How many threads the session chose, or 0. A model is compiled for other sessions."""
+    """The session's number of intra-op threads. 0 if unset, or if it compiles for others."""
     if exports(config) or config.get(backend.OWN_THREADS_KEY) == "0":
         return 0
     return max(int(config.get(backend.THREADS_KEY, 0)), 0)
 
 
 def borrows_memory(config: Config) -> bool:
-    """Whether the session says how memory is to be had, which only ORT's allocator can obey."""
+    """Whether the workspace comes from ORT's allocator, because the session configures that."""
     if config.get(backend.ARENA_KEY) != "0" and config.get("session.use_env_allocators") != "1":
         return False
     # Guard pages are protected inside the workspace, so it must not come from ORT's heap.

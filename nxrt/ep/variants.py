@@ -1,4 +1,12 @@
-"""One fused node: its variants, and the native state through which ORT runs them."""
+"""A partition on the CPU: its variants, and the state that the native `Compute` reads.
+
+A variant is a program for the inputs that pass its guards. A run enters Python only to get a new
+one, or to report an error:
+
+    for variant in variants:  # native code
+        if its guards accept the inputs: return run(variant)
+    report(NO_VARIANT)        # Python plans and links one, and the run tries again
+"""
 
 from __future__ import annotations
 
@@ -47,7 +55,7 @@ class Variant:
     def __init__(self, planned: Planned, target: Target) -> None:
         self.program = program = planned.program
         self.waves = planned.waves
-        """What the program was assembled from, by wave number, if the partition keeps plans."""
+        """The program's launches, for a profiler. Empty unless the unit keeps plans."""
         if planned.dump:
             planned.dump.write_code(lambda kernel: cache.listings(kernel, target))
         self._registers = program.registers.copy()
@@ -126,10 +134,10 @@ class Partition:
         hooks.install(ep, self._slots.shrink)
 
     def _add_variant(self, planned: Planned) -> None:
-        """Ctrl-C may come at any step: what is linked stays alive, and all links are set anew.
+        """Appends to the linked list of variants, which other runs may be walking.
 
-        Other runs follow the links meanwhile. They load each with acquire ordering, and the
-        exchange releases all that was written for the new variant.
+        They load each link with acquire ordering, and `exchange` releases the new variant.
+        Ctrl-C may come at any step, so what is linked stays alive and all links are set anew.
         """
         variants = [*self.variants, Variant(planned, self.target)]
         if len(variants) > MAX_VARIANTS:
@@ -145,6 +153,7 @@ class Partition:
 
     @undisturbed()
     def _report(self, event: int, a: int, b: int, c: int) -> None:
+        """The executor's callback. `bytecode.Event` says what `a`, `b` and `c` are."""
         # Other runs may have pushed out the new variant before its own run could try it.
         was_dropped = event == Event.STILL_NO_VARIANT and self._asked_for[a] not in self.variants
         if event == Event.NO_VARIANT or was_dropped:

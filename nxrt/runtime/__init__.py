@@ -1,1 +1,1 @@
-"""Builds, loads and runs programs."""
+"""What a run needs, on either device: the executor, memory and errors. Nothing here plans."""

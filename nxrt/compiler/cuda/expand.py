@@ -58,7 +58,7 @@ class _Expander:
         return rewrite([x], self._disguise)[0] if _is_quantized(x) else buffered(x)
 
     def _disguise(self, x: Tensor) -> Tensor | None:
-        """What depends on an input is never folded."""
+        """Turns a constant into an input, so that constant folding does not dequantize it."""
         if not isinstance(x, t.Constant):
             return None
         if x.key not in self._disguised:
@@ -69,7 +69,7 @@ class _Expander:
 
 
 def _convolution(x: t.Conv) -> Tensor:
-    """A product with the patches of a padded, channels-last image, which are never stored."""
+    """Implicit GEMM: a product with the patches of a channels-last image, never stored."""
     image, weights = (p.move_axis(source, 1, -1) for source in x.inputs)
     patches = p.sliding_windows(image, 1, x.windows, dense=True)
     groups, rank = x.groups, len(x.windows)

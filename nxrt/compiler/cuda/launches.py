@@ -30,11 +30,11 @@ _EACH = 4
 """Elements, rows, or the side of a square of sums, that one thread holds."""
 _FEW_ROWS = 8
 _STRETCH = 8192
-"""The depth after which a product sets its sums aside: a multiple of every slab's."""
+"""A product restarts its sums after this depth, to bound rounding. Each slab depth divides it."""
 _FILL_PERCENT = 70
 """With blocks for this share of the processors, smaller tiles are not worth their extra loads."""
 _NARROW_HEAD_BYTES = 512
-"""Shared memory has room for the sums of several such queries in each warp."""
+"""Up to this size of head, shared memory holds the sums of several queries for each warp."""
 _SHORT_FOLD = 16
 _MANY_ROWS = 2048
 """With this many, a thread for each row keeps a GPU busy."""
@@ -140,9 +140,9 @@ class _Launcher:
         return self._launch("loops:elements", writer, blocks, each=each, dtype=dtype)
 
     def _matmul(self, step: MatMulStep) -> list[Launch]:
-        """Every way that may suit the product, if its sizes are symbolic. A run takes one."""
+        """A launch for each kernel that may suit symbolic sizes. In a run, only one has blocks."""
         left, right = operands(step)
-        # A narrow result is a short one, transposed.
+        # A result with few columns is transposed, to use the kernel for few rows.
         is_short, is_narrow = (dim.at_most(count(x.outer), _FEW_ROWS) == 1 for x in (left, right))
         if transposed := is_narrow and not is_short:
             left, right = right, left
@@ -173,7 +173,7 @@ class _Launcher:
         return launches + _only_if(1 - is_few, self._first_that_fills(tiled))
 
     def _first_that_fills(self, launches: list[Launch]) -> list[Launch]:
-        """Of several ways to do a step, runs the first with enough blocks, or else the last."""
+        """Of alternative launches, runs the first with enough blocks, or else the last."""
         chosen, is_open = [], cast(Dim, 1)
         for launch in launches[:-1]:
             fills = dim.at_most(self._geometry.processors * _FILL_PERCENT // 100, launch.items)

@@ -1,4 +1,4 @@
-"""The two sides of a product, and which way their memory runs."""
+"""The operands of a matrix product, and which of their axes is contiguous in memory."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def axes_of(loops: Iterable[Loop]) -> list[Axis]:
 
 
 def runs_along(position: Affine, axes: Sequence[Axis], others: Sequence[Axis]) -> bool:
-    """Whether memory runs along `axes` rather than along `others`."""
+    """Whether the smallest stride of `position` is among `axes` rather than among `others`."""
 
     def shortest_step(some: Sequence[Axis]) -> float:
         return min(filter(None, (abs(typical(position.step(x))) for x in some)), default=math.inf)

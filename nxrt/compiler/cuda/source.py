@@ -115,7 +115,7 @@ class Writer(Spelling):
     def loop(
         self, loops: Sequence[Loop], shared: bool = False, portion: tuple[Affine, Dim] | None = None
     ) -> Iterator[str]:
-        """Counts through `loops` or a `portion`: in each thread, or `shared` among the lanes."""
+        """One `for` over `loops`, or a `portion` of them. If `shared`, the lanes take turns."""
         size = self.parameter("size", tuple(loops), dim.product(loop.size for loop in loops))
         numbers = f"lane, {size}, {self._lanes}" if shared else size
         if portion:
@@ -222,7 +222,7 @@ class Writer(Spelling):
         return self._widened(text, node.dtype) if node.op in CASTS else self._assign(text)
 
     def _gather(self, node: Load) -> str:
-        """Kernels run on after a failed check, so an index that is data may be anything."""
+        """A bounds-checked load: a kernel runs on after a failed check, with the bad index."""
         terms = self._absolute(node.position)
         for axis, (operand, stride) in enumerate(zip(node.operands, node.strides, strict=True)):
             terms.append(self.scaled(self.value(operand), stride, (node, axis)))

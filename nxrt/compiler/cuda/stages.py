@@ -15,7 +15,7 @@ _FEWEST_PARTS = 4
 
 
 def in_stages(whole: Store, geometry: Geometry) -> list[Store]:
-    """For each such fold, its parts and then their total; and at last what uses the totals."""
+    """Two stores for each such reduction, its partial results and their total, then `whole`."""
     stores: list[Store] = []
 
     def stored(value: Scalar, written: list[Axis], read: list[Axis]) -> Scalar:

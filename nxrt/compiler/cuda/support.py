@@ -1,4 +1,4 @@
-"""Says which lowered nodes have no CUDA form."""
+"""Finds the nodes that the GPU must decline, because a primitive of theirs has no kernel."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _obstacle(x: Tensor) -> str | None:
 
 
 def refusals(graph: Graph) -> dict[NodeKey, str | None]:
-    """Why the GPU cannot run a node, where that is not just because it does not lower."""
+    """The reason for each node that lowers but cannot run on the GPU."""
     claims = find_claims(graph, True)
     reasons = {node: _refusal(claims.values, node) for part in claims.partitions for node in part}
     for node in graph.nodes:

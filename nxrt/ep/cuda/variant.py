@@ -1,4 +1,4 @@
-"""A plan that is loaded on a GPU, and the numbers that it comes to for one run's shapes."""
+"""A plan that is loaded on a GPU, and its grids and arguments for one run's shapes."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class _Sizes:
 
 @dataclass(frozen=True)
 class Binding:
-    """Serves each run that has the same shapes and `controls`."""
+    """A variant with its sizes evaluated, for all runs with the same shapes and `controls`."""
 
     controls: dict[tuple[int, int], int]
     output_shapes: list[list[int]]
@@ -87,7 +87,7 @@ class Binding:
 
 
 class Variant:
-    """A new shape evaluates each distinct expression once, however many layers repeat it."""
+    """The loaded kernels, and their arguments as a table of the distinct size expressions."""
 
     def __init__(
         self, lowered: Lowered, plan: Plan, device: Device, upload: Callable[[Array], int]
@@ -122,7 +122,7 @@ class Variant:
         return _Place(_FIRST_INPUT + len(self._ranks) * (buffer.kind == "output") + buffer.position)
 
     def bind(self, feeds: Sequence[Feed]) -> Binding | None:
-        """None if this variant does not serve them. Raises OverflowError for absurd sizes."""
+        """None if the inputs fail a guard. Raises OverflowError for sizes that no GPU has."""
         sizes = _Sizes(feeds)
         if [len(feed.shape) for feed in feeds] != self._ranks or not all(map(sizes, self._guards)):
             return None

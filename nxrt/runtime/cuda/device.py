@@ -1,4 +1,4 @@
-"""What a partition needs of a GPU, real or simulated, beyond what ORT does."""
+"""What a partition needs of a GPU, real or simulated: loading and launching kernels."""
 
 from __future__ import annotations
 

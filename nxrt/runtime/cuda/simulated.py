@@ -85,7 +85,7 @@ class _Pointer:
 
 
 class SimulatedDevice:
-    """Work is done as it is issued, so streams and events are only names."""
+    """It is synchronous, so its streams and events are handles that do nothing."""
 
     ordinal, name, bus_id = 0, "numba-cuda simulator", ""
     is_simulated = True

@@ -48,7 +48,7 @@ class Writer(MapWriter):
         room = _STRETCH
         for body in reversed(bodies):
             if body.vectorised:
-                room *= self.loops.width(body).lanes * self.loops.width(body).registers
+                room *= self.loops.width(body).elements
             if not isinstance(size := body.loops[0].size, int) or size > room:
                 return body, room
             room //= max(size, 1)
@@ -116,15 +116,11 @@ class Writer(MapWriter):
             step = addressing.step(load.position, window, parts)
             addressing.pointers[load] = f"{line} + {counter} * {step}"
         arguments = [f"len({turns})", window.size, outer.step(slide.position), dilation]
-        padding = []
         if slide.is_padded:
-            padding = [
-                addressing.number(slide.position, block),
-                self._length(slide),
-                *slide.margins,
-            ]
+            first = addressing.number(slide.position, block)
+            arguments += [first, self._length(slide), *slide.margins]
         addressing.renamed = {}
-        listed = ", ".join(map(str, (*arguments, *padding)))
+        listed = ", ".join(map(str, arguments))
         with self.indented(f"for place, readers in sliding({listed}):"):
             self.statements([node for node in needed if blocked.binds(node)], block)
             with self.indented(f"for turn, {tap} in readers:"):

@@ -1,4 +1,11 @@
-"""Generated kernels: fused loops, and the functions that a product calls on each tile."""
+"""Wraps a loop nest in a function: a kernel of its own, or the epilogue of a matrix product.
+
+Threads share out a kernel's items. An item is one iteration of the outer loops, and one chunk of
+each inner loop that can be divided:
+
+    for [i0, chunk0] in indices(start, stop, size0, chunks0):
+        for i1, span0 in vectors(*share(chunk0, chunks0, width0, size1)): ...
+"""
 
 from __future__ import annotations
 
@@ -35,7 +42,7 @@ _ITEM_OVERHEAD = 8
 
 
 def origins(*values: Scalar) -> tuple[Node, ...]:
-    """The nodes that these expressions compute; for a plain copy, those that it carries out."""
+    """The ONNX nodes behind these expressions. Loads count only if nothing is computed."""
     nodes = [node for node in reachable(values) if node.tensor.inputs]
     computed = [node for node in nodes if node.operands or not isinstance(node, Load)]
     found = (node.tensor.origin for node in computed or nodes)
@@ -43,7 +50,7 @@ def origins(*values: Scalar) -> tuple[Node, ...]:
 
 
 def _cycles(writer: Writer, widths: Mapping[Block, Dim]) -> Dim:
-    """The cost of one item, in which some loops run for at most the given widths."""
+    """Estimates the cycles of one item, in which the loops in `widths` run one chunk."""
     nest = writer.nest
     folds = (item for block in nest.blocks() for item in block.fold_bodies.items())
     sliding = [bodies[-1] for fold, bodies in folds if fold.slides]
@@ -53,7 +60,7 @@ def _cycles(writer: Writer, widths: Mapping[Block, Dim]) -> Dim:
         if nest.item in block.chain():
             inner = (b for b in block.chain() if b not in (nest.item, nest.top))
             trips = dim.product(lengths.get(b, b.length) for b in inner)
-            # Sliding spells out its loop, and shares each load between several products.
+            # A sliding window is unrolled, and shares each load between several products.
             instructions = 2 + (block not in sliding) * sum(map(own_cost, block.statements))
             vector = block.vector_block
             per_cycle = 1 if vector is None else 2 * writer.loops.width(vector).lanes
@@ -62,14 +69,11 @@ def _cycles(writer: Writer, widths: Mapping[Block, Dim]) -> Dim:
 
 
 def _chunk_widths(writer: Writer) -> dict[Block, Dim]:
-    """How much of each divisible loop goes into one item."""
+    """The iterations in a chunk of each divisible loop, for items of about `_CHUNK_CYCLES`."""
     nest = writer.nest
     cut = [x for x in nest.inner[: nest.divisible] if not (x.blocked and is_short(x.loops[0]))]
     widths: dict[Block, Dim] = {
-        x: writer.loops.turns(x)
-        if x.blocked
-        else writer.loops.width(x).lanes * writer.loops.width(x).registers
-        for x in cut
+        x: writer.loops.turns(x) if x.blocked else writer.loops.width(x).elements for x in cut
     }
     has_folds = any(isinstance(x, Fold) for x in reachable([nest.value]))
     for block in reversed(cut):
@@ -87,10 +91,10 @@ def _chunk_widths(writer: Writer) -> dict[Block, Dim]:
 
 
 def _digits(writer: Writer, chunks: Mapping[Block, Dim]) -> dict[str, str]:
-    """The counters that an item's number stands for, slowest first, with their sizes."""
+    """The counters that an item's number is unravelled into, slowest first, with their sizes."""
     nest = writer.nest
     digits = [(writer.counter(loop), writer.size(loop)) for loop in nest.item.loops]
-    # What the rows have in common stays in the cache if its chunk changes more slowly.
+    # Data that all rows read stays in the cache if the chunk changes more slowly than the row.
     is_kept = len(chunks) == 1 and any(shares_reads(x, nest.value) for x in nest.item.loops[-1:])
     for block, count in chunks.items():
         digit = writer.name("chunk", block), writer.parameter("chunks", block, count)
@@ -140,7 +144,7 @@ def _tile_nest(
     *outer, row = rows or [Loop((Axis(1),))]
 
     def in_column(node: Scalar, _: Rebuild) -> Scalar | None:
-        """Even with one column, which takes no index, the tile is read in the innermost loop."""
+        """Makes the tile's load depend on the column, even if there is one, to stop hoisting."""
         if not isinstance(node, Tile) or columns.axes[-1] in node.axes:
             return None
         moved = combine([(node.position, 1), (Affine(((columns.axes[-1], 1),)), 1)])
@@ -160,9 +164,9 @@ def tile_function(
     columns: Loop,
     target: Target,
 ) -> tuple[Closure, tuple[str, ...], int]:
-    """Maps a block of a product: to memory for a `Store`, otherwise in place.
+    """An epilogue, which maps a tile of a product: to memory for a `Store`, otherwise in place.
 
-    Gives the function, its error messages, and its instructions for one element. The block's
+    Gives the function, its error messages, and its instructions for one element. The tile's
     first column must be a multiple of the lanes of a register.
     """
     if isinstance(result, Store):

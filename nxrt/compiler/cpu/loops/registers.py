@@ -1,4 +1,4 @@
-"""How a loop nest fills the registers: lanes, vectors side by side, and turns in a block."""
+"""Picks a loop's vector width, its interleave count, and its factor for unroll-and-jam."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nxrt.shape.dim import typical
 from nxrt.target import Target
 
 _CHEAP, _COSTLY = 8, 32
-"""Instructions for one element. The cheaper a body, the more it waits on latency."""
+"""Instructions for one element. A cheap body needs more copies in flight to hide latency."""
 _HUGE = 160
 """More copies of a body this long would take far longer to compile, and run no faster."""
 _MOST_TURNS = 8
@@ -23,8 +23,13 @@ _LONG_COLUMN = 12
 class Width:
     lanes: int
     registers: int
+    """How many vectors one iteration works on."""
     multiple: int
     """A power of two that divides the loop's length."""
+
+    @property
+    def elements(self) -> int:
+        return self.lanes * self.registers
 
 
 def _inside(nest: Nest, block: Block) -> list[Scalar]:
@@ -59,7 +64,7 @@ def _registers(nest: Nest, block: Block, inside: list[Scalar]) -> int:
 
 
 def vector_width(nest: Nest, block: Block, target: Target) -> Width:
-    """For one turn of any blocked loop around it."""
+    """The width of a vectorised loop, before any loop around it is unrolled and jammed."""
     inside, size = _inside(nest, block), block.loops[0].size
     widest = max((x.dtype.compute.itemsize for x in inside if block.binds(x)), default=4)
     lanes = target.vector_bytes // widest
@@ -77,7 +82,7 @@ def vector_width(nest: Nest, block: Block, target: Target) -> Width:
 
 
 def turns(nest: Nest, block: Block, target: Target) -> int:
-    """How many turns of a blocked loop run at once."""
+    """The factor for unroll-and-jam: how many iterations of a blocked loop run at once."""
     inside, [loop] = _inside(nest, block), block.loops
     size = loop.size if isinstance(loop.size, int) else None
     if size is not None and is_short(loop):

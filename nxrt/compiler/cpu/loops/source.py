@@ -38,7 +38,7 @@ def literal(text: str, dtype: DType) -> str:
 
 class MapWriter(Text, ABC):
     def __init__(self, nest: Nest, target: Target, destination: Buffer | None) -> None:
-        """Without a destination, results go back into the tile."""
+        """Without a destination, it writes an epilogue that updates a product's tile in place."""
         super().__init__()
         self.nest, self._destination = nest, destination
         self.loops, self.addressing = Loops(self, nest, target, destination), Addressing(self)
@@ -59,7 +59,7 @@ class MapWriter(Text, ABC):
 
     @abstractmethod
     def fold(self, node: Fold, block: Block, name: str) -> None:
-        """Write the lines that leave a reduction's result in `name`."""
+        """Writes the lines that leave a reduction's result in `name`."""
 
     def _expression(self, node: Scalar, block: Block, name: str) -> str:
         match node:

@@ -1,4 +1,7 @@
-"""Splits a reduction with too few results to share out into partial results and their total.
+"""Splits a reduction in two stages, if it has too few results to give every thread work.
+
+    partial[part, row] = reduce(x[row, part * width : (part + 1) * width])
+    result[row] = reduce(partial[:, row])
 
 The parts follow from the sizes alone, so the result is the same on any number of threads.
 """
@@ -33,7 +36,7 @@ _WHOLE_VECTORS = 64
 
 
 def _part_count(nest: Nest, fold: Fold) -> Dim:
-    """1 where a second stage is not worth its launch."""
+    """How many parts to split a reduction into. 1 if a second stage is not worth its launch."""
     terms, results = (dim.product(sizes(axes)) for axes in (fold.over, fold.axes))
     if is_interleaved(fold):
         # Neighbouring rows then go through each part together, while it is in the cache.
