@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
-import platform
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
+from nxrt import system
 from nxrt.dtypes import DType
-from nxrt.errors import NxrtError, require_linux
+from nxrt.errors import NxrtError
 
-_X86_TRIPLE = "x86_64-unknown-linux-gnu"
-_ARM_TRIPLE = "aarch64-unknown-linux-gnu"
+_X86, _ARM = system.X86_TRIPLE, system.ARM_TRIPLE
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _V4_VNNI = (*_V4, "avx512vnni")
 _V4_BF16 = (*_V4_VNNI, "avx512bf16")
-_CPU_FOLDER = Path("/sys/devices/system/cpu")
-_AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
 
-# The variable, defined by the loader, with the pthread key of each thread's scratch memory.
+# The variable, defined by the loader, with the key of each thread's scratch memory.
 SCRATCH_KEY_SYMBOL = "nxrt_scratch_key"
 # A matmul keeps one block of sums, and a copy of one panel of a run-time operand, there.
 MAX_BLOCK_ROWS = 144
@@ -37,14 +32,7 @@ WINOGRAD_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 def core_count() -> int:
     """The size of ORT's pool of threads, in a session that does not choose one."""
     wanted = os.environ.get("ORT_INTRA_OP_NUM_THREADS", "")
-    return (int(wanted) if wanted.isdecimal() else 0) or physical_cores()
-
-
-@functools.cache
-def physical_cores() -> int:
-    """Of the whole machine: ORT pins a thread to each, whatever this process's affinity."""
-    siblings = _CPU_FOLDER.glob("cpu[0-9]*/topology/thread_siblings_list")
-    return len({each.read_text() for each in siblings}) or os.cpu_count() or 1
+    return (int(wanted) if wanted.isdecimal() else 0) or system.physical_cores()
 
 
 @dataclass(frozen=True)
@@ -92,9 +80,9 @@ def depth_group(left: DType) -> int:
     return max(4 // left.itemsize, 1)
 
 
-_AVX512 = Target("x86-64-v4", _X86_TRIPLE, "x86-64-v4", _V4, 64, 4, (8, 8, 8, 6), 192 << 10)
-_AVX2 = Target("x86-64-v3", _X86_TRIPLE, "x86-64-v3", _V3, 32, 2, (8, 6, 4), 64 << 10)
-_NEON = Target("armv8-a", _ARM_TRIPLE, "generic", ("neon",), 16, 4, (8, 8, 8, 6), 64 << 10)
+_AVX512 = Target("x86-64-v4", _X86, "x86-64-v4", _V4, 64, 4, (8, 8, 8, 6), 192 << 10)
+_AVX2 = Target("x86-64-v3", _X86, "x86-64-v3", _V3, 32, 2, (8, 6, 4), 64 << 10)
+_NEON = Target("armv8-a", _ARM, "generic", ("neon",), 16, 4, (8, 8, 8, 6), 64 << 10)
 
 
 def _extended(base: Target, suffix: str, features: tuple[str, ...], *dots: DType) -> Target:
@@ -110,17 +98,11 @@ LEVELS = {
         _AVX512,
         _extended(_AVX2, "vnni", (*_V3, "avxvnni"), DType.uint8),
         _AVX2,
-        Target("x86-64-v2", _X86_TRIPLE, "x86-64-v2", _V2, 16, 2, (8, 4), 64 << 10),
+        Target("x86-64-v2", _X86, "x86-64-v2", _V2, 16, 2, (8, 4), 64 << 10),
         _extended(_NEON, "dotprod", ("neon", "dotprod"), DType.int8),
         _NEON,
     )
 }
-
-
-def _arm_features() -> set[str]:
-    """LLVM reports only some of an Arm CPU's extensions, so ask Linux."""
-    read = getattr(ctypes.CDLL(None), "getauxval", None)
-    return {"neon", "dotprod"} if read and read(_AT_HWCAP) & _HWCAP_DOTPROD else {"neon"}
 
 
 @functools.cache
@@ -128,11 +110,10 @@ def runnable() -> tuple[Target, ...]:
     """The levels whose code this machine can execute, best first."""
     import llvmlite.binding as llvm
 
-    require_linux()
-    if platform.machine() == "aarch64":
-        triple, present = _ARM_TRIPLE, _arm_features()
-    else:
-        triple = _X86_TRIPLE
+    system.require_linux()
+    triple, present = _ARM, system.arm_features()
+    if present is None:
+        triple = _X86
         present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
     return tuple(
         target

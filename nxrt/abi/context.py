@@ -8,11 +8,11 @@ import functools
 import itertools
 import operator
 import os
-import sys
 from collections.abc import Callable
 
 import numpy as np
 
+from nxrt import system
 from nxrt.abi import guard
 from nxrt.abi.api import OrtError, decode, encode, ort
 from nxrt.abi.backend import CONTEXT_OP, METADATA_PREFIX, Backend, ContextNode
@@ -53,7 +53,7 @@ def lend_payload(attribute: int, is_open: Callable[[], bool]) -> Initializer:
 
 def model_path(graph: int) -> str:
     """Empty for a model that was loaded from memory."""
-    path = ctypes.c_wchar_p() if sys.platform == "win32" else ctypes.c_char_p()
+    path = system.PATH_TYPE()
     ort.Graph_GetModelPath(graph, ctypes.byref(path))
     return os.fsdecode(path.value or b"")
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Mapping, Sequence
 
+from nxrt import system
 from nxrt.abi import context, guard
 from nxrt.abi.api import encode_message, ort, read_words, write_word
 from nxrt.abi.backend import (
@@ -23,11 +23,10 @@ from nxrt.abi.profiler import Trace
 from nxrt.abi.reader import GraphReader
 from nxrt.abi.session_options import SharedInitializers
 from nxrt.abi.structs import Struct
-from nxrt.abi.undisturbed import undisturbed
 from nxrt.errors import NxrtError
 
-_FILE = "nxrt\0".encode("utf-16-le" if sys.platform == "win32" else "utf-8")
-"""Where ORT's log says that a message comes from. Paths are wide on Windows."""
+_FILE = "nxrt\0".encode(system.PATH_ENCODING)
+"""Where ORT's log says that a message comes from."""
 
 
 class Ep:
@@ -101,7 +100,7 @@ class Ep:
     def _reader(self) -> GraphReader:
         return GraphReader(self._shared, self._config.get("session.disable_prepacking") != "1")
 
-    @undisturbed()
+    @system.undisturbed()
     def _get_capability(self, this: int, graph: int, support_info: int) -> None:
         with self._reader() as reader:
             nodes = reader.node_handles(graph)
@@ -142,7 +141,7 @@ class Ep:
         contexts = {each for each, node in pairs if is_context(node, self._backend.name)}
         return [[nodes[position] for position in group] for group in groups], contexts
 
-    @undisturbed()
+    @system.undisturbed()
     def _compile(
         self, this: int, graphs: int, fused_nodes: int, count: int, infos: int, context_nodes: int
     ) -> None:
@@ -178,7 +177,7 @@ class Ep:
         if self._export:
             self._export.commit()
 
-    @undisturbed()
+    @system.undisturbed()
     def _create_state(self, info: int, context: int, result: int) -> None:
         compiled = self._fused[info][1]
         try:
@@ -192,10 +191,4 @@ class Ep:
         if not self._heap_is_trimmed:
             # By now ORT has freed the weights that we took over.
             self._heap_is_trimmed = True
-            _return_free_pages()
-
-
-def _return_free_pages() -> None:
-    """glibc keeps freed pages resident until it is asked. Other C libraries lack the function."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
+            system.trim_heap()

@@ -7,13 +7,13 @@ assumed, and a release that keeps a field in another way is noticed.
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from nxrt import system
 from nxrt.abi.api import ort
 
 
@@ -28,19 +28,12 @@ def fresh(kind: str) -> Iterator[int]:
         getattr(ort, f"Release{kind}")(handle.value)
 
 
-def allocated_bytes(address: int) -> bytes:
-    """All of an object that ORT made with `new`."""
-    size = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
-    return ctypes.string_at(address, size(("malloc_usable_size", ctypes.CDLL(None)))(address))
-
-
 def offset_of(
     options: int, change: Callable[[int], object], ctype: Any, old: int, new: int
 ) -> int | None:
     """Where the one number lies that `change` turns from `old` into `new`, if there is just one."""
-    if sys.platform != "linux":
-        return None
-    before = np.frombuffer(allocated_bytes(options), ctype)
+    before = np.frombuffer(system.heap_block(options), ctype)
     change(options)
-    [places] = np.nonzero((before == old) & (np.frombuffer(allocated_bytes(options), ctype) == new))
+    after = np.frombuffer(system.heap_block(options), ctype)
+    [places] = np.nonzero((before == old) & (after == new))
     return int(places[0]) * before.itemsize if len(places) == 1 else None

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nxrt.abi.api import C_TYPES, StatusError, create_status, encode_message, split_signature
-from nxrt.abi.daemons import call_parking_at_exit
 from nxrt.abi.generated import OrtErrorCode
 from nxrt.abi.interrupts import (
     check_signals_when_ort_fails,
@@ -24,6 +23,7 @@ from nxrt.abi.interrupts import (
     without_entry_check,
 )
 from nxrt.errors import NxrtError
+from nxrt.system import call_parking_at_exit
 
 # Callbacks see every pointer as an int, NULL included.
 _CALLBACK_TYPES = C_TYPES | dict.fromkeys(("ptr", "str", "status"), ctypes.c_size_t)

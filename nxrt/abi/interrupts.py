@@ -11,11 +11,8 @@ import _thread
 import ctypes
 import itertools
 import opcode
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,28 +46,6 @@ def postponed(interrupt: BaseException) -> Iterator[Any]:
         # Only a class can be sent, and SystemExit must keep its code.
         kind = type(kind.__name__, (kind,), {"__new__": lambda cls: interrupt})
     return lazy_calls(_raise_in_thread, _thread.get_ident(), kind)
-
-
-@contextmanager
-def deferring_ctrl_c() -> Iterator[None]:
-    """The first Ctrl-C takes effect when the block ends, and a second one at once."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
-        yield
-        return
-    deferred = []
-
-    def defer(*arguments: Any) -> None:
-        signal.signal(signal.SIGINT, handler)
-        deferred.append(arguments)
-
-    try:
-        signal.signal(signal.SIGINT, defer)
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for arguments in deferred:
-            handler(*arguments)
 
 
 def check_signals_when_ort_fails() -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from nxrt import system
 from nxrt.abi import api, fields, guard
 from nxrt.abi.api import encode, ort, read_words
 from nxrt.abi.generated import OrtHardwareDeviceType, OrtLoggingLevel
@@ -94,9 +95,9 @@ def _domains_offset() -> int | None:
     ort.CreateCustomOpDomain(b"", ctypes.byref(domain))
     try:
         with fields.fresh("SessionOptions") as options:
-            before = memoryview(fields.allocated_bytes(options)).cast("Q")
+            before = memoryview(system.heap_block(options)).cast("Q")
             ort.AddCustomOpDomain(options, domain)
-            after = memoryview(fields.allocated_bytes(options)).cast("Q")
+            after = memoryview(system.heap_block(options)).cast("Q")
             for word in range(len(after) - 1):
                 is_new = before[word] == 0 and after[word + 1] - after[word] == 8 < after[word]
                 if is_new and read_words(after[word], 1) == [domain.value]:

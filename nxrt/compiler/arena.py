@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
 import threading
 from typing import Any
 
 import numpy as np
 
 from nxrt.dtypes import Array
+from nxrt.system import HUGE_PAGE_BYTES, map_huge_pages
 
 _LINE = 64
-_HUGE_PAGE = 2 << 20
 _CHUNK = 64 << 20
 _SMALL_BYTES = 128 << 10
 
@@ -48,7 +46,5 @@ def _aligned(room: Array, boundary: int) -> Array:
 
 
 def _huge_pages(size: int) -> Array:
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # The kernel may lack transparent huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(pages, np.uint8), _HUGE_PAGE)
+    pages = map_huge_pages(size + HUGE_PAGE_BYTES)
+    return _aligned(np.frombuffer(pages, np.uint8), HUGE_PAGE_BYTES)

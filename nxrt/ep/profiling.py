@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from nxrt import bytecode
-from nxrt.abi import forks, guard
+from nxrt import bytecode, system
+from nxrt.abi import guard
 from nxrt.abi.api import StatusError, ort, take_message
 from nxrt.abi.backend import Compiled
 from nxrt.abi.profiler import Span, Trace
@@ -64,7 +64,7 @@ class _Traced:
         self._compiled, self._partitions, self._listen = compiled, partitions, listen
         self._native = _NativeCompute(compiled.compute)
         self._timings: dict[Variant, Array] = {}
-        self._turn = forks.RunLock()
+        self._turn = system.RunLock()
         # A weak reference, so that the weights go with the session.
         this = weakref.proxy(self)
         self._callback = guard.status_callback(lambda *words: this._compute(*words), 3)

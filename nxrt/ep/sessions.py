@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from nxrt import custom_ops
+from nxrt import custom_ops, system
 from nxrt._version import VERSION
-from nxrt.abi import api, backend, forks
+from nxrt.abi import api, backend
 from nxrt.abi.backend import Backend
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
@@ -22,7 +22,7 @@ from nxrt.ep import bodies, settings
 from nxrt.ep.provider import Device, Provider
 from nxrt.epcontext.compatibility import judge
 from nxrt.epcontext.files import files_of, spare
-from nxrt.errors import NxrtError, require_linux
+from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
 from nxrt.runtime import cuda
 
@@ -69,8 +69,8 @@ def get_library_path() -> str:
 
 def _get_library() -> Library:
     global _library
-    require_linux()
-    with forks.held_off(), _lock:
+    system.require_linux()
+    with system.delaying_forks(), _lock:
         if _library is None:
             _library = Library(
                 [
@@ -96,7 +96,7 @@ def register() -> None:
     import onnxruntime as ort
 
     _require_recent_ort()
-    with forks.held_off(), _lock:
+    with system.delaying_forks(), _lock:
         if not _devices(_EP_NAME):
             # Set first: Ctrl-C can be raised after a registration that succeeded.
             _is_registered = True
@@ -108,7 +108,7 @@ def unregister() -> None:
     global _is_registered
     import onnxruntime as ort
 
-    with forks.held_off(), _lock:
+    with system.delaying_forks(), _lock:
         if _is_registered and _devices(_EP_NAME):
             ort.unregister_execution_provider_library(_EP_NAME)
         _is_registered = False
@@ -135,8 +135,8 @@ def session(
     Options.parse({name: given[name] for name in given if (device, name) != ("cuda", "device_id")})
     source = path_or_bytes(model)
     _require_recent_ort()
-    require_linux()
-    with forks.held_off(), explaining_declines():
+    system.require_linux()
+    with system.delaying_forks(), explaining_declines():
         return _create_session(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
 
 
@@ -231,7 +231,7 @@ def add_providers(
     _require_recent_ort()
     fallback = _devices(_CPU_EP_NAME)[:1]
     if ep_name == _EP_NAME:
-        with forks.held_off(), _lock:
+        with system.delaying_forks(), _lock:
             _get_library().editor.add_provider(options, given)
     else:
         # ORT finds a GPU's allocator and data transfer only in its environment.

@@ -18,11 +18,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nxrt import bytecode
+from nxrt import bytecode, system
 from nxrt.abi import api, guard
 from nxrt.abi.session_options import cpu_memory_info
 from nxrt.abi.structs import Struct
-from nxrt.abi.undisturbed import undisturbed
 from nxrt.bytecode import Event, Fed, Slot, State
 from nxrt.compiler.unit import Part, Planned, Unit, error_in
 from nxrt.dtypes import Array, DType
@@ -31,7 +30,7 @@ from nxrt.graph import Graph
 from nxrt.jit import cache
 from nxrt.runtime import failures, hooks
 from nxrt.runtime.error_classes import classified
-from nxrt.runtime.slots import RunSlots, libc_address
+from nxrt.runtime.slots import RunSlots
 from nxrt.target import Target
 
 if TYPE_CHECKING:
@@ -122,8 +121,8 @@ class Partition:
         self._state[[State.INPUT_ORDER, State.OUTPUT_ORDER]] = [x.ctypes.data for x in self._orders]
         self._state[State.RUN_TASK] = run_task
         for word in list(State)[State.RUN_TASK + 1 :]:
-            find = api.function_address if word.name[0].isupper() else libc_address
-            self._state[word] = find(word.name)
+            library = api if word.name[0].isupper() else system
+            self._state[word] = library.function_address(word.name)
         self.compute: int = compute
         self.state: int = self._state.ctypes.data
 
@@ -151,7 +150,7 @@ class Partition:
             # No other run can be inside a variant that is unlinked.
             self._retired.clear()
 
-    @undisturbed()
+    @system.undisturbed()
     def _report(self, event: int, a: int, b: int, c: int) -> None:
         """The executor's callback. `bytecode.Event` says what `a`, `b` and `c` are."""
         # Other runs may have pushed out the new variant before its own run could try it.

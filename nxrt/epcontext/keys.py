@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nxrt.errors import NxrtError
-from nxrt.folders import DRAFT_SUFFIX, config_folder
+from nxrt.system import DRAFT_SUFFIX, config_folder, make_private_folder, others_have_access
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -38,7 +38,7 @@ def public_text(key: Ed25519PrivateKey) -> str:
 
 def _create(path: Path) -> None:
     """Creates the key file atomically: if processes race, the first `link` wins."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private_folder(path.parent)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=DRAFT_SUFFIX) as draft:
         print(os.urandom(32).hex(), file=draft, flush=True)
         os.fsync(draft.fileno())
@@ -51,7 +51,7 @@ def _read(path: Path) -> Ed25519PrivateKey:
 
     with path.open("rb") as file:
         status, text = os.fstat(file.fileno()), file.read(128)
-    if status.st_mode & 0o077 or status.st_uid not in (os.geteuid(), 0):
+    if others_have_access(status):
         raise NxrtError(f"other users can use the signing key {path}: own it, with mode 0600")
     try:
         return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(text.decode()))

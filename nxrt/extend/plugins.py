@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _ctypes
 import ctypes
 import os
 import weakref
@@ -10,7 +9,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from nxrt import custom_ops, dtypes
+from nxrt import custom_ops, dtypes, system
 from nxrt.abi.api import read_words
 from nxrt.custom_ops import Extension, Schema
 from nxrt.extend import contract, native
@@ -72,7 +71,7 @@ class _Library:
             library = ctypes.CDLL(path)
         except OSError as error:
             raise PluginError(str(error).removeprefix(f"{path}: ")) from None
-        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        weakref.finalize(self, system.close_library, library).atexit = False
         for name in contract.EXPORTS:
             if not hasattr(library, name):
                 raise PluginError(f"it does not export {name}: use the macro NXRT_PLUGIN")

@@ -9,8 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nxrt.abi.interrupts import deferring_ctrl_c
-from nxrt.abi.undisturbed import undisturbed
+from nxrt.system import deferring_ctrl_c, undisturbed
 
 _lock = threading.RLock()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from nxrt import system
 from nxrt.errors import NxrtError
 from nxrt.jit.exclusive import exclusive
 from nxrt.target import SCRATCH_KEY_SYMBOL
@@ -23,9 +24,7 @@ _addresses: dict[str, int] = {}
 
 
 def _define_scratch_key() -> None:
-    libc, key = ctypes.CDLL(None), ctypes.c_int64()
-    if libc.pthread_key_create(ctypes.byref(key), libc.free):
-        raise NxrtError("this process has no key left for thread-specific data")
+    key = system.create_thread_key()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(key))
     llvm.add_symbol(SCRATCH_KEY_SYMBOL, ctypes.addressof(key))
 

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from nxrt.folders import DRAFT_SUFFIX, cache_folder, write_atomically
+from nxrt.system import DRAFT_SUFFIX, cache_folder, make_private_folder, write_atomically
 
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
@@ -57,7 +57,7 @@ def write(name: str, content: bytes) -> None:
     global _has_warned, _bytes_until_trim
     try:
         folder = _folder()
-        folder.mkdir(mode=0o700, exist_ok=True)
+        make_private_folder(folder)
         write_atomically(folder / name, _checksum(name, content) + content)
         _bytes_until_trim -= len(content)
         if _bytes_until_trim < 0:

@@ -1,35 +1,24 @@
-"""The memory that a session's runs work in. The executor maps it; this owns it."""
+"""Owns the workspaces of a session's runs: the executor maps them, and this module unmaps them."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import weakref
 
 import numpy as np
 
+from nxrt import system
 from nxrt.bytecode import RUN_SLOTS, Slot
 from nxrt.dtypes import Array
 from nxrt.runtime import hooks
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    """Not at import, which must work on Windows too, so that the refusal is a clear one."""
-    return ctypes.CDLL(None)
-
-
-def libc_address(name: str) -> int:
-    return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
-
-
 def _unmap(slots: Array, first: Slot) -> None:
-    """Each area from `first` on."""
+    """Unmaps the area `first` of each slot, and all areas after it."""
     for area in range(first, Slot.WORDS - 1, 2):
         for slot in np.flatnonzero(slots[:, area]):
             address, capacity = slots[slot, area : area + 2].tolist()
             slots[slot, area : area + 2] = 0
-            _libc().munmap(ctypes.c_void_p(address), ctypes.c_size_t(capacity))
+            system.unmap(address, capacity)
 
 
 class RunSlots:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from nxrt import backend, dtypes, folders
+from nxrt import backend, dtypes, system
 from tests import support
 
 EXPECTED = Path(__file__).with_name("expected.txt")
@@ -86,9 +86,9 @@ def _collect():
 @functools.cache
 def all_cases():
     """Collecting takes seconds, so the result is kept in the cache folder."""
-    path = folders.cache_folder() / f"node-tests-{onnx.__version__}-{NEWEST_OPSET}.pickle"
+    path = system.cache_folder() / f"node-tests-{onnx.__version__}-{NEWEST_OPSET}.pickle"
     if not path.exists():
-        folders.write_atomically(path, pickle.dumps(_collect()))
+        system.write_atomically(path, pickle.dumps(_collect()))
     return pickle.loads(path.read_bytes())
 
 

@@ -93,7 +93,7 @@ def test_a_layout_is_stored_only_if_offsets_can_undo_it(pack, unpack, is_describ
     np.testing.assert_array_equal(found.read(), values)
 
 
-@pytest.mark.parametrize("name", ["os:system", "nxrt.folders:Path", "nxrt.folders:cache_folder"])
+@pytest.mark.parametrize("name", ["os:system", "nxrt.system:Path", "nxrt.system:cache_folder"])
 def test_only_nxrts_data_types_are_ever_constructed(name):
     with pytest.raises((ValueError, TypeError)):
         objects.decode({"object": [name, {}]}, {})

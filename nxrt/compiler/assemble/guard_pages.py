@@ -6,16 +6,15 @@ one of them. Uninitialized memory reads as NaN or -1.
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Sequence
 
+from nxrt import system
 from nxrt.bytecode import Op, State
 from nxrt.compiler.assemble.assembler import Assembler, buffers_of
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Launch, Wave
 
 _POISON = 0xFF
-_NO_ACCESS = 0
 
 
 class GuardingAssembler(Assembler):
@@ -47,19 +46,19 @@ class GuardingAssembler(Assembler):
         self.set(register, launch.items)
 
     def workspace(self, waves: Sequence[Wave]) -> None:
-        page, spans = self.dim(mmap.PAGESIZE), []
+        page, spans = self.dim(system.PAGE_BYTES), []
         end = page
         for buffer in self._own_buffers(waves):
-            room = self.rounded_up(self._bytes(buffer), mmap.PAGESIZE)
+            room = self.rounded_up(self._bytes(buffer), system.PAGE_BYTES)
             spans.append((buffer, end, room))
             end = self.computed(Op.ADD, self.computed(Op.ADD, end, room), page)
         area = self.computed(Op.WORKSPACE, end, self.frame.depth)
-        self.call(State.mprotect, area, end, self.dim(_NO_ACCESS))
+        self.call(State.mprotect, area, end, self.dim(system.NO_ACCESS))
         for buffer, offset, room in spans:
             self._place(buffer, self.computed(Op.ADD, area, offset), room)
 
     def _place(self, buffer: Buffer, start: int, room: int) -> None:
-        self.call(State.mprotect, start, room, self.dim(mmap.PROT_READ | mmap.PROT_WRITE))
+        self.call(State.mprotect, start, room, self.dim(system.READ_WRITE))
         self.call(State.memset, start, self.dim(_POISON), room)
         size = self._bytes(buffer)
         if self._side == "after":

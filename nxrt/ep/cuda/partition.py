@@ -9,9 +9,9 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
-from nxrt.abi import forks, guard
+from nxrt import system
+from nxrt.abi import guard
 from nxrt.abi.gpu import context as ort_context
-from nxrt.abi.undisturbed import undisturbed
 from nxrt.abi.values import tensor_layout
 from nxrt.compiler.arena import Arena
 from nxrt.compiler.lowering import Feed
@@ -89,7 +89,7 @@ class CudaPartition:
             self._uploads[id(weight)] = weight, address
         return self._uploads[id(weight)][1] if weight.size else 0
 
-    @undisturbed()
+    @system.undisturbed()
     def _add_variant(self, feeds: Sequence[Feed] | None) -> Variant:
         try:
             with dumping(self.graph):
@@ -108,7 +108,7 @@ class CudaPartition:
         known = self._bindings.get(shapes)
         if known and all(feeds[i].element(j) == x for (i, j), x in known.controls.items()):
             return known
-        with forks.held_off(), self._lock:
+        with system.delaying_forks(), self._lock:
             binding = next(filter(None, (variant.bind(feeds) for variant in self.variants)), None)
             binding = binding or self._add_variant(feeds).bind(feeds)
             assert binding, "a new variant does not accept the inputs it was built for"

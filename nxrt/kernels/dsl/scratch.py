@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from nxrt import system
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import on_stack
@@ -41,10 +42,10 @@ def _thread_block(builder: Any) -> Value:
     symbol = module.globals.get(SCRATCH_KEY_SYMBOL)
     symbol = symbol or ir.GlobalVariable(module, _WORD, SCRATCH_KEY_SYMBOL)
     key = Value(builder, builder.load(symbol), DType.int64)
-    block = Variable(_libc("pthread_getspecific", key))
+    block = Variable(_libc(system.GET_THREAD_VALUE, key))
     with when(block.value == 0, likely=False):
-        block.value = _libc("malloc", key.constant(_BLOCK_BYTES + _LINE))
-        refused = _libc("pthread_setspecific", key, block.value).to(DType.int32) != 0
+        block.value = _libc(system.MALLOC, key.constant(_BLOCK_BYTES + _LINE))
+        refused = _libc(system.SET_THREAD_VALUE, key, block.value).to(DType.int32) != 0
         with when(refused | (block.value == 0)):
             release(block.value)
             # To Numba's callers this status is an exception, which the kernel's entry reports.
@@ -73,10 +74,10 @@ def allocate(like: Pointer, count: Value) -> tuple[Pointer, Value]:
 
     Each thread has an arena of its own, so a task mostly gets memory that is in its cache.
     """
-    handle = _libc("malloc", count.to(DType.int64) * like.dtype.itemsize + _LINE)
+    handle = _libc(system.MALLOC, count.to(DType.int64) * like.dtype.itemsize + _LINE)
     return pointer_to(_on_line(handle), like.dtype), handle
 
 
 @lanewise
 def release(handle: Value) -> None:
-    _libc("free", handle)
+    _libc(system.FREE, handle)

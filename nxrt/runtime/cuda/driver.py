@@ -10,9 +10,9 @@ import ctypes
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
+from nxrt import system
 from nxrt.errors import NxrtError
 
-LIBRARY = "libcuda.so.1"
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
 PROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
 EVENT_DISABLE_TIMING = 2
@@ -57,7 +57,7 @@ class DriverError(NxrtError):
 
 
 def open_library() -> Any:
-    return ctypes.CDLL(LIBRARY)
+    return ctypes.CDLL(system.CUDA_DRIVER)
 
 
 class Driver:

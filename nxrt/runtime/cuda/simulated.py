@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import mmap
 import sys
 import threading
 from collections.abc import Iterable
@@ -24,22 +23,22 @@ from nxrt.geometry import SIMULATED
 from nxrt.program import Kernel
 from nxrt.runtime.cuda.device import Grid
 from nxrt.runtime.cuda.pool import Pool
+from nxrt.system import reserve_addresses
 
 CAPACITY = 1 << 30
-_NO_ACCESS = 0
 _SWITCH_SECONDS = 1e-5
 """The simulator polls its threads, and would hold up each barrier for Python's usual 5 ms."""
 
 
 class _Memory:
     def __init__(self) -> None:
-        self._blocks: dict[int, tuple[Array, mmap.mmap]] = {}
+        self._blocks: dict[int, tuple[Array, object]] = {}
 
     def allocate(self, size: int) -> int:
         if size + sum(content.size for content, _ in list(self._blocks.values())) > CAPACITY:
             return 0
         # The mapping only reserves the addresses. The extra byte keeps neighbours apart.
-        reserved = mmap.mmap(-1, size + 1, prot=_NO_ACCESS)
+        reserved = reserve_addresses(size + 1)
         address: int = np.frombuffer(reserved, np.uint8).ctypes.data
         self._blocks[address] = np.full(size, 0xFF, np.uint8), reserved
         return address

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import mmap
-import time
 from collections.abc import Callable
 
+from nxrt import system
 from nxrt.bytecode import MAX_NESTING, RUN_SLOTS, Event, Extent, Fed, Slot, State, Watch
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.memory import load, on_stack, store
@@ -22,7 +21,7 @@ from nxrt.kernels.dsl.values import (
 )
 
 _LINE = 64
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE = system.HUGE_PAGE_BYTES
 _MAX_BYTES = 1 << 56
 _CONTEXT_WORDS = 14
 """How much of a kernel context is searched for the terminate flag."""
@@ -152,15 +151,14 @@ class Run:
         is_large = size > _HUGE_PAGE // 2
         wanted = where(size < _MAX_BYTES, size + (size >> 2), _MAX_BYTES)
         capacity = where(is_large, (wanted + _HUGE_PAGE) & -_HUGE_PAGE, self.word(_HUGE_PAGE // 2))
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        address = self.call(State.mmap, 0, capacity, access, flags, -1, 0)
+        address = self.call(State.mmap, 0, capacity, system.READ_WRITE, system.PRIVATE_PAGES, -1, 0)
         with when(is_large & (address != -1)):
-            self.call(State.madvise, address, capacity, mmap.MADV_HUGEPAGE)
+            self.call(State.madvise, address, capacity, system.USE_HUGE_PAGES)
         store(area, where(address == -1, 0, address))
         store(area + 1, where(address == -1, 0, capacity))
 
     def nanoseconds(self) -> Value:
-        self.call(State.clock_gettime, time.CLOCK_MONOTONIC, self._found)
+        self.call(State.clock_gettime, system.MONOTONIC_CLOCK, self._found)
         return load(self._found) * 1_000_000_000 + load(self._found + 1)
 
     def _ort_index(self, order: State, position: Value) -> Value:

@@ -1,25 +1,14 @@
 """A worker's main program: calls the methods of one `Subject` as its parent asks."""
 
-import ctypes
-import signal
 import sys
 from multiprocessing.connection import Connection
 
+from nxrt import system
 from nxrt.tools.bench.subject import Subject
-
-_PR_SET_PDEATHSIG = 1
-
-
-def _die_with_parent() -> None:
-    # A stopped process notices no closed pipe and handles no signal: only SIGKILL ends it.
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
-        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
 
 
 def serve(parent: Connection) -> None:
-    _die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends us.
+    system.become_worker()
     subject = Subject()
     while True:
         try:

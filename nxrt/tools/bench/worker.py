@@ -1,17 +1,16 @@
 """The parent's handle on a worker process, which is stopped whenever it is not being asked."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
+from nxrt import system
 from nxrt.tools.bench.subject import Subject
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ class Worker:
         **keywords: _Arguments.kwargs,
     ) -> _Result:
         """Resumes the worker, calls `method` on its subject, and stops it again."""
-        self._process.send_signal(signal.SIGCONT)
+        system.resume(self._process)
         result: _Result
         try:
             self._connection.send((method, arguments, keywords))
@@ -66,7 +65,7 @@ class Worker:
             failure, result = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerError(self._cause_of_death()) from None
-        self._stop()
+        system.suspend(self._process)
         if failure is not None:
             raise WorkerError(failure)
         return result
@@ -77,19 +76,8 @@ class Worker:
         self._connection.close()
         self._log.close()
 
-    def _stop(self) -> None:
-        # Polls, since job control may resume the whole process group before a wait sees the stop.
-        while self._process.poll() is None:
-            os.kill(self.pid, signal.SIGSTOP)
-            if os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                return
-            time.sleep(0.0005)
-
     def _cause_of_death(self) -> str:
-        code = self._process.wait()
-        cause = f"exited with status {code}"
-        if code < 0:
-            cause = f"killed by signal {-code} ({signal.strsignal(-code)})"
+        cause = system.describe_exit(self._process.wait())
         self._log.seek(0)
         last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return ": ".join([cause, *last_line])

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from nxrt import target
+from nxrt import system, target
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
 from nxrt.jit import store
@@ -51,7 +50,7 @@ def _finding(subject: str, test: Callable[[], str], otherwise: Status = "broken"
 
 def _platform() -> str:
     described = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    if sys.platform != "linux":
+    if system.host()[0] != "linux":
         raise NxrtError(f"{described}: nxrt needs Linux")
     return described
 

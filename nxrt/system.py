@@ -1,0 +1,422 @@
+"""Every call to the operating system that would differ on Windows or macOS.
+
+A port changes this module. Importing it works on any system, so that the refusal is a clear one.
+"""
+
+from __future__ import annotations
+
+import _ctypes
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import signal
+import stat
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nxrt.errors import NxrtError
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+_IS_LINUX, _IS_WINDOWS = sys.platform == "linux", sys.platform == "win32"
+_libc: Any = ctypes.CDLL(None, use_errno=True) if _IS_LINUX else None
+_libc_with_gil: Any = ctypes.PyDLL(None) if _IS_LINUX else None
+
+# The platform and the CPU
+
+X86_TRIPLE, ARM_TRIPLE = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_CPU_FOLDER = Path("/sys/devices/system/cpu")
+_AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
+
+
+def host() -> tuple[str, str]:
+    """The system and the architecture, such as ("linux", "x86_64")."""
+    return sys.platform, platform.machine()
+
+
+def unsupported() -> NxrtError:
+    return NxrtError(
+        "nxrt runs on 64-bit Linux (x86_64, aarch64), "
+        f"and this is {sys.maxsize.bit_length() + 1}-bit {sys.platform} ({platform.machine()})"
+    )
+
+
+def require_linux() -> None:
+    """Kernels follow Linux's calling convention, and the executor calls its C library."""
+    if sys.platform != "linux":
+        raise unsupported()
+
+
+@functools.cache
+def physical_cores() -> int:
+    """Of the whole machine: ORT pins a thread to each, whatever this process's affinity."""
+    siblings = _CPU_FOLDER.glob("cpu[0-9]*/topology/thread_siblings_list")
+    return len({each.read_text() for each in siblings}) or os.cpu_count() or 1
+
+
+def arm_features() -> set[str] | None:
+    """An Arm CPU's extensions, of which LLVM reports only some. None on another architecture."""
+    if platform.machine() != "aarch64":
+        return None
+    return {"neon", "dotprod"} if _libc.getauxval(_AT_HWCAP) & _HWCAP_DOTPROD else {"neon"}
+
+
+# Files and permissions
+
+DRAFT_SUFFIX = ".tmp"
+PATH_TYPE: Any = ctypes.c_wchar_p if _IS_WINDOWS else ctypes.c_char_p
+PATH_ENCODING = "utf-16-le" if _IS_WINDOWS else "utf-8"
+"""Of a path in ORT's C API."""
+
+
+def cache_folder() -> Path:
+    """The user's cache folder, created with mode 0700. `NXRT_CACHE_DIR` overrides its place.
+
+    Raises OSError if it cannot be created, or if other users could plant code in it.
+    """
+    folder = Path(os.path.realpath(os.environ.get("NXRT_CACHE_DIR") or _default_cache_folder()))
+    make_private_folder(folder)
+    # Windows has no such modes, and keeps a user's application data private.
+    if not _IS_WINDOWS and _others_can_write(folder.stat()):
+        raise PermissionError(f"other users can write to the cache folder {folder}")
+    return folder
+
+
+def _default_cache_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("nxrt")
+
+
+def config_folder() -> Path:
+    """The user's configuration folder, which may not exist. `NXRT_CONFIG_DIR` overrides it."""
+    if chosen := os.environ.get("NXRT_CONFIG_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    folder = platformdirs.user_config_path("nxrt")
+    if not folder.is_absolute():  # The working folder may hold a stranger's files.
+        raise FileNotFoundError(f"the configuration folder {folder} is no absolute path")
+    return folder
+
+
+def make_private_folder(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def write_atomically(path: Path, content: bytes, executable: bool = False) -> None:
+    """Writes a private file. Other processes see the old file or the new one, never a part."""
+    draft = path.with_name(f"{os.urandom(8).hex()}{DRAFT_SUFFIX}")
+    try:
+        draft.touch(0o700 if executable else 0o600)
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def others_have_access(status: os.stat_result) -> bool:
+    return bool(status.st_mode & 0o077) or status.st_uid not in (os.geteuid(), 0)
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    # With a umask of 002, folders are writable by a group that holds their owner alone.
+    shared_group = status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid()
+    foreign_owner = status.st_uid not in (os.geteuid(), 0)
+    return bool(status.st_mode & stat.S_IWOTH or shared_group or foreign_owner)
+
+
+# Shared libraries
+
+LIBRARY_SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
+CUDA_DRIVER = "libcuda.so.1"
+
+
+def narrow_path(path: str) -> str:
+    """ORT for Windows fails on a library's path that the system's code page cannot spell."""
+    if sys.platform == "win32" and not path.isascii():
+        short = ctypes.create_unicode_buffer(1 << 15)
+        if ctypes.windll.kernel32.GetShortPathNameW(path, short, len(short)):
+            return short.value
+    return path
+
+
+def file_in_memory(image: bytes) -> str:
+    """A path from which this process can load `image` as a library, though no disk holds it."""
+    if not _IS_LINUX:
+        raise OSError("this system loads libraries only from a disk")
+    descriptor = os.memfd_create("libnxrt.so")
+    os.write(descriptor, image)
+    return f"/proc/self/fd/{descriptor}"
+
+
+def close_library(library: ctypes.CDLL) -> None:
+    _ctypes.dlclose(library._handle)
+
+
+# What native code calls. The executor finds POSIX's functions by `function_address`, and the
+# linker resolves the names below. A port supplies functions with the same signatures.
+
+MALLOC, FREE = "malloc", "free"
+GET_THREAD_VALUE, SET_THREAD_VALUE = "pthread_getspecific", "pthread_setspecific"
+PAGE_BYTES, HUGE_PAGE_BYTES = mmap.PAGESIZE, 2 << 20
+NO_ACCESS = 0
+if sys.platform == "linux":
+    READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+    PRIVATE_PAGES = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    USE_HUGE_PAGES = mmap.MADV_HUGEPAGE
+    MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
+
+
+def function_address(name: str) -> int:
+    return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
+
+
+def create_thread_key() -> ctypes.c_int64:
+    """A key for thread-local storage. A thread's value is passed to `free` when it exits."""
+    key = ctypes.c_int64()
+    if _libc.pthread_key_create(ctypes.byref(key), _libc.free):
+        raise NxrtError("this process has no key left for thread-specific data")
+    return key
+
+
+# Memory
+
+
+def map_huge_pages(size: int) -> mmap.mmap:
+    pages = mmap.mmap(-1, size, flags=PRIVATE_PAGES)
+    with contextlib.suppress(OSError):  # The kernel may lack transparent huge pages.
+        pages.madvise(USE_HUGE_PAGES)
+    return pages
+
+
+def reserve_addresses(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, prot=NO_ACCESS)
+
+
+def unmap(address: int, size: int) -> None:
+    _libc.munmap(ctypes.c_void_p(address), ctypes.c_size_t(size))
+
+
+def trim_heap() -> None:
+    """glibc keeps freed pages resident until it is asked. Other C libraries lack the function."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
+def heap_block(address: int) -> bytes:
+    """A copy of the block that `malloc` or `new` returned. Empty where its size is unknown."""
+    if not _IS_LINUX:
+        return b""
+    usable_size = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc_usable_size", _libc))
+    return ctypes.string_at(address, usable_size(address))
+
+
+def peek(address: int, size: int) -> bytes:
+    """A few bytes from what may be no address at all. Empty if they cannot be read."""
+    reader, writer = os.pipe()
+    try:
+        # The system reads them for us, and answers a bad address with an error and no crash.
+        count = os.write(writer, (ctypes.c_char * size).from_address(address))
+        return os.read(reader, size) if count == size else b""
+    except OSError:
+        return b""
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def resident_bytes(peak: bool = False) -> int:
+    """This process's resident memory: now, or at its most since `reset_peak`."""
+    key = "\nVmHWM:" if peak else "\nVmRSS:"
+    return int(Path("/proc/self/status").read_text().partition(key)[2].split()[0]) * 1024
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+# Forks. A child must inherit no work that is half done, and no lock that nobody will free.
+# Each thread holds a lock of its own while it works, and a fork first takes them all.
+
+_registry = threading.RLock()
+_own = threading.local()
+_thread_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_taken: list[Any] = []
+_renewed: weakref.WeakSet[RunLock] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def delaying_forks() -> Iterator[None]:
+    """Meanwhile, any other thread's fork waits. Threads do not wait for each other."""
+    if getattr(_own, "is_inside", False):
+        yield
+        return
+    if not hasattr(_own, "lock"):
+        with _registry:
+            _thread_locks.add(lock := threading.RLock())
+            _own.lock = lock
+    try:
+        with _own.lock:
+            _own.is_inside = True
+            yield
+    finally:
+        _own.is_inside = False
+        # Let a fork that has waited go first: back in ORT, this thread takes locks of ORT's.
+        with _registry:
+            pass
+
+
+class RunLock:
+    """A lock for work that is too long to delay a fork. The child gets a new, free `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        with delaying_forks():
+            _renewed.add(self)
+
+
+def _before_fork() -> None:
+    _registry.acquire()
+    for lock in list(_thread_locks):
+        lock.acquire()
+        _taken.append(lock)
+
+
+def _after_fork() -> None:
+    while _taken:
+        _taken.pop().release()
+    _registry.release()
+
+
+def _in_child() -> None:
+    _after_fork()
+    for each in _renewed:
+        each.lock = threading.Lock()
+
+
+if not _IS_WINDOWS:
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+
+# Threads and signals
+
+_FE_DFL_ENV = ctypes.c_void_p(-1)
+_Record = ctypes.c_size_t * 8
+"""Room for a `fenv_t`, or for a cleanup handler's record."""
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For planning and compiling: delays forks, and sets IEEE 754's default arithmetic.
+
+    `session.set_denormal_as_zero`, or any library, may have left the thread flushing denormals or
+    rounding another way. That would change the constants in code that the cache keeps.
+    """
+    with delaying_forks():
+        if not _IS_LINUX:
+            yield
+            return
+        _libc_with_gil.fegetenv(saved := _Record())
+        try:
+            _libc_with_gil.fesetenv(_FE_DFL_ENV)
+            yield
+        finally:
+            _libc_with_gil.fesetenv(saved)
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+@contextlib.contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """The first Ctrl-C takes effect when the block ends, and a second one at once."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not (callable(handler) and _is_main_thread()):
+        yield
+        return
+    deferred = []
+
+    def defer(*arguments: Any) -> None:
+        signal.signal(signal.SIGINT, handler)
+        deferred.append(arguments)
+
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in deferred:
+            handler(*arguments)
+
+
+def _has_cleanup_handlers(libc: Any) -> bool:
+    """Whether `_pthread_cleanup_push` exists, and keeps the handler in a record of four words."""
+    if not (hasattr(libc, "_pthread_cleanup_push") and hasattr(libc, "_pthread_cleanup_pop")):
+        return False
+    record = _Record()
+    try:
+        libc._pthread_cleanup_push(record, _libc.pause, None)
+        return record[0] == function_address("pause") and not any(record[4:])
+    finally:
+        libc._pthread_cleanup_pop(record, 0)
+
+
+_parks_threads = sys.version_info < (3, 14) and _has_cleanup_handlers(_libc_with_gil)
+
+
+def call_parking_at_exit(function: Callable[..., object], arguments: tuple[int, ...]) -> object:
+    """Calls `function`. If Python exits meanwhile, this daemon thread sleeps instead of ending.
+
+    Before 3.14, Python ends such a thread with `pthread_exit`, whose unwinding of ORT's C++ frames
+    aborts the process. glibc first runs any cleanup handler whose record is not on the stack.
+    """
+    if not _parks_threads or _is_main_thread():
+        return function(*arguments)
+    record = _Record()
+    try:
+        _libc_with_gil._pthread_cleanup_push(record, _libc.pause, None)
+        return function(*arguments)
+    finally:
+        _libc_with_gil._pthread_cleanup_pop(record, 0)
+
+
+# The benchmark's worker processes
+
+_PR_SET_PDEATHSIG = 1
+
+
+def become_worker() -> None:
+    """This process is to ignore Ctrl-C, which its parent gets too, and to die with that parent."""
+    # A stopped process notices no closed pipe and handles no signal: only SIGKILL ends it.
+    if _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def suspend(child: Popen[bytes]) -> None:
+    # Polls, since job control may resume the whole process group before a wait sees the stop.
+    while child.poll() is None:
+        os.kill(child.pid, signal.SIGSTOP)
+        if os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            return
+        time.sleep(0.0005)
+
+
+def resume(child: Popen[bytes]) -> None:
+    child.send_signal(signal.SIGCONT)
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        return f"killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"
