@@ -70,7 +70,7 @@ class _Freezer:
         if id(wrapped) in self._seen:
             return self._seen[id(wrapped)]  # type: ignore[no-any-return]
         function = python_function(wrapped)
-        dispatcher = wrapped if hasattr(wrapped, "targetoptions") else None
+        dispatcher = wrapped if hasattr(wrapped, "inspect_types") else None
         frozen = self._seen[id(wrapped)] = Frozen(function, dispatcher)
         steps = [x for code in _codes(function.__code__) for x in dis.get_instructions(code)]
         read = {x.argval for x in steps if x.opname == "LOAD_GLOBAL"} & function.__globals__.keys()

@@ -36,9 +36,9 @@ class PythonOp(Extension):
         return f"<nxrt op {self._schema.name}: {self.py_func.__name__}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from numba import cloudpickle
+        from nxrt.numba_private import pickle_by_value
 
-        return _arrive, (cloudpickle.dumps((self._function, self._schema, self._settings)),)
+        return _arrive, (pickle_by_value((self._function, self._schema, self._settings)),)
 
     def _for_session(self, shared: dict[Hashable, Any]) -> UserLowering:
         from nxrt.extend import lowerings

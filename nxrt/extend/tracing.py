@@ -182,8 +182,12 @@ def _substitute(value: Any) -> Any:
 
 def _wrap(frozen: Frozen, function: FunctionType) -> Any:
     """Refuses to trace a helper that has a Numba signature, or that draws random numbers."""
-    has_signature = not getattr(frozen.dispatcher, "_can_compile", True)
-    return _refuse if has_signature or "random" in function.__code__.co_names else function
+    if frozen.dispatcher is not None:
+        from nxrt.numba_private import fixed_signatures
+
+        if fixed_signatures(frozen.dispatcher) is not None:
+            return _refuse
+    return _refuse if "random" in function.__code__.co_names else function
 
 
 class _Trace:

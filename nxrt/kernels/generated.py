@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numba.core import types
+from numba import types
 
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math

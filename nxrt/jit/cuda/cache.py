@@ -29,14 +29,14 @@ def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
 
 def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     from cuda.pathfinder import DynamicLibNotFoundError
-    from numba.cuda.cudadrv.error import NvvmSupportError
 
+    from nxrt import numba_private
     from nxrt.kernels.cuda import build
 
     function = build.instantiate(kernel.name, kernel.source, dict(kernel.options))
     try:
         text = build.ptx(function, kernel.parameters, entry_name(kernel), capability)
         return build.assemble(text, capability)
-    except (DynamicLibNotFoundError, NvvmSupportError) as error:
+    except (DynamicLibNotFoundError, numba_private.missing_nvvm_error()) as error:
         cause = str(error).partition("\n")[0]
         raise NxrtError(f"NVIDIA's compiler is missing ({cause}): {toolkit.INSTALL}") from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import importlib
 import linecache
@@ -13,10 +12,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numba import cuda
+from numba import cuda, from_dtype
 from numba.cuda import types
-from numba.np.numpy_support import from_dtype
 
+from nxrt import numba_private
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda import operations
 from nxrt.kernels.cuda.tracing import inlined
@@ -53,17 +52,6 @@ def simulated(kernel: Callable[..., None]) -> Any:
     return cuda.jit(kernel)
 
 
-@functools.cache
-def _load_numbas_implementations() -> None:
-    """numba-cuda 0.30 registers one for `np.row_stack`, which NumPy 2.5 has dropped."""
-    if not hasattr(np, "row_stack"):
-        vars(np)["row_stack"] = lambda arrays: None
-        try:
-            importlib.import_module("numba.cuda.np.arrayobj")
-        finally:
-            vars(np).pop("row_stack", None)
-
-
 def _numba_type(parameter: DType | None) -> Any:
     return types.int64 if parameter is None else types.CPointer(from_dtype(parameter.storage))
 
@@ -72,7 +60,7 @@ def ptx(
     kernel: Any, parameters: Sequence[DType | None], entry: str, capability: tuple[int, int]
 ) -> str:
     """Numba flattens the tuple, so each of `parameters` is one 64-bit parameter of `entry`."""
-    _load_numbas_implementations()
+    numba_private.load_cuda_array_functions()
     signature = (types.Tuple([_numba_type(parameter) for parameter in parameters]),)
     text, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=kernel.threads)
     [mangled] = re.findall(r"\.entry\s+([\w$]+)", text)

@@ -15,18 +15,16 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
-from numba import cuda
-from numba.core.compiler_lock import global_compiler_lock
-from numba.cuda import config, types
+from numba import cuda, from_dtype
+from numba.cuda import types
 from numba.cuda.extending import intrinsic
-from numba.np.numpy_support import as_dtype, from_dtype
 
-from nxrt import dtypes
+from nxrt import dtypes, numba_private
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda import nvvm
 from nxrt.kernels.dsl.values import Value, llvm_type, tracing_for
 
-IS_SIMULATED = bool(config.ENABLE_CUDASIM)
+IS_SIMULATED = numba_private.cuda_is_simulated()
 
 Traced = Callable[..., Value]
 Kind = tuple[DType, bool]
@@ -57,13 +55,8 @@ shared_array = _simulated_shared_array if IS_SIMULATED else _shared_array
 
 def _unroll(typing_context: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def back_edge(header: Any) -> Any:
-            del builder.branch
-            (branch := builder.branch(header)).set_metadata("llvm.loop", nvvm.unrolling(builder))
-            return branch
-
-        builder.branch = back_edge
-        return context.get_dummy_value()
+        numba_private.mark_loop(builder, nvvm.unrolling(builder))
+        return numba_private.make_constant(context, builder, types.none, None)
 
     return types.none(), emit
 
@@ -113,7 +106,8 @@ def _for_gpu(function: Traced) -> Any:
 
 def _kind_in_numba(kind: Any) -> Kind:
     is_type = isinstance(kind, types.NumberClass)
-    return dtypes.from_numpy(as_dtype(kind.instance_type if is_type else kind)), is_type
+    storage = numba_private.as_dtype(kind.instance_type if is_type else kind)
+    return dtypes.from_numpy(storage), is_type
 
 
 def _for_simulator(function: Traced) -> Callable[..., Any]:
@@ -123,7 +117,7 @@ def _for_simulator(function: Traced) -> Callable[..., Any]:
             (dtypes.from_numpy(x[0] if isinstance(x, tuple) else x), isinstance(x, tuple))
             for x in classes
         ]
-        with global_compiler_lock:  # The simulator's threads get here at once.
+        with numba_private.compiler_lock:  # The simulator's threads get here at once.
             return _compile_for_host(function, kinds)
 
     def call(*arguments: Any) -> Any:

@@ -13,13 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
-from numba.core.errors import TypingError
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba import TypingError, from_dtype, types
 from numba.extending import lower_builtin, models, register_model
-from numba.np.numpy_support import as_dtype, from_dtype
 
-from nxrt import dtypes
+from nxrt import dtypes, numba_private
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.values import Pointer, Span, Value, llvm_type
 
@@ -77,11 +74,11 @@ def _wrap(builder: Any, kind: Any, llvm: Any, wants_literal: bool = False) -> An
     if isinstance(kind, PointerType):
         return Pointer(builder, llvm, kind.element)
     if isinstance(kind, types.NumberClass):
-        return dtypes.from_numpy(as_dtype(kind.instance_type))
+        return dtypes.from_numpy(numba_private.as_dtype(kind.instance_type))
     if isinstance(kind, types.BaseTuple):
         return tuple(_wrap(builder, k, builder.extract_value(llvm, i)) for i, k in enumerate(kind))
     if isinstance(kind, types.Number | types.Boolean):
-        return Value(builder, llvm, dtypes.from_numpy(as_dtype(kind)))
+        return Value(builder, llvm, dtypes.from_numpy(numba_private.as_dtype(kind)))
     raise TypeError(f"cannot take a {kind}")
 
 
@@ -104,8 +101,10 @@ def _unwrap(context: Any, builder: Any, result: Any) -> Any:
         return ir.IntType(64)(result.count) if result.active is None else result.active.llvm
     if isinstance(result, tuple):
         items = [_unwrap(context, builder, item) for item in result]
-        return context.make_tuple(builder, _type_of(result), items)
-    return context.get_dummy_value() if result is None else result.llvm
+        return numba_private.make_tuple(context, builder, _type_of(result), items)
+    if result is None:
+        return numba_private.make_constant(context, builder, types.none, None)
+    return result.llvm
 
 
 def lanewise(function: Callable[..., Any], gives: Any = None) -> Callable[..., Any]:
@@ -123,9 +122,7 @@ def lanewise(function: Callable[..., Any], gives: Any = None) -> Callable[..., A
 
     @functools.cache
     def result_type(kinds: tuple[Any, ...]) -> Any:
-        from numba.core.datamodel import default_manager
-
-        inputs = [default_manager[kind].get_value_type() for kind in kinds]
+        inputs = [numba_private.llvm_type_of(kind) for kind in kinds]
         scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), inputs), "scratch")
         builder = ir.IRBuilder(scratch.append_basic_block())
         try:
@@ -133,18 +130,14 @@ def lanewise(function: Callable[..., Any], gives: Any = None) -> Callable[..., A
         except TypeError as error:
             raise TypingError(f"{function.__name__}{kinds}: {error}") from error
 
-    class Template(AbstractTemplate):  # type: ignore[misc]
-        key = function
-        prefer_literal = True
-
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            kinds = [k if i in literals else types.unliteral(k) for i, k in enumerate(arguments)]
-            return None if keywords else signature(gives or result_type(tuple(kinds)), *kinds)
+    def resolve(arguments: Any) -> Any:
+        kinds = [k if i in literals else types.unliteral(k) for i, k in enumerate(arguments)]
+        return gives or result_type(tuple(kinds)), *kinds
 
     def emit(context: Any, builder: Any, call: Any, llvms: Any) -> Any:
         return _unwrap(context, builder, trace(builder, call.args, llvms))
 
-    infer_global(function, types.Function(Template))
+    numba_private.declare_typing(function, resolve)
     lower_builtin(function, types.VarArg(types.Any))(emit)
     return function
 
@@ -152,20 +145,17 @@ def lanewise(function: Callable[..., Any], gives: Any = None) -> Callable[..., A
 def _extend_operator(operation: Any, *patterns: tuple[Any, ...]) -> None:
     """Give an operator, in Numba code, the meaning that it has on traced values."""
 
-    class Template(AbstractTemplate):  # type: ignore[misc]
-        key = operation
-
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            for pattern in patterns:
-                if len(arguments) == len(pattern) and all(map(isinstance, arguments, pattern)):
-                    result = next(k for k in arguments if isinstance(k, VectorType | PointerType))
-                    return signature(result, *map(types.unliteral, arguments))
-            return None
+    def resolve(arguments: Any) -> Any:
+        for pattern in patterns:
+            if len(arguments) == len(pattern) and all(map(isinstance, arguments, pattern)):
+                result = next(k for k in arguments if isinstance(k, VectorType | PointerType))
+                return result, *map(types.unliteral, arguments)
+        return None
 
     def emit(context: Any, builder: Any, call: Any, llvms: Any) -> Any:
         return operation(*map(functools.partial(_wrap, builder), call.args, llvms)).llvm
 
-    infer_global(operation)(Template)
+    numba_private.declare_typing(operation, resolve, is_operator=True)
     for pattern in patterns:
         lower_builtin(operation, *pattern)(emit)
 

@@ -6,9 +6,8 @@ import weakref
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from nxrt import system
+from nxrt import numba_private, system
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import on_stack
@@ -28,7 +27,7 @@ _taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 def _libc(name: str, *arguments: Value) -> Value:
     builder, signature = arguments[0].builder, ir.FunctionType(_WORD, [_WORD] * len(arguments))
-    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    function = numba_private.declare_function(builder.module, signature, name)
     return arguments[0].holding(builder.call(function, [x.llvm for x in arguments]))
 
 
@@ -37,7 +36,7 @@ def _on_line(address: Value) -> Value:
 
 
 def _thread_block(builder: Any) -> Value:
-    """Its address. The first use allocates it, and the thread's exit frees it."""
+    """This thread's block. The first use allocates it, and the thread's exit frees it."""
     module = builder.module
     symbol = module.globals.get(SCRATCH_KEY_SYMBOL)
     symbol = symbol or ir.GlobalVariable(module, _WORD, SCRATCH_KEY_SYMBOL)
@@ -48,8 +47,7 @@ def _thread_block(builder: Any) -> Value:
         refused = _libc(system.SET_THREAD_VALUE, key, block.value).to(DType.int32) != 0
         with when(refused | (block.value == 0)):
             release(block.value)
-            # To Numba's callers this status is an exception, which the kernel's entry reports.
-            builder.ret(ir.IntType(32)(1))
+            numba_private.return_exception(builder)  # The kernel's entry turns it into -1.
     return _on_line(block.value)
 
 
