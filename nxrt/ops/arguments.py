@@ -23,7 +23,8 @@ def require_rank(x: Tensor, least: int) -> None:
 
 def scalar(x: Tensor, what: str) -> Tensor:
     """A tensor of one element, at rank 0."""
-    return p.reshape(p.with_shape(x, (1,) * x.rank, what), ())
+    require(dim.equal(x.size, 1), "{} must be a scalar, but has shape {}", what, x.shape)
+    return p.view(x, (), [{}] * x.rank)
 
 
 def counts_of(x: Tensor, what: str, length: int | None = None) -> Shape:

@@ -10,19 +10,15 @@ from typing import cast
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
+from nxrt.ops.arguments import decline_given, scalar
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor, control
 from nxrt.primitives import tensor as t
 from nxrt.primitives.control import Body, Subgraph
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr
-from nxrt.shape.guards import MAX_SIZE, Symbols, assume, describe, require
+from nxrt.shape.guards import MAX_SIZE, Symbols, assume, describe
 from nxrt.shape.rules import same_size
-
-
-def _single(x: Tensor, what: str) -> Tensor:
-    require(dim.equal(x.size, 1), "{} has shape {} but must hold one element", what, x.shape)
-    return p.view(x, (), [{}] * x.rank)
 
 
 def _truth(condition: Tensor) -> Dim:
@@ -58,6 +54,7 @@ def _is_known_equal(a: Dim, b: Dim) -> bool:
 
 
 def _agree(bodies: Sequence[Body], equal: Callable[[Dim, Dim], bool]) -> bool:
+    """Whether both branches give outputs of the same shapes."""
     pairs = zip(bodies[0].outputs, bodies[1].outputs, strict=False)
     return all(a.rank == b.rank and all(map(equal, a.shape, b.shape)) for a, b in pairs)
 
@@ -75,7 +72,7 @@ def _only_taken_branch(truth: Dim, bodies: Sequence[Body], symbols: Symbols) -> 
 
 @op()
 def If(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
-    condition, symbols = _single(condition, "the condition"), then_branch.symbols
+    condition, symbols = scalar(condition, "the condition"), then_branch.symbols
     truth = _truth_without_data(condition)
     if isinstance(truth, int):
         return then_branch() if truth else else_branch()
@@ -112,13 +109,13 @@ def _carried(body: Subgraph, position: int, before: Tensor, after: Tensor) -> Te
 
 
 def _loop_step(body: Subgraph, counter: Expr, states: Sequence[Tensor]) -> list[Tensor]:
-    """Gives whether to go on, the next states, and the scan outputs."""
+    """Lowers one iteration. Gives the condition, the next states and the scan outputs."""
     shapes = [(1,) * len(body.graph.types[name].shape or ()) for name in body.graph.inputs[:2]]
     number, true = p.full(shapes[0], counter, DType.int64), p.full(shapes[1], 1, DType.bool_)
     goes_on, *outputs = body(number, true, *states)
     for position, state in enumerate(states):
         outputs[position] = _carried(body, position, state, outputs[position])
-    return [_single(goes_on, "the body's condition"), *outputs]
+    return [scalar(goes_on, "the body's condition"), *outputs]
 
 
 def _counted_loop(
@@ -161,8 +158,8 @@ def Loop(
     limit: Tensor | None = None, starts: Tensor | None = None, *states: Tensor, body: Subgraph
 ) -> list[Tensor]:
     """As in ORT, the body's condition counts even when the node has none."""
-    limit = None if limit is None else _single(limit, "the trip count")
-    starts = None if starts is None else _single(starts, "the condition")
+    limit = None if limit is None else scalar(limit, "the trip count")
+    starts = None if starts is None else scalar(starts, "the condition")
     if len(body.graph.outputs) <= len(states):
         raise ShapeError("its body gives fewer values than it takes")
     has_scan_outputs = len(body.graph.outputs) > 1 + len(states)
@@ -193,7 +190,7 @@ def _scan(
         length = same_size(length, other, "its scan inputs differ in length: {}", lengths)
 
     def step(counter: Expr, current: Sequence[Tensor]) -> list[Tensor]:
-        slices = (p.squeeze(p.narrow(x, 0, counter, 1), [0]) for x in scanned)
+        slices = (p.select(x, 0, counter) for x in scanned)
         outputs = function(*current, *slices)
         pairs = zip(current, outputs, strict=False)
         following = [p.with_shape(new, old.shape, "a state") for old, new in pairs]
@@ -233,8 +230,8 @@ def scan_in_batches(
     num_scan_inputs: int,
     directions: tuple[int, ...] = (),
 ) -> list[Tensor]:
-    if lengths is not None:
-        raise Decline("its input sequence_lens is not supported")
+    """Opset 8's Scan, whose inputs have a batch axis in front: a scan of scans."""
+    decline_given(sequence_lens=lengths)
 
     def scan_one(*sample: Tensor) -> list[Tensor]:
         return Scan(

@@ -90,7 +90,7 @@ def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         raise ShapeError(f"indices of rank {indices.rank} do not suit data of rank {x.rank}")
     places, after = indices.shape[:-1], x.shape[batch_dims + count :]
     chosen = _batch_indices(x.shape[:batch_dims], places, dim.product(after)) + [
-        p.checked_index(p.squeeze(p.narrow(indices, -1, i, 1), [-1]), length)
+        p.checked_index(p.select(indices, -1, i), length)
         for i, length in enumerate(x.shape[batch_dims : batch_dims + count])
     ]
     return p.broadcast_to(_take_slices(x, chosen), (*places, *after))

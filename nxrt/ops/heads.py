@@ -101,7 +101,7 @@ def table_rows(table: Tensor, positions: Tensor, name: str) -> Tensor:
 
 
 def rotate_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """`rotate` by the rows of whole tables."""
+    """`rotate`, with `cos` and `sin` looked up at `positions` in tables of `[positions, half]`."""
     rows = table_rows(cos, positions, "cos_cache"), table_rows(sin, positions, "sin_cache")
     return rotate(x, *rows, interleaved)
 
@@ -150,8 +150,7 @@ def _fitted(x: Tensor, shape: tuple[Dim, ...]) -> Tensor:
     """Broadcasts to `shape`, but leaves the axes of a fixed size 1 as they are."""
     whole = p.broadcast_to(x, shape)
     own = (1,) * (len(shape) - x.rank) + x.shape
-    kept = [1 if n == 1 else m for n, m in zip(own, shape, strict=True)]
-    return p.view(whole, kept, [{d: 1} for d in range(len(shape))])
+    return p.crop(whole, [1 if n == 1 else m for n, m in zip(own, shape, strict=True)])
 
 
 def _softmax_with_sinks(logits: Tensor, sinks: Tensor) -> Tensor:

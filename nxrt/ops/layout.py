@@ -20,6 +20,7 @@ from nxrt.shape.rules import (
     normalize_axis,
     resolve_reshape,
     resolve_slice,
+    with_size,
 )
 
 
@@ -122,6 +123,7 @@ def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 
 def _fit_together(parts: Sequence[Tensor], axis: int) -> Dim:
+    """The condition that the parts have the same shape, but for `axis`."""
     first = parts[0]
     if any(part.rank != first.rank for part in parts):
         return 0
@@ -143,7 +145,7 @@ def Concat(*parts: Tensor, axis: int) -> Tensor:
         if part in filled or part.rank <= axis:
             return part
         # An empty part still adds its length, for which ORT leaves elements unset.
-        wanted = (*shape[:axis], part.shape[axis], *shape[axis + 1 :])
+        wanted = with_size(shape, axis, part.shape[axis])
         return p.full(wanted, 0, part.dtype) if assume(dim.equal(dim.product(wanted), 0)) else part
 
     return p.concatenate(list(map(suited, parts)), axis)
@@ -176,13 +178,10 @@ def _slice(
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise ShapeError("starts, ends, axes and steps differ in length")
-    for axis, start, end, step in zip(
-        normalize_axes(axes, x.rank), starts, ends, steps, strict=True
-    ):
+    positions = normalize_axes(axes, x.rank)
+    for axis, start, end, step in zip(positions, starts, ends, steps, strict=True):
         first, length = resolve_slice(x.shape[axis], start, end, step)
-        x = p.narrow(
-            x, axis, first, length, dim.select(dim.less(1, length), step, 1) if step != 1 else 1
-        )
+        x = p.narrow(x, axis, first, length, dim.select(dim.less(1, length), step, 1))
     return x
 
 

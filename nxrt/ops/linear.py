@@ -17,6 +17,12 @@ def MatMul(a: Tensor, b: Tensor) -> Tensor:
     return p.matmul(a, b)
 
 
+def gemm_operands(a: Tensor, b: Tensor, transA: int, transB: int) -> tuple[Tensor, Tensor]:
+    if (a.rank, b.rank) != (2, 2):
+        raise ShapeError(f"A and B must be matrices, not of ranks {a.rank} and {b.rank}")
+    return p.transpose(a, (1, 0)) if transA else a, p.transpose(b, (1, 0)) if transB else b
+
+
 @op(since=7)
 def Gemm(
     a: Tensor,
@@ -28,11 +34,10 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
-        raise ShapeError(f"A and B must be matrices, not of ranks {a.rank} and {b.rank}")
+    a, b = gemm_operands(a, b, transA, transB)
     if not a.dtype.is_float and (alpha % 1 or beta % 1):
         raise Decline("a fractional alpha or beta on integers is not supported")
-    y = p.matmul(p.transpose(a, (1, 0)) if transA else a, p.transpose(b, (1, 0)) if transB else b)
+    y = p.matmul(a, b)
     if alpha != 1:
         y *= alpha
     if c is not None and beta != 0:

@@ -35,7 +35,7 @@ def _loss(
     classes = p.where(counts, target, 0)
     picked = widen(GatherElements(x, classes, axis=1))
     for offset in offsets:
-        picked -= p.view(offset, target.shape, [{d: 1} for d in range(x.rank)])
+        picked -= p.crop(offset, target.shape)
     weight = p.cast(counts, picked.dtype)
     if weights is not None:
         expect_rank(weights, "the weights", 1)

@@ -99,17 +99,19 @@ def LayerNormalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    statistics_type, wide = named_type(stash_type, "stash_type"), widen(x)
+    stash, wide = named_type(stash_type, "stash_type"), widen(x)
     average, centred, variance = _moments(wide, _axes_from(axis, x))
     inverse = _inverse_root(variance + epsilon)
     y = centred * inverse * _spread(scale, wide)
     if bias is not None:
         y += _spread(bias, wide)
-    return (
-        p.cast(y, scale.dtype),
-        p.cast(average, statistics_type),
-        p.cast(inverse, statistics_type),
-    )
+    return p.cast(y, scale.dtype), p.cast(average, stash), p.cast(inverse, stash)
+
+
+def normalize_rms(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x / rms(x) * scale` over the axes from `axis` on, and `1 / rms(x)`."""
+    inverse = _inverse_root(mean(x * x, _axes_from(axis, x)) + epsilon)
+    return p.cast(x * inverse * _spread(scale, x), scale.dtype), inverse
 
 
 @op()
@@ -118,8 +120,7 @@ def RMSNormalization(
 ) -> Tensor:
     types = x.dtype.compute, scale.dtype.compute, named_type(stash_type, "stash_type")
     wide = p.cast(x, max(types, key=lambda dtype: dtype.itemsize))
-    inverse = _inverse_root(mean(wide * wide, _axes_from(axis, x)) + epsilon)
-    return p.cast(wide * inverse * _spread(scale, wide), scale.dtype)
+    return normalize_rms(wide, scale, axis, epsilon)[0]
 
 
 @op(since=6)
@@ -143,13 +144,19 @@ def GroupNormalization(
     stash_type: int = 1,
     node: Node,
 ) -> Tensor:
+    return normalize_groups(x, scale, bias, num_groups, epsilon, per_group=node.version < 21)
+
+
+def normalize_groups(
+    x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float, per_group: bool = False
+) -> Tensor:
+    """`scale` and `bias` have an element for each channel, or with `per_group` for each group."""
     require(int(x.rank >= 2 and num_groups > 0), "{} has no {} groups", x.shape, num_groups)
     members = dim.floor_divide(x.shape[1], num_groups)
     divides = dim.equal(members * num_groups, x.shape[1])
     require(divides, "{} channels do not divide into {} groups", x.shape[1], num_groups)
     groups = p.reshape(widen(x), (x.shape[0], num_groups, members, *x.shape[2:]))
-    # Before opset 21 there is one scale for each group, and not for each channel.
-    shape = (num_groups, members if node.version >= 21 else 1, *(1,) * (x.rank - 2))
+    shape = (num_groups, 1 if per_group else members, *(1,) * (x.rank - 2))
     scale, bias = (
         p.reshape(p.with_shape(widen(parameter), [dim.product(shape)], what), shape)
         for parameter, what in ((scale, "scale"), (bias, "bias"))

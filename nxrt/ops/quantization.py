@@ -9,16 +9,15 @@ import numpy as np
 from nxrt import primitives as p
 from nxrt.dtypes import SUB_BYTE_CODES, DType, SubByte
 from nxrt.errors import Decline
-from nxrt.graph import Node
 from nxrt.ops.casts import convert, named_type, to_float4, widen, with_precision
-from nxrt.ops.convolution import Conv
+from nxrt.ops.convolution import Conv, with_bias
 from nxrt.ops.elementwise import scalar
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
-from nxrt.primitives.blocks import with_block_weights
+from nxrt.primitives.blocks import repeat_blocks, with_block_weights
 from nxrt.primitives.sub_byte import SubByteValue, unwrap, wrap
 from nxrt.shape import dim
-from nxrt.shape.rules import normalize_axis
+from nxrt.shape.rules import normalize_axis, with_size
 
 
 def _per_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -31,20 +30,15 @@ def _per_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 def _per_block(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """`_per_axis`, or with a `block_size`, one value for each block along the axis."""
     if block_size < 0:
         raise Decline(f"block_size cannot be {block_size}")
     if not block_size or parameter.size == 1:
         return _per_axis(parameter, x, axis)
     axis = normalize_axis(axis, x.rank)
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    count = dim.ceil_divide(length, block_size)
-    parameter = p.with_shape(parameter, (*before, count, *after), "a scale or zero point")
-    if count == 1:
-        return parameter
-    blocks = p.broadcast_to(
-        p.unsqueeze(parameter, [axis + 1]), (*before, count, block_size, *after)
-    )
-    return p.narrow(p.reshape(blocks, (*before, count * block_size, *after)), axis, 0, length)
+    count = dim.ceil_divide(x.shape[axis], block_size)
+    parameter = p.with_shape(parameter, with_size(x.shape, axis, count), "a scale or zero point")
+    return parameter if count == 1 else repeat_blocks(parameter, block_size, x.shape[axis], axis)
 
 
 def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -101,22 +95,16 @@ def QuantizeLinear(
     return to_codes(with_precision(quotient, dtype), zero_point, saturate, kind)
 
 
-@op("QuantizeLinear", sub_byte=True)
+@op("QuantizeLinear", domain="com.microsoft", sub_byte=True, wraps=QuantizeLinear)
+@op("QuantizeLinear", sub_byte=True, wraps=QuantizeLinear)
 def quantize_in_float32(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    saturate: int = 1,
+    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, **attributes: int
 ) -> Tensor:
     """Before opset 23, which adds `precision`, ORT divides narrow floats in float32."""
-    layout = {"axis": axis, "block_size": block_size, "output_dtype": output_dtype}
-    return QuantizeLinear(x, widen(scale), zero_point, saturate=saturate, **layout)
+    return QuantizeLinear(x, widen(scale), zero_point, **attributes)
 
 
+@op(domain="com.microsoft", sub_byte=True)
 @op(sub_byte=True)
 def DequantizeLinear(
     x: Tensor,
@@ -142,7 +130,7 @@ def DynamicQuantizeLinear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # One reduction finds both extremes, so `x` comes from memory once.
     signed = p.unsqueeze(x, [0]) * p.cast(1 - 2 * p.iota(2, 0, x.rank + 1), x.dtype)
     extremes = p.apply("larger", 0, p.reduce("larger", signed, range(1, x.rank + 1), keep=False))
-    high, depth = (p.reshape(p.narrow(extremes, 0, i, 1), ()) for i in (0, 1))
+    high, depth = (p.select(extremes, 0, i) for i in (0, 1))
     scale = p.where(high + depth > 0, (high + depth) / 255, 1)
     # The scale may be infinite, or round to 0. ORT then clamps the NaN to the top.
     steps = depth / scale
@@ -156,9 +144,8 @@ def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
         return scalar(parameter, "a scale or zero point")
     if parameter.rank == 1:
         return _per_axis(parameter, x, axis)
-    shape = list(x.shape)
-    shape[-1 if axis == -2 else -2] = 1
-    return p.broadcast_to(parameter, shape)
+    depth_axis = x.rank - (1 if axis == -2 else 2)
+    return p.broadcast_to(parameter, with_size(x.shape, depth_axis, 1))
 
 
 def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
@@ -196,38 +183,20 @@ def QLinearMatMul(
     return to_codes(sums * factor, scalar(y_zero_point, "y_zero_point"))
 
 
-def _convolve(
-    x: Tensor,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_zero_point: Tensor | None,
-    bias: Tensor | None,
-    **geometry: Any,
-) -> Tensor:
-    x = _centre(x, None if x_zero_point is None else scalar(x_zero_point, "x_zero_point"))
-    w = _centre(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
-    return Conv(x, w, bias, **geometry)
-
-
-@op()
+@op(wraps=Conv)
 def ConvInteger(
     x: Tensor,
     w: Tensor,
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: tuple[int, ...] = (),
-    group: int = 1,
-    kernel_shape: tuple[int, ...] = (),
-    pads: tuple[int, ...] = (),
-    strides: tuple[int, ...] = (),
-    node: Node,
+    **attributes: Any,
 ) -> Tensor:
-    return _convolve(x, x_zero_point, w, w_zero_point, None, **node.attributes)
+    x = _centre(x, None if x_zero_point is None else scalar(x_zero_point, "x_zero_point"))
+    w = _centre(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
+    return Conv(x, w, **attributes)
 
 
-@op()
+@op(wraps=Conv)
 def QLinearConv(
     x: Tensor,
     x_scale: Tensor,
@@ -238,15 +207,8 @@ def QLinearConv(
     y_scale: Tensor,
     y_zero_point: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: tuple[int, ...] = (),
-    group: int = 1,
-    kernel_shape: tuple[int, ...] = (),
-    pads: tuple[int, ...] = (),
-    strides: tuple[int, ...] = (),
-    node: Node,
+    **attributes: Any,
 ) -> Tensor:
-    sums = _convolve(x, x_zero_point, w, w_zero_point, bias, **node.attributes)
+    sums = with_bias(ConvInteger(x, w, x_zero_point, w_zero_point, **attributes), bias)
     factor = scalar(x_scale, "x_scale") * _per_axis(w_scale, sums, 1) / scalar(y_scale, "y_scale")
     return to_codes(p.cast(sums, DType.float32) * factor, scalar(y_zero_point, "y_zero_point"))

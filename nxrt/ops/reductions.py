@@ -60,7 +60,7 @@ def _extreme(fold: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         counts = p.equal(x, x) | p.equal(places, 0)
         return p.reduce(fold, p.where(counts, x, identity_of(fold, x.dtype)), axes)
     best = p.reduce("larger", x, axes) if fold == "maximum" else -p.reduce("larger", -x, axes)
-    first = p.view(x, best.shape, [{} if d in axes else {d: 1} for d in range(x.rank)])
+    first = p.crop(x, best.shape)
     return p.apply(fold, first, best)
 
 

@@ -2,6 +2,7 @@
 
 An op is one function with the op's name. Inputs are positional, None when omitted; attributes
 are keyword-only, with the specification's defaults. A keyword `node` receives the node itself.
+An op that wraps another, as FusedConv wraps Conv, passes that one's attributes on in `**`.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import Parameter, Signature
 from typing import Any, TypeVar
 
 from nxrt.errors import Decline
@@ -23,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NEWEST_VERSION = {"": 28, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
-def _is_optional(parameter: inspect.Parameter) -> bool:
+def _is_optional(parameter: Parameter) -> bool:
     """True for a default of None, or for a `| None` input that precedes a required one."""
     return parameter.default is None or str(parameter.annotation).endswith("| None")
 
@@ -32,7 +34,7 @@ def _is_optional(parameter: inspect.Parameter) -> bool:
 class Op:
     since: int
     function: Callable[..., Any]
-    signature: inspect.Signature
+    signature: Signature
     sub_byte: bool = False
     """Whether it takes values of fewer than 8 bits."""
 
@@ -40,7 +42,7 @@ class Op:
         parameters = self.signature.parameters
         attributes = dict(node.attributes)
         for name in attributes:
-            if name not in parameters or parameters[name].kind != inspect.Parameter.KEYWORD_ONLY:
+            if name not in parameters or parameters[name].kind != Parameter.KEYWORD_ONLY:
                 raise Decline(f"its attribute {name!r} is not supported")
         if "node" in parameters:
             attributes["node"] = node
@@ -64,14 +66,28 @@ class Op:
 OPS: dict[tuple[str, str], list[Op]] = {}
 
 
+def _signature(function: Callable[..., Any], wraps: Callable[..., Any] | None) -> Signature:
+    """The function's signature, with the attributes of `wraps` in place of its `**`."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if wraps:
+        inner = inspect.signature(wraps).parameters.values()
+        parameters[-1:] = (each for each in inner if each.kind == Parameter.KEYWORD_ONLY)
+    return Signature(parameters)
+
+
 def op(
-    name: str = "", *, since: int = 1, domain: str = "", sub_byte: bool = False
+    name: str = "",
+    *,
+    since: int = 1,
+    domain: str = "",
+    sub_byte: bool = False,
+    wraps: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
-    """Register a function for the versions of an op from `since` until the next registered."""
+    """Registers a function for the versions of an op from `since` until the next registered."""
 
     def register(function: Function) -> Function:
         versions = OPS.setdefault((domain, name or function.__name__), [])
-        versions.append(Op(since, function, inspect.signature(function), sub_byte))
+        versions.append(Op(since, function, _signature(function, wraps), sub_byte))
         versions.sort(key=lambda entry: -entry.since)
         return function
 

@@ -313,7 +313,7 @@ def _with_regions(x: Tensor, axes: Sequence[_Axis], roi: Tensor | None) -> list[
         # ORT also takes a region for every axis of the input.
         count, places = x.rank, [axis.position for axis in axes]
     roi = p.with_shape(roi, [2 * count], "roi")
-    edges = [p.reshape(p.narrow(roi, 0, i, 1), ()) for i in range(2 * count)]
+    edges = [p.select(roi, 0, i) for i in range(2 * count)]
     return [
         dataclasses.replace(axis, region=(edges[i], edges[count + i]))
         for i, axis in zip(places, axes, strict=True)

@@ -101,7 +101,7 @@ def GridSample(
     grid = p.reshape(p.cast(grid, grid.dtype.compute), (images, product(positions), len(space)))
     points = []
     for axis, length in enumerate(space):
-        unit = p.squeeze(p.narrow(grid, 2, len(space) - 1 - axis, 1), [2]) + 1
+        unit = p.select(grid, 2, len(space) - 1 - axis) + 1
         at = unit * 0.5 * (length - 1) if align_corners else (unit * length - 1) * 0.5
         # ORT moves NaN, and what no integer could hold, to the image's first edge.
         at = p.where(abs(at) <= _FARTHEST, at, 0 if align_corners else -0.5)
@@ -156,7 +156,7 @@ def DeformConv(
     offset = p.reshape(p.cast(offset, wide), (images, *sizes, len(space), *counts))
     points = []
     for axis in range(len(space)):
-        own = p.squeeze(p.narrow(offset, 1 + len(space), axis, 1), [1 + len(space)])
+        own = p.select(offset, 1 + len(space), axis)
         points.append(_by_tap(own + _undeformed(windows, axis, wide), images, taps, positions))
     image = p.cast(p.with_shape(x, (batch, channels, *space), "the input"), wide)
     patches = _sample(p.reshape(image, (images, channels // offset_group, *space)), points)

@@ -13,6 +13,7 @@ from nxrt.primitives.products import matmul
 from nxrt.primitives.sub_byte import SubByteValue, decode, field, interleave
 from nxrt.primitives.tensor import Constant, Map, MatMul, Tensor
 from nxrt.shape.dim import Dim
+from nxrt.shape.rules import with_size
 
 Code = Literal["uint2", "uint4", "uint8", "float4e2m1", "float8e4m3fn"]
 BITS: dict[Code, int] = {"uint2": 2, "uint4": 4, "uint8": 8, "float4e2m1": 4, "float8e4m3fn": 8}
@@ -30,12 +31,13 @@ def unpack_bits(packed: Tensor, bits: int, count: Dim) -> Tensor:
     return views.narrow(packed, -1, 0, count)
 
 
-def repeat_blocks(x: Tensor, block_size: int, count: Dim) -> Tensor:
-    """Repeats each element of the last axis `block_size` times, and keeps the first `count`."""
-    spread = views.broadcast_to(views.unsqueeze(x, [-1]), (*x.shape, block_size))
-    return views.narrow(
-        views.reshape(spread, (*x.shape[:-1], x.shape[-1] * block_size)), -1, 0, count
-    )
+def repeat_blocks(x: Tensor, block_size: int, count: Dim, axis: int = -1) -> Tensor:
+    """Repeats each element along `axis` `block_size` times, and keeps the first `count`."""
+    axis %= x.rank
+    spread = views.unsqueeze(x, [axis + 1])
+    spread = views.broadcast_to(spread, with_size(spread.shape, axis + 1, block_size))
+    spread = views.reshape(spread, with_size(x.shape, axis, x.shape[axis] * block_size))
+    return views.narrow(spread, axis, 0, count)
 
 
 @dataclass(frozen=True)
@@ -122,9 +124,7 @@ def with_block_weights(
     is_simple = not codes.dtype.is_float or (kind is not None and zeros is None)
     if not (code and is_simple) or depth % block_size or block_size % 16 or columns % count:
         return y
-    if scales.shape != (depth // block_size, columns) or (
-        zeros is not None and zeros.shape != scales.shape
-    ):
+    if any(x is not None and x.shape != (depth // block_size, columns) for x in (scales, zeros)):
         return y
     rows = maps.cast(views.reshape(packed, (depth, columns // count)), DType.uint8)
     is_signed, middle = codes.dtype.kind == "int", 2 ** (bits - 1)

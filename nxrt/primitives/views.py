@@ -8,9 +8,9 @@ from typing import cast
 
 from nxrt.errors import ShapeError
 from nxrt.primitives.tensor import Assemble, Buffered, Fill, Reshape, Tensor, View
-from nxrt.shape.dim import Dim, Shape, bounds, clamp, either, equal, maximum, minimum
+from nxrt.shape.dim import Dim, bounds, clamp, either, equal, maximum, minimum
 from nxrt.shape.guards import require
-from nxrt.shape.rules import normalize_axes, normalize_axis, same_size
+from nxrt.shape.rules import normalize_axes, normalize_axis, same_size, with_size
 from nxrt.shape.window import Window
 
 
@@ -83,7 +83,7 @@ def with_shape(x: Tensor, shape: Sequence[Dim], what: str = "an input") -> Tenso
     require(int(x.rank == len(shape)), "{} has shape {} but must have {}", *details)
     for size, wanted in zip(x.shape, shape, strict=True):
         require(equal(size, wanted), "{} has shape {} but must have {}", *details)
-    return view(x, shape, [{axis: 1} for axis in range(x.rank)])
+    return crop(x, shape)
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -120,10 +120,20 @@ def narrow(x: Tensor, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Tens
     axis = normalize_axis(axis, x.rank)
     return view(
         x,
-        (*x.shape[:axis], length, *x.shape[axis + 1 :]),
+        with_size(x.shape, axis, length),
         [{d: step if d == axis else 1} for d in range(x.rank)],
         [start if d == axis else 0 for d in range(x.rank)],
     )
+
+
+def select(x: Tensor, axis: int, index: Dim) -> Tensor:
+    """The slice at one index of `axis`, without that axis."""
+    return squeeze(narrow(x, axis, index, 1), [axis])
+
+
+def crop(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """The block of this shape that starts at the first element of `x`."""
+    return view(x, shape, [{axis: 1} for axis in range(x.rank)])
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -137,7 +147,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     pieces, corners = [], []
     for part in parts:
         if part.shape[axis] != 0:
-            pieces.append(with_shape(part, (*shape[:axis], part.shape[axis], *shape[axis + 1 :])))
+            pieces.append(with_shape(part, with_size(shape, axis, part.shape[axis])))
             corners.append(tuple(shape[axis] if d == axis else 0 for d in range(len(shape))))
             shape[axis] += part.shape[axis]
     if len(pieces) < 2:
@@ -241,8 +251,7 @@ def is_rearrangement(x: Tensor) -> bool:
 
 
 def fixed_shape(x: Tensor) -> tuple[int, ...] | None:
-    shape: Shape = x.shape
-    return cast(tuple[int, ...], shape) if all(isinstance(size, int) for size in shape) else None
+    return cast(tuple[int, ...], x.shape) if all(isinstance(n, int) for n in x.shape) else None
 
 
 def is_fixed_view(x: Tensor) -> bool:
@@ -258,5 +267,4 @@ def unrepeated(x: Tensor) -> Tensor:
     if not isinstance(x, View):
         return x
     varying = {axis for terms in x.steps for axis, _ in terms}
-    shape = [size if axis in varying or size == 0 else 1 for axis, size in enumerate(x.shape)]
-    return view(x, shape, [{axis: 1} for axis in range(x.rank)])
+    return crop(x, [size if d in varying or size == 0 else 1 for d, size in enumerate(x.shape)])

@@ -24,11 +24,14 @@ def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     return result
 
 
+def with_size(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
+    """`shape` with another size on one axis, which counts from the front."""
+    return *shape[:axis], size, *shape[axis + 1 :]
+
+
 def dense_strides(shape: Sequence[Dim]) -> Shape:
-    strides: list[Dim] = [1]
-    for size in reversed(shape[1:]):
-        strides.append(strides[-1] * size)
-    return tuple(reversed(strides[: len(shape)]))
+    """The row-major strides, in elements."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def same_size(a: Dim, b: Dim, message: str, *details: object) -> Dim:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nxrt.errors import ShapeError
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape
 from nxrt.shape.guards import assume, require
-
-_MISFIT = "a window of {} does not fit a length of {} padded by {} and {}"
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Window:
     before: Dim
     after: Dim
     """Padding. A negative `before` skips elements, and the last window may reach past `after`."""
-    count: Dim
+    count: Dim = 0
     """How many positions the window takes: the length of the output."""
 
     @property
@@ -36,15 +34,15 @@ class Window:
         return dim.maximum((self.count - 1) * self.stride + self.reach - self.before - length, 0)
 
 
-def _completed(
+def _declared(
     rank: int,
     sizes: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
     auto_pad: str,
-) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
-    """The strides, dilations and pads, checked and with their defaults."""
+) -> list[Window]:
+    """Checks ONNX's attributes, and gives each axis's window as they declare it, with no count."""
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
     pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * rank)
     if rank < 1:
@@ -55,64 +53,55 @@ def _completed(
         raise ShapeError("window sizes, strides and dilations must be positive, pads not negative")
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""):
         raise ShapeError(f"auto_pad={auto_pad!r} is not defined")
-    return strides, dilations, pads
+    return list(map(Window, sizes, strides, dilations, pads[:rank], pads[rank:]))
 
 
-def _shared_out(padding: Dim, auto_pad: str) -> tuple[Dim, Dim]:
-    """A total padding as `(before, after)`. `auto_pad` says which end gets an odd element."""
-    padding = dim.maximum(padding, 0)
-    before = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
-    return before, padding - before
+def _require_fit(fits: Dim, window: Window, length: Dim) -> None:
+    problem = "a window of {} does not fit a length of {} padded by {} and {}"
+    require(fits, problem, window.reach, length, window.before, window.after)
 
 
-def _truncated(a: Dim, b: int) -> Dim:
-    """The quotient as C gives it, rounded toward zero."""
-    return dim.maximum(a, 0) // b - dim.maximum(-a, 0) // b
+def _with_padding(window: Window, total: Dim, auto_pad: str) -> Window:
+    """Splits a total padding between the ends. `auto_pad` says which gets an odd element."""
+    total = dim.maximum(total, 0)
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return replace(window, before=before, after=total - before)
 
 
-def _same_padding(
-    length: Dim, reach: int, stride: int, auto_pad: str, spare: int = 0
-) -> tuple[Dim, Dim]:
-    """`(before, after)` for `auto_pad="SAME_*"`, which makes `ceil(length / stride)` outputs.
+def _same_padding(window: Window, length: Dim, reach: int, auto_pad: str, spare: int = 0) -> Window:
+    """Pads as `auto_pad="SAME_*"` does, which makes `ceil(length / stride)` outputs.
 
     With a stride longer than the window, that may take negative padding. As in ORT, the first
     window then starts further in, by half of the elements left over beyond `spare`.
     """
-    padding = (dim.ceil_divide(length, stride) - 1) * stride + reach - length
-    before, after = _shared_out(padding, auto_pad)
+    total = (dim.ceil_divide(length, window.stride) - 1) * window.stride + reach - length
+    window = _with_padding(window, total, auto_pad)
     spare += auto_pad == "SAME_LOWER"
-    if stride - reach - spare < 2:
-        return before, after
-    return before - dim.maximum(-padding - spare, 0) // 2, after
+    if window.stride - reach - spare < 2:
+        return window
+    return replace(window, before=window.before - dim.maximum(-total - spare, 0) // 2)
 
 
 def slide(
     lengths: Sequence[Dim],
     sizes: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
 ) -> tuple[Window, ...]:
     """A convolution's window on each spatial axis, from ONNX's attributes."""
-    rank = len(lengths)
-    strides, dilations, pads = _completed(rank, sizes, strides, dilations, pads, auto_pad)
+    declared = _declared(len(lengths), sizes, strides, dilations, pads, auto_pad)
     windows = []
-    for axis, (length, size, stride, dilation) in enumerate(
-        zip(lengths, sizes, strides, dilations, strict=True)
-    ):
-        reach = (size - 1) * dilation + 1
+    for length, w in zip(lengths, declared, strict=True):
         if auto_pad.startswith("SAME"):
-            count = dim.ceil_divide(length, stride)
-            before, after = _same_padding(length, reach, stride, auto_pad, spare=1)
+            count = dim.ceil_divide(length, w.stride)
+            w = _same_padding(w, length, w.reach, auto_pad, spare=1)
         else:
-            before, after = pads[axis], pads[rank + axis]
-            count = (length + before + after - reach) // stride + 1
-            require(
-                dim.either(dim.less(0, count), dim.both(dim.equal(length, 0), dim.equal(count, 0))),
-                *(_MISFIT, reach, length, before, after),
-            )
-        windows.append(Window(size, stride, dilation, before, after, count))
+            count = (length + w.before + w.after - w.reach) // w.stride + 1
+            is_empty = dim.both(dim.equal(length, 0), dim.equal(count, 0))
+            _require_fit(dim.either(dim.less(0, count), is_empty), w, length)
+        windows.append(replace(w, count=count))
     return tuple(windows)
 
 
@@ -120,16 +109,17 @@ def _loose_count(room: Dim, stride: int) -> Dim:
     """`room / stride + 1`, rounded toward zero. `room` is the padded length less the window's."""
     fits = dim.at_most(0, room)
     # The plain form is worth a variant: it is known to equal the size that a convolution gives.
-    is_plain = stride == 1 or (not dim.varies(fits) and assume(fits))
-    return (room // stride if is_plain else _truncated(room, stride)) + 1
+    if stride == 1 or (not dim.varies(fits) and assume(fits)):
+        return room // stride + 1
+    return dim.maximum(room, 0) // stride - dim.maximum(-room, 0) // stride + 1
 
 
 def slide_loosely(
     lengths: Sequence[Dim],
     sizes: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     pads_dilation: bool = False,
@@ -139,38 +129,32 @@ def slide_loosely(
     A window that is too long by less than a stride takes one position, and one that is too long by
     less than two takes none. Automatic padding ignores the dilation, unless `pads_dilation`.
     """
-    rank = len(lengths)
-    strides, dilations, pads = _completed(rank, sizes, strides, dilations, pads, auto_pad)
+    declared = _declared(len(lengths), sizes, strides, dilations, pads, auto_pad)
     windows = []
-    for axis, (length, size, stride, dilation) in enumerate(
-        zip(lengths, sizes, strides, dilations, strict=True)
-    ):
-        reach = (size - 1) * dilation + 1
+    for length, w in zip(lengths, declared, strict=True):
         if auto_pad.startswith("SAME"):
-            covered = reach if pads_dilation else size
-            before, after = _same_padding(length, covered, stride, auto_pad)
-            room = (dim.ceil_divide(length, stride) - 1) * stride + covered - reach
+            covered = w.reach if pads_dilation else w.size
+            w = _same_padding(w, length, covered, auto_pad)
+            room = (dim.ceil_divide(length, w.stride) - 1) * w.stride + covered - w.reach
         else:
-            before, after = pads[axis], pads[rank + axis]
-            room = length + before + after - reach
+            room = length + w.before + w.after - w.reach
         if ceil_mode == 1:
+            count = dim.ceil_divide(room, w.stride) + 1
             # The last window must start inside the input or its leading padding.
-            count = dim.minimum(
-                dim.ceil_divide(room, stride) + 1, dim.ceil_divide(length + before, stride)
-            )
+            count = dim.minimum(count, dim.ceil_divide(length + w.before, w.stride))
         else:
-            count = _loose_count(room, stride)
-        require(dim.at_most(0, count), _MISFIT, reach, length, before, after)
-        windows.append(Window(size, stride, dilation, before, after, count))
+            count = _loose_count(room, w.stride)
+        _require_fit(dim.at_most(0, count), w, length)
+        windows.append(replace(w, count=count))
     return tuple(windows)
 
 
 def unslide(
     counts: Sequence[Dim],
     sizes: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
     extra: Sequence[int] = (),
     wanted: Sequence[int] = (),
@@ -180,21 +164,17 @@ def unslide(
     `extra` is `output_padding`. `wanted` is `output_shape`, which overrides the padding.
     """
     rank = len(counts)
-    strides, dilations, pads = _completed(rank, sizes, strides, dilations, pads, auto_pad)
+    declared = _declared(rank, sizes, strides, dilations, pads, auto_pad)
     extra = extra or (0,) * rank
     if len(extra) != rank or min(extra) < 0 or len(wanted) not in (0, rank):
         raise ShapeError(f"output_padding and output_shape must suit {rank} axes")
     windows, lengths = [], []
-    for axis, (count, size, stride) in enumerate(zip(counts, sizes, strides, strict=True)):
-        covered = (count - 1) * stride + (size - 1) * dilations[axis] + 1 + extra[axis]
-        if wanted:
-            before, after = _shared_out(covered - wanted[axis], auto_pad)
-        elif auto_pad.startswith("SAME"):
-            before, after = _shared_out(covered - count * stride, auto_pad)
-        else:
-            before, after = pads[axis], pads[rank + axis]
-        length = wanted[axis] if wanted else covered - before - after
+    for axis, (count, w) in enumerate(zip(counts, declared, strict=True)):
+        covered = (count - 1) * w.stride + w.reach + extra[axis]
+        if wanted or auto_pad.startswith("SAME"):
+            w = _with_padding(w, covered - (wanted[axis] if wanted else count * w.stride), auto_pad)
+        length = wanted[axis] if wanted else covered - w.before - w.after
         require(dim.at_most(0, length), "the output would have a length of {}", length)
-        windows.append(Window(size, stride, dilations[axis], before, after, count))
+        windows.append(replace(w, count=count))
         lengths.append(length)
     return tuple(windows), tuple(lengths)

@@ -118,7 +118,7 @@ def Attention(
         if present is None:
             raise ShapeError("with a past, keys and values must be equally wide")
         present = heads.append_tokens(past, present, "past")
-        k, v = (p.squeeze(p.narrow(present, 0, i, 1), [0]) for i in (0, 1))
+        k, v = (p.select(present, 0, i) for i in (0, 1))
     if mask_index is not None and mask_index.rank == 2:
         # ORT ignores a mask of one column that would need broadcasting.
         rows, columns = mask_index.shape
@@ -131,7 +131,7 @@ def Attention(
 def _unpacked(x: Tensor, num_heads: int, count: int, name: str) -> list[Tensor]:
     """Splits `[batch, tokens, heads, count, width]` into `count` tensors, each by head."""
     x = p.move_axis(p.with_shape(x, (*x.shape[:2], num_heads, count, x.shape[4]), name), 2, 1)
-    return [p.squeeze(p.narrow(x, 3, i, 1), [3]) for i in range(count)]
+    return [p.select(x, 3, i) for i in range(count)]
 
 
 @op(domain="com.microsoft")

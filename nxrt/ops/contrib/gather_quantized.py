@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
@@ -14,8 +12,7 @@ from nxrt.primitives import Tensor
 from nxrt.primitives.blocks import repeat_blocks, unpack_bits
 from nxrt.primitives.sub_byte import SubByteValue, decode, unwrap
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim
-from nxrt.shape.rules import normalize_axis
+from nxrt.shape.rules import normalize_axis, with_size
 
 
 def _gathered(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -26,10 +23,6 @@ def _gathered(x: Tensor, indices: Tensor, axis: int) -> Tensor:
             rows = Gather(p.reshape(x.packed, (*x.shape[:-1], length // count)), indices, axis=axis)
             return decode(unpack_bits(rows, x.kind.bits, length), x.kind)
     return Gather(unwrap(x), indices, axis=axis)
-
-
-def _with(shape: Sequence[Dim], axis: int, size: Dim) -> list[Dim]:
-    return [size if d == axis else other for d, other in enumerate(shape)]
 
 
 @op(domain="com.microsoft", sub_byte=True)
@@ -55,15 +48,16 @@ def GatherBlockQuantized(
         raise ShapeError(f"block_size cannot be {block_size}")
     if zero_points is not None and data.dtype.is_float:
         raise ShapeError("float data has no zero points")
-    shape = _with(data.shape, last, data.shape[last] * count)
+    shape = with_size(data.shape, last, data.shape[last] * count)
     length = shape[blocked]
-    table = _with(shape, blocked, dim.ceil_divide(length, block_size) if block_size else 1)
+    table = with_size(shape, blocked, dim.ceil_divide(length, block_size) if block_size else 1)
     # Unlike Gather, ORT gives zeros for an index that is out of range.
     indices, rows = p.cast(indices, DType.int64), shape[axis]
     is_known = (indices >= -rows) & (indices < rows)
     indices = p.where(is_known, indices, 0)
 
     def per_element(x: Tensor, fields: int = 1) -> Tensor:
+        """The scale or zero point of each gathered element. A byte of `x` holds `fields`."""
         if axis == blocked:
             block = p.checked_index(indices, length) / (block_size or length)
             return _gathered(x, block, axis)
@@ -72,12 +66,12 @@ def GatherBlockQuantized(
         if not block_size:
             return x
         place = blocked + (indices.rank - 1) * (blocked > axis)
-        return p.move_axis(repeat_blocks(p.move_axis(x, place, -1), block_size, length), -1, place)
+        return repeat_blocks(x, block_size, length, place)
 
     codes = _gathered(data, indices, axis)
     steps = p.cast(unpack_bits(codes, bits, length) if count > 1 else codes, DType.float32)
     if zero_points is not None:
-        wanted = _with(table, last, dim.ceil_divide(table[last], count))
+        wanted = with_size(table, last, dim.ceil_divide(table[last], count))
         p.with_shape(unwrap(zero_points), wanted, "zero_points")
         steps -= p.cast(per_element(zero_points, count), DType.float32)
     elif is_bytes:

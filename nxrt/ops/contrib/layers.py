@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
-from nxrt.graph import Node
 from nxrt.ops import activations
 from nxrt.ops.arguments import expect_rank, required
 from nxrt.ops.casts import named_type, widen
 from nxrt.ops.convolution import Conv
 from nxrt.ops.heads import table_rows
 from nxrt.ops.linear import Gemm
-from nxrt.ops.normalization import GroupNormalization, LayerNormalization
-from nxrt.ops.reductions import mean
+from nxrt.ops.normalization import LayerNormalization, normalize_groups, normalize_rms
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.guards import assume, require
-from nxrt.shape.rules import normalize_axis
 
 MICROSOFT = "com.microsoft"
 
@@ -34,7 +31,7 @@ _ACTIVATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
     "HardSigmoid": (2, lambda x, alpha, beta: activations.HardSigmoid(x, alpha=alpha, beta=beta)),
     "Clip": (2, p.clip),
 }
-"""How many parameters each takes, and the function."""
+"""For each fused activation: its number of parameters, and its function."""
 
 
 def _activate(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
@@ -95,7 +92,7 @@ def FusedMatMul(
     return p.cast(p.matmul(*map(widen, operands)) * alpha, a.dtype)
 
 
-@op(domain=MICROSOFT)
+@op(domain=MICROSOFT, wraps=Gemm)
 def FusedGemm(
     a: Tensor,
     b: Tensor,
@@ -104,17 +101,13 @@ def FusedGemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Tensor:
-    y = Gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     parameters = [x for x in (activation_alpha, activation_beta) if x is not None]
-    return _activate(y, activation, parameters)
+    return _activate(Gemm(a, b, c, **attributes), activation, parameters)
 
 
-@op(domain=MICROSOFT)
+@op(domain=MICROSOFT, wraps=Conv)
 def FusedConv(
     x: Tensor,
     weights: Tensor,
@@ -123,17 +116,9 @@ def FusedConv(
     *,
     activation: str = "",
     activation_params: tuple[float, ...] = (),
-    auto_pad: str = "NOTSET",
-    dilations: tuple[int, ...] = (),
-    group: int = 1,
-    kernel_shape: tuple[int, ...] = (),
-    pads: tuple[int, ...] = (),
-    strides: tuple[int, ...] = (),
+    **attributes: Any,
 ) -> Tensor:
-    y = Conv(
-        x, weights, bias, auto_pad=auto_pad, dilations=dilations, group=group,
-        kernel_shape=kernel_shape, pads=pads, strides=strides,
-    )  # fmt: skip
+    y = Conv(x, weights, bias, **attributes)
     if residual is not None:
         y += p.with_shape(residual, y.shape, "Z")
     return _activate(y, activation, activation_params)
@@ -143,11 +128,9 @@ def FusedConv(
 def SimplifiedLayerNormalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """ORT declares this one in ONNX's own domain."""
-    wide, axes = widen(x), range(normalize_axis(axis, x.rank), x.rank)
-    inverse = 1 / p.apply("sqrt", mean(wide * wide, axes) + epsilon)
-    y = wide * inverse * p.broadcast_to(p.cast(scale, wide.dtype), x.shape)
-    return p.cast(y, scale.dtype), p.cast(inverse, named_type(stash_type, "stash_type"))
+    """ORT's own RMSNormalization, which it declares in ONNX's domain."""
+    y, inverse = normalize_rms(widen(x), scale, axis, epsilon)
+    return y, p.cast(inverse, named_type(stash_type, "stash_type"))
 
 
 def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
@@ -157,7 +140,7 @@ def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     if x.rank == skip.rank == 3:
         count, batch = skip.shape[0], x.shape[0]
         if not assume(dim.either(dim.equal(count, batch), dim.equal(count, 1))):
-            # ORT goes round the batch of `skip`, whatever its size.
+            # ORT reads `skip[i % count]`, whatever the count.
             require(dim.either(dim.less(0, count), dim.equal(batch, 0)), "skip is empty")
             entries = p.apply("fmod", p.iota(batch, 0, 3), dim.maximum(count, 1))
             skip = p.take_along(skip, {0: entries})
@@ -188,9 +171,8 @@ def SkipSimplifiedLayerNormalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
     total = _skip_sum(x, skip, bias)
-    y, inverse = SimplifiedLayerNormalization(
-        total, _per_feature(gamma, x, "gamma"), epsilon=epsilon
-    )
+    gamma = _per_feature(gamma, x, "gamma")
+    y, inverse = SimplifiedLayerNormalization(total, gamma, epsilon=epsilon)
     return [y, p.full(inverse.shape, 0, inverse.dtype), inverse, p.cast(total, x.dtype)]
 
 
@@ -240,15 +222,11 @@ def GroupNorm(
     groups: int,
     channels_last: int = 1,
     epsilon: float = 1e-5,
-    node: Node,
 ) -> Tensor:
     expect_rank(x, "X", 4)
     if activation not in (0, 1):
         raise Decline(f"activation={activation} is not supported")
     image = p.move_axis(x, -1, 1) if channels_last else x
-    per_channel = dataclasses.replace(node, version=21)
-    y = GroupNormalization(
-        widen(image), gamma, beta, epsilon=epsilon, num_groups=groups, node=per_channel
-    )
+    y = normalize_groups(widen(image), gamma, beta, groups, epsilon)
     y = p.cast(activations.Swish(y) if activation else y, x.dtype)
     return p.move_axis(y, 1, -1) if channels_last else y

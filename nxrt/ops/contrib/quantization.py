@@ -6,16 +6,17 @@ Equal scales put many results on a rounding tie, so the arithmetic is in the ord
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
-from nxrt.graph import Node
 from nxrt.ops.activations import LeakyRelu
 from nxrt.ops.arguments import require_both, require_rank
 from nxrt.ops.casts import widen
 from nxrt.ops.contrib.attention import Attention
 from nxrt.ops.elementwise import scalar
+from nxrt.ops.linear import gemm_operands
 from nxrt.ops.normalization import softmax
 from nxrt.ops.pooling import divisors, sums_in_order
 from nxrt.ops.quantization import (
@@ -43,10 +44,11 @@ def _scale(scale: Tensor) -> Tensor:
 
 
 def _zero(zero_point: Tensor | None, like: Tensor) -> Tensor:
+    """The zero point as a scalar. If it is omitted, 0 in the type of `like`."""
     return p.full((), 0, like.dtype) if zero_point is None else scalar(zero_point, "a zero point")
 
 
-def _level(zero_point: Tensor | None, like: Tensor) -> Tensor:
+def _float_zero(zero_point: Tensor | None, like: Tensor) -> Tensor:
     return p.cast(_zero(zero_point, like), DType.float32)
 
 
@@ -54,41 +56,27 @@ def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
     return p.cast(x, DType.int32) - p.cast(_zero(zero_point, x), DType.int32)
 
 
-def _nearest_codes(levels: Tensor, like: Tensor) -> Tensor:
+def _round_to(levels: Tensor, like: Tensor) -> Tensor:
     """Rounds and saturates `levels`, which include the zero point, to the type of `like`."""
     return to_codes(levels, _zero(None, like))
 
 
-def _real(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+def _dequantize(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
     zero_point = None if zero_point is None else scalar(zero_point, "a zero point")
-    return DequantizeLinear(x, scalar(widen(scale), "a scale"), zero_point)
+    return DequantizeLinear(x, _scale(scale), zero_point)
 
 
-def _codes(y: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
+def _quantize(y: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
     return QuantizeLinear(y, scalar(scale, "a scale"), _zero(zero_point, like))
 
 
-def _recoded(
+def _requantize(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor, y_scale: Tensor, y_zero_point: Tensor
 ) -> Tensor:
-    """Requantizes `x`. As in ORT, it is copied if the scale and the zero point stay the same."""
-    y = _codes(_real(x, x_scale, x_zero_point), y_scale, y_zero_point, x)
+    """As in ORT, `x` is copied if the scale and the zero point stay the same."""
+    y = _quantize(_dequantize(x, x_scale, x_zero_point), y_scale, y_zero_point, x)
     same_zero = p.equal(_zero(x_zero_point, x), _zero(y_zero_point, x))
     return p.where(p.equal(_scale(x_scale), _scale(y_scale)) & same_zero, x, y)
-
-
-@op("QuantizeLinear", domain=_MICROSOFT, sub_byte=True)
-def quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1
-) -> Tensor:
-    return QuantizeLinear(x, widen(scale), zero_point, axis=axis)
-
-
-@op("DequantizeLinear", domain=_MICROSOFT, sub_byte=True)
-def dequantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1
-) -> Tensor:
-    return DequantizeLinear(x, scale, zero_point, axis=axis)
 
 
 @op(domain=_MICROSOFT)
@@ -99,16 +87,19 @@ def QLinearAdd(
 ) -> Tensor:  # fmt: skip
     if any(x.origin is not None and x.origin.op_type in _PRODUCTS for x in (a, b)):
         # In this form the compiler folds the addition into the product's own scaling.
-        c = _real(a, a_scale, a_zero_point) + _real(b, b_scale, b_zero_point)
-        return _codes(c, c_scale, c_zero_point, a)
+        c = _dequantize(a, a_scale, a_zero_point) + _dequantize(b, b_scale, b_zero_point)
+        return _quantize(c, c_scale, c_zero_point, a)
     a_ratio, b_ratio = (_scale(scale) / _scale(c_scale) for scale in (a_scale, b_scale))
     offset = p.apply(
-        "multiply_add", a_ratio, _level(a_zero_point, a), b_ratio * _level(b_zero_point, b)
+        "multiply_add",
+        a_ratio,
+        _float_zero(a_zero_point, a),
+        b_ratio * _float_zero(b_zero_point, b),
     )
-    levels = _level(c_zero_point, a) - offset
+    levels = _float_zero(c_zero_point, a) - offset
     for x, ratio in (b, b_ratio), (a, a_ratio):
         levels = p.apply("multiply_add", p.cast(x, DType.float32), ratio, levels)
-    return _nearest_codes(levels, a)
+    return _round_to(levels, a)
 
 
 @op(domain=_MICROSOFT)
@@ -119,7 +110,7 @@ def QLinearMul(
 ) -> Tensor:  # fmt: skip
     steps = p.cast(_centred(a, a_zero_point) * _centred(b, b_zero_point), DType.float32)
     ratio = _scale(a_scale) * _scale(b_scale) / _scale(c_scale)
-    return _nearest_codes(steps * ratio + _level(c_zero_point, a), a)
+    return _round_to(steps * ratio + _float_zero(c_zero_point, a), a)
 
 
 @op(domain=_MICROSOFT)
@@ -127,7 +118,8 @@ def QLinearSigmoid(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
     y_scale: Tensor, y_zero_point: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return _codes(p.apply("sigmoid", _real(x, x_scale, x_zero_point)), y_scale, y_zero_point, x)
+    y = p.apply("sigmoid", _dequantize(x, x_scale, x_zero_point))
+    return _quantize(y, y_scale, y_zero_point, x)
 
 
 @op(domain=_MICROSOFT)
@@ -135,7 +127,8 @@ def QLinearLeakyRelu(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
     y_scale: Tensor, y_zero_point: Tensor | None = None, *, alpha: float = 0.01,
 ) -> Tensor:  # fmt: skip
-    return _codes(LeakyRelu(_real(x, x_scale, x_zero_point), alpha=alpha), y_scale, y_zero_point, x)
+    y = LeakyRelu(_dequantize(x, x_scale, x_zero_point), alpha=alpha)
+    return _quantize(y, y_scale, y_zero_point, x)
 
 
 @op(domain=_MICROSOFT)
@@ -144,8 +137,9 @@ def QLinearSoftmax(
     y_scale: Tensor, y_zero_point: Tensor | None = None, *, axis: int = -1, opset: int,
 ) -> Tensor:  # fmt: skip
     axis = normalize_axis(axis, x.rank)
-    y = softmax(_real(x, x_scale, x_zero_point), range(axis, x.rank if opset < 13 else axis + 1))
-    # ORT spreads a probability over a whole number of steps.
+    axes = range(axis, x.rank if opset < 13 else axis + 1)
+    y = softmax(_dequantize(x, x_scale, x_zero_point), axes)
+    # ORT rounds `1 / y_scale` down to a whole number.
     return to_codes(y * p.apply("floor", 1 / _scale(y_scale)), _zero(y_zero_point, x))
 
 
@@ -154,9 +148,9 @@ def QLinearWhere(
     condition: Tensor, x: Tensor, x_scale: Tensor, x_zero_point: Tensor,
     y: Tensor, y_scale: Tensor, y_zero_point: Tensor, z_scale: Tensor, z_zero_point: Tensor,
 ) -> Tensor:  # fmt: skip
-    z = z_scale, z_zero_point
-    branches = _recoded(x, x_scale, x_zero_point, *z), _recoded(y, y_scale, y_zero_point, *z)
-    return p.where(condition, *branches)
+    x = _requantize(x, x_scale, x_zero_point, z_scale, z_zero_point)
+    y = _requantize(y, y_scale, y_zero_point, z_scale, z_zero_point)
+    return p.where(condition, x, y)
 
 
 @op(domain=_MICROSOFT)
@@ -164,7 +158,7 @@ def QLinearConcat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: 
     if not inputs or len(inputs) % 3:
         raise ShapeError("each part needs its codes, a scale and a zero point")
     parts = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
-    return p.concatenate([_recoded(*part, y_scale, y_zero_point) for part in parts], axis)
+    return p.concatenate([_requantize(*part, y_scale, y_zero_point) for part in parts], axis)
 
 
 @op(domain=_MICROSOFT)
@@ -196,16 +190,16 @@ def QLinearAveragePool(
         *(dim.equal(margin, 0) for w in windows for margin in (w.before, w.after)),
     )
     if not dim.varies(is_global) and not assume(1 - is_global):
-        grids = x_scale, x_zero_point, y_scale, y_zero_point
-        return QLinearGlobalAveragePool(x, *grids, channels_last=channels_last)
-    real = _real(image, x_scale, x_zero_point)
+        parameters = x_scale, x_zero_point, y_scale, y_zero_point
+        return QLinearGlobalAveragePool(x, *parameters, channels_last=channels_last)
+    real = _dequantize(image, x_scale, x_zero_point)
     count = math.prod(kernel_shape) if count_include_pad else divisors(real, windows, False)
     mean = sums_in_order(real, windows) / count
-    y = _nearest_codes(mean / _scale(y_scale) + _level(y_zero_point, x), x)
+    y = _round_to(mean / _scale(y_scale) + _float_zero(y_zero_point, x), x)
     return p.move_axis(y, 1, -1) if channels_last else y
 
 
-def _is_single(scale: Tensor) -> bool:
+def _is_per_tensor(scale: Tensor) -> bool:
     return scale.rank < 2 and assume(dim.equal(scale.size, 1))
 
 
@@ -216,7 +210,7 @@ def _suits_columns(scale: Tensor, b: Tensor) -> bool:
         fits = dim.both(*map(dim.equal, scale.shape, wanted))
         if assume(dim.either(fits, dim.equal(scale.size, 1)) if scale.rank == 1 else fits):
             return True
-    return _is_single(scale)
+    return _is_per_tensor(scale)
 
 
 @op(domain=_MICROSOFT)
@@ -225,12 +219,13 @@ def MatMulIntegerToFloat(
     b_zero_point: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     y = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
-    if not _is_single(a_scale) and (
+    # As in ORT, the scales change places if A's is neither one number nor one for each row.
+    if not _is_per_tensor(a_scale) and (
         a_scale.rank == 1 or not assume(dim.equal(a_scale.shape[-1], 1))
     ):
         a_scale, b_scale = b_scale, a_scale
     # ORT broadcasts a scale of any other shape over the result, after it has added the bias.
-    scales = (a_scale, _is_single(a_scale)), (b_scale, _suits_columns(b_scale, b))
+    scales = (a_scale, _is_per_tensor(a_scale)), (b_scale, _suits_columns(b_scale, b))
     early = (scale if is_early else p.full((), 1, y.dtype) for scale, is_early in scales)
     y *= product_scale(a, next(early), b, next(early))
     if bias is not None:
@@ -261,10 +256,8 @@ def QGemm(
     c: Tensor | None = None, y_scale: Tensor | None = None, y_zero_point: Tensor | None = None,
     *, alpha: float = 1.0, transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
-    if (a.rank, b.rank) != (2, 2):
-        raise ShapeError(f"A and B must be matrices, not of ranks {a.rank} and {b.rank}")
+    a, b = gemm_operands(a, b, transA, transB)
     require_both(y_scale, y_zero_point, "y_scale and y_zero_point")
-    a, b = (p.transpose(x, (1, 0)) if flips else x for x, flips in ((a, transA), (b, transB)))
     sums = MatMulInteger(a, b, scalar(a_zero_point, "a_zero_point"), b_zero_point)
     if c is not None:
         sums += p.broadcast_to(c, sums.shape)
@@ -275,16 +268,14 @@ def QGemm(
     return to_codes(y * (factor / _scale(y_scale)), _zero(y_zero_point, a))
 
 
-@op(domain=_MICROSOFT)
+@op(domain=_MICROSOFT, wraps=Attention)
 def QAttention(
     x: Tensor, weights: Tensor, bias: Tensor, input_scale: Tensor, weight_scale: Tensor,
     mask_index: Tensor | None = None, input_zero_point: Tensor | None = None,
-    weight_zero_point: Tensor | None = None, past: Tensor | None = None,
-    *, num_heads: int, do_rotary: int = 0, mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0, scale: float = 0.0, unidirectional: int = 0, node: Node,
+    weight_zero_point: Tensor | None = None, past: Tensor | None = None, **attributes: Any,
 ) -> list[Tensor | None]:  # fmt: skip
-    x = _real(x, input_scale, input_zero_point)
+    x = _dequantize(x, input_scale, input_zero_point)
     weights = DequantizeLinear(weights, widen(weight_scale), weight_zero_point)
     past = None if past is None else widen(past)
-    results = Attention(x, weights, widen(bias), mask_index, past, **node.attributes)
+    results = Attention(x, weights, widen(bias), mask_index, past, **attributes)
     return [None if y is None else p.cast(y, bias.dtype) for y in results]

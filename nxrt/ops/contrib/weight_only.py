@@ -6,7 +6,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.ops.casts import BitCast, convert, widen
-from nxrt.ops.elementwise import scalar
+from nxrt.ops.elementwise import decline_given, scalar
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.blocks import BlockWeights, Code, block_matmul
@@ -51,8 +51,7 @@ def MatMulNBits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    if g_idx is not None:
-        raise Decline("its input g_idx is not supported")
+    decline_given(g_idx=g_idx)
     if weight_prepacked:
         raise Decline("weight_prepacked is a layout for ORT's CUDA provider")
     if bits not in _INTEGER_CODES:
