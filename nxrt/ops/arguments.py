@@ -23,7 +23,7 @@ def require_rank(x: Tensor, least: int) -> None:
 
 def scalar(x: Tensor, what: str) -> Tensor:
     """A tensor of one element, at rank 0."""
-    require(dim.equal(x.size, 1), "{} must be a scalar, but has shape {}", what, x.shape)
+    require(dim.equal(x.size, 1), "{} must be a scalar, not of shape {}", what, x.shape)
     return p.view(x, (), [{}] * x.rank)
 
 

@@ -113,6 +113,7 @@ def _operand(x: Tensor, term: Term, sizes: dict[Label, Dim]) -> _Operand:
 
 
 def _contract(a: _Operand, b: _Operand, wanted: Collection[Label], output: Term) -> _Operand:
+    """Multiplies two operands and sums away the labels not `wanted`, as a batched MatMul."""
     a, b = a.summed_to({*wanted, *b.labels}), b.summed_to({*wanted, *a.labels})
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]

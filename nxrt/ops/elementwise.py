@@ -9,11 +9,10 @@ from collections.abc import Callable
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline
-from nxrt.ops.casts import as_float
+from nxrt.ops.arguments import scalar
+from nxrt.ops.casts import as_float, widen
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
-from nxrt.shape.dim import equal
-from nxrt.shape.guards import require
 from nxrt.shape.rules import broadcast_shapes
 
 _UNARY = {
@@ -45,11 +44,6 @@ def inlined(x: Tensor) -> Tensor:
     """Turns a one-element constant into a literal, which is compiled into the kernel."""
     value = p.known_scalar(x)
     return x if value is None else p.full(x.shape, value, x.dtype)
-
-
-def scalar(x: Tensor, what: str) -> Tensor:
-    require(equal(x.size, 1), "{} must be a scalar, not of shape {}", what, x.shape)
-    return p.reshape(x, ())
 
 
 @op(since=7)
@@ -118,7 +112,7 @@ def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> T
 
 
 def _square_root_power(x: Tensor) -> Tensor:
-    """Unlike `sqrt`, `pow` gives +0 for -0 and infinity for minus infinity."""
+    """`pow(x, 0.5)`. Unlike `sqrt`, it gives +0 for -0 and infinity for minus infinity."""
     return p.where(p.equal(x, -math.inf), math.inf, abs(p.apply("sqrt", x)))
 
 
@@ -155,13 +149,13 @@ def Pow(x: Tensor, y: Tensor) -> Tensor:
 
 @op(since=6)
 def Sum(first: Tensor, *others: Tensor) -> Tensor:
-    total = p.cast(first, first.dtype.compute)
+    total = widen(first)
     return p.cast(sum((p.cast(x, total.dtype) for x in others), total), first.dtype)
 
 
 @op(since=6)
 def Mean(first: Tensor, *others: Tensor) -> Tensor:
-    total = Sum(p.cast(first, first.dtype.compute), *others)
+    total = Sum(widen(first), *others)
     return p.cast(total / (1 + len(others)), first.dtype)
 
 
@@ -176,13 +170,13 @@ def Min(first: Tensor, *others: Tensor) -> Tensor:
 
 
 def _bounded(x: Tensor, bound: Tensor | None, name: str) -> Tensor:
-    """Applies Clip's "min" or "max". NaN is no bound, and the default is the last finite number."""
+    """Clips at "min" or "max". A NaN bound is ignored. The default is the type's finite limit."""
     limit, sign = (p.maximum, -1) if name == "min" else (p.minimum, 1)
     if bound is None:
         if not x.dtype.is_float:
             return x
         last = sign * _LARGEST[x.dtype]
-        # A narrow float is held in float32, where a finite value may lie beyond the type's last.
+        # A narrow float is held in float32, where a finite value may exceed its type's limit.
         is_narrow = x.dtype.is_narrow_float
         return p.where(p.equal(x, sign * math.inf), last, x) if is_narrow else limit(x, last)
     bound = inlined(scalar(bound, name))

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from nxrt import primitives as p
+from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.graph import Node
 from nxrt.ops.arguments import choice, counts_of, require_rank, scalar
@@ -24,9 +25,15 @@ from nxrt.shape.rules import (
 )
 
 
+@op("OptionalGetElement")  # The optional values that nxrt takes are plain tensors, or omitted.
 @op()
 def Identity(x: Tensor) -> Tensor:
     return x
+
+
+@op()
+def OptionalHasElement(x: Tensor | None = None) -> Tensor:
+    return p.full((), x is not None, DType.bool_)
 
 
 @op()

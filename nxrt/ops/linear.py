@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nxrt import primitives as p
 from nxrt.errors import Decline, ShapeError
+from nxrt.ops.casts import widen
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.blocks import Dequantized, block_matmul
@@ -15,6 +16,12 @@ def MatMul(a: Tensor, b: Tensor) -> Tensor:
         a = p.with_shape(a, (*a.shape[:-1], b.shape[0]), "A")
         return p.cast(block_matmul(a, b.weights), a.dtype)
     return p.matmul(a, b)
+
+
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    """Adds a bias along the last axis. The result is widened."""
+    x = widen(x)
+    return x if bias is None else x + widen(p.with_shape(bias, x.shape[-1:], "bias"))
 
 
 def gemm_operands(a: Tensor, b: Tensor, transA: int, transB: int) -> tuple[Tensor, Tensor]:

@@ -33,6 +33,7 @@ def _strips(length: Dim, before: Dim, after: Dim, mode: str) -> list[Strip]:
 
 
 def _by_strips(x: Tensor, widths: Widths, mode: str) -> Tensor:
+    """Pads by joining views of `x`. No border may be wider than one copy of its axis."""
     strips = [_strips(n, *width, mode) for n, width in zip(x.shape, widths, strict=True)]
 
     def block(cell: tuple[int, ...]) -> Tensor:
@@ -45,6 +46,7 @@ def _by_strips(x: Tensor, widths: Widths, mode: str) -> Tensor:
 
 
 def _source_index(index: Tensor, length: Dim, mode: str) -> Tensor:
+    """The index in range whose element fills the place `index`, which may lie outside."""
     if mode == "edge":
         return p.clip(index, 0, length - 1)
     period = dim.maximum(length if mode == "wrap" else 2 * length - 2, 1)
@@ -118,9 +120,8 @@ def Pad(
     mode: str = "constant",
 ) -> Tensor:
     filler = 0 if value is None or value.size == 0 else scalar(value, "constant_value")
-    return _pad(
-        x, p.dims_of(pads), range(x.rank) if axes is None else p.ints_of(axes), mode, filler
-    )
+    positions = range(x.rank) if axes is None else p.ints_of(axes)
+    return _pad(x, p.dims_of(pads), positions, mode, filler)
 
 
 @op()

@@ -14,6 +14,7 @@ from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.graph import Node
 from nxrt.ops.arguments import require_rank
+from nxrt.ops.casts import widen
 from nxrt.ops.reductions import mean
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
@@ -100,7 +101,7 @@ def MaxPool(
 
 
 def _members(window: Window, length: Dim, with_padding: bool, dtype: DType) -> Tensor:
-    """How many elements each position of the window averages."""
+    """For each position of a window on one axis, how many of its elements count."""
     low, high = (-window.before, length + window.after) if with_padding else (0, length)
     end = (window.count - 1) * window.stride + window.reach - window.before
     if (with_padding or window.before == 0) and dim.known_at_most(end, high):
@@ -111,14 +112,12 @@ def _members(window: Window, length: Dim, with_padding: bool, dtype: DType) -> T
 
 
 def divisors(x: Tensor, windows: Sequence[Window], with_padding: bool) -> Tensor:
-    """How many elements of `x` each window averages."""
-    count, *others = (
+    """What AveragePool divides each window's sum by."""
+    counts = (
         p.along(_members(window, x.shape[axis], with_padding, x.dtype.compute), axis, x.rank)
         for axis, window in enumerate(windows, 2)
     )
-    for other in others:
-        count *= other
-    return p.maximum(count, 1)
+    return p.maximum(functools.reduce(operator.mul, counts), 1)
 
 
 def sums_in_order(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -151,7 +150,7 @@ def AveragePool(
     # ONNX's own tests hold this op, unlike the other pools, to padding for the dilation.
     geometry = kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
     windows = slide_loosely(x.shape[2:], *geometry, pads_dilation=True)
-    sums = _pool("add", p.cast(x, x.dtype.compute), windows)
+    sums = _pool("add", widen(x), windows)
     if count_include_pad and node.version < 19 and not ceil_mode:
         # Here ORT counts a window in full, even the part of it that lies beyond the padding.
         return p.cast(sums / math.prod(kernel_shape), x.dtype)
@@ -159,9 +158,10 @@ def AveragePool(
 
 
 def _norm(x: Tensor, order: float, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The Lp norm, `total(abs(x) ** order) ** (1 / order)`."""
     if order <= 0:
         raise ShapeError(f"p must be positive, not {order}")
-    wide = p.cast(x, x.dtype.compute)
+    wide = widen(x)
     if order in (1, 2):
         y = total(abs(wide)) if order == 1 else p.apply("sqrt", total(wide * wide))
     else:

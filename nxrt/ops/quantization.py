@@ -1,17 +1,14 @@
-"""Linear quantization, and the products of quantized tensors. Integer sums are exact in int32."""
+"""Linear quantization: a real value is `(code - zero_point) * scale`."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
 from nxrt import primitives as p
 from nxrt.dtypes import SUB_BYTE_CODES, DType, SubByte
 from nxrt.errors import Decline
+from nxrt.ops.arguments import scalar
 from nxrt.ops.casts import convert, named_type, to_float4, widen, with_precision
-from nxrt.ops.convolution import Conv, with_bias
-from nxrt.ops.elementwise import scalar
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.blocks import repeat_blocks, with_block_weights
@@ -20,7 +17,7 @@ from nxrt.shape import dim
 from nxrt.shape.rules import normalize_axis, with_size
 
 
-def _per_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+def per_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     """A scale or zero point, for the whole of `x` or along one axis, shaped to broadcast."""
     if parameter.size == 1 or not x.rank:
         return scalar(parameter, "a scale or zero point")
@@ -30,18 +27,18 @@ def _per_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 def _per_block(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """`_per_axis`, or with a `block_size`, one value for each block along the axis."""
+    """`per_axis`, or with a `block_size`, one value for each block along the axis."""
     if block_size < 0:
         raise Decline(f"block_size cannot be {block_size}")
     if not block_size or parameter.size == 1:
-        return _per_axis(parameter, x, axis)
+        return per_axis(parameter, x, axis)
     axis = normalize_axis(axis, x.rank)
     count = dim.ceil_divide(x.shape[axis], block_size)
     parameter = p.with_shape(parameter, with_size(x.shape, axis, count), "a scale or zero point")
     return parameter if count == 1 else repeat_blocks(parameter, block_size, x.shape[axis], axis)
 
 
-def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
+def centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
     """`x - zero_point`, in int32, or in float32 for a float8 type."""
     wide = p.cast(x, DType.float32 if x.dtype.is_float else DType.int32)
     if zero_point is None:
@@ -119,7 +116,7 @@ def DequantizeLinear(
     zero_point = None if zero_point is None else unwrap(zero_point)
     spread = None if zero_point is None else _per_block(zero_point, x, axis, block_size)
     factor = _per_block(widen(scale), x, axis, block_size)
-    y = p.cast(p.cast(_centre(unwrap(x), spread), factor.dtype) * factor, dtype)
+    y = p.cast(p.cast(centre(unwrap(x), spread), factor.dtype) * factor, dtype)
     if block_size and normalize_axis(axis, x.rank) == 0:
         return with_block_weights(y, x, scale, zero_point, block_size)
     return y
@@ -136,79 +133,3 @@ def DynamicQuantizeLinear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     steps = depth / scale
     zero_point = to_codes(p.where(steps < 255, steps, 255), p.full((), 0, DType.uint8))
     return to_codes(x / scale, zero_point), scale, zero_point
-
-
-def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """A scale or zero point for each row (`axis` -2) or column (-1) of `x`, shaped to broadcast."""
-    if x.rank == 1 or parameter.size == 1:
-        return scalar(parameter, "a scale or zero point")
-    if parameter.rank == 1:
-        return _per_axis(parameter, x, axis)
-    depth_axis = x.rank - (1 if axis == -2 else 2)
-    return p.broadcast_to(parameter, with_size(x.shape, depth_axis, 1))
-
-
-def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    """The scale of the integer product `a @ b`: both scales multiplied, shaped to broadcast."""
-    factor = _per_line(widen(a_scale), a, -2) * _per_line(widen(b_scale), b, -1)
-    if factor.rank and 1 in (a.rank, b.rank):
-        return p.squeeze(factor, [-2 if a.rank == 1 else -1])
-    return factor
-
-
-@op()
-def MatMulInteger(
-    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
-) -> Tensor:
-    a = _centre(a, None if a_zero_point is None else _per_line(a_zero_point, a, -2))
-    b = _centre(b, None if b_zero_point is None else _per_line(b_zero_point, b, -1))
-    if a.dtype is not b.dtype:
-        a, b = p.cast(a, DType.float32), p.cast(b, DType.float32)
-    return p.matmul(a, b)
-
-
-@op()
-def QLinearMatMul(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero_point: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero_point: Tensor,
-    y_scale: Tensor,
-    y_zero_point: Tensor,
-) -> Tensor:
-    sums = p.cast(MatMulInteger(a, b, a_zero_point, b_zero_point), DType.float32)
-    factor = product_scale(a, a_scale, b, b_scale) / scalar(widen(y_scale), "y_scale")
-    return to_codes(sums * factor, scalar(y_zero_point, "y_zero_point"))
-
-
-@op(wraps=Conv)
-def ConvInteger(
-    x: Tensor,
-    w: Tensor,
-    x_zero_point: Tensor | None = None,
-    w_zero_point: Tensor | None = None,
-    **attributes: Any,
-) -> Tensor:
-    x = _centre(x, None if x_zero_point is None else scalar(x_zero_point, "x_zero_point"))
-    w = _centre(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
-    return Conv(x, w, **attributes)
-
-
-@op(wraps=Conv)
-def QLinearConv(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero_point: Tensor,
-    w: Tensor,
-    w_scale: Tensor,
-    w_zero_point: Tensor,
-    y_scale: Tensor,
-    y_zero_point: Tensor,
-    bias: Tensor | None = None,
-    **attributes: Any,
-) -> Tensor:
-    sums = with_bias(ConvInteger(x, w, x_zero_point, w_zero_point, **attributes), bias)
-    factor = scalar(x_scale, "x_scale") * _per_axis(w_scale, sums, 1) / scalar(y_scale, "y_scale")
-    return to_codes(p.cast(sums, DType.float32) * factor, scalar(y_zero_point, "y_zero_point"))

@@ -22,9 +22,8 @@ _WIDEST = {"int": DType.int64, "uint": DType.uint64}
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    wide = widen(x) if x.dtype.is_float else p.cast(x, _WIDEST[x.dtype.kind])
     count = dim.product(x.shape[axis] for axis in axes)
-    return p.cast(p.reduce("add", wide, axes) / count, x.dtype)
+    return p.cast(p.reduce("add", widen(x), axes) / count, x.dtype)
 
 
 def _saturating(reduction: Reduction) -> Reduction:
@@ -39,7 +38,7 @@ def _saturating(reduction: Reduction) -> Reduction:
 
 
 def _mean_or_zero(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """ORT's mean of nothing is 0."""
+    """ReduceMean. No elements give 0, as in ORT. An int64 sum that overflows uses floats."""
     count = dim.maximum(dim.product(x.shape[axis] for axis in axes), 1)
     wide = x if x.dtype.is_float else p.cast(x, _WIDEST[x.dtype.kind])
     y = p.reduce("add", wide, axes) / count
@@ -69,6 +68,7 @@ def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _length(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The L2 norm. For integers it is rounded down."""
     estimate = p.apply("sqrt", _sum_of_squares(as_float(x), axes))
     if x.dtype.is_float:
         return estimate

@@ -10,6 +10,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.ops.arguments import choice, require_rank
+from nxrt.ops.casts import widen
 from nxrt.ops.convolution import fixed_channels, kernel_sizes, with_bias
 from nxrt.ops.interpolation import RADIUS, arithmetic_type, clamped_index, filter_weight, rounded_to
 from nxrt.ops.registry import op
@@ -98,7 +99,7 @@ def GridSample(
         raise ShapeError(f"a grid of rank {grid.rank} does not suit an input of rank {x.rank}")
     require(dim.less(0, product(space)), "cannot sample an empty image of {}", space)
     grid = p.with_shape(grid, (images, *positions, len(space)), "the grid")
-    grid = p.reshape(p.cast(grid, grid.dtype.compute), (images, product(positions), len(space)))
+    grid = p.reshape(widen(grid), (images, product(positions), len(space)))
     points = []
     for axis, length in enumerate(space):
         unit = p.select(grid, 2, len(space) - 1 - axis) + 1

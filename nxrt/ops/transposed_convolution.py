@@ -2,7 +2,9 @@
 
 With a stride of `s`, the outputs `s * q + phase` of one phase all use the same taps of the
 kernel, on consecutive inputs. So each phase is a plain sliding window over the input, and no
-work is spent on the zeros that a textbook transposed convolution inserts.
+work is spent on the zeros that a textbook transposed convolution inserts. With no dilation:
+
+    y[s * q + phase] = sum(w[phase + s * j] * x[q - j] for j in range(taps of that phase))
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.ops.arguments import counts_of
+from nxrt.ops.casts import widen
 from nxrt.ops.convolution import kernel_sizes, with_bias
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
@@ -30,6 +33,7 @@ from nxrt.shape.window import Window, slide, unslide
 _FEW_FILTERS = 16
 """With fewer filters than this, a matrix product leaves vector lanes unused."""
 _MAX_APART = 4
+"""The most phases of the outer axes that each become a convolution of their own."""
 _MAX_STRIDE = 1 << 16
 """Planning takes time and memory for each phase."""
 
@@ -63,6 +67,7 @@ class _Axis:
 
 
 def _phases(window: Window, apart: bool) -> list[_Phases]:
+    """Sorts the taps by phase, and merges adjacent phases into runs unless `apart`."""
     if window.stride > _MAX_STRIDE:
         raise Decline(f"a stride of {window.stride} is more than {_MAX_STRIDE}: leave it to ORT")
     taps: list[list[int]] = [[] for _ in range(window.stride)]
@@ -143,6 +148,7 @@ def _convolve_phases(
 
 
 def _by_phases(x: Tensor, weights: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
+    """A plain convolution for each run of phases, with the results interleaved."""
     channels = weights.shape[0] * weights.shape[2]
     # The phases of the last axis lie side by side in memory. Those of the others would have to be
     # copied into place, unless each is a convolution of its own.
@@ -270,5 +276,5 @@ def Col2Im(
     windows = slide(lengths, sizes, strides, dilations, pads)
     counts, leading = [w.count for w in windows], (x.shape[0], x.shape[1] // product(sizes))
     x = p.with_shape(x, (leading[0], leading[1] * product(sizes), product(counts)), "the input")
-    patches = p.reshape(p.cast(x, x.dtype.compute), (*leading, *sizes, *counts))
+    patches = p.reshape(widen(x), (*leading, *sizes, *counts))
     return p.cast(_add_patches(patches, windows, lengths), x.dtype)

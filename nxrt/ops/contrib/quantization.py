@@ -12,29 +12,20 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.ops.activations import LeakyRelu
-from nxrt.ops.arguments import require_both, require_rank
+from nxrt.ops.arguments import require_both, require_rank, scalar
 from nxrt.ops.casts import widen
 from nxrt.ops.contrib.attention import Attention
-from nxrt.ops.elementwise import scalar
 from nxrt.ops.linear import gemm_operands
 from nxrt.ops.normalization import softmax
 from nxrt.ops.pooling import divisors, sums_in_order
-from nxrt.ops.quantization import (
-    DequantizeLinear,
-    DynamicQuantizeLinear,
-    MatMulInteger,
-    QuantizeLinear,
-    product_scale,
-    to_codes,
-)
+from nxrt.ops.quantization import DequantizeLinear, DynamicQuantizeLinear, QuantizeLinear, to_codes
+from nxrt.ops.quantized_products import MatMulInteger, product_scale
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.guards import assume, require
 from nxrt.shape.rules import normalize_axis
 from nxrt.shape.window import slide_loosely
-
-_MICROSOFT = "com.microsoft"
 
 _PRODUCTS = "QLinearConv", "QLinearMatMul", "QGemm"
 
@@ -79,7 +70,7 @@ def _requantize(
     return p.where(p.equal(_scale(x_scale), _scale(y_scale)) & same_zero, x, y)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearAdd(
     a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None,
     b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None,
@@ -102,7 +93,7 @@ def QLinearAdd(
     return _round_to(levels, a)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearMul(
     a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None,
     b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None,
@@ -113,7 +104,7 @@ def QLinearMul(
     return _round_to(steps * ratio + _float_zero(c_zero_point, a), a)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearSigmoid(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
     y_scale: Tensor, y_zero_point: Tensor | None = None,
@@ -122,7 +113,7 @@ def QLinearSigmoid(
     return _quantize(y, y_scale, y_zero_point, x)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearLeakyRelu(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
     y_scale: Tensor, y_zero_point: Tensor | None = None, *, alpha: float = 0.01,
@@ -131,7 +122,7 @@ def QLinearLeakyRelu(
     return _quantize(y, y_scale, y_zero_point, x)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearSoftmax(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
     y_scale: Tensor, y_zero_point: Tensor | None = None, *, axis: int = -1, opset: int,
@@ -143,7 +134,7 @@ def QLinearSoftmax(
     return to_codes(y * p.apply("floor", 1 / _scale(y_scale)), _zero(y_zero_point, x))
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearWhere(
     condition: Tensor, x: Tensor, x_scale: Tensor, x_zero_point: Tensor,
     y: Tensor, y_scale: Tensor, y_zero_point: Tensor, z_scale: Tensor, z_zero_point: Tensor,
@@ -153,7 +144,7 @@ def QLinearWhere(
     return p.where(condition, x, y)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearConcat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     if not inputs or len(inputs) % 3:
         raise ShapeError("each part needs its codes, a scale and a zero point")
@@ -161,7 +152,7 @@ def QLinearConcat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: 
     return p.concatenate([_requantize(*part, y_scale, y_zero_point) for part in parts], axis)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearGlobalAveragePool(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
     y_scale: Tensor, y_zero_point: Tensor | None = None, *, channels_last: int = 0,
@@ -173,7 +164,7 @@ def QLinearGlobalAveragePool(
     return to_codes(sums * (_scale(x_scale) / (_scale(y_scale) * area)), _zero(y_zero_point, x))
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QLinearAveragePool(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None,
     y_scale: Tensor, y_zero_point: Tensor | None = None,
@@ -213,7 +204,7 @@ def _suits_columns(scale: Tensor, b: Tensor) -> bool:
     return _is_per_tensor(scale)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def MatMulIntegerToFloat(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, a_zero_point: Tensor | None = None,
     b_zero_point: Tensor | None = None, bias: Tensor | None = None,
@@ -240,7 +231,7 @@ def MatMulIntegerToFloat(
     return p.cast(y, a_scale.dtype)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def DynamicQuantizeMatMul(
     a: Tensor, b: Tensor, b_scale: Tensor,
     b_zero_point: Tensor | None = None, bias: Tensor | None = None,
@@ -249,7 +240,7 @@ def DynamicQuantizeMatMul(
     return MatMulIntegerToFloat(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
-@op(domain=_MICROSOFT)
+@op(domain="com.microsoft")
 def QGemm(
     a: Tensor, a_scale: Tensor, a_zero_point: Tensor,
     b: Tensor, b_scale: Tensor, b_zero_point: Tensor,
@@ -268,7 +259,7 @@ def QGemm(
     return to_codes(y * (factor / _scale(y_scale)), _zero(y_zero_point, a))
 
 
-@op(domain=_MICROSOFT, wraps=Attention)
+@op(domain="com.microsoft", wraps=Attention)
 def QAttention(
     x: Tensor, weights: Tensor, bias: Tensor, input_scale: Tensor, weight_scale: Tensor,
     mask_index: Tensor | None = None, input_zero_point: Tensor | None = None,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
+from nxrt.ops.arguments import decline_given, scalar
 from nxrt.ops.casts import BitCast, convert, widen
-from nxrt.ops.elementwise import decline_given, scalar
+from nxrt.ops.linear import add_bias
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.blocks import BlockWeights, Code, block_matmul
@@ -29,10 +30,6 @@ def _with_depth(a: Tensor, depth: Dim) -> Tensor:
     if not a.rank:
         raise ShapeError("A cannot be a scalar")
     return p.with_shape(a, (*a.shape[:-1], depth), "A")
-
-
-def _finish(y: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
-    return p.cast(y if bias is None else y + widen(p.with_shape(bias, y.shape[-1:], "bias")), dtype)
 
 
 @op(domain="com.microsoft")
@@ -60,7 +57,7 @@ def MatMulNBits(
         raise ShapeError("block_size must be a power of two from 16 up, and K and N not negative")
     a, blocks = _with_depth(a, K), -(-K // block_size)
     if not assume(dim.less(0, b.size)):
-        return _finish(p.full((*a.shape[:-1], N), 0, DType.float32), bias, a.dtype)
+        return p.cast(add_bias(p.full((*a.shape[:-1], N), 0, DType.float32), bias), a.dtype)
     if zero_points is not None:
         length = -(-blocks * bits // 8) if zero_points.dtype is DType.uint8 else blocks
         zero_points = _as_matrix(zero_points, N, length, "zero_points")
@@ -72,10 +69,11 @@ def MatMulNBits(
         zero_points,
         rounds_input=accuracy_level == _INT8_ACCURACY,
     )
-    return _finish(block_matmul(a, weights), bias, a.dtype)
+    return p.cast(add_bias(block_matmul(a, weights), bias), a.dtype)
 
 
 def _small_floats(a: Tensor, code: Code, b: Tensor, scales: Tensor, block_size: int) -> Tensor:
+    """`a @ b.T`, where `b` holds float8 or float4 codes with a scale for each block."""
     if b.rank != 2 or block_size < 1:
         raise ShapeError("B must be a matrix, and block_size positive")
     columns = static(b.shape[0], "the number of columns")
@@ -98,7 +96,8 @@ def MatMulBlockQuantizedFp8Weight(
     if a_scale is not None:
         a_scale = scalar(a_scale, "a_scale")
         left = widen(convert(left / a_scale, DType.float8e4m3fn)) * a_scale
-    return _finish(_small_floats(left, "float8e4m3fn", b, b_scale, block_size), bias, a.dtype)
+    y = _small_floats(left, "float8e4m3fn", b, b_scale, block_size)
+    return p.cast(add_bias(y, bias), a.dtype)
 
 
 @op(domain="com.microsoft")
@@ -115,4 +114,4 @@ def MatMulBlockQuantizedFp4Weight(
     """The schema leaves `input_scale` unused where only the weights are quantized."""
     scales = BitCast(weight_scale, to=DType.float8e4m3fn.value)
     y = _small_floats(a, "float4e2m1", b, scales, block_size)
-    return _finish(y * scalar(weight_scale_2, "weight_scale_2"), bias, a.dtype)
+    return p.cast(add_bias(y * scalar(weight_scale_2, "weight_scale_2"), bias), a.dtype)
