@@ -13,6 +13,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from nxrt.compiler.assemble.program import assemble
 from nxrt.compiler.assemble.waves import form_waves
@@ -49,17 +50,14 @@ def compile_for_cpu(
 
 def plan_for_cpu(primitives: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
     """The body of an If, Loop or Scan takes these passes too, from inside `choose_kernels`."""
-
-    def plan(primitives: Sequence[Tensor]) -> list[Wave]:
-        primitives = _rewrite_for_any_device(primitives)
-        primitives = run_pass(cpu_expand.expand_products, primitives, target)
-        primitives = run_pass(shorten_requantization, primitives)
-        steps = run_pass(fuse, primitives, weights)
-        steps = run_pass(split_reductions, steps)
-        launches = run_pass(cpu_launches.choose_kernels, steps, target, plan)
-        return run_pass(form_waves, launches)
-
-    return plan(primitives)
+    plan_body = partial(plan_for_cpu, weights=weights, target=target)
+    primitives = _rewrite_for_any_device(primitives)
+    primitives = run_pass(cpu_expand.expand_products, primitives, target)
+    primitives = run_pass(shorten_requantization, primitives)
+    steps = run_pass(fuse, primitives, weights)
+    steps = run_pass(split_reductions, steps)
+    launches = run_pass(cpu_launches.choose_kernels, steps, target, plan_body)
+    return run_pass(form_waves, launches)
 
 
 def compile_for_cuda(

@@ -23,7 +23,8 @@ def _check_map(x):
     need(all(source.shape == x.shape for source in x.inputs), "a map broadcasts", x)
     if x.op in ("convert", "reinterpret", "integer_power"):
         return
-    values = {"where": x.inputs[1:], "check": x.inputs[:1]}.get(x.op, x.inputs)
+    first = x.inputs[:1]
+    values = {"where": x.inputs[1:], "check": first, "saturate": first}.get(x.op, x.inputs)
     need(len({source.dtype for source in values}) == 1, "a map mixes types", x)
     gives_bool = x.op != "check" and OPERATIONS[x.op].gives_bool
     need(x.dtype is (DType.bool_ if gives_bool else values[0].dtype), "a map changes type", x)

@@ -137,7 +137,7 @@ def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
 
 def test_writers_that_race_or_are_killed_leave_only_whole_entries(folder):
     code = """
-        from nxrt.runtime import store
+        from nxrt.jit import store
         store.write("entry", bytes(1 << 20))
         print(flush=True)
         while True:
@@ -228,7 +228,7 @@ def test_ctrl_c_ends_a_compile_and_spoils_nothing(script, folder):
     child = process.start(
         f"""
         import signal
-        from nxrt.kernels import build
+        from nxrt.jit import build
         signal.signal(signal.SIGINT, signal.default_int_handler)
         emit = build.object_code
         def announce(*arguments):

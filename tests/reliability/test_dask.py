@@ -15,7 +15,7 @@ def test_workers_get_the_model_and_its_op_and_compile_nothing(tmp_path):
         environment = {{"NXRT_CACHE_DIR": {str(tmp_path)!r}}}
 
         def state(dask_worker):
-            from nxrt.runtime import cache
+            from nxrt.jit import cache
             session = dask_worker.plugins["model"].session
             return session.get_providers()[0], str(cache.summary().folder), cache.summary().entries
 
