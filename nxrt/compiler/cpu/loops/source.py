@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -41,7 +42,8 @@ class MapWriter(Text, ABC):
         """Without a destination, it writes an epilogue that updates a product's tile in place."""
         super().__init__()
         self.nest, self._destination = nest, destination
-        self.loops, self.addressing = Loops(self, nest, target, destination), Addressing(self)
+        text = weakref.proxy(self)  # A cycle would keep the nest's weights until a collection.
+        self.loops, self.addressing = Loops(text, nest, target, destination), Addressing(text)
 
     @contextmanager
     def loop(self, block: Block, header: str) -> Iterator[None]:
