@@ -22,6 +22,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import platformdirs
+
 from nxrt.errors import NxrtError
 
 if TYPE_CHECKING:
@@ -92,8 +94,6 @@ def cache_folder() -> Path:
 
 
 def _default_cache_folder() -> str:
-    import platformdirs
-
     return platformdirs.user_cache_dir("nxrt")
 
 
@@ -101,8 +101,6 @@ def config_folder() -> Path:
     """The user's configuration folder, which may not exist. `NXRT_CONFIG_DIR` overrides it."""
     if chosen := os.environ.get("NXRT_CONFIG_DIR"):
         return Path(chosen)
-    import platformdirs
-
     folder = platformdirs.user_config_path("nxrt")
     if not folder.is_absolute():  # The working folder may hold a stranger's files.
         raise FileNotFoundError(f"the configuration folder {folder} is no absolute path")

@@ -7,6 +7,7 @@ An op that wraps another, as FusedConv wraps Conv, passes that one's attributes 
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,9 +35,18 @@ def _is_optional(parameter: Parameter) -> bool:
 class Op:
     since: int
     function: Callable[..., Any]
-    signature: Signature
+    wraps: Callable[..., Any] | None = None
     sub_byte: bool = False
     """Whether it takes values of fewer than 8 bits."""
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        """The function's, with the attributes of `wraps` in place of its `**`."""
+        parameters = list(inspect.signature(self.function).parameters.values())
+        if self.wraps:
+            inner = inspect.signature(self.wraps).parameters.values()
+            parameters[-1:] = (each for each in inner if each.kind == Parameter.KEYWORD_ONLY)
+        return Signature(parameters)
 
     def lower(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
         parameters = self.signature.parameters
@@ -66,15 +76,6 @@ class Op:
 OPS: dict[tuple[str, str], list[Op]] = {}
 
 
-def _signature(function: Callable[..., Any], wraps: Callable[..., Any] | None) -> Signature:
-    """The function's signature, with the attributes of `wraps` in place of its `**`."""
-    parameters = list(inspect.signature(function).parameters.values())
-    if wraps:
-        inner = inspect.signature(wraps).parameters.values()
-        parameters[-1:] = (each for each in inner if each.kind == Parameter.KEYWORD_ONLY)
-    return Signature(parameters)
-
-
 def op(
     name: str = "",
     *,
@@ -87,7 +88,7 @@ def op(
 
     def register(function: Function) -> Function:
         versions = OPS.setdefault((domain, name or function.__name__), [])
-        versions.append(Op(since, function, _signature(function, wraps), sub_byte))
+        versions.append(Op(since, function, wraps, sub_byte))
         versions.sort(key=lambda entry: -entry.since)
         return function
 

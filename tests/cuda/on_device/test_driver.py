@@ -128,7 +128,7 @@ def test_a_missing_compiler_library_is_named(monkeypatch):
         raise NvvmSupportError("libNVVM cannot be found")
 
     monkeypatch.setattr(build, "ptx", fail)
-    with pytest.raises(Fail, match=r"compiler is missing \(libNVVM cannot be found\): install"):
+    with pytest.raises(Fail, match=r"compiler is missing \(libNVVM cannot be found\): run `pip"):
         cuda_session(parse("g (int16[n] x) => (int16[n] y) { y = Sign(x) }"))
 
 

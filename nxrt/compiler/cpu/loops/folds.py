@@ -115,7 +115,8 @@ class Writer(MapWriter):
             counter, parts = ("place", dilation) if blocked.binds(load) else (tap, 1)
             step = addressing.step(load.position, window, parts)
             addressing.pointers[load] = f"{line} + {counter} * {step}"
-        arguments = [f"len({turns})", window.size, outer.step(slide.position), dilation]
+        stride = outer.step(slide.position)
+        arguments: list[object] = [f"len({turns})", window.size, stride, dilation]
         if slide.is_padded:
             first = addressing.number(slide.position, block)
             arguments += [first, self._length(slide), *slide.margins]
