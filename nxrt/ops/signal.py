@@ -103,7 +103,12 @@ def _chirp_fft(x: Tensor, bins: Dim, inverse: bool) -> Tensor:
     response = p.where(p.unsqueeze(distance < length, [-1]), _conjugate(chirp(distance)), 0)
     spectrum = _smooth_fft(response, padded) / p.cast(_real(padded), x.dtype)
     signal = _smooth_fft(_resized(_times(x, chirp(p.iota(length))), padded), padded)
-    return _times(_smooth_fft(_times(signal, spectrum), bins, inverse=True), chirp(p.iota(bins)))
+    y = _times(_smooth_fft(_times(signal, spectrum), bins, inverse=True), chirp(p.iota(bins)))
+    if x.shape[-1] != 1:
+        return y
+    # A real signal's first and middle bins are real: no rounding error may suggest a phase.
+    is_real = p.equal(p.apply("fmod", p.iota(bins, 0, 2) * 2, length), 0)
+    return p.where(is_real & (p.iota(2) > 0), 0, y)
 
 
 def _fft(x: Tensor, onesided: bool = False, inverse: bool = False) -> Tensor:
