@@ -13,10 +13,10 @@ from onnx.reference import ReferenceEvaluator
 import nxrt
 from nxrt.compiler import pipeline
 from nxrt.ep.sessions import intercepted
+from tests.comparison import Expected, an_oracle, assert_close
 
 IR_VERSION = 10
 ORT_RELEASE = int(ort.__version__.split(".")[1])
-_TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def random(*shape, dtype=np.float32, seed=0):
@@ -119,37 +119,25 @@ def variant_counts(model, feed_sets):
     return [len(partition.variants) for partition in provider.partitions]
 
 
+@an_oracle
 def on_ort(model, feeds):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = ort.InferenceSession(source, session_options(), providers=["CPUExecutionProvider"])
     return session.run(None, feeds)
 
 
+@an_oracle
 def on_reference(model, feeds):
     with np.errstate(all="ignore"):
         return ReferenceEvaluator(model).run(None, feeds)
 
 
-def assert_close(actual, expected, tolerance=None):
-    """Types, shapes and integers match exactly; floats relative to the largest finite value."""
-    for got, wanted in zip(actual, expected, strict=True):
-        wanted = np.asarray(wanted)
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-        bound = _TOLERANCES.get(got.dtype.name) if tolerance is None else tolerance
-        if got.dtype.kind in "iub" or not bound:
-            np.testing.assert_array_equal(got, wanted)
-        else:
-            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=bound * scale)
-
-
-def check(model, *feed_sets, oracle=on_ort, tolerance=None, **options):
+def check(model, *feed_sets, oracle=on_ort, tolerance=None, terms=0, **options):
     """Run each set of feeds on one nxrt session, compare with the oracle, and give the session."""
     assert feed_sets
     session = nxrt_session(model, **options)
     for feeds in feed_sets:
-        assert_close(session.run(None, feeds), oracle(model, feeds), tolerance)
+        assert_close(session.run(None, feeds), Expected(oracle, model, feeds), tolerance, terms)
     return session
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.support import IR_VERSION
+from tests.support import IR_VERSION, assert_close, on_ort
 
 RUNS = 4
 """In the last run one symbolic size is 0, which may well be illegal."""
@@ -14,6 +14,11 @@ _MAX_ELEMENTS = 40_000
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33, 64)
 _UNARY = ("Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Identity", "Softplus", "Sin")
 _BINARY = ("Add", "Sub", "Mul", "Max", "Min")
+
+
+def assert_agrees_with_ort(session, model, feeds):
+    # ORT's Sigmoid, Tanh and Erf are off by about 1e-7 whatever the size of their result.
+    assert_close(session.run(None, feeds), on_ort(model, feeds), tolerance=5e-5, terms=0.02)
 
 
 @dataclass(frozen=True)

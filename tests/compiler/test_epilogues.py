@@ -6,9 +6,9 @@ import pytest
 from tests.support import check, kernel_names, parse, random, recorded_plans
 
 
-def steps_of(model, feeds):
+def steps_of(model, feeds, **options):
     with recorded_plans() as plans:
-        check(model, feeds)
+        check(model, feeds, **options)
     return kernel_names(plans[0])
 
 
@@ -30,7 +30,10 @@ def steps_of(model, feeds):
 )
 def test_an_activation_joins_its_product(activation):
     text = f"g (float[M, 33] x) => (y) {{ p = MatMul(x, w) y = {activation} }}"
-    assert steps_of(parse(text, w=random(33, 131) / 4), {"x": random(7, 33)}) == ["matmul"]
+    x, w = random(7, 33), random(33, 131) / 4
+    # ORT's GELU is p (1 + s) / 2 for an S-shaped s, which cancels where p is far below 0.
+    terms = abs(x @ w) / 2 if "Gelu" in activation else 0
+    assert steps_of(parse(text, w=w), {"x": x}, terms=terms) == ["matmul"]
 
 
 def test_batch_norm_and_a_residual_join_a_convolution():

@@ -2,14 +2,13 @@
 
 import os
 
-import numpy as np
 import onnx.printer
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from nxrt.options import GUARD_PAGES
-from tests.compiler.random_graphs import RandomGraph
-from tests.support import nxrt_session, on_ort
+from tests.compiler.random_graphs import RandomGraph, assert_agrees_with_ort
+from tests.support import nxrt_session
 
 SLOW_SEEDS = range(*map(int, os.environ.get("NXRT_SEEDS", "10:50").split(":")))
 
@@ -30,6 +29,4 @@ def test_a_random_graph_agrees_with_ort(seed, monkeypatch):
     except (Fail, InvalidArgument, RuntimeException) as error:
         assert "internal error" not in str(error)
     for feeds in legal:
-        for got, wanted in zip(session.run(None, feeds), on_ort(model, feeds), strict=True):
-            scale = max(np.abs(wanted).max(), 1)
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=3e-4 * scale, strict=True)
+        assert_agrees_with_ort(session, model, feeds)

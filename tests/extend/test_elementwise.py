@@ -11,6 +11,7 @@ import pytest
 import nxrt
 from nxrt.extend import ufuncs
 from tests import support
+from tests.comparison import product_terms
 from tests.extend.models import parse, run
 from tests.support import assert_close, random
 
@@ -54,7 +55,7 @@ def test_it_fuses_into_a_product():
     model = parse("g (float[N, 24] x) => (float[N, 40] y) { a = MatMul(x, w) y = my.F(a) }", w=w)
     with support.recorded_plans() as plans:
         actual = support.nxrt_session(model).run(None, {"x": x})
-    assert_close(actual, [np.maximum(x @ w, 0.1 * (x @ w))])
+    assert_close(actual, [np.maximum(x @ w, 0.1 * (x @ w))], terms=product_terms(x, w))
     assert support.kernel_names(plans[0]) == ["matmul"]
 
 

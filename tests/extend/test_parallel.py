@@ -119,24 +119,28 @@ def define(function, parallel):
     nxrt.kernel("my", "F", shape=lambda a, b: a[:1], dtypes="float32", parallel=parallel)(function)
 
 
+def assert_row_sums(results, terms):
+    assert_close(results, [terms.sum(1)], terms=np.linalg.norm(terms, axis=1))
+
+
 def test_paired_rows_are_right_whether_or_not_they_are_as_many():
     define(row_dot, True)
     model = parse("g (float[N, D] a, float[M, D] b) => (float[N] y) { y = my.F(a, b) }")
     session, a = support.nxrt_session(model), random(ROWS, 64)
     for b in random(ROWS, 64, seed=1), random(ROWS + 9, 64):
-        assert_close(session.run(None, {"a": a, "b": b}), [(a * b[:ROWS]).sum(1)])
+        assert_row_sums(session.run(None, {"a": a, "b": b}), a * b[:ROWS])
 
 
 def test_a_table_with_as_many_rows_stays_whole():
     define(bag, True)
     at, table = np.random.default_rng(0).integers(0, ROWS, (ROWS, 64)), random(ROWS)
-    assert_close(run("F", at, table), [table[at].sum(1)])
+    assert_row_sums(run("F", at, table), table[at])
 
 
 def test_unclear_code_gets_whole_arrays():
     define(by_columns, True)
     a, b = random(ROWS, 64), random(64, ROWS)
-    assert_close(run("F", a, b), [(a * b.T).sum(1)])
+    assert_row_sums(run("F", a, b), a * b.T)
 
 
 def test_only_the_named_inputs_are_sliced():

@@ -127,7 +127,9 @@ def test_linear_attention(rule, dtype, groups, per_key):
         return one_node("LinearAttention", *inputs, outputs=2, opset=27, symbolic=True, **options)
 
     cases = [build(2, 9, 7, 45), build(1, 1, 1, 1), build(1, 0, 4, 4), build(1, 33, 64, 64)]
-    check(cases[0][0], *(feeds for _, feeds in cases), oracle=on_reference)
+    # Halves cannot be perturbed as finely as the float32 state needs. It sums keys times values.
+    terms = 64**-0.5 if dtype == np.float16 else 0
+    check(cases[0][0], *(feeds for _, feeds in cases), oracle=on_reference, terms=terms)
 
 
 @needs_opset(27)

@@ -35,7 +35,10 @@ def omit_outputs(model, *positions):
     ("name", "biased"), [("Gelu", 0), ("BiasGelu", 1), ("FastGelu", 0), ("FastGelu", 1)]
 )
 def test_gelus(name, biased):
-    check(*contrib(name, random(2, 3, 37), *[fixed(37)] * biased, symbolic=True))
+    x, bias = random(2, 3, 37), fixed(37)
+    # ORT's GELU is x (1 + s) / 2 for an S-shaped s, which cancels where x is far below 0.
+    terms = abs(x + bias.value * biased) / 2
+    check(*contrib(name, x, *[bias] * biased, symbolic=True), terms=terms)
 
 
 @pytest.mark.parametrize(

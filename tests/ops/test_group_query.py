@@ -71,12 +71,21 @@ def test_a_window_hides_whole_blocks_of_keys():
     check(cases[0][0], *(feeds for _, feeds in cases))
 
 
+def assert_rows_close(got, wanted, entry, counts):
+    """Compares the leading rows of one batch entry. The rest are padding."""
+
+    def valid(results):
+        return [y[entry][..., :n, :] for y, n in zip(results, counts, strict=True)]
+
+    assert_close(valid(got), wanted.map(valid))
+
+
 def test_a_right_padded_prompt():
     model, feeds = step(9, [9, 4], 0, do_rotary=1, local_window_size=3)
     got, wanted = nxrt_session(model).run(None, feeds), on_ort(model, feeds)
     assert np.isfinite(got[0]).all()
-    assert_close([y[0] for y in got], [y[0] for y in wanted])
-    assert_close([y[1][..., :4, :] for y in got], [y[1][..., :4, :] for y in wanted])
+    assert_rows_close(got, wanted, 0, [9] * 3)
+    assert_rows_close(got, wanted, 1, [4] * 3)
 
 
 @recent_schema
@@ -86,11 +95,8 @@ def test_padded_chunks_say_how_many_queries_they_hold():
     model.graph.input.append(model.graph.input[5])
     model.graph.input[-1].name, feeds["counts"] = "counts", np.int32([4, 2])
     got, wanted = nxrt_session(model).run(None, feeds), on_ort(model, feeds)
-    for entry, rows in enumerate([(4, 9, 9), (2, 6, 6)]):
-        valid = (
-            [y[entry][..., :n, :] for y, n in zip(ys, rows, strict=True)] for ys in (got, wanted)
-        )
-        assert_close(*valid)
+    assert_rows_close(got, wanted, 0, [4, 9, 9])
+    assert_rows_close(got, wanted, 1, [2, 6, 6])
 
 
 @slow
@@ -107,7 +113,7 @@ def test_a_bound_cache_is_updated_in_place():
     past = [cache[:, :, :0] for cache in caches]
     for tokens, ends in [(7, [7, 7]), (1, [8, 8]), (1, [9, 5]), (1, [10, 6])]:
         _, feeds = step(tokens, ends, 0, **options)
-        y, *past = on_ort(model, feeds | {"x3": past[0], "x4": past[1]})
+        _, *past = wanted = on_ort(model, feeds | {"x3": past[0], "x4": past[1]})
         binding = session.io_binding()
         for name in ("x0", "x1", "x2", "x5", "x6"):
             binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(feeds[name]))
@@ -117,8 +123,8 @@ def test_a_bound_cache_is_updated_in_place():
             binding.bind_ortvalue_input(f"x{3 + i}", shared)
             binding.bind_ortvalue_output(f"y{1 + i}", shared)
         session.run_with_iobinding(binding)
-        assert_close([binding.get_outputs()[0].numpy()], [y])
-        assert_close([cache[:, :, : max(ends)] for cache in caches], past)
+        held = (cache[:, :, : max(ends)] for cache in caches)
+        assert_close([binding.get_outputs()[0].numpy(), *held], wanted)
         assert all(np.isnan(cache[:, :, max(ends) :]).all() for cache in caches)
 
 

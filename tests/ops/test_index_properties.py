@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from nxrt import backend
+from tests.comparison import Expected
 from tests.ops.image_cases import on_ort_in_float32
 from tests.ops.index_cases import DRAWERS, Dice
 from tests.support import assert_all_on_nxrt, assert_close, one_node, session_options
@@ -23,7 +24,7 @@ def test_random_node(op_type, seed):
         # ORT rejects `axes` beside scales or sizes of an undeclared length.
         for value in model.graph.input[1:]:
             value.type.tensor_type.shape.dim[0].dim_value = feeds[value.name].size
-    expected = case.oracle(model, feeds)
+    expected = Expected(case.oracle, model, feeds)
     is_coarse = (
         getattr(case.oracle, "func", case.oracle) is on_ort_in_float32
         and expected[0].dtype == np.float64

@@ -168,6 +168,13 @@ def _in_float64(value):
 @pytest.mark.parametrize(("op_type", "dtype"), list(_parameters()))
 def test_against_the_reference(op_type, dtype):
     seed, dtype = _seed(op_type, dtype), np.dtype(getattr(ml_dtypes, dtype, dtype))
+    is_loose = _REFERENCE_IS_FLOAT32.fullmatch(op_type) and dtype == np.float64
+
+    def narrowed(results):
+        [y] = map(np.asarray, results)
+        with np.errstate(over="ignore"):
+            return [y.astype(dtype) if y.dtype == np.float64 or op_type == "ReduceSumSquare" else y]
+
     prepared = None
     for shape in _shapes(seed)[: 2 if _REFERENCE_REJECTS_EMPTY.fullmatch(op_type) else 3]:
         inputs, attributes = GENERATORS[op_type](Draw(seed, dtype, shape))
@@ -176,9 +183,7 @@ def test_against_the_reference(op_type, dtype):
         prepared = prepared or backend.prepare(model, sess_options=support.session_options())
         support.assert_all_on_nxrt(prepared.session)
         wide = support.one_node(op_type, *map(_in_float64, inputs), **attributes)
-        [expected] = map(np.asarray, support.on_reference(*wide))
-        is_loose = _REFERENCE_IS_FLOAT32.fullmatch(op_type) and dtype == np.float64
-        if expected.dtype == np.float64 or op_type == "ReduceSumSquare":
-            with np.errstate(over="ignore"):
-                expected = expected.astype(dtype)
-        support.assert_close(prepared.run(feeds), [expected], 1e-6 if is_loose else None)
+        expected = support.on_reference(*wide).map(narrowed)
+        # The reference's GELU adds 1 to an erf in float32, which cancels where x is far below 0.
+        terms = abs(feeds["x0"].astype(float)) / 2 if op_type == "Gelu" else 0
+        support.assert_close(prepared.run(feeds), expected, 1e-6 if is_loose else None, terms)

@@ -16,6 +16,7 @@ from nxrt.dtypes import DType
 from nxrt.jit import build, cache
 from nxrt.program import Kernel
 from tests import support
+from tests.comparison import product_terms
 from tests.epcontext.models import load
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
 
@@ -188,7 +189,8 @@ def test_bfloat16_precision_rounds_only_where_the_cpu_gains(has_instruction):
     if has_instruction:
         a, weights = (x.astype(ml_dtypes.bfloat16).astype(np.float32) for x in (a, weights))
     with pretending(dot_types=(DType.bfloat16,) * has_instruction):
-        check(model, feeds, oracle=lambda *_: [a @ weights], precision="bf16")
+        terms = product_terms(a, weights)
+        check(model, feeds, oracle=lambda *_: [a @ weights], terms=terms, precision="bf16")
 
 
 def test_the_widest_tiles_give_the_same_results():

@@ -1,5 +1,6 @@
 """Packed and paged attention, against a plain reading of the schemas: ORT has no CPU kernel."""
 
+import copy
 import itertools
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 from nxrt.compiler.launch import closures_in
 from nxrt.jit import cache
 from nxrt.target import LEVELS
+from tests.comparison import a_reference
 from tests.ops.stateful_support import build, offsets_of, prepare, run, run_in_place
 from tests.ops.test_stateful import NET, net
 from tests.support import (
@@ -51,6 +53,7 @@ def packed(lengths=(70, 1, 0, 19), dtype=np.float32, depth=20, width=11, **chang
     return parts | padding_of(lengths) | {"num_heads": 3} | changes
 
 
+@a_reference
 def packed_reference(given):
     query, offsets = given["query"], given["offsets"]
     parts = [given[name].astype(float) for name in ("query", "key", "value")]
@@ -98,10 +101,11 @@ def test_packed_attention_equals_orts_attention_on_the_padded_batch():
     weights, bias, logits = random(14, 44) / 4, random(44), random(3, 2, 21, 21)
     options = {"num_heads": 2, "qkv_hidden_sizes": [16, 16, 12]}
     inputs = x, weights, bias, np.int32(lengths), None, logits
-    [padded] = on_ort(*one_node("Attention", *inputs, domain="com.microsoft", **options))
+    padded = on_ort(*one_node("Attention", *inputs, domain="com.microsoft", **options))
     real = np.arange(21) < np.array(lengths)[:, None]
     given = {"x": x[real], "weights": weights, "bias": bias, "attention_bias": logits}
-    assert_close(run("PackedAttention", given | padding_of(lengths) | options), [padded[real]])
+    results = run("PackedAttention", given | padding_of(lengths) | options)
+    assert_close(results, padded.map(lambda ys: [ys[0][real]]))
 
 
 def test_bad_packing_names_the_node():
@@ -158,6 +162,7 @@ def prepared_heads(x, gain, positions, given):
     return x.astype(dtype)
 
 
+@a_reference
 def paged_reference(given):
     offsets, pasts, table = given["offsets"], given["pasts"], given["table"]
     keys, values = given["key_cache"].copy(), given["value_cache"].copy()
@@ -205,10 +210,8 @@ ROTARY = {"do_rotary": 1, **halves(cos=(80, 4), sin=(80, 4))}
     ],
 )
 def test_paged(given):
-    actual, wanted = (
-        [x.astype("f") for x in y] for y in (run(PAGED, given), paged_reference(given))
-    )
-    assert_close(actual, wanted, 2e-3 if given["query"].dtype == np.float16 else 1e-2)
+    tolerance = 2e-3 if given["query"].dtype == np.float16 else 1e-2
+    assert_close(run(PAGED, given), paged_reference(given), tolerance)
 
 
 @recent
@@ -242,7 +245,7 @@ def test_bound_caches_are_updated_in_place():
     given = paged((5, 3), (0, 9))
     session = nxrt_session(build(PAGED, given, symbolic=True)[0])
     for _ in range(2):
-        wanted = paged_reference(given)
+        wanted = paged_reference(copy.deepcopy(given))
         y = run_in_place(session, build(PAGED, given)[1], {"y1": "x3", "y2": "x4"})
         assert_close([y, given["key_cache"], given["value_cache"]], wanted)
         given["pasts"] += np.int32([5, 3])

@@ -15,6 +15,8 @@ from tests.support import (
 from tests.versions import since_1_32
 
 LENGTHS = [1, 2, 3, 4, 7, 8, 11, 12, 13, 35, 49, 60, 64, 97, 400, 1021]
+SAMPLE = 1
+"""The size of a random sample. Some parts of a spectrum are sums that cancel for any signal."""
 slow, real_inverse = pytest.mark.slow, since_1_32("inverse one-sided DFT")
 
 
@@ -33,8 +35,9 @@ def test_two_variants_serve_every_length(dtype, parts, inverse, onesided):
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = parts
     lengths = LENGTHS[inverse * onesided :]
     feeds = [{"x0": random(rows, n, parts, dtype=dtype)} for n in lengths for rows in (0, 1, 11)]
+    tolerance = 1e-14 if dtype == np.float64 else 2e-6
     with recorded_plans() as plans:
-        check(model, *feeds, oracle=on_reference, tolerance=1e-14 if dtype == np.float64 else 2e-6)
+        check(model, *feeds, oracle=on_reference, tolerance=tolerance, terms=SAMPLE / max(LENGTHS))
     assert len(plans) == 2
 
 
@@ -52,6 +55,15 @@ def test_length_and_axis(dtype, length, axis, inverse, onesided):
     check(*one_node("DFT", x, Fixed(length), opset=17, axis=axis, **options), oracle=on_reference)
 
 
+@pytest.mark.parametrize("length", [20, 22, 37])
+def test_the_first_and_middle_bins_of_a_real_signal_are_real(length):
+    """Otherwise rounding decides whether a negative bin has a phase of pi or of -pi."""
+    model, feeds = one_node("DFT", random(11, length, 1), symbolic=True, onesided=1)
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 1
+    [spectrum] = check(model, feeds, oracle=on_reference, terms=SAMPLE).run(None, feeds)
+    assert not spectrum[:, [0] if length % 2 else [0, -1], 1].any()
+
+
 @slow
 def test_a_long_prime_length():
     """A quadratic method would take hours."""
@@ -65,7 +77,7 @@ def test_stft(parts, windowed, length):
     window = Fixed(random(length)) if windowed else None
     inputs = random(2, 103, parts), np.array(5), window, Fixed(length)
     model, feeds = one_node("STFT", *inputs, onesided=int(parts == 1))
-    session = check(model, feeds, feeds | {"x1": np.array(200)}, oracle=on_reference)
+    session = check(model, feeds, feeds | {"x1": np.array(200)}, oracle=on_reference, terms=SAMPLE)
     with pytest.raises(Exception, match=r"STFT node 'subject'.*frame_step is 0"):
         session.run(None, feeds | {"x1": np.array(0)})
 
@@ -73,13 +85,13 @@ def test_stft(parts, windowed, length):
 def test_a_silent_frame_has_a_phase():
     window = Fixed(np.hanning(21)[:20].astype(np.float32))
     model, feeds = one_node("STFT", np.full((1, 40, 1), -0.03, np.float32), Fixed(5), window)
-    [spectrum] = check(model, feeds, oracle=on_reference).run(None, feeds)
+    [spectrum] = check(model, feeds, oracle=on_reference, terms=0.03).run(None, feeds)
     assert spectrum.any(axis=-1).all()
 
 
 def test_stft_of_a_signal_without_its_last_axis():
     model, feeds = one_node("STFT", random(2, 64), Fixed(4), Fixed(random(16)), symbolic=True)
-    session = check(model, feeds, {"x0": random(1, 16)}, oracle=on_ort)
+    session = check(model, feeds, {"x0": random(1, 16)}, oracle=on_ort, terms=SAMPLE)
     with pytest.raises(Exception, match="a frame of 16 exceeds the 15 samples"):
         session.run(None, {"x0": random(1, 15)})
 

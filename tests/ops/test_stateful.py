@@ -96,9 +96,9 @@ def test_delta_net_serves_any_batch_in_one_session():
 def test_delta_net_in_bfloat16_rounds_only_its_output():
     given = net(dtype=ml_dtypes.bfloat16, **gate("softplus", HEADS), **capturing(2, 1, 4))
     wide = {n: given[n].astype(np.float32) for n in ("query", "key", "value", "decay", "beta")}
-    (y, *states), (wanted, *wanted_states) = run(NET, given), on_ort(*build(NET, given | wide))
-    assert_close([y], [wanted.astype(ml_dtypes.bfloat16)], 2**-7)
-    assert_close(states, wanted_states)
+    (y, *states), wanted = run(NET, given), on_ort(*build(NET, given | wide))
+    assert_close([y], wanted.map(lambda ys: [ys[0].astype(ml_dtypes.bfloat16)]), 2**-7)
+    assert_close(states, wanted.map(lambda ys: ys[1:]))
 
 
 def prefix_of(given, accepted, names):
@@ -128,7 +128,7 @@ def test_replaying_delta_net_equals_running_the_prefix(per_key):
             for step in range(count):
                 state[row] = state[row] * decays[row, step] + deltas[row, step] * keys[row, step]
         prefix = prefix_of(given, accepted, ("query", "key", "value", "decay", "beta"))
-        assert_close([state], [session.run(None, build(NET, prefix)[1])[1]])
+        assert_close([state], on_ort(model, build(NET, prefix)[1]).map(lambda ys: [ys[1]]))
 
 
 def varlen(lengths=(5, 1, 9), taps=4, dilation=1, dtype=np.float32, **changes):

@@ -7,6 +7,7 @@ import pytest
 
 import nxrt
 from tests import support
+from tests.comparison import product_terms
 from tests.epcontext import models
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
 from tests.versions import HAS_RECENT_SCHEMAS, since_1_32
@@ -132,7 +133,8 @@ def test_large_weights_stay_packed_in_a_compiled_model(tmp_path):
     assert path.stat().st_size < 0.7 * weights.size
     x = random(2, 2048)
     for options in ({}, {"stored_code": "ignore"}):
-        support.assert_close(models.load(path, **options).run(None, {"x": x}), [x @ weights])
+        results = models.load(path, **options).run(None, {"x": x})
+        support.assert_close(results, [x @ weights], terms=product_terms(x, weights))
 
 
 def gather(*inputs, **attributes):

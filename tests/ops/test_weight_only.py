@@ -69,7 +69,7 @@ def check_rows(model, oracle, depth, dtype=np.float32, **options):
 )
 def test_n_bits_at_every_number_of_rows(depth, bits, block, zeros, dtype):
     model, feeds, oracle = n_bits(depth, bits, block, zeros, dtype)
-    assert_close(on_ort(model, feeds), oracle(model, feeds))
+    assert_close(oracle(model, feeds), on_ort(model, feeds))
     check_rows(model, oracle, depth, dtype)
 
 

@@ -97,7 +97,7 @@ def test_a_run_calls_no_python():
 
 def test_a_run_goes_on_while_another_thread_holds_the_gil():
     session, feeds = nxrt_session(block()), block_feeds(4, 600)
-    wanted, y = block_by_numpy(None, feeds)[0], np.empty((4, 4800), np.float32)
+    wanted, y = block_by_numpy(None, feeds), np.empty((4, 4800), np.float32)
     binding, last = session.io_binding(), memoryview(y.reshape(-1)[-1:])
     for name, array in feeds.items():
         binding.bind_cpu_input(name, array)
@@ -117,7 +117,7 @@ def test_a_run_goes_on_while_another_thread_holds_the_gil():
 
     with switching_every(1000):
         assert any(has_seen_it_write() for _ in range(200))
-    assert_close([y], [wanted])
+    assert_close([y], wanted.map(lambda ys: ys[:1]))
 
 
 @isolated

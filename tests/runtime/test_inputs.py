@@ -11,6 +11,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 import nxrt
 from nxrt.ep import variants
 from nxrt.jit import cache
+from tests.comparison import an_oracle, product_terms
 from tests.epcontext.models import load
 from tests.support import (
     Fixed,
@@ -51,6 +52,7 @@ def block_feeds(batch, length):
     return {"x": random(batch, length, 8), "mask": random(batch, length)}
 
 
+@an_oracle
 def block_by_numpy(_, feeds):
     x = feeds["x"]
     powers = np.exp((x @ random(8, 8) @ x.swapaxes(1, 2) + feeds["mask"][:, None]).astype("d"))
@@ -79,8 +81,9 @@ def test_any_size_of_attention_may_be_zero(queries):
     for b, s, t, d, w in itertools.product(*((0, size) for size in (2, queries, 5, 4, 3))):
         q, k, v = random(b, s, d), random(b, t, d), random(b, t, w)
         powers = np.exp(q @ k.swapaxes(1, 2))
-        wanted = powers / powers.sum(-1, keepdims=True) @ v
-        assert_close(session.run(None, {"q": q, "k": k, "v": v}), [wanted])
+        weights = powers / powers.sum(-1, keepdims=True)
+        results = session.run(None, {"q": q, "k": k, "v": v})
+        assert_close(results, [weights @ v], terms=product_terms(weights, v))
 
 
 def test_scalars_pass_in_and_out():

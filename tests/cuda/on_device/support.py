@@ -8,6 +8,7 @@ import pytest
 import nxrt
 from nxrt.abi.gpu.backend import NVIDIA
 from nxrt.runtime import cuda
+from tests.comparison import Expected
 from tests.support import assert_close, assignment, on_ort, session_options
 
 IS_SIMULATED = os.environ["NXRT_TEST_GPU"] == "simulator"
@@ -42,12 +43,12 @@ def kernel_names(partitions):
     return [launch.closure.kernel.name.rpartition(":")[2] for launch in launches]
 
 
-def check(model, *feed_sets, oracle=on_ort, tolerance=None, **options):
+def check(model, *feed_sets, oracle=on_ort, tolerance=None, terms=0, **options):
     """Compares each run with the oracle, and gives the names of the kernels."""
     assert feed_sets
     session, partitions = planned(model, **options)
     for feeds in feed_sets:
-        assert_close(session.run(None, feeds), oracle(model, feeds), tolerance)
+        assert_close(session.run(None, feeds), Expected(oracle, model, feeds), tolerance, terms)
     return kernel_names(partitions) if all(x.variants for x in partitions) else []
 
 

@@ -2,7 +2,6 @@
 
 import os
 
-import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
@@ -10,7 +9,7 @@ import nxrt
 from nxrt.runtime import cuda
 from tests.compiler import random_graphs
 from tests.cuda.on_device.support import IS_SIMULATED, thorough
-from tests.support import assignment, on_ort, session_options
+from tests.support import assignment, session_options
 
 _USUAL = {"simulator": "0:4", "mock": "0:1", "hardware": "0:40"}[os.environ["NXRT_TEST_GPU"]]
 
@@ -31,6 +30,4 @@ def test_a_random_graph_agrees_with_ort(seed, monkeypatch):
     except (Fail, InvalidArgument, RuntimeException) as error:
         assert "internal error" not in str(error) and "CUDA_ERROR" not in str(error)
     for feeds in legal:
-        for got, wanted in zip(session.run(None, feeds), on_ort(model, feeds), strict=True):
-            scale = max(np.abs(wanted).max(), 1)
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=3e-4 * scale, strict=True)
+        random_graphs.assert_agrees_with_ort(session, model, feeds)
