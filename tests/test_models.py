@@ -1,6 +1,7 @@
 """Real models, whole, against ORT."""
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -10,7 +11,14 @@ from benchmarks.workloads.models import minilm, minilm_feeds
 from nxrt.dtypes import DType
 from nxrt.target import host
 from nxrt.tools.bench.accuracy import relative_error
-from tests.support import nxrt_session, on_ort, recorded_plans, session_options
+from tests.support import (
+    assert_close,
+    kernel_names,
+    nxrt_session,
+    on_ort,
+    recorded_plans,
+    session_options,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +51,8 @@ def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():
             feeds = minilm_feeds(batch, length)
             feeds["attention_mask"][-1, length // 2 + 1 :] = 0
             [actual] = session.run(None, feeds)
-            assert relative_error([actual], on_ort(minilm(), feeds)) < 1e-5
+            assert_close([actual], wanted := on_ort(minilm(), feeds))
+            assert relative_error([actual], wanted) < 1e-5
             np.testing.assert_array_equal(session.run(None, feeds)[0], actual)
     assert len(plans) == 1
 
@@ -56,16 +65,63 @@ def test_similar_sentences_have_the_nearest_embeddings():
     assert list(similarities.argmax(1)) == [1, 0, 3, 2]
 
 
-@pytest.mark.parametrize("weights", ["float32", "int4"])
-def test_a_decoder_generates_on_one_plan(weights):
-    from examples import generate_text
+def rival(model):
+    return ort.InferenceSession(model, session_options(), providers=["CPUExecutionProvider"])
 
-    path, tokenizer = exported_decoder(weights), generate_text.load_tokenizer()
+
+def conversation(oracle):
+    """The tokens that each run takes while `oracle` answers a question: the prompt, then one."""
+    from examples import generate_text  # Needs the `hub` extra.
+
+    tokenizer = generate_text.load_tokenizer()
     prompt = generate_text.prompt_for("What is the capital of France?", tokenizer)
+    answer = list(generate_text.generate(oracle, prompt, 24))
+    assert "Paris" in tokenizer.decode(answer)
+    return [prompt, *([token] for token in answer)]
+
+
+def logits(session, steps):
+    """One row for each step, which reads the cache that the step before it made."""
+    caches, rows = session.get_inputs()[1:], []
+    past = [np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in caches]
+    for tokens in steps:
+        feeds = {x.name: values for x, values in zip(caches, past, strict=True)}
+        row, *past = session.run(None, feeds | {"input_ids": np.int64([tokens])})
+        rows.append(row[0, -1])
+    return np.array(rows)
+
+
+def with_float_activations(path):
+    """The model without `accuracy_level`, which lets MatMulNBits round its input to int8."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize("weights", ["float32", "int4"])
+def test_a_decoder_gives_orts_logits_on_one_plan(weights):
+    model = with_float_activations(exported_decoder(weights))
+    steps = conversation(oracle := rival(model))
     with recorded_plans() as plans:
-        tokens = list(generate_text.generate(nxrt_session(path, optimize=True), prompt, 24))
+        ours = logits(nxrt_session(model, optimize=True), steps)
     assert len(plans) == 1
-    assert "Paris" in tokenizer.decode(tokens)
-    if weights == "float32":
-        rival = ort.InferenceSession(path, session_options(), providers=["CPUExecutionProvider"])
-        assert tokens == list(generate_text.generate(rival, prompt, 24))
+    wanted = logits(oracle, steps)
+    # The logits of a step are sums over one hidden state, so their terms are alike in size.
+    assert_close([ours], [wanted], tolerance=1e-4, terms=wanted.std(1, keepdims=True))
+
+
+def test_int8_activations_move_the_logits_no_further_than_in_ort():
+    """Each engine rounds some values the other way, so both are held to the unrounded logits."""
+    path = exported_decoder("int4")
+    steps = conversation(oracle := rival(with_float_activations(path)))
+    with recorded_plans() as plans:
+        ours = logits(nxrt_session(path, optimize=True), steps)
+    [waves] = plans
+    assert "round_runs" in kernel_names(waves)
+    exact = logits(oracle, steps)
+    our_error, their_error = abs(ours - exact), abs(logits(rival(path), steps) - exact)
+    assert our_error.max() < 2 * their_error.max()
+    assert our_error.mean() < 1.5 * their_error.mean()
