@@ -20,7 +20,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import platformdirs
 
@@ -53,14 +53,14 @@ def unsupported() -> NxrtError:
 
 
 def require_linux() -> None:
-    """Kernels follow Linux's calling convention, and the executor calls its C library."""
+    """Refuses other systems: kernels use Linux's calling convention and C library."""
     if sys.platform != "linux":
         raise unsupported()
 
 
 @functools.cache
 def physical_cores() -> int:
-    """Of the whole machine: ORT pins a thread to each, whatever this process's affinity."""
+    """Counts the whole machine's cores: ORT pins a thread to each, whatever the affinity."""
     siblings = _CPU_FOLDER.glob("cpu[0-9]*/topology/thread_siblings_list")
     return len({each.read_text() for each in siblings}) or os.cpu_count() or 1
 
@@ -77,7 +77,7 @@ def arm_features() -> set[str] | None:
 DRAFT_SUFFIX = ".tmp"
 PATH_TYPE: Any = ctypes.c_wchar_p if _IS_WINDOWS else ctypes.c_char_p
 PATH_ENCODING = "utf-16-le" if _IS_WINDOWS else "utf-8"
-"""Of a path in ORT's C API."""
+"""The type and the encoding of a path in ORT's C API."""
 
 
 def cache_folder() -> Path:
@@ -111,15 +111,55 @@ def make_private_folder(folder: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
-def write_atomically(path: Path, content: bytes, executable: bool = False) -> None:
-    """Writes a private file. Other processes see the old file or the new one, never a part."""
-    draft = path.with_name(f"{os.urandom(8).hex()}{DRAFT_SUFFIX}")
+class Draft:
+    """A file that is written beside `path` and then renamed, so that no reader sees a part."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._draft = path.with_name(f".nxrt-{os.urandom(8).hex()}{DRAFT_SUFFIX}")
+
+    @contextlib.contextmanager
+    def open(self, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
+        """`durable` waits until the content is on the disk. A failure discards the draft."""
+        try:
+            with open(self._draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except BaseException:
+            self.discard()
+            raise
+
+    def commit(self, overwrite: bool = True) -> None:
+        """It may be repeated. Processes that have an older file mapped keep its pages."""
+        if overwrite and self._draft.exists():
+            self._draft.replace(self._path)
+        elif not overwrite:
+            with contextlib.suppress(FileExistsError):
+                os.link(self._draft, self._path)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._draft.unlink()
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600, once: bool = False) -> None:
+    """With `once`, the file is durable, and the first of several writers wins."""
+    draft = Draft(path)
     try:
-        draft.touch(0o700 if executable else 0o600)
-        draft.write_bytes(content)
-        draft.replace(path)
+        with draft.open(mode, durable=once) as file:
+            file.write(content)
+        draft.commit(overwrite=not once)
     finally:
-        draft.unlink(missing_ok=True)
+        draft.discard()
+
+
+def map_file(path: str | Path) -> mmap.mmap | bytes:
+    """Maps a file read-only and shared, so that worker processes share its pages."""
+    with open(path, "rb") as file:
+        is_empty = os.fstat(file.fileno()).st_size == 0
+        return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def others_have_access(status: os.stat_result) -> bool:
@@ -140,7 +180,7 @@ CUDA_DRIVER = "libcuda.so.1"
 
 
 def narrow_path(path: str) -> str:
-    """ORT for Windows fails on a library's path that the system's code page cannot spell."""
+    """A path that ORT can load: on Windows, it fails on characters outside the code page."""
     if sys.platform == "win32" and not path.isascii():
         short = ctypes.create_unicode_buffer(1 << 15)
         if ctypes.windll.kernel32.GetShortPathNameW(path, short, len(short)):
@@ -206,7 +246,7 @@ def unmap(address: int, size: int) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed pages resident until it is asked. Other C libraries lack the function."""
+    """Returns freed pages, which glibc would keep resident. Other C libraries cannot."""
     if trim := getattr(_libc, "malloc_trim", None):
         trim(ctypes.c_size_t(0))
 
@@ -220,7 +260,7 @@ def heap_block(address: int) -> bytes:
 
 
 def peek(address: int, size: int) -> bytes:
-    """A few bytes from what may be no address at all. Empty if they cannot be read."""
+    """Reads a few bytes from an address that may be invalid. Empty if it is."""
     reader, writer = os.pipe()
     try:
         # The system reads them for us, and answers a bad address with an error and no crash.

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import math
-import mmap
 import os
+from typing import Any
 
 import numpy as np
 
+from nxrt import system
 from nxrt.abi.api import ort
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
@@ -31,10 +32,10 @@ def location_of(value_info: int) -> tuple[str, int] | None:
 
 
 class ExternalFiles:
-    """Each file is mapped once, and stays so while an array from it lives."""
+    """Memory-maps each data file once. A mapping lasts while an array from it lives."""
 
     def __init__(self) -> None:
-        self._mapped: dict[str, mmap.mmap] = {}
+        self._mapped: dict[str, Any] = {}
 
     def view(
         self, name: str, path: str, offset: int, dtype: DType, shape: tuple[int, ...]
@@ -43,10 +44,9 @@ class ExternalFiles:
         failure, count = f"cannot read the initializer {name!r} from {path}", math.prod(shape)
         if path not in self._mapped:
             try:
-                with open(path, "rb") as file:
-                    self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except (OSError, ValueError) as error:
-                raise NxrtError(f"{failure}: {getattr(error, 'strerror', error)}") from None
+                self._mapped[path] = system.map_file(path)
+            except OSError as error:
+                raise NxrtError(f"{failure}: {error.strerror}") from None
         if not 0 <= offset <= len(self._mapped[path]) - count * dtype.itemsize:
             raise NxrtError(f"{failure}: the file is cut short")
         return np.frombuffer(self._mapped[path], dtype.storage, count, offset).reshape(shape)

@@ -14,6 +14,7 @@ from nxrt.compiler.unit import Part
 from nxrt.epcontext.files import files_of, spare
 from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
+from nxrt.system import Draft
 from nxrt.target import Target
 
 MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)
@@ -34,7 +35,7 @@ class Export:
         for output in config.get("ep.context_file_path"), self._side_file:
             if output and os.path.exists(output) and config.get(MODEL_PATH_KEY):
                 spare(files_of(config[MODEL_PATH_KEY]), output)
-        self._draft: Path | None = None
+        self._draft: Draft | None = None
         prefix = config.get("ep.context_node_name_prefix", "")
         named = {f"{prefix}nxrt_{number}": part for number, part in enumerate(parts)}
         with self._opened() as file:
@@ -66,17 +67,12 @@ class Export:
             return
         if self._side_file.is_dir():
             raise NxrtError(f"cannot write {self._side_file}: a folder is in the way")
-        self._draft = draft = self._side_file.with_name(f".nxrt-{os.urandom(8).hex()}.tmp")
+        self._draft = Draft(self._side_file)
         try:
-            with draft.open("xb") as file:
+            with self._draft.open() as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
-        except BaseException as error:
-            self.discard()
-            if isinstance(error, OSError):
-                raise NxrtError(f"cannot write {self._side_file}: {error.strerror}") from None
-            raise
+        except OSError as error:
+            raise NxrtError(f"cannot write {self._side_file}: {error.strerror}") from None
 
     def _payload(self, file: BinaryIO) -> memoryview:
         if self._side_file is not None:
@@ -90,14 +86,12 @@ class Export:
         return content
 
     def commit(self) -> None:
-        # Renaming leaves an older file's pages to the processes that have it mapped.
-        if self._draft and self._side_file and self._draft.exists():
-            self._draft.replace(self._side_file)
+        if self._draft:
+            self._draft.commit()
 
     def discard(self) -> None:
         if self._draft:
-            with contextlib.suppress(OSError):
-                self._draft.unlink()
+            self._draft.discard()
 
 
 def _side_file_for(config: Mapping[str, str]) -> Path | None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nxrt.errors import NxrtError
-from nxrt.system import DRAFT_SUFFIX, config_folder, make_private_folder, others_have_access
+from nxrt.system import config_folder, make_private_folder, others_have_access, write_atomically
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -37,13 +35,8 @@ def public_text(key: Ed25519PrivateKey) -> str:
 
 
 def _create(path: Path) -> None:
-    """Creates the key file atomically: if processes race, the first `link` wins."""
     make_private_folder(path.parent)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=DRAFT_SUFFIX) as draft:
-        print(os.urandom(32).hex(), file=draft, flush=True)
-        os.fsync(draft.fileno())
-        with contextlib.suppress(FileExistsError):
-            os.link(draft.name, path)
+    write_atomically(path, f"{os.urandom(32).hex()}\n".encode(), once=True)
 
 
 def _read(path: Path) -> Ed25519PrivateKey:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -14,6 +13,7 @@ from nxrt.epcontext.archive import damaged
 from nxrt.epcontext.reader import StoredModel
 from nxrt.errors import NxrtError
 from nxrt.graph import Initializer, Node
+from nxrt.system import map_file
 
 
 class MissingSideFile(NxrtError):
@@ -78,10 +78,7 @@ def _map(path: Path) -> Array:
     try:
         if path.exists() and not path.is_file():
             raise NxrtError(f"the compiled model's side file {path} is not a regular file")
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                return np.empty(0, np.uint8)
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return np.frombuffer(map_file(path), np.uint8)
     except OSError as error:
         raise (MissingSideFile if isinstance(error, FileNotFoundError) else NxrtError)(
             f"cannot read the compiled model's side file {path} ({error.strerror}). "

@@ -161,12 +161,11 @@ def test_writers_that_race_or_are_killed_leave_only_whole_entries(folder):
 
 
 def test_a_full_disk_gets_one_warning_and_no_litter(folder, monkeypatch, caplog):
-    def write_half(path, content):
-        with path.open("wb") as file:
-            file.write(content[:9])
-        raise OSError(28, "No space left on device")
+    def open_on_a_full_disk(path, mode, opener):
+        path.write_bytes(b"half")
+        return open("/dev/full", "wb")
 
-    monkeypatch.setattr(Path, "write_bytes", write_half)
+    monkeypatch.setattr("nxrt.system.open", open_on_a_full_disk, raising=False)
     assert cache.object_code(KERNEL, target.host()) and cache.object_code(KERNEL, target.host())
     [warning] = caplog.messages
     assert "No space left" in warning and "NXRT_CACHE_DIR" in warning

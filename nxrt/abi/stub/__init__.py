@@ -65,5 +65,5 @@ def _store_in_cache(image: bytes) -> str:
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == image:
             return str(path)
-    system.write_atomically(path, image, executable=True)
+    system.write_atomically(path, image, 0o700)
     return str(path)
