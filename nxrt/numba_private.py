@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import llvmlite
 import numba
 import numpy as np
 from llvmlite import ir
@@ -28,6 +29,7 @@ def _require_release(package: str, found: str, known: str) -> None:
 
 
 _require_release("Numba", numba.__version__, "0.68")
+_require_release("llvmlite", llvmlite.__version__, "0.50")  # Tracing uses its `IRBuilder._insert`.
 
 from numba import cloudpickle
 from numba.core import analysis, cgutils, compiler, config, ir_utils, types

@@ -1,7 +1,10 @@
 """Finds the fields of ORT's options for which its C API has a setter and no getter.
 
-The setter is tried on a fresh object, and the bytes that it changes are the field. So no layout is
-assumed, and a release that keeps a field in another way is noticed.
+    before = the bytes of a fresh object
+    call the setter
+    the field = the one number that changed from its default to the value set
+
+So no layout is assumed. In a release that keeps a field in another way, none is found.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from nxrt.abi.api import ort
 
 @contextmanager
 def fresh(kind: str) -> Iterator[int]:
-    """A new "SessionOptions" or "RunOptions"."""
+    """The handle of a new "SessionOptions" or "RunOptions", released when the block ends."""
     handle = ctypes.c_size_t()
     getattr(ort, f"Create{kind}")(ctypes.byref(handle))
     try:
@@ -31,9 +34,14 @@ def fresh(kind: str) -> Iterator[int]:
 def offset_of(
     options: int, change: Callable[[int], object], ctype: Any, old: int, new: int
 ) -> int | None:
-    """Where the one number lies that `change` turns from `old` into `new`, if there is just one."""
+    """The offset of the number that `change` turns from `old` to `new`. None unless unique."""
     before = np.frombuffer(system.heap_block(options), ctype)
     change(options)
     after = np.frombuffer(system.heap_block(options), ctype)
     [places] = np.nonzero((before == old) & (after == new))
     return int(places[0]) * before.itemsize if len(places) == 1 else None
+
+
+def peek_words(address: int, count: int) -> list[int]:
+    """Follows what may not be a pointer. Empty if it is none."""
+    return memoryview(system.peek(address, 8 * count)).cast("Q").tolist()

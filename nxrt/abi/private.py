@@ -24,7 +24,7 @@ _action: ContextVar[Callable[[int], object] | None] = ContextVar("action", defau
 
 
 class OptionsEditor:
-    """Its methods take Python's `SessionOptions`."""
+    """Applies ORT's C API to a Python `SessionOptions`."""
 
     def __init__(self, stub: Stub, factory: int, is_own_domain: Callable[[int], bool]) -> None:
         self._path, self._factory, self._is_own_domain = stub.path, factory, is_own_domain
@@ -32,11 +32,15 @@ class OptionsEditor:
         stub.custom_ops_slot.value = self._entry.address
 
     def _with_handle(self, options: Any, action: Callable[[int], object]) -> None:
-        token = _action.set(action)
+        """Calls `action` with the `OrtSessionOptions` behind `options`."""
+        results: list[object] = []
+        token = _action.set(lambda handle: results.append(action(handle)))
         try:
             options.register_custom_ops_library(self._path)
         finally:
             _action.reset(token)
+        if not results:
+            raise NxrtError("this release of ORT did not call nxrt's library: use nxrt.register")
 
     def add_provider(self, options: Any, provider_options: Mapping[str, str]) -> None:
         self._with_handle(options, functools.partial(self._append, provider_options))
@@ -57,7 +61,7 @@ class OptionsEditor:
 
     @functools.cached_property
     def _device(self) -> ctypes.c_void_p:
-        """Never freed: sessions point to it."""
+        """An `OrtEpDevice` for the CPU. It is never freed, since sessions point to it."""
         hardware, device = ctypes.c_void_p(), ctypes.c_void_p()
         kind = OrtHardwareDeviceType.OrtHardwareDeviceType_CPU
         ort.CreateHardwareDevice(kind, 0, 0, b"", None, ctypes.byref(hardware))
@@ -90,7 +94,7 @@ def _custom_domains(options: int) -> list[int]:
 
 @functools.cache
 def _domains_offset() -> int | None:
-    """Of a `std::vector`: the start and the end of its elements."""
+    """The offset of the options' `std::vector` of domains: its begin and end pointers."""
     domain = ctypes.c_void_p()
     ort.CreateCustomOpDomain(b"", ctypes.byref(domain))
     try:
@@ -100,7 +104,7 @@ def _domains_offset() -> int | None:
             after = memoryview(system.heap_block(options)).cast("Q")
             for word in range(len(after) - 1):
                 is_new = before[word] == 0 and after[word + 1] - after[word] == 8 < after[word]
-                if is_new and read_words(after[word], 1) == [domain.value]:
+                if is_new and fields.peek_words(after[word], 1) == [domain.value]:
                     return 8 * word
     finally:
         ort.ReleaseCustomOpDomain(domain)

@@ -1,19 +1,23 @@
-"""What a session's `OrtSessionOptions` say, beyond the config entries that ORT hands out."""
+"""Reads `OrtSessionOptions`: its config entries, some private fields, and its initializers."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
+from nxrt import system
 from nxrt.abi import backend, fields
 from nxrt.abi.api import OrtError, decode, encode, ort, read_words
 from nxrt.abi.generated import ONNXTensorElementDataType, OrtAllocatorType, OrtMemType
 from nxrt.abi.getters import Getters
+from nxrt.errors import Decline
 
+_NAME = b"the name of an initializer"
 _MARK = 13
-"""No field holds it by chance, and a C++ string of this length records no capacity beside it."""
+"""A probe value: no default has it, and a `std::string` of this length stores no capacity."""
 _FIELDS: dict[str, tuple[Callable[[int], object], Any, int, int]] = {
     backend.THREADS_KEY: (lambda x: ort.SetIntraOpNumThreads(x, _MARK), ctypes.c_int, 0, _MARK),
     backend.OWN_THREADS_KEY: (lambda x: ort.DisablePerSessionThreads(x), ctypes.c_uint8, 1, 0),
@@ -44,7 +48,11 @@ def read_config(options: int) -> dict[str, str]:
 @functools.cache
 def _offset(key: str) -> int | None:
     with fields.fresh("SessionOptions") as options:
-        return fields.offset_of(options, *_FIELDS[key])
+        offset = fields.offset_of(options, *_FIELDS[key])
+    if offset is None:
+        message = "nxrt cannot read %s in this release of ORT, and assumes the default"
+        logging.getLogger("nxrt").warning(message, key.removeprefix("nxrt."))
+    return offset
 
 
 @functools.cache
@@ -61,8 +69,8 @@ class SharedInitializers:
     """The tensors of `SessionOptions.add_initializer`.
 
     ORT puts them in place only after it has partitioned the graph, so a provider is shown the
-    model's own. That a name has one is plain from the C API, which refuses to add a second. The
-    tensor itself is looked up in ORT's hash table.
+    model's own. To test for a name, this adds it to a copy of the options: ORT refuses a duplicate.
+    The tensor itself is then looked up in ORT's hash table.
     """
 
     def __init__(self, options: int) -> None:
@@ -75,12 +83,10 @@ class SharedInitializers:
         ort.ReleaseSessionOptions(copy)
 
     def __contains__(self, name: str) -> bool:
+        if not _refuses_duplicates():
+            raise Decline("a constant that add_initializer may replace unseen in this ORT")
         if name not in self._known:
-            try:
-                ort.AddInitializer(self._copy, encode(name), _placeholder())
-                self._known[name] = False
-            except OrtError:
-                self._known[name] = True
+            self._known[name] = not _try_to_add(self._copy, encode(name))
         return self._known[name]
 
     def tensor(self, name: str) -> int | None:
@@ -91,6 +97,26 @@ class SharedInitializers:
                 entry, key, *_, tensor = read_words(entry, value_word + 1)
                 self._tensors[decode(ctypes.string_at(key))] = tensor
         return self._tensors.get(name)
+
+
+def _try_to_add(options: int, name: bytes) -> bool:
+    try:
+        ort.AddInitializer(options, name, _placeholder())
+    except OrtError:
+        return False
+    return True
+
+
+@functools.cache
+def _refuses_duplicates() -> bool:
+    """Whether a copy of the options refuses a name that the original holds."""
+    with fields.fresh("SessionOptions") as options:
+        is_added = _try_to_add(options, _NAME)
+        copy = Getters().word(ort.CloneSessionOptions, options)
+        try:
+            return is_added and not _try_to_add(copy, _NAME)
+        finally:
+            ort.ReleaseSessionOptions(copy)
 
 
 @functools.cache
@@ -106,21 +132,19 @@ def _placeholder() -> int:
 
 @functools.cache
 def _table_layout() -> tuple[int, int] | None:
-    """Where the options point to the first entry, and which word of an entry is its tensor.
+    """The offset of the pointer to the table's first entry, and the tensor's word in an entry.
 
-    The table is a `std::unordered_map`. Its count follows the head of a list, and an entry holds
-    the next one, the name and the tensor.
+    The table is libstdc++'s `std::unordered_map`. None if one with a single entry is not so:
+
+        options: ..., first entry, count, ...
+        entry:   next entry, name's characters, name's length, ..., tensor
     """
-    name = b"the name of an initializer"
     with fields.fresh("SessionOptions") as options:
-        count = fields.offset_of(
-            options, lambda x: ort.AddInitializer(x, name, _placeholder()), ctypes.c_size_t, 0, 1
-        )
-        if not count or not (entry := read_words(options + count - 8, 1)[0]):
+        count = fields.offset_of(options, lambda x: _try_to_add(x, _NAME), ctypes.c_size_t, 0, 1)
+        if not count:
             return None
-        # A table of another kind has no list there: check before following a second pointer.
-        words = read_words(entry, 6)
-        if words[0] or words[2] != len(name) or _placeholder() not in words:
-            return None
-        is_understood = ctypes.string_at(words[1]) == name
-        return (count - 8, words.index(_placeholder())) if is_understood else None
+        match words := fields.peek_words(read_words(options + count - 8, 1)[0], 6):
+            case [0, text, length, *rest] if length == len(_NAME) and _placeholder() in rest:
+                if system.peek(text, length) == _NAME:
+                    return count - 8, words.index(_placeholder())
+    return None

@@ -311,7 +311,8 @@ def _copy_options(options: ort.SessionOptions, source: str | bytes) -> ort.Sessi
             opened = _pybind_state.InferenceSession(options, model, isinstance(model, str), False)
         finally:
             options.enable_profiling = profiles
-    copy = opened.session_options
+    if (copy := opened.session_options) is options:
+        raise NxrtError("this release of ORT gives no copy of SessionOptions: use nxrt.register")
     copy.enable_profiling = profiles
     return copy
 

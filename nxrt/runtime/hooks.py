@@ -2,15 +2,19 @@
 
 They are built without Numba, which a compiled model must not need, and for this process only.
 
-ORT tests `RunOptions.terminate` only between nodes, and has no getter for it. But a kernel context
-refers to its run's flag. `OnRunStart` notes where the latest run's flag is, and the executor learns
-which word of a context that is by finding the address there once.
+ORT tests `RunOptions.terminate` only between nodes, and has no getter for it. But one word of a
+kernel context points to its run's flag, and the executor finds that word by comparing addresses:
+
+    OnRunStart(options):  latest = options + the flag's offset, which `abi/fields.py` finds
+    Compute(context):     if no index is known: index = the i with context[i] == latest
+                          poll *context[index] if an index is known
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -71,6 +75,9 @@ def _shrink(provider: int, devices: int) -> None:
 def _create() -> _Functions:
     with fields.fresh("RunOptions") as options:
         offset = fields.offset_of(options, api.ort.RunOptionsSetTerminate, ctypes.c_uint8, 0, 1)
+    if offset is None:
+        message = "in this release of ORT, RunOptions.terminate cannot stop a partition of nxrt's"
+        logging.getLogger("nxrt").warning(message)
     shrink = guard.status_callback(_shrink, 2)
     # Daemon threads may go on running while Python clears this module.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((shrink, _watch)))
@@ -90,7 +97,7 @@ def _create() -> _Functions:
     code = machine.emit_object(llvm.parse_assembly(source, llvm.create_context()))
     start = loader.load("nxrt_on_run_start", code)
     end, swap = map(loader.further_address, ("nxrt_on_run_end", "nxrt_exchange"))
-    members = {"OnRunEnd": end} | ({"OnRunStart": start} if offset else {})
+    members = {"OnRunEnd": end} | ({"OnRunStart": start} if offset is not None else {})
     return _Functions(members, ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(swap))
 
 
@@ -102,12 +109,12 @@ def _functions() -> _Functions:
 
 
 def exchange(address: int, value: int) -> int:
-    """Swaps a word that native runs read. It is a full barrier, which no store from Python is."""
+    """An atomic exchange with a full memory barrier, for a word that native runs read."""
     return _functions().exchange(address, value)
 
 
 def install(ep: Struct, release_memory: Callable[[], None]) -> None:
-    """`release_memory` is a bound method, and its object is not kept alive."""
+    """Sets the run hooks of an `OrtEp`. `release_memory` is a bound method, held weakly."""
     for member, function in _functions().members.items():
         ep.set(member, function)
     address = ep.address
