@@ -48,13 +48,13 @@ class Target:
     tile_heights: tuple[int, ...]
     """How many rows of sums fit in the registers, for a matmul tile of 1, 2... vectors."""
     panel_bytes: int
-    """How much of one packed weight panel to keep hot: a safe share of the L2 cache."""
+    """The bytes of a packed weight panel in one block of K: a safe share of the L2 cache."""
     dot_types: tuple[DType, ...] = ()
     """The left operands, besides int16, for which it has a dot product instruction."""
     rounds_products: bool = field(default=False, repr=False)
     """Whether float32 products may run in bfloat16. It picks kernels, but shapes none."""
     cores: int = field(default_factory=core_count, repr=False)
-    """How many to divide the work for. That shapes no kernel, and the result runs on any number."""
+    """How many threads to divide work for. No kernel depends on it, and any number can run it."""
 
     @property
     def tile_rows(self) -> int:
@@ -62,7 +62,7 @@ class Target:
 
     @property
     def sums_byte_pairs(self) -> bool:
-        """Whether its only product of bytes is the one that sums pairs in a saturating int16."""
+        """Whether its only int8 product is `pmaddubsw`, which sums pairs in a saturating int16."""
         return "ssse3" in self.features and all(x.itemsize > 1 for x in self.dot_types)
 
     def lanes(self, dtype: DType) -> int:
@@ -76,7 +76,7 @@ class Target:
 
 
 def depth_group(left: DType) -> int:
-    """How many terms of a product one lane takes at once, for a left operand of this type."""
+    """How many consecutive elements along K one 32-bit lane of a dot product instruction sums."""
     return max(4 // left.itemsize, 1)
 
 

@@ -48,7 +48,7 @@ ort = _Functions()
 _addresses: dict[str, int] = {}
 
 create_status = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)({}.__setitem__)
-"""CreateStatus as one lasting object that guards can hold. It returns NULL until `bind`."""
+"""ORT's `CreateStatus`. Callbacks capture it early: it returns NULL until `bind` patches it."""
 
 
 def bind(api_base: int) -> None:
@@ -78,7 +78,7 @@ def too_old(version: str) -> NxrtError:
 
 
 def function_address(name: str) -> int:
-    """Where native code finds a function of ORT. Known once the library is registered."""
+    """The address of a function of ORT's, which is known once the library is registered."""
     if name not in _addresses:
         raise _missing(name)
     return _addresses[name]
@@ -101,7 +101,7 @@ def write_word(address: int, value: int, index: int = 0) -> None:
 
 
 def decode(text: bytes | None) -> str:
-    """ONNX does not enforce UTF-8, and names that differ must stay different."""
+    """Decodes losslessly: ONNX does not enforce UTF-8, and different names must stay so."""
     return text.decode("utf-8", "surrogateescape") if text else ""
 
 
@@ -115,7 +115,7 @@ def encode_message(message: str) -> bytes:
 
 
 def take_message(status: int) -> str:
-    """Frees the status."""
+    """The message of an `OrtStatus`, which this frees."""
     message = decode(ort.GetErrorMessage(status))
     ort.ReleaseStatus(status)
     return message
@@ -136,7 +136,7 @@ def _bind_table(table: str, address: int) -> None:
 
 
 def _served_version() -> int:
-    """Asking GetApi for a version that is too new would print an error."""
+    """ORT's minor version. Probing `GetApi` for it would print an error."""
     return int(ort.GetVersionString().split(b".")[1])
 
 

@@ -31,7 +31,7 @@ _UNSET: dict[int, Any] = {
 
 
 def read_attribute(get: Getters, attribute: int) -> Any:
-    """None for a graph, which only its node can give, and for a kind that nxrt cannot hold."""
+    """The attribute's value. None for a subgraph, which its node gives, or an unknown kind."""
     try:
         kind = get.integer(ort.OpAttr_GetType, attribute)
     except OrtError:

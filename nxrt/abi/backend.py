@@ -1,4 +1,4 @@
-"""What this layer needs from the code that claims and compiles graphs."""
+"""The protocols through which this layer calls the code that claims and compiles graphs."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def is_context(node: Node, provider_name: str) -> bool:
 
 @dataclass(frozen=True)
 class ContextNode:
-    """What replaces a fused node in a compiled model."""
+    """An `EPContext` node, which replaces a fused node in a compiled model."""
 
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -41,13 +41,13 @@ class ContextNode:
 
 
 class Export(Protocol):
-    """A provider that can write compiled models has one as `export`, once it has compiled."""
+    """A compiled model that is being written: a provider's attribute `export`, after `compile`."""
 
     nodes: list[ContextNode]
     compatibility: str
 
     def commit(self) -> None:
-        """ORT is about to save the model."""
+        """Puts the side file in place, just before ORT saves the model."""
 
     def discard(self) -> None:
         """Removes whatever has not been committed."""
@@ -69,7 +69,7 @@ class Compiled(Protocol):
 
 
 class Provider(Protocol):
-    """Serves one session."""
+    """Claims and compiles the nodes of one session."""
 
     def claim(self, graph: Graph) -> Sequence[Sequence[int]]:
         """Convex groups of positions in `graph.nodes`, each to become one fused node."""

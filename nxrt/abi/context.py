@@ -32,7 +32,7 @@ _VERDICTS = {
 
 
 def lend_payload(attribute: int, is_open: Callable[[], bool]) -> Initializer:
-    """A string attribute that may be a gigabyte of binary data, so is copied only on demand."""
+    """Wraps an `EPContext`'s payload, which may be a gigabyte, so that it is copied on demand."""
     kind, size = OrtOpAttrType.ORT_OP_ATTR_STRING, ctypes.c_size_t()
     # A buffer that is too small fails, and `size` says what is needed.
     with contextlib.suppress(OrtError):
@@ -52,7 +52,7 @@ def lend_payload(attribute: int, is_open: Callable[[], bool]) -> Initializer:
 
 
 def model_path(graph: int) -> str:
-    """Empty for a model that was loaded from memory."""
+    """The path of the graph's model. Empty if it was loaded from memory."""
     path = system.PATH_TYPE()
     ort.Graph_GetModelPath(graph, ctypes.byref(path))
     return os.fsdecode(path.value or b"")
@@ -74,7 +74,7 @@ def model_compatibility(graph: int, provider: str) -> str:
 
 
 def mark_unsaveable(graph: Graph, claimed: set[Node]) -> bool:
-    """Gives an obstacle to each node that would make a compiled model unloadable, if there is any.
+    """Marks the claimed nodes that would make a compiled model unloadable. True if there are any.
 
     An older ORT saves no type for a value that only bodies read, and cannot infer an EPContext's.
     """
@@ -92,7 +92,7 @@ def mark_unsaveable(graph: Graph, claimed: set[Node]) -> bool:
 
 
 def create_node(node: ContextNode, fused_node: int, source: str) -> int:
-    """ORT finds the node that it replaces by name. It owns the result once `Compile` returns."""
+    """An `OrtNode` with the name of the fused node it replaces. ORT owns it after `Compile`."""
     name = encode(Getters().text(ort.Node_GetName, fused_node))
     inputs, outputs = (
         (ctypes.c_char_p * len(names))(*map(encode, names)) for names in (node.inputs, node.outputs)
@@ -128,7 +128,8 @@ def _create_attribute(name: str, value: int | str | memoryview) -> int:
 class InfoGetter:
     """`GetCompiledModelCompatibilityInfo`, which ORT calls just before it saves a model.
 
-    It can report no failure, so Python runs behind a guard of its own, and then C gives the text.
+    It returns a string and cannot report a failure. So it is made of C iterators, which cannot
+    raise: they call `before_saving` through a guarded callback, and then return `text`.
     """
 
     def __init__(self, before_saving: Callable[[], None]) -> None:

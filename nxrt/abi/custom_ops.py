@@ -21,7 +21,7 @@ _TYPES = [dtype for dtype in DType if dtype is not DType.float8e8m0]
 
 
 class CustomDomains:
-    """Nothing here is freed: any SessionOptions may still point to it."""
+    """The `OrtCustomOpDomain`s of users' ops. Never freed: any options may point to them."""
 
     def __init__(self, provider_name: str, factory: Struct, no_op: int) -> None:
         self._provider_name, self._no_op = provider_name, no_op
@@ -53,7 +53,7 @@ class CustomDomains:
         return domain.value
 
     def _create_op(self, schema: Schema, first: DType) -> Struct:
-        """One for each type of the first input: ORT takes the outputs' types from the match."""
+        """An `OrtCustomOp` for one type of the first input, from which ORT infers the outputs'."""
         op, outputs = Struct("OrtCustomOp", GetInputMemoryType=self._no_op), schema.types_for(first)
         op.answer("GetName", schema.op_type)
         # So ORT's CPU provider finds no kernel for a node that nxrt has declined, and says so.

@@ -30,7 +30,7 @@ _FILE = "nxrt\0".encode(system.PATH_ENCODING)
 
 
 class Ep:
-    """Passes ORT's questions to the session's provider.
+    """Forwards the callbacks of an `OrtEp` to the session's provider.
 
     Only a failure of `Compile` stops session creation: after one of `CreateEp` or `GetCapability`,
     the model runs on the CPU provider. So an earlier failure is kept, one node is claimed, and
@@ -83,7 +83,7 @@ class Ep:
             ort.Logger_LogMessage(self._logger, level, encode_message(message), _FILE, 0, b"")
 
     def _get_provider(self, graph: int) -> Provider:
-        """Made on first use, since that imports the compiler, and `CreateEp` must be short."""
+        """Creates the provider on first use: that imports the compiler, and `CreateEp` is short."""
         if self._provider is None:
             about_model = {
                 NAME_KEY: self._backend.name,
@@ -127,7 +127,7 @@ class Ep:
     def _claim(
         self, reader: GraphReader, handle: int, nodes: Sequence[int]
     ) -> tuple[list[list[int]], set[int]]:
-        """The groups, and the EPContext nodes."""
+        """The handles of each group of nodes to fuse, and those of our own EPContext nodes."""
         provider = self._get_provider(handle)
         graph = reader.read_offered(handle)
         groups = provider.claim(graph)

@@ -38,7 +38,7 @@ class Library:
 
     @functools.cached_property
     def editor(self) -> OptionsEditor:
-        """Adds the first backend to options, whether or not the library is registered."""
+        """Adds the CPU provider to `SessionOptions`, even if the library is not registered."""
         return OptionsEditor(self._stub, self._factories[0].vtable.address, self._is_own_domain)
 
     def _is_own_domain(self, domain: int) -> bool:
@@ -119,5 +119,5 @@ class Factory:
 
 
 def _create_nothing(*arguments: int) -> None:
-    """Host memory needs no allocator, transfer or stream of ours. The result comes last."""
+    """Sets the out parameter to NULL: host memory needs no allocator, transfer or stream."""
     write_word(arguments[-1], 0)

@@ -52,7 +52,7 @@ def status_callback(function: Callable[..., object], argument_count: int) -> Cal
 
 
 def constant(signature: str, value: int) -> Callback:
-    """A getter of one argument. It runs no bytecode, so it cannot raise."""
+    """A getter that always returns `value`. It runs no bytecode, so it cannot raise."""
     return Callback(signature, functools.partial(next, itertools.repeat(value)))
 
 
@@ -80,7 +80,7 @@ def guarded(
         return lazy_calls(create_status, int(code), message)
 
     def recover(error: BaseException, arguments: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
-        """One step gives the callback's result and postpones the interrupt, if it was one."""
+        """An iterator whose one step gives the callback's result, and postpones any interrupt."""
         check_signals_when_ort_fails()
         if isinstance(error, Exception):
             if not returns_status:
@@ -119,7 +119,7 @@ def guarded(
 
 
 def describe(error: Exception) -> str:
-    """An NxrtError's message alone. Anything else is a bug, and comes with its traceback."""
+    """The text for ORT: an NxrtError's message, or a traceback for any other, which is a bug."""
     if isinstance(error, NxrtError):
         return str(error)
     # Shortening keeps both ends of this: the cause, and the innermost frames.

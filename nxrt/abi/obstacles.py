@@ -1,4 +1,4 @@
-"""Nodes that ORT offers but cannot fuse correctly, most of them in older releases."""
+"""Marks the nodes that ORT offers but cannot fuse correctly, mostly in older releases."""
 
 from __future__ import annotations
 

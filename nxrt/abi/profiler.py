@@ -21,7 +21,7 @@ _MAX_SPANS = 1_000_000
 
 
 class Span(NamedTuple):
-    """Times are nanoseconds on the monotonic clock."""
+    """One event of a trace. Times are nanoseconds on the monotonic clock."""
 
     name: str
     start: int
@@ -48,7 +48,7 @@ class Trace:
             self._spans += spans
 
     def _create(self, ep: int, result: int) -> None:
-        """The first profiler is the session's. Later ones, each for a single run, are refused."""
+        """`CreateProfiler`. The first is the session's; those for single runs are refused."""
         if not self._owner:
             profiler = Struct(
                 "OrtEpProfilerImpl",
@@ -87,7 +87,7 @@ class Trace:
 
 
 def _plain(text: str) -> bytes:
-    """Older versions of ORT copy text into their JSON unescaped, or take it for more JSON."""
+    """Replaces JSON's special characters, which older releases of ORT do not escape."""
     return re.sub(rb'["\\\x00-\x1f]|^[\[{]', b"_", encode_message(text))
 
 

@@ -43,14 +43,14 @@ class GraphReader:
         self._is_open = False
 
     def node_handles(self, graph: int) -> list[int]:
-        """In ORT's topological order, which is that of `Graph.nodes`."""
+        """The graph's `OrtNode`s in topological order, which is that of `Graph.nodes`."""
         return self._get.handles(ort.Graph_GetNumNodes, ort.Graph_GetNodes, graph)
 
     def assigned_provider(self, node: int) -> str:
         return self._get.text(ort.Node_GetEpName, node)
 
     def read_offered(self, handle: int) -> Graph:
-        """A graph to claim from. What a body reads from outer scopes follows its own inputs."""
+        """The graph of `GetCapability`. A body's outer-scope values become further inputs."""
         graph = self._read_graph(handle, outer_values_are_inputs=True)
         if parent := self._get.word(ort.Graph_GetParentNode, handle):
             graph.parent_op = self._op_of(parent)
@@ -58,7 +58,7 @@ class GraphReader:
         return graph
 
     def read_fused(self, handle: int, fused_node: int) -> Graph:
-        """A graph to compile, with the inputs and outputs of the node that replaces it."""
+        """A graph of `Compile`, with the inputs and outputs of the fused node that replaces it."""
         get, graph = self._get, self._read_graph(handle)
         inputs = get.handles(ort.Node_GetNumInputs, ort.Node_GetInputs, fused_node)
         outputs = get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, fused_node)

@@ -30,7 +30,7 @@ class Struct:
         setattr(self._memory, member, value)
 
     def implement(self, member: str, function: Callable[..., object], **traits: bool) -> None:
-        """`traits` are those of `guard.guarded`."""
+        """Points a member to a guarded Python function. `traits` go to `guard.guarded`."""
         self._install(member, guard.guarded(self._signatures[member], function, **traits))
 
     def answer(self, member: str, value: int | str) -> None:

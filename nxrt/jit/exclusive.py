@@ -1,6 +1,7 @@
-"""Keeps threads, forks and Ctrl-C out of work that leaves the process broken if it is cut off.
+"""A critical section that excludes other threads, forks and Ctrl-C.
 
-That is importing Numba, compiling one kernel, and loading code: each takes a second or so at most.
+It guards importing Numba, compiling one kernel, and loading code. Each takes about a second at
+most, and would leave the process broken if it were cut off.
 """
 
 from __future__ import annotations

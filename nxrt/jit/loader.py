@@ -69,13 +69,13 @@ def load(symbol: str, code: bytes) -> int:
 
 
 def further_address(symbol: str) -> int:
-    """Of another symbol that a loaded piece of code defines."""
+    """The address of a second symbol in an object that is already loaded."""
     with exclusive():
         return int(_engine().get_function_address(symbol))
 
 
 def load_all(codes: Mapping[str, bytes]) -> None:
-    """Each piece of code defines its symbol. Loading a symbol again changes nothing."""
+    """Links objects, given by the symbol that each defines. Loaded ones are skipped."""
     if not codes:
         return
     with exclusive():

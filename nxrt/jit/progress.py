@@ -34,7 +34,7 @@ def _show(text: str) -> None:
 
 @contextlib.contextmanager
 def counting(kernels: Sequence[Item]) -> Iterator[Iterator[Item]]:
-    """Gives the kernels one by one. The line is wiped at the end, however that comes."""
+    """Gives an iterator over the kernels that prints a progress line, wiped at the end."""
     global _started, _done
     is_shown = False
     if time.monotonic() - _ended > _PAUSE_SECONDS:

@@ -28,7 +28,7 @@ def _read(module: str) -> bytes | None:
 
 @functools.cache
 def _source(module: str) -> bytes:
-    """Hashing a missing module as empty would leave stale code in use after an edit to it."""
+    """A module's text. A missing one is an error: hashed as empty, it would keep stale code."""
     if (text := _read(module)) is None:
         raise NxrtError(f"the source of {module} is missing, so no kernel can be cached for it")
     return text
@@ -81,14 +81,14 @@ def _file_digest(module: str) -> bytes:
 
 @functools.cache
 def digest(*modules: str) -> str:
-    """Covers the modules, all of nxrt that they import, and the releases of Numba and LLVM."""
+    """A hash of the modules, all of nxrt that they import, and Numba's and LLVM's releases."""
     files = b"".join(map(_file_digest, reached_from(*modules)))
     return hashlib.sha256(files + _toolchain()).hexdigest()
 
 
 @functools.cache
 def package_digest(salt: str) -> str:
-    """Covers all of nxrt but its tools. A stored program depends on the compiler and executor."""
+    """A hash of all of nxrt but its tools, since a stored program depends on all the rest."""
     files = b"".join(module.encode() + _file_digest(module) for module in _all_modules())
     return hashlib.sha256(salt.encode() + files + _toolchain()).hexdigest()
 

@@ -38,7 +38,7 @@ def _checksum(name: str, content: bytes) -> bytes:
 
 
 def read(name: str) -> bytes | None:
-    """None if the entry is missing or damaged."""
+    """An entry's content. None if it is missing or damaged."""
     try:
         path = _folder() / name
         entry = path.read_bytes()
@@ -53,7 +53,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, content: bytes) -> None:
-    """A failure costs only time at the next start, so it is a warning, and only the first is."""
+    """Stores an entry. A failure only slows the next start, so it is logged, and only once."""
     global _has_warned, _bytes_until_trim
     try:
         folder = _folder()
@@ -74,7 +74,7 @@ def write(name: str, content: bytes) -> None:
 
 
 def _files() -> list[tuple[str, os.stat_result]]:
-    """Other processes may be deleting them meanwhile."""
+    """Each file's path and status. Other processes may be deleting them meanwhile."""
     found = []
     with contextlib.suppress(FileNotFoundError), os.scandir(_folder()) as entries:
         for entry in entries:
@@ -98,7 +98,7 @@ def _trim(room: int) -> None:
 
 
 def summary() -> Summary:
-    """Raises OSError if there is no usable cache folder, as `clear` does."""
+    """The cache's size. Like `clear`, it raises OSError if there is no usable folder."""
     sizes = [status.st_size for path, status in _files() if not path.endswith(DRAFT_SUFFIX)]
     return Summary(_folder(), len(sizes), sum(sizes), LIMIT_BYTES)
 

@@ -34,7 +34,7 @@ _ABOUT_MEMORY = "overflows 64 bits|cannot allocate|too large"
 
 
 def classified(message: str, graph: Graph) -> NxrtError:
-    """The node to blame is the last that the message names: the innermost, in a body."""
+    """The error for a message, classed by the last node that it names: the innermost one."""
     nodes = (node for each in graph.all_graphs() for node in each.nodes)
     ends = {x: message.rfind(x.label) + len(x.label) for x in nodes if x.label in message}
     if ends and not re.search(_ABOUT_MEMORY, message):

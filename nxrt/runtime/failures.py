@@ -1,7 +1,7 @@
 """Carries a message from a user's kernel, on any thread, to the run that it fails.
 
-A kernel can only return a number. One of ours returns the position of a fixed message; a user's
-posts its own here, and returns the ticket.
+A kernel can only return an error code. Ours return the index of a fixed message. A user's
+kernel stores its message here, and returns the code that `post` gives it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _messages: dict[int, str] = {}
 
 
 def post(message: str) -> int:
-    """Gives an error code."""
+    """Stores a message, and gives the error code under which `message_for` finds it."""
     ticket = next(_tickets)
     _messages[ticket] = message
     _messages.pop(ticket - _KEPT, None)

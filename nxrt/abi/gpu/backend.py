@@ -1,4 +1,4 @@
-"""What this package needs from the code that drives a GPU."""
+"""The protocols through which this package calls the code that drives a GPU."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ Direction = Literal["upload", "download", "within"]
 
 class Memory(Protocol):
     def allocate(self, size: int) -> int:
-        """0 if there is no room, as for `reserve`."""
+        """The address of a block from the pool, or 0 if there is no room."""
 
     def reserve(self, size: int) -> int:
-        """For a block that lives long, and so is neither rounded up nor pooled."""
+        """As `allocate`, for a long-lived block, which is neither rounded up nor pooled."""
 
     def free(self, address: int) -> None: ...
 
@@ -30,7 +30,7 @@ class Memory(Protocol):
 
 
 class Gpu(Protocol):
-    """Streams and events are the driver's handles. Stream 0 is the default one."""
+    """One device. Streams and events are the driver's handles, and stream 0 is the default."""
 
     ordinal: int
     name: str

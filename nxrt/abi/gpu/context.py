@@ -17,7 +17,7 @@ def result_of(function: Callable[..., object], *arguments: object) -> int:
 
 
 def stream_of(context: int) -> int:
-    """The driver's handle, or 0 if ORT runs this kernel without a stream."""
+    """The driver's handle of the kernel's stream, or 0 if ORT runs it without one."""
     return result_of(ort.KernelContext_GetGPUComputeStream, context)
 
 

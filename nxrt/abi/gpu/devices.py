@@ -66,7 +66,7 @@ class _Offer:
 
     @functools.cached_property
     def own_hardware(self) -> int:
-        """For a GPU that ORT's discovery misses, as it does under WSL and on Jetson."""
+        """An `OrtHardwareDevice` for a GPU that ORT misses, as under WSL and on Jetson."""
         with _pairs({"pci_bus_id": self.gpu.bus_id} if self.gpu.bus_id else {}) as metadata:
             return result_of(
                 ort.CreateHardwareDevice, _GPU, NVIDIA, self.gpu.ordinal, b"NVIDIA", metadata

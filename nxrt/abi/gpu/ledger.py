@@ -1,4 +1,4 @@
-"""Counts the objects that ORT takes and gives back, and keeps it out of Python during exit."""
+"""Tracks the structs that ORT creates and releases, and keeps ORT out of Python at exit."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ released: Counter[str] = Counter()
 def implement_release(
     struct: Struct, member: str, function: Callable[..., object], no_op: int
 ) -> None:
-    """ORT releases things while Python finalises. The process is ending, so that does nothing."""
+    """Installs a release callback. At exit it becomes a no-op, as Python may be gone."""
     struct.implement(member, function, must_finish=True)
     atexit.register(struct.set, member, no_op)
 
@@ -41,7 +41,7 @@ class Shared:
 
 
 class Loans(Generic[Item]):
-    """Structs that each stand for one item. They share callbacks, so a release can free one."""
+    """One struct for each Python object. They share callbacks, so a release can free one."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ _LAST_OPSET = 2**31 - 1
 
 
 def is_host(place: int) -> bool:
-    """Of an `OrtMemoryDevice`."""
+    """Whether an `OrtMemoryDevice` is the host's memory."""
     return bool(
         ort.MemoryDevice_GetDeviceType(place) == OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_CPU
         or ort.MemoryDevice_GetMemoryType(place)
@@ -28,7 +28,7 @@ def is_host(place: int) -> bool:
 
 
 def ordinal_at(place: int) -> int | None:
-    """Which NVIDIA GPU an `OrtMemoryDevice` is the own memory of, if any."""
+    """The ordinal of the NVIDIA GPU whose memory an `OrtMemoryDevice` is, if any."""
     if (
         ort.MemoryDevice_GetDeviceType(place) != OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_GPU
         or ort.MemoryDevice_GetVendorId(place) != NVIDIA
@@ -55,7 +55,7 @@ class Transfers:
 
     @functools.cached_property
     def kernel_registry(self) -> int:
-        """ORT's own MemcpyFromHost would leave its result on the host."""
+        """Our Memcpy kernels: ORT's own MemcpyFromHost would leave its result on the host."""
         registry = context.result_of(ort.CreateKernelRegistry)
         for op_type, mark_host_side, kind in (
             (b"MemcpyFromHost", ort.KernelDefBuilder_SetInputMemType, "OrtMemTypeCPUInput"),
@@ -74,7 +74,7 @@ class Transfers:
         return registry
 
     def _route(self, source: int, destination: int) -> tuple[Gpu, Direction] | None:
-        """There is none between two GPUs, or within the host."""
+        """How to copy between two memories. None between two GPUs, or within the host."""
         sender, receiver = (self._gpus.get(ordinal_at(place)) for place in (source, destination))
         if receiver and is_host(source):
             return receiver, "upload"

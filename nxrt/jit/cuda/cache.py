@@ -15,7 +15,7 @@ def entry_name(kernel: Kernel) -> str:
 
 
 def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
-    """Not PTX, which a driver refuses if it is older than the compiler."""
+    """The kernel's machine code. Not PTX, which a driver older than the compiler refuses."""
     modules = "nxrt.kernels.cuda.build", f"nxrt.kernels.{kernel.name.partition(':')[0]}"
     recipe = repr((kernel, capability, sources.digest(*modules), toolkit.releases()))
     name = f"{entry_name(kernel)}_{hashlib.sha256(recipe.encode()).hexdigest()[:40]}"

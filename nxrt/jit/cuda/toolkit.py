@@ -20,7 +20,7 @@ def folder() -> Path | None:
 
 @functools.cache
 def releases() -> tuple[str, ...]:
-    """As the names of their metadata folders: importlib.metadata is slow to import."""
+    """The names of the packages' metadata folders: importlib.metadata is slow to import."""
     packages = folder()
     found = (
         (path.name for pattern in _PACKAGES for path in packages.glob(pattern)) if packages else ()
@@ -29,6 +29,6 @@ def releases() -> tuple[str, ...]:
 
 
 def major() -> int:
-    """Of CUDA. The driver must support this release or a later one."""
+    """The installed CUDA's major version. The driver must support it or a later one."""
     names = (name.removeprefix("cuda_bindings-") for name in releases() if "bindings" in name)
     return max((int(name.partition(".")[0]) for name in names), default=OLDEST_MAJOR)

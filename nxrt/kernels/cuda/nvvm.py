@@ -14,7 +14,7 @@ from nxrt.target import LEVELS
 TARGET = dataclasses.replace(
     LEVELS["armv8-a"], name="cuda", triple="nvptx64-nvidia-cuda", cpu="", features=("fma",)
 )
-"""What traced functions see when they ask about the processor. Only the features count."""
+"""The `Target` under which functions are traced for a GPU. Only its features matter."""
 
 _LIBDEVICE = {"fmuladd": "fma"} | {
     name: name for name in ("fma", "sqrt", "fabs", "floor", "ceil", "rint", "trunc", "copysign")
@@ -25,7 +25,7 @@ _ALL_LANES, _BUTTERFLY, _LAST_LANE = _WORD(-1), _WORD(3), _WORD(31)
 
 
 class Builder:
-    """Stands for an `IRBuilder`, and replaces the instructions that NVVM lacks or gets wrong."""
+    """Wraps an `IRBuilder`, and replaces the instructions that NVVM lacks or gets wrong."""
 
     def __init__(self, builder: Any) -> None:
         self._builder = builder
@@ -56,7 +56,7 @@ class Builder:
         return self.select(compare(_COMPARISONS[name], *arguments), *arguments)
 
     def fmul(self, a: Any, b: Any) -> Any:
-        """NVVM would fuse a plain product into a sum, which spoils compensated arithmetic."""
+        """A rounded product: NVVM would contract a plain one, and spoil compensated sums."""
         name = "__nv_fmul_rn" if isinstance(a.type, ir.FloatType) else "__nv_dmul_rn"
         return self.external(name, a.type, a, b)
 
@@ -67,7 +67,7 @@ class Builder:
         return self.fsub(x.type(-0.0), x)
 
     def _insert(self, instruction: Any) -> None:
-        """`freeze` is the one instruction that arrives this way. A cast to the same type serves."""
+        """Replaces `freeze`, the one instruction inserted directly, with a no-op cast."""
         [operand] = instruction.operands
         assert instruction.opname == "freeze"
         instruction.descr = lambda text: text.append(
@@ -100,7 +100,7 @@ def narrow_float16(x: Value) -> Value:
 
 
 def shuffle_word(word: Value, distance: Value) -> Value:
-    """The uint32 that the lane numbered `lane ^ distance` passes. The whole warp must call it."""
+    """`shfl.sync.bfly`: the uint32 of lane `lane ^ distance`. The whole warp must call it."""
     result = ir.LiteralStructType((_WORD, ir.IntType(1)))
     arguments = _ALL_LANES, _BUTTERFLY, word.llvm, distance.to(DType.int32).llvm, _LAST_LANE
     pair = word.builder.external("llvm.nvvm.shfl.sync.i32", result, *arguments)

@@ -58,7 +58,7 @@ as_word, from_word, shuffle = map(on_device, (_as_word, _from_word, _shuffle))
 
 @inlined
 def exchange(slots: Any, value: Any, distance: int) -> Any:
-    """What thread `thread ^ distance` passes. `slots` has a shared uint64 for each thread."""
+    """A butterfly shuffle with thread `thread ^ distance`. `slots`: a shared uint64 a thread."""
     if distance < _SHUFFLE_REACH:
         return shuffle(value, distance)
     slots[cuda.threadIdx.x] = as_word(value)

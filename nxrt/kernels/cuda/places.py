@@ -1,4 +1,4 @@
-"""Where a thread is in its block, and a block in the result."""
+"""Index arithmetic: a thread's place in its block, and a block's tile of the result."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nxrt.kernels.cuda.tracing import inlined
 
 @inlined
 def thread_among(threads: int) -> int:
-    """The mask tells the compiler its range, which spares each index Python's rules for signs."""
+    """`threadIdx.x`, masked so that the compiler drops Python's checks for negative indices."""
     return cuda.threadIdx.x & (threads - 1)
 
 
@@ -27,5 +27,5 @@ def corner(rows: int, columns: int, height: int, width: int) -> tuple[int, int, 
 
 @inlined
 def _divide_blocks(count: int, size: int) -> Any:
-    """A grid has under 2^31 blocks, and a 64-bit division would be a call."""
+    """A 32-bit division: a grid has under 2^31 blocks, and a 64-bit one would be a call."""
     return np.int64(np.uint32(count) // np.uint32(size))

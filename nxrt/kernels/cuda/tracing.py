@@ -40,7 +40,7 @@ _simulated_arrays: dict[tuple[Any, ...], Any] = {}
 
 
 def _simulated_shared_array(shape: Any, kind: Any) -> Any:
-    """The simulator's own has a race, in which two threads of a block each get a private array."""
+    """Replaces the simulator's `cuda.shared.array`, where a race can give threads two arrays."""
     key = sys._getframe(1).f_code, sys._getframe(1).f_lineno, shape, kind
     return _simulated_arrays.setdefault(key, np.empty(shape, kind))
 
