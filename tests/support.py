@@ -148,13 +148,14 @@ def without_plan_cache():
 @contextmanager
 def recorded_plans():
     """Gives a list that gains the waves of each variant that is planned meanwhile."""
-    plans, plan = [], pipeline.plan_for_cpu
+    plans, compile_for_cpu = [], pipeline.compile_for_cpu
 
     def record(*arguments):
-        plans.append(plan(*arguments))
-        return plans[-1]
+        program, waves = compile_for_cpu(*arguments)
+        plans.append(waves)
+        return program, waves
 
-    with mock.patch.object(pipeline, "plan_for_cpu", record), without_plan_cache():
+    with mock.patch.object(pipeline, "compile_for_cpu", record), without_plan_cache():
         yield plans
 
 

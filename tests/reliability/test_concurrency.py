@@ -184,8 +184,8 @@ def test_run_async_gives_results_and_errors_and_builds_variants():
 @isolated
 def test_a_session_may_be_dropped_during_run_async():
     answers, is_dropped = queue.SimpleQueue(), threading.Event()
-    plan = pipeline.plan_for_cpu
-    pipeline.plan_for_cpu = lambda *arguments: is_dropped.wait() and plan(*arguments)
+    plan = pipeline.compile_for_cpu
+    pipeline.compile_for_cpu = lambda *arguments: is_dropped.wait() and plan(*arguments)
     is_dropped.set()
     for model, feeds, wanted in [
         (LOOP, loop_feeds(10**6 + 1), -random(4)),
