@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -26,17 +28,32 @@ class Kernel:
     """Everything that shapes a kernel's code. Sizes and addresses are not part of it."""
 
     name: str
-    """`module:factory` under `nxrt.kernels`, or the function that `source` defines."""
     parameters: tuple[Parameter, ...]
     direct: int
     """How many of the parameters the caller passes itself. The rest come from a frame."""
-    options: tuple[tuple[str, Any], ...] = ()
     source: str = ""
+    """Generated Python: the function `name`, or those that a CUDA kernel calls."""
     framed: bool = True
+    spec: Any = None
+    """The class in `kernels/specs` that describes it, if it is hand-written."""
+    options: tuple[tuple[str, Any], ...] = ()
+    names: tuple[str, ...] = ()
+    """Of the arguments that `spec` declares."""
+    foreign: Foreign | None = None
 
     @property
-    def foreign(self) -> Foreign | None:
-        return dict(self.options).get("foreign")
+    def module(self) -> str:
+        """This and what it imports are the source files that shape the code."""
+        return self.spec.__module__ if self.spec else "nxrt.kernels.generated"
+
+    def build(self, target: Any) -> Any:
+        return self.spec.unbound(**dict(self.options)).build(target)
+
+    @functools.cached_property
+    def args(self) -> Any:
+        """The class of `args`. On a GPU, the generated functions' parameters follow, unnamed."""
+        unnamed = len(self.parameters) - 2 * self.framed - len(self.names)
+        return self.spec and namedtuple("Args", (*self.names, *"_" * unnamed), rename=True)
 
 
 @dataclass(frozen=True)

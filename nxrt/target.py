@@ -19,10 +19,6 @@ _V4_BF16 = (*_V4_VNNI, "avx512bf16")
 
 # The variable, defined by the loader, with the key of each thread's scratch memory.
 SCRATCH_KEY_SYMBOL = "nxrt_scratch_key"
-# A matmul keeps one block of sums, and a copy of one panel of a run-time operand, there.
-MAX_BLOCK_ROWS = 144
-MAX_BLOCK_BYTES = 72 << 10
-COPIED_PANEL_BYTES = 32 << 10
 # Attention keeps a panel of queries and one of results there.
 MAX_HEAD_SIZE = 512
 # By the side of a Winograd tile. These points lose fewer digits than 1 and 2 would.

@@ -160,4 +160,4 @@ def recorded_plans():
 
 
 def kernel_names(waves):
-    return [launch.closure.kernel.name.rpartition(":")[2] for wave in waves for launch in wave]
+    return [launch.closure.kernel.name for wave in waves for launch in wave]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from numbers import Integral
 
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.graph import Node
+from nxrt.kernels.specs import Spec
 from nxrt.primitives.control import Control
-from nxrt.program import Kernel, Parameter
-from nxrt.shape.dim import Dim
+from nxrt.program import Foreign, Kernel, Parameter
+from nxrt.shape.dim import Dim, Expr
+from nxrt.target import Target
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ def bind(
     *,
     direct: tuple[Parameter, ...] = (None, None),
     source: str = "",
-    **options: Any,
+    foreign: Foreign | None = None,
 ) -> Closure:
-    """By default the caller passes a range of items, `start` and `stop`."""
+    """For generated or foreign code. By default the caller passes `start` and `stop`."""
     framed = (
         argument.buffer.dtype
         if isinstance(argument, Address)
@@ -51,7 +53,7 @@ def bind(
         else None
         for argument in arguments
     )
-    kernel = Kernel(name, (*direct, *framed), len(direct), tuple(sorted(options.items())), source)
+    kernel = Kernel(name, (*direct, *framed), len(direct), source, foreign=foreign)
     return Closure(kernel, tuple(arguments))
 
 
@@ -86,6 +88,42 @@ class Launch:
     def addresses(self) -> list[Address]:
         arguments = (a for closure in closures_in(self.closure) for a in closure.arguments)
         return [argument for argument in arguments if isinstance(argument, Address)]
+
+
+def launch_of(
+    spec: Spec, target: Target, errors: tuple[str, ...] = (), nodes: tuple[Node, ...] = ()
+) -> Launch:
+    """The launch of a hand-written CPU kernel."""
+    return Launch(Closure(spec.kernel(), arguments_of(spec)), *spec.work(target), errors, nodes)
+
+
+def arguments_of(spec: Spec) -> tuple[Argument, ...]:
+    return tuple(_checked(spec, name, *kind) for name, kind in spec.signature().items())
+
+
+def _checked(spec: Spec, name: str, role: str, dtype: Parameter) -> Argument:
+    """Native code trusts its arguments, so one of the wrong kind must not get that far."""
+    value: Argument = getattr(spec, name)
+    match role, value:
+        case "scratch", None:
+            assert dtype is not None
+            space = Buffer(dtype, spec.scratch(), reason="it is a kernel's scratch space")
+            return Address(space, reads=False, writes=True)
+        case (
+            ("size", Integral() | Expr())
+            | ("table", tuple())
+            | ("callback", Closure())
+            | ("prefetched buffer", Address())
+        ):
+            return value
+        case (
+            ("input", Address(buffer, writes=False))
+            | ("output", Address(buffer, writes=True))
+            | ("updated output", Address(buffer, reads=True, writes=True))
+        ) if buffer.dtype is dtype:
+            return value
+    wanted = f"{dtype} {role}" if dtype else role
+    raise TypeError(f"{type(spec).__name__}.{name} is declared as {wanted}, and got {value!r}")
 
 
 Wave = list[Launch]

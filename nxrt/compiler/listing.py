@@ -16,6 +16,7 @@ from nxrt.compiler.fusion.steps import AttentionStep, CallStep, LoopStep, Step, 
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Closure, Launch
 from nxrt.compiler.lowering import Lowered
+from nxrt.primitives.calls import External
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.program import Kernel, Program
 
@@ -46,7 +47,7 @@ class Listing:
         return f"{prefix}{numbers.setdefault(item, len(numbers))}"
 
     def kernel_name(self, kernel: Kernel) -> str:
-        return self._name(f"{kernel.name.rpartition(':')[2]}_", kernel)
+        return self._name(f"{kernel.name}_", kernel)
 
     def text(self, form: Any) -> str:
         if isinstance(form, Lowered):
@@ -150,7 +151,9 @@ class Listing:
                 _listed(self._buffer(place.buffer) for place in places)
                 for places in (step.inputs, step.results)
             )
-            yield f"{results} = {step.call.kernel}({inputs})"
+            operation = step.call.operation
+            name = operation.name if isinstance(operation, External) else type(operation).__name__
+            yield f"{results} = {name}({inputs})"
             yield "in memory because a hand-written kernel writes whole buffers"
         elif isinstance(step, LoopStep):
             yield f"loops over {self._ranges(step.store.axes)}; {self._roles(step.nest)}"
@@ -171,7 +174,8 @@ class Listing:
             offset = "" if argument.offset == 0 else f" + {argument.offset}"
             return self._buffer(argument.buffer) + offset
         if isinstance(argument, Closure):
-            arguments = _listed(map(self._argument, argument.arguments))
+            labels = itertools.chain((f"{x}=" for x in argument.kernel.names), itertools.repeat(""))
+            arguments = _listed(map(str.__add__, labels, map(self._argument, argument.arguments)))
             return f"{self.kernel_name(argument.kernel)}({arguments})"
         text = str(argument)
         return text if len(text) <= _LONGEST_FORMULA else self._name("size", text)

@@ -23,6 +23,7 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Node
 from nxrt.jit import cache
 from nxrt.options import Options, given_options
+from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.runtime.slots import RunSlots
 
 _NOT_SHAPING = {
@@ -54,7 +55,7 @@ class CpuDevice:
         return {}
 
     def shared_compute(self) -> int:
-        compute, _ = cache.addresses(cache.executor_kernels(), self.target).values()
+        compute, _ = cache.addresses(EXECUTOR, self.target).values()
         return compute
 
     def build(self, graphs: Sequence[Graph], user_ops: Snapshot) -> list[Partition]:

@@ -29,6 +29,7 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.jit import cache
 from nxrt.runtime import failures, hooks
+from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.runtime.error_classes import classified
 from nxrt.runtime.slots import RunSlots
 from nxrt.target import Target
@@ -95,7 +96,7 @@ def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
 class Partition:
     def __init__(self, part: Part, fused: Graph, slots: RunSlots) -> None:
         """`fused` lists the inputs and outputs in the order of ORT's kernel context."""
-        unit, executor = part.unit, part.executor or cache.executor_kernels()
+        unit, executor = part.unit, part.executor or EXECUTOR
         self.graph, self.target = unit.graph, unit.target
         self._orders = (
             _positions(part.inputs, fused.inputs),

@@ -20,9 +20,9 @@ from nxrt.epcontext.constants import ConstantWriter
 from nxrt.epcontext.graphs import write_graph
 from nxrt.graph import Initializer
 from nxrt.jit import cache
-from nxrt.jit.cache import executor_kernels
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.program import Kernel, Program
+from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.target import Target
 
 _SMALL_BYTES = 16 << 10
@@ -45,7 +45,7 @@ class ModelWriter:
 
     def finish(self, options: Mapping[str, str]) -> tuple[str, Info]:
         """Compiles the kernels. Gives the archive's identity, and its compatibility string."""
-        executor = [self._code.symbol(kernel) for kernel in executor_kernels()]
+        executor = [self._code.symbol(kernel) for kernel in EXECUTOR]
         codes = cache.object_codes(self._code.kernels, self._target)
         kernels = {symbol: self._archive.add(codes[symbol]) for symbol in self._code.kernels}
         index = {

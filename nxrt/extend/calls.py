@@ -12,6 +12,7 @@ from nxrt.dtypes import DType
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Initializer, Node
 from nxrt.primitives import Tensor
+from nxrt.primitives.calls import External
 from nxrt.program import Foreign
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape
@@ -64,16 +65,8 @@ def call(
     if by_rows is not None:
         sliced = *shapes[: len(results)], by_rows.shape
         items, elements = shapes[0][0], sum(dim.product(shape[1:]) for shape in sliced)
-    return p.call(
-        f"user:{name}",
-        given,
-        results,
-        [*shapes, *extras],
-        items=items,
-        cycles=_CYCLES_PER_ELEMENT * elements,
-        options={"foreign": code},
-        errors=[f"{name} failed"],
-    )
+    cycles = _CYCLES_PER_ELEMENT * elements
+    return p.call(External(name, code, (*shapes, *extras), items, cycles), given, results)
 
 
 def padded(inputs: Sequence[Tensor | None], count: int) -> list[Tensor | None]:

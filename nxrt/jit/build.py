@@ -7,6 +7,7 @@ once, not twice, and lets one machine build for another.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,15 +45,19 @@ def _define_entry(
     ):
         set.add(entry.attributes, attribute)
     builder = ir.IRBuilder(entry.append_basic_block())
-    values = list(entry.args[framed:])
-    for position in range(len(lowered.kinds) - direct):
-        values.append(builder.load(builder.gep(entry.args[0], [_WORD(position)])))
-    arguments = [
-        builder.inttoptr(value, numba_private.llvm_type_of(kind))
-        if isinstance(kind, PointerType)
-        else value
-        for value, kind in zip(values, lowered.kinds, strict=True)
-    ]
+    frame = (builder.load(builder.gep(entry.args[0], [_WORD(i)])) for i in itertools.count())
+    values = itertools.chain(entry.args[framed:], frame)
+
+    def read(kind: Any) -> Any:
+        held = numba_private.llvm_type_of(kind)
+        if not isinstance(kind, types.BaseTuple):
+            return next(values) if kind == types.int64 else builder.inttoptr(next(values), held)
+        whole = held(ir.Undefined)
+        for position, field in enumerate(kind):
+            whole = builder.insert_value(whole, read(field), position)
+        return whole
+
+    arguments = [read(kind) for kind in lowered.kinds]
     has_raised, result = lowered.call(builder, arguments)
     builder.ret(builder.select(has_raised, _WORD(-1), result))
 
@@ -86,14 +91,20 @@ def optimized_module(
     symbol: str,
     target: Target,
     framed: bool = True,
+    args: Any = None,
 ) -> Any:
     """LLVM IR that exports `function` as `symbol`.
 
     The first `direct` parameters arrive in registers. If `framed`, a pointer to the rest comes
-    before them. The function returns an int64 error code, and must neither raise nor allocate.
+    before them. If `args` is a class of named tuple, the function gets the last ones in that.
+    It returns an int64 error code, and must neither raise nor allocate.
     """
+    kinds = tuple(map(_numba_type, parameters))
+    if args:
+        first = -len(args._fields)
+        kinds = *kinds[:first], types.BaseTuple.from_types(kinds[first:], args)
     with tracing_for(target):
-        lowered = numba_private.Lowered(function, tuple(map(_numba_type, parameters)), symbol)
+        lowered = numba_private.Lowered(function, kinds, symbol)
     _define_entry(lowered, symbol, direct, framed, target)
 
     module, machine = lowered.link(), _machine(target)

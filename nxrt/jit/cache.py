@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nxrt.dtypes import DType
 from nxrt.jit import loader, progress, sources, store
 from nxrt.jit.exclusive import exclusive
 from nxrt.jit.store import clear as clear
@@ -16,27 +14,14 @@ from nxrt.program import Kernel
 from nxrt.target import Target
 
 
-def executor_kernels() -> tuple[Kernel, Kernel]:
-    """`Compute`, and the task that it gives to ORT's threads."""
-    return (
-        Kernel("executor:compute", (None, DType.int64, None), 3, framed=False),
-        Kernel("executor:run_task", (DType.int64, None), 2, framed=False),
-    )
-
-
 def is_storable(kernel: Kernel) -> bool:
     return kernel.foreign is None
 
 
-def _modules_behind(kernel: Kernel) -> tuple[str, str]:
-    module = "generated" if kernel.source else kernel.name.partition(":")[0]
-    return "nxrt.jit.build", f"nxrt.{'runtime' if module == 'executor' else 'kernels'}.{module}"
-
-
 def symbol_of(kernel: Kernel, target: Target) -> str:
-    toolchain = sources.digest(*_modules_behind(kernel))
+    toolchain = sources.digest("nxrt.jit.build", kernel.module)
     digest = hashlib.sha256(repr((kernel, target, toolchain)).encode()).hexdigest()
-    return f"nxrt_{kernel.name.rpartition(':')[2][:64]}_{digest[:40]}"
+    return f"nxrt_{kernel.name[:64]}_{digest[:40]}"
 
 
 def optimized_module(kernel: Kernel, target: Target) -> Any:
@@ -47,11 +32,9 @@ def optimized_module(kernel: Kernel, target: Target) -> Any:
     if kernel.source:
         function = generated.define(kernel.name, kernel.source, symbol)
     else:
-        (_, module), name = _modules_behind(kernel), kernel.name.partition(":")[2]
-        factory = getattr(importlib.import_module(module), name)
-        function = factory(target, **dict(kernel.options))
+        function = kernel.build(target)
     return build.optimized_module(
-        function, kernel.parameters, kernel.direct, symbol, target, kernel.framed
+        function, kernel.parameters, kernel.direct, symbol, target, kernel.framed, kernel.args
     )
 
 
@@ -59,7 +42,7 @@ def _compile(kernel: Kernel, symbol: str, target: Target) -> bytes:
     from nxrt.jit import build
 
     code: bytes = build.object_code(optimized_module(kernel, target), target)
-    if sources.are_unchanged(*_modules_behind(kernel)):
+    if sources.are_unchanged("nxrt.jit.build", kernel.module):
         store.write(symbol, code)
     return code
 

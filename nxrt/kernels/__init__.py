@@ -1,1 +1,1 @@
-"""Everything that Numba compiles. Nothing here is imported unless a kernel must be built."""
+"""Everything that Numba compiles. Only `specs` is imported unless a kernel must be built."""

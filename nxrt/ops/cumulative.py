@@ -5,13 +5,10 @@ from __future__ import annotations
 from nxrt import primitives as p
 from nxrt.ops.arguments import scalar
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.shape import dim
 from nxrt.shape.guards import assume
 from nxrt.shape.rules import normalize_axis
-
-_ROWS_PER_ITEM = 8
-_COLUMNS_PER_ITEM = 512
 
 
 def accumulate(
@@ -19,29 +16,7 @@ def accumulate(
 ) -> Tensor:
     """A running "add" or "multiply", strictly in order, so it rounds as a plain loop does."""
     axis, wide = normalize_axis(axis, x.rank), p.cast(x, x.dtype.compute)
-    outer, length = dim.product(x.shape[:axis]), x.shape[axis]
-    inner = dim.product(x.shape[axis + 1 :])
-    if inner == 1:
-        kernel, block, lines = "scan_rows", _ROWS_PER_ITEM, outer
-        items = dim.ceil_divide(outer, block)
-    else:
-        kernel, block, lines = "scan_columns", _COLUMNS_PER_ITEM, inner
-        items = outer * dim.ceil_divide(inner, block)
-    [y] = p.call(
-        f"cumulative:{kernel}",
-        [wide],
-        [(wide.dtype, x.shape)],
-        [lines, length],
-        items=items * dim.less(0, length),
-        cycles=length * dim.minimum(lines, block),
-        options={
-            "dtype": wide.dtype,
-            "operation": operation,
-            "exclusive": exclusive,
-            "reverse": reverse,
-            "block": block,
-        },
-    )
+    [y] = p.call(calls.Scan(operation, axis, exclusive, reverse), [wide], [(wide.dtype, x.shape)])
     return p.cast(y, x.dtype)
 
 

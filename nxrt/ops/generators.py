@@ -13,7 +13,7 @@ from nxrt.errors import Decline, ShapeError
 from nxrt.graph import Initializer
 from nxrt.ops.arguments import counts_of, scalar
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.primitives.evaluate import numbers_of
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -72,18 +72,6 @@ def _range_length(start: Dim | float, limit: Dim | float, delta: Dim | float) ->
     return dim.maximum((distance - 1) // step + 1, 0)
 
 
-def _running_sum(first: float, step: float, length: Dim, dtype: DType) -> Tensor:
-    [y] = p.call(
-        "cumulative:count",
-        [p.constant([first, step], dtype)],
-        [(dtype, (length,))],
-        [length],
-        items=1,
-        cycles=4 * length,
-    )
-    return y
-
-
 @op()
 def Range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     dtype, given = start.dtype, {"start": start, "limit": limit, "delta": delta}
@@ -92,7 +80,7 @@ def Range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -
     if (isinstance(first, float) or isinstance(step, float)) and not dtype.is_narrow_float:
         # ORT adds the step again and again. A model that floors the result sees each rounding.
         first, step = (x if isinstance(x, float) else pin(x) for x in (first, step))
-        return _running_sum(first, step, length, dtype)
+        return p.call(calls.Count(), [p.constant([first, step], dtype)], [(dtype, (length,))])[0]
     wide = DType.float64 if dtype.is_float else DType.int64
     if dtype.is_narrow_float and stash_type == DType.float32.value:
         wide = DType.float32

@@ -9,11 +9,10 @@ from nxrt.graph import Node
 from nxrt.ops import heads
 from nxrt.ops.arguments import choice, decline_given, expect_rank
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.shape import dim
 from nxrt.shape.guards import assume, require
 
-_COLUMNS_PER_ITEM = 32
 _RULES = "linear", "gated", "delta", "gated_delta"
 
 
@@ -35,32 +34,14 @@ def recur_linearly(
     or be a multiple of that. `decay` holds factors, `[batch, tokens, heads, 1 or key width]`;
     `beta`, `[batch, tokens, heads]`, selects the delta rule.
     """
-    batch, tokens, query_heads, depth = query.shape
-    state_heads, width = value.shape[2:]
-    output_heads = dim.maximum(query_heads, state_heads)
-    items = batch * state_heads * dim.ceil_divide(width, _COLUMNS_PER_ITEM)
+    batch, tokens, query_heads, _ = query.shape
+    shape = batch, tokens, dim.maximum(query_heads, value.shape[2]), value.shape[3]
     unused = p.constant([0], DType.float32)
     factor = scale if isinstance(scale, Tensor) else p.constant(scale, DType.float32)
-    output, present, _ = p.call(
-        "recurrent.linear_attention:recur",
+    output, present = p.call(
+        calls.LinearAttention(gated=decay is not None, delta=beta is not None),
         [query, key, value, state, *(unused if x is None else x for x in (decay, beta)), factor],
-        [
-            (DType.float32, (batch, tokens, output_heads, width)),
-            (DType.float32, state.shape),
-            (DType.float32, (items, depth, _COLUMNS_PER_ITEM)),
-        ],
-        [
-            tokens,
-            query_heads,
-            key.shape[2],
-            state_heads,
-            depth,
-            width,
-            1 if decay is None else decay.shape[3],
-        ],
-        items=items,
-        cycles=10 * (tokens + 2) * depth,
-        options={"gated": decay is not None, "delta": beta is not None, "block": _COLUMNS_PER_ITEM},
+        [(DType.float32, shape), (DType.float32, state.shape)],
     )
     return output, present
 

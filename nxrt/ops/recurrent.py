@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one product for the inputs of every step, then a kernel for the recurrence."""
+"""RNN, GRU and LSTM: one product for the inputs of every step, then the recurrence."""
 
 from __future__ import annotations
 
@@ -14,16 +14,10 @@ from nxrt.errors import Decline, ShapeError
 from nxrt.ops.arguments import choice, expect_rank
 from nxrt.ops.casts import widen
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import require
-
-_PANEL = 16
-"""The kernel reads R in panels of this many hidden units."""
-_BLOCK_ROWS = 24
-_TASK_PRODUCTS = 1 << 17
-"""Threads share out each step in pieces of about this many multiplications."""
 
 _ACTIVATION_PARAMETERS: dict[str, tuple[float, ...]] = {
     "relu": (), "tanh": (), "sigmoid": (), "softsign": (), "softplus": (),
@@ -82,10 +76,6 @@ class _Layer:
     gates: int
     hidden: Dim
 
-    @property
-    def panels(self) -> Dim:
-        return dim.ceil_divide(self.hidden, _PANEL)
-
     def shaped(self, given: Tensor | None, name: str, *shape: Dim) -> Tensor:
         if given is None:
             return p.full(shape, 0, self.dtype)
@@ -95,55 +85,15 @@ class _Layer:
         flat = self.shaped(given, name, self.directions, count * self.hidden, *rest)
         return p.reshape(flat, (self.directions, count, self.hidden, *rest))
 
-    def padded(self, x: Tensor) -> Tensor:
-        """With whole panels of hidden units along axis 2."""
-        extra = self.panels * _PANEL - self.hidden
-        return p.pad(x, [(0, extra if d == 2 else 0) for d in range(x.rank)])
-
     def state(self, given: Tensor | None, name: str, batch: Dim, layout: int) -> Tensor:
         outer = (batch, self.directions) if layout else (self.directions, batch)
         state = self.shaped(given, name, *outer, self.hidden)
-        return self.padded(p.move_axis(state, 1, 0) if layout else state)
+        return p.move_axis(state, 1, 0) if layout else state
 
     def projected(self, x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
         """`[steps, batch, directions * gates * hidden]`."""
         w = p.reshape(self.by_gate(w, "W", self.gates, x.shape[2]), (bias.size, x.shape[2]))
         return p.matmul(x, p.transpose(w, (1, 0))) + p.reshape(bias, (bias.size,))
-
-    def packed(self, r: Tensor) -> Tensor:
-        """`[directions, panels, gates, hidden, _PANEL]`."""
-        r = self.padded(self.by_gate(r, "R", self.gates, self.hidden))
-        shape = self.directions, self.gates, self.panels, _PANEL, self.hidden
-        return p.transpose(p.reshape(r, shape), (0, 2, 1, 4, 3))
-
-
-def _run_steps(
-    layer: _Layer, states: Sequence[Tensor], operands: Sequence[Tensor], reverse: int, **cell: Any
-) -> list[Tensor]:
-    """Y and the two padded states. `operands` are the kernel's inputs, the projections first."""
-    (steps, batch, _), state = operands[0].shape, (layer.dtype, states[0].shape)
-    products = dim.clamp(batch, 4, _BLOCK_ROWS) * layer.gates * _PANEL * layer.hidden
-    task_panels = dim.clamp(_TASK_PRODUCTS // products, 1, layer.panels)
-    parts = dim.ceil_divide(batch, _BLOCK_ROWS) * dim.ceil_divide(layer.panels, task_panels)
-    counters, spares = (DType.int64, (2,)), (layer.dtype, (3, *states[0].shape))
-    _, hidden, memory, _, y = p.call(
-        "recurrent.rnn:recur",
-        [p.full((2,), 0, DType.int64), states[0], states[-1], *operands],
-        [
-            counters,
-            state,
-            state,
-            spares,
-            (layer.dtype, (steps, layer.directions, batch, layer.hidden)),
-        ],
-        [steps, layer.directions, batch, layer.hidden, task_panels, reverse],
-        items=layer.directions * parts,
-        # Threads meet after every step, so the work of one step decides whether they pay.
-        cycles=task_panels * products // 12,
-        options={"dtype": layer.dtype, "panel": _PANEL, "block_rows": _BLOCK_ROWS, **cell},
-        updates=3,
-    )
-    return [y, hidden, memory]
 
 
 def _recur(
@@ -167,24 +117,12 @@ def _recur(
     input_bias, hidden_bias = (p.narrow(biases, 1, start, gates) for start in (0, gates))
     extras = layer.by_gate(peepholes, "P", 3)
     if cell == "gru" and variant:
-        # The reset gate multiplies the last of the recurrent biases, so the kernel must add it.
+        # The reset gate multiplies the last of the recurrent biases, so the recurrence adds it.
         extras = p.narrow(hidden_bias, 1, 2, 1)
         hidden_bias = p.where(p.iota(gates, 1, 3) < 2, hidden_bias, 0)
     lengths = _lengths(sequence_lens, batch, steps)
     functions = _activations(cell, layer.directions, activations, activation_alpha, activation_beta)
-    y, *states = _run_steps(
-        layer,
-        [
-            layer.state(s, f"initial_{n}", batch, layout)
-            for s, n in zip(initial, "hc", strict=False)
-        ],
-        [
-            layer.projected(inputs, w, input_bias + hidden_bias),
-            layer.packed(r),
-            layer.padded(extras),
-            lengths,
-        ],
-        reverses[0],
+    operation = calls.Recurrence(
         cell=cell,
         activations=functions if len(set(functions)) > 1 else functions[:1],
         clip=_bound(cell, clip, layer.dtype),
@@ -192,10 +130,19 @@ def _recur(
         keeps_nan=cell == "rnn" or bias is None or layer.dtype is DType.float64,
         variant=variant,
         has_peepholes=peepholes is not None,
+        reverse=reverses[0],
     )
+    states = [
+        layer.state(s, f"initial_{n}", batch, layout) for s, n in zip(initial, "hc", strict=False)
+    ]
+    inputs = layer.projected(inputs, w, input_bias + hidden_bias)
+    weights = layer.by_gate(r, "R", gates, hidden)
+    operands = [states[0], states[-1], inputs, weights, extras, lengths]
+    shapes = states[0].shape, states[0].shape, (steps, layer.directions, batch, hidden)
+    *states, y = p.call(operation, operands, [(layer.dtype, shape) for shape in shapes], updates=2)
     # As in ORT, an empty sequence ends in a state of zeros.
     ran = p.along(lengths > 0, 1, 3)
-    finals = [p.where(ran, p.narrow(s, 2, 0, hidden), 0) for s in states[: len(initial)]]
+    finals = [p.where(ran, s, 0) for s in states[: len(initial)]]
     return [p.cast(p.move_axis(t, -2, 0) if layout else t, x.dtype) for t in (y, *finals)]
 
 

@@ -9,7 +9,7 @@ from nxrt.graph import Node
 from nxrt.ops.arguments import choice
 from nxrt.ops.interpolation import clamped_index
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.shape import dim
 from nxrt.shape.guards import assume, require
 
@@ -18,14 +18,12 @@ _MAX_SAMPLES = 1 << 28
 
 
 def _pool_regions(
-    kernel: str,
+    operation: calls.AlignRegions | calls.MaxRegions,
     x: Tensor,
     images: Tensor,
     tables: list[Tensor],
     bins: tuple[int, ...],
-    **options: bool,
 ) -> Tensor:
-    """Run a kernel of `nxrt.kernels.cpu.regions`, which works with the channels last."""
     batch, channels, height, width = x.shape
     images = p.check(images, (images > -1) & (images < batch), "a batch index is out of range")
     has_pixels = dim.less(0, height * width)
@@ -33,16 +31,9 @@ def _pool_regions(
         require(has_pixels, "cannot sample an empty image of {}", x.shape[2:])
     elif not assume(has_pixels):
         return p.full((images.size, channels, *bins), 0, x.dtype)
-    wide = x.dtype.compute
-    [y] = p.call(
-        f"regions:{kernel}",
-        [p.move_axis(p.cast(x, wide), 1, -1), p.cast(images, DType.int64), *tables],
-        [(wide, (images.size, *bins, channels))],
-        [height, width, channels, *bins],
-        items=images.size * bins[0],
-        cycles=bins[1] * (channels * 4 + 200),
-        options={"dtype": wide, **options},
-    )
+    pixels = p.move_axis(p.cast(x, x.dtype.compute), 1, -1)
+    result = pixels.dtype, (images.size, *bins, channels)
+    [y] = p.call(operation, [pixels, p.cast(images, DType.int64), *tables], [result])
     return p.cast(p.move_axis(y, -1, 1), x.dtype)
 
 
@@ -84,7 +75,7 @@ def RoiAlign(
     samples = p.check(samples, is_modest, "a region is too large or not a number")
     images = p.with_shape(batch_indices, rois.shape[:1], "batch_indices")
     largest = choice("mode", mode.lower(), "avg", "max") == "max"
-    return _pool_regions("align", x, images, [first, size, samples], bins, largest=largest)
+    return _pool_regions(calls.AlignRegions(largest), x, images, [first, size, samples], bins)
 
 
 @op()
@@ -100,4 +91,4 @@ def MaxRoiPool(
         for edge in (p.apply("floor", bins * size), p.apply("ceil", (bins + 1) * size)):
             edges.append(clamped_index(origin + edge, x.shape[2 + axis] + 1))
     images = p.cast(p.squeeze(p.narrow(rois, 1, 0, 1), [1]), first.dtype)
-    return _pool_regions("largest", x, images, edges, pooled_shape)
+    return _pool_regions(calls.MaxRegions(), x, images, edges, pooled_shape)

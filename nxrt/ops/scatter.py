@@ -10,18 +10,16 @@ from nxrt.errors import ShapeError
 from nxrt.ops.arguments import choice, counts_of, require_rank
 from nxrt.ops.gather import element_indices
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.primitives.views import unrepeated
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim, product
+from nxrt.shape.dim import Dim
 from nxrt.shape.guards import pin, require
 from nxrt.shape.rules import normalize_axis
 from nxrt.shape.window import unslide
 
 _COMBINE = {"none": "", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _COMBINE_BOOLS = {"add": "maximum", "multiply": "minimum"}
-_BANDS, _BAND_BYTES = 8, 128
-"""Threads also share out the rows by their low bits, if a row has at least so many bytes."""
 
 
 def scatter(
@@ -33,30 +31,16 @@ def scatter(
     the place that they give together is checked. Updates that differ along their first
     `separate` axes must never meet.
     """
-    dtype, width = x.dtype, product(x.shape[len(indices) :])
-    places = updates.shape[: updates.rank - x.rank + len(indices)]
+    dtype, places = x.dtype, updates.shape[: updates.rank - x.rank + len(indices)]
     rows = indices[0] if indices else p.full((), 0, DType.int64)
     for index, length in zip(indices[1:], x.shape[1:], strict=False):
         rows = rows * length + index
     if combine:
         x, updates = p.cast(x, dtype.compute), p.cast(updates, dtype.compute)
-    count = product(places[separate:])
-    bands = dim.select(dim.less(width * x.dtype.itemsize, _BAND_BYTES), 1, _BANDS)
-    [y] = p.call(
-        "scatter:scatter",
-        [x, p.broadcast_to(rows, places), updates],
-        [(x.dtype, x.shape)],
-        [product(x.shape[: len(indices)]), count, width, bands],
-        items=product(places[:separate]) * bands,
-        cycles=count * (width // 2 + 4) // bands + 4,
-        options={
-            "dtype": x.dtype,
-            "combine": _COMBINE_BOOLS.get(combine, combine) if dtype is DType.bool_ else combine,
-            "single": width == 1,
-        },
-        errors=["an index is out of range"],
-        updates=1,
-    )
+    combine = _COMBINE_BOOLS.get(combine, combine) if dtype is DType.bool_ else combine
+    inputs = [x, p.broadcast_to(rows, places), updates]
+    operation = calls.Scatter(len(indices), separate, combine)
+    [y] = p.call(operation, inputs, [(x.dtype, x.shape)], updates=1)
     return p.cast(y, dtype)
 
 
@@ -140,15 +124,4 @@ def MaxUnpool(
         shape = (*x.shape[:2], *unslide(x.shape[2:], kernel_shape, strides, pads=pads)[1])
     else:
         shape = counts_of(output_shape, "output_shape", x.rank)
-    indices, size = p.with_shape(indices, x.shape, "I"), product(shape)
-    [y] = p.call(
-        "scatter:unpool",
-        [indices, x],
-        [(x.dtype, shape)],
-        [size, x.size],
-        items=1,
-        cycles=2 * x.size + size // 4,
-        options={"dtype": x.dtype},
-        errors=["an index is out of range"],
-    )
-    return y
+    return p.call(calls.Unpool(), [p.with_shape(indices, x.shape, "I"), x], [(x.dtype, shape)])[0]

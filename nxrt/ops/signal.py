@@ -12,7 +12,7 @@ from nxrt.errors import ShapeError
 from nxrt.ops.arguments import scalar, size_of
 from nxrt.ops.casts import named_type
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -20,9 +20,8 @@ from nxrt.shape.guards import assume, require
 from nxrt.shape.rules import normalize_axis
 
 _SMOOTH = 2**20 * 3**8 * 5**6 * 7**3
-"""The kernel has butterflies for the prime factors of this, so it takes any divisor."""
+"""`calls.Fourier` takes any length that divides this."""
 _MAX_LENGTH_BITS = 31
-_ROWS_PER_ITEM = 8
 _SHORT_FRAME = 32
 
 
@@ -65,19 +64,9 @@ def _roots_of_unity(powers: Tensor, order: Dim, dtype: DType) -> Tensor:
 
 
 def _smooth_fft(x: Tensor, bins: Dim, inverse: bool = False) -> Tensor:
-    *outer, length, parts = x.shape
-    rows = dim.product(outer)
-    items, block = dim.ceil_divide(rows, _ROWS_PER_ITEM), dim.minimum(rows, _ROWS_PER_ITEM)
-    y, _ = p.call(
-        "fourier:transform",
-        [x, _roots_of_unity(p.iota(length), length, x.dtype)],
-        [(x.dtype, (*outer, bins, 2)), (x.dtype, (items, 4, length, block))],
-        [rows, block, length, parts, bins, int(inverse)],
-        items=items,
-        cycles=12 * length * block,
-        options={"dtype": x.dtype},
-    )
-    return y
+    *outer, length, _ = x.shape
+    roots = _roots_of_unity(p.iota(length), length, x.dtype)
+    return p.call(calls.Fourier(inverse), [x, roots], [(x.dtype, (*outer, bins, 2))])[0]
 
 
 def _resized(x: Tensor, length: Dim) -> Tensor:

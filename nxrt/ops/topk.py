@@ -5,33 +5,20 @@ from __future__ import annotations
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import require
 from nxrt.shape.rules import normalize_axis
 
-_BLOCK = 16
-"""How many elements the kernel tests against its threshold at once."""
-
 
 def top_indices(x: Tensor, count: Dim, axis: int, largest: bool = True) -> Tensor:
-    """Best first. Of equal values the earlier wins, and NaN ranks above every number."""
     rows = p.move_axis(p.cast(x, x.dtype.compute), axis, -1)
     *outer, length = rows.shape
     fits = dim.both(dim.at_most(0, count), dim.at_most(count, length))
     require(fits, "cannot take the top {} of {} elements", count, length)
-    count = dim.maximum(count, 0)
-    room = dim.minimum(2 * count, length) + _BLOCK
-    indices, _ = p.call(
-        "topk:top_indices",
-        [rows],
-        [(DType.int64, (*outer, count)), (DType.int64, (*outer, 2, room, 2))],
-        [length, count, room],
-        items=dim.product(outer) * dim.less(0, count),
-        cycles=length // 2 + 200 * count,
-        options={"dtype": rows.dtype, "largest": largest, "block": _BLOCK},
-    )
+    result = DType.int64, (*outer, dim.maximum(count, 0))
+    [indices] = p.call(calls.TopIndices(largest), [rows], [result])
     return p.move_axis(indices, -1, axis)
 
 

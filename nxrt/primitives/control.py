@@ -16,6 +16,7 @@ from nxrt.errors import ShapeError
 from nxrt.graph import Graph
 from nxrt.primitives import tensor as t
 from nxrt.primitives import views
+from nxrt.primitives.calls import External
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr, Shape
@@ -140,13 +141,8 @@ def _results(
         DType.uint8,
         (),
         tuple(views.buffered(x, dense_axes=x.rank) for x in inputs),
-        kernel="control:branch" if iteration is None else "control:repeat",
-        options={},
-        results=tuple(results),
-        numbers=(),
-        items=1,
-        cycles=work * trips,
-        errors=(),
+        External("branch" if iteration is None else "repeat", None, (), 1, work * trips),
+        tuple(results),
         updates=0,
         bodies=tuple(bodies),
         iteration=iteration,

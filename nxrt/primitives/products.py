@@ -1,15 +1,15 @@
-"""Builders for matrix products, convolution and hand-written kernels."""
+"""Builders for matrix products, convolution and calls."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.primitives import views
 from nxrt.primitives.tensor import Call, Conv, MatMul, Result, Tensor
-from nxrt.shape.dim import Dim, Shape
+from nxrt.shape.dim import Shape
 from nxrt.shape.guards import static
 from nxrt.shape.rules import broadcast_shapes, same_size
 from nxrt.shape.window import Window
@@ -55,27 +55,12 @@ def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int 
 
 
 def call(
-    kernel: str,
+    operation: tuple[Any, ...],
     inputs: Sequence[Tensor],
     results: Sequence[tuple[DType, Shape]],
-    numbers: Sequence[Dim | tuple[Dim, ...]],
-    *,
-    items: Dim,
-    cycles: Dim,
-    options: Mapping[str, Any] | None = None,
-    errors: Sequence[str] = (),
     updates: int = 0,
 ) -> list[Tensor]:
-    """Run a hand-written kernel on row-major buffers.
-
-    `kernel` is `module:factory`. `factory(target, **options)` gives a plain function of
-    `(start, stop, *results, *inputs, *numbers)`, where a tensor is a pointer and a tuple of
-    numbers is an int64 pointer. Threads share out `items` independent items, of about `cycles`
-    each. The function returns 0, or `k` to fail with `errors[k - 1]`. A result that nobody
-    reads serves as scratch space. The first `updates` inputs are not passed: the first results
-    start out as copies of them.
-    """
+    """An operation of `calls`. The first `updates` results start as copies of the first inputs."""
     held = (*inputs[:updates], *(views.buffered(x, dense_axes=x.rank) for x in inputs[updates:]))
-    details = tuple(results), tuple(numbers), items, cycles, tuple(errors), updates
-    launch = Call(DType.uint8, (), held, kernel, dict(options or {}), *details)
-    return [Result(dtype, shape, (launch,), i) for i, (dtype, shape) in enumerate(results)]
+    whole = Call(DType.uint8, (), held, operation, tuple(results), updates)
+    return [Result(dtype, shape, (whole,), i) for i, (dtype, shape) in enumerate(results)]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from nxrt.dtypes import DType
 from nxrt.graph import Initializer, Node
@@ -189,16 +189,10 @@ class Attention(Tensor):
 
 @dataclass(eq=False, repr=False)
 class Call(Tensor):
-    """A hand-written kernel, for what fits no other primitive. `Result` picks its outputs."""
+    """An operation of `primitives/calls.py`. `Result` picks its outputs."""
 
-    kernel: str
-    """`module:factory` under the device's kernel package."""
-    options: Mapping[str, Any]
+    operation: tuple[Any, ...]
     results: tuple[tuple[DType, Shape], ...]
-    numbers: tuple[Dim | tuple[Dim, ...], ...]
-    items: Dim
-    cycles: Dim
-    errors: tuple[str, ...]
     updates: int
     """How many leading inputs are copied into the leading results instead of being passed."""
 
@@ -206,6 +200,10 @@ class Call(Tensor):
 @dataclass(eq=False, repr=False)
 class Result(Tensor):
     position: int
+
+    @property
+    def call(self) -> Call:
+        return cast(Call, self.source)
 
 
 def walk(roots: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:

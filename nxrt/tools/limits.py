@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nxrt.dtypes import DType
 from nxrt.jit import cache
-from nxrt.program import Kernel
+from nxrt.kernels.specs.limits import MultiplyAdds, Reads
 from nxrt.target import host
 
 _BURSTS = 7
@@ -31,7 +31,7 @@ def measure_fma_gflops(threads: int) -> float:
     chains = target.tile_rows * target.tile_vectors
     size = chains * target.lanes(DType.float32)
     shares = [np.ones(size, np.float32) for _ in range(threads)]
-    seconds = _best_seconds(_native("multiply_adds", chains=chains), shares, _STEPS)
+    seconds = _best_seconds(_native(MultiplyAdds, chains), shares, _STEPS)
     return 2 * size * _STEPS * threads / seconds / 1e9
 
 
@@ -43,13 +43,12 @@ def memory_peak_gbps(threads: int) -> float:
     """The rate at which `threads` threads read main memory, in GB/s. Caches are faster."""
     count = _MEMORY_BYTES // (4 * _STREAMS * threads)
     shares = [np.ones(count * _STREAMS, np.float32) for _ in range(threads)]
-    seconds = _best_seconds(_native("reads", streams=_STREAMS), shares, count)
+    seconds = _best_seconds(_native(Reads, _STREAMS), shares, count)
     return sum(share.nbytes for share in shares) / seconds / 1e9
 
 
-def _native(name: str, **options: int) -> Any:
-    parameters = (DType.float32, None)
-    kernel = Kernel(f"cpu.limits:{name}", parameters, 2, tuple(options.items()), framed=False)
+def _native(spec: type[MultiplyAdds], streams: int) -> Any:
+    kernel = spec.unbound(streams=streams).kernel()
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
     return signature(cache.addresses([kernel], host())[kernel])
 

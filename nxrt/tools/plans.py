@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import itertools
 import re
@@ -57,7 +56,9 @@ class Step:
     @property
     def source(self) -> str:
         """The Python of its kernels, both generated and hand-written."""
-        return Listing("\n\n".join(k.source or _written_source(k) for k in self._kernels))
+        return Listing(
+            "\n\n".join(k.source or _written_source(k, self._target) for k in self._kernels)
+        )
 
     @property
     def llvm_ir(self) -> str:
@@ -84,11 +85,13 @@ class Step:
         return cache.optimized_module(kernel, self._target)
 
 
-def _written_source(kernel: Kernel) -> str:
+def _written_source(kernel: Kernel, target: Target) -> str:
     if kernel.foreign:
         return kernel.foreign.source()
-    module, _, name = kernel.name.partition(":")
-    return inspect.getsource(getattr(importlib.import_module(f"nxrt.kernels.{module}"), name))
+    function = kernel.build(target)
+    # A nested function comes with the one that specializes it.
+    outermost = function.__qualname__.partition(".")[0]
+    return inspect.getsource(function.__globals__[outermost])
 
 
 @dataclass(frozen=True)

@@ -149,4 +149,4 @@ def _scalars(step: object) -> list[Scalar]:
 
 
 def _kind(launch: Launch) -> str:
-    return launch.closure.kernel.name.rpartition(":")[2].replace("loops", "loop")
+    return launch.closure.kernel.name.replace("loops", "loop")

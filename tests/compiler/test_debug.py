@@ -46,7 +46,7 @@ def test_bodies_attention_and_hand_written_kernels_are_listed(tmp_path, monkeypa
     [folder] = tmp_path.iterdir()
     steps = "".join(path.read_text() for path in folder.glob("*-fuse.txt"))
     assert "logits = scores" in steps
-    assert "scan_rows(input" in steps
+    assert "Scan(input" in steps
     assert "\N{SNOWMAN}" in (folder / "00-graph.txt").read_text(encoding="utf-8")
 
 

@@ -96,7 +96,7 @@ def test_weights_stay_half_sized():
         check(parse(text, **CONSTANTS), {"x": random(5, 64, dtype=HALF)})
     assert kernel_names(plans[0]) == ["loops", "matmul", "matmul"]
     products = [dict(x.closure.kernel.options) for wave in plans[0][1:] for x in wave]
-    assert {str(options["operands"]) for options in products} == {"(float32, float16)"}
+    assert {(str(x["left"]), str(x["right"])) for x in products} == {("float32", "float16")}
 
 
 PICK = "z = NonZero({})  c = Cast<to = 10>(z)  s = ReduceMax<keepdims = 0>(c)  t = Tanh(s)"

@@ -33,7 +33,7 @@ def test_a_narrow_product_gives_most_cores_work_and_the_same_sums(case):
         shared = nxrt_session(model, cores=32).run(None, feeds)
     np.testing.assert_array_equal(shared, alone)
     launches = (launch for wave in plans[0] for launch in wave)
-    [product] = (x for x in launches if x.closure.kernel.name.startswith("cpu.gemm"))
+    [product] = (x for x in launches if x.closure.kernel.spec)
     assert dim.typical(product.items) >= 24
 
 

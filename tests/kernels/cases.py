@@ -67,7 +67,7 @@ def in_float64(function):
 
 
 @case(
-    "gemm.matmul:matmul", in_float64(np.matmul), reads_views=True,
+    "matmul", in_float64(np.matmul), reads_views=True,
     batch=up_to(3), m=up_to(289), k=up_to(513), n=up_to(257),
 )  # fmt: skip
 def product_of_inputs(batch, m, k, n):
@@ -76,7 +76,7 @@ def product_of_inputs(batch, m, k, n):
 
 
 @case(
-    "gemm.matmul:matmul", on_reference, reads_views=True,
+    "matmul", on_reference, reads_views=True,
     m=up_to(289), k=(5, 1, 767, 769, 1025), n=(65, 4, 15, 17, 63, 64, 129),
 )  # fmt: skip
 def product_with_weights(m, k, n):
@@ -85,7 +85,7 @@ def product_with_weights(m, k, n):
 
 
 @case(
-    "gemm.winograd:winograd", reads_views=True,
+    "winograd", reads_views=True,
     batch=up_to(3), h=up_to(49, 1), w=up_to(49, 1), channels=(35, 47, 49), filters=(83, 63, 65),
 )  # fmt: skip
 def winograd(batch, h, w, channels, filters):
@@ -110,12 +110,12 @@ def with_dequantized_weights(model, feeds):
 N_BITS = {"m": up_to(193), "k": (65, 1, 31, 32, 33, 1025), "n": (65, 1, 15, 17, 63, 64)}
 
 
-@case("gemm.blockwise:blockwise", with_dequantized_weights, reads_views=True, **N_BITS)
+@case("blockwise", with_dequantized_weights, reads_views=True, **N_BITS)
 def int4_weights(m, k, n):
     return n_bits(k, n, 0), {"x": random(m, k)}
 
 
-@case("gemm.rounding:round_runs gemm.blockwise:blockwise", with_dequantized_weights, **N_BITS)
+@case("round_runs blockwise", with_dequantized_weights, **N_BITS)
 def int4_weights_and_int8_inputs(m, k, n):
     """Each run of 32 inputs is whole multiples of its peak over 127, so rounding loses nothing."""
     x = indices(255, m, k) - 127.0
@@ -141,17 +141,17 @@ HEADS = {"batch": up_to(3), "keys": up_to(513), "depth": up_to(129, 1), "width":
 ATTENTION = {"oracle": in_float64(softmax_attention), "reads_views": True, **HEADS}
 
 
-@case("attention.tiled:attention", queries=up_to(257, 9), **ATTENTION)
+@case("attention", queries=up_to(257, 9), **ATTENTION)
 def attention_of_many_queries(batch, queries, keys, depth, width):
     return attention(batch, queries, keys, depth, width)
 
 
-@case("attention.decoding:decoding", queries=up_to(2), needs_unit_stride=True, **ATTENTION)
+@case("decoding", queries=up_to(2), needs_unit_stride=True, **ATTENTION)
 def attention_of_few_queries(batch, queries, keys, depth, width):
     return attention(batch, queries, keys, depth, width)
 
 
-@case("attention.cache:extend", batch=up_to(3, 1), held=up_to(513))
+@case("extend_cache", batch=up_to(3, 1), held=up_to(513))
 def growing_cache(batch, held):
     return test_group_query.step(1, [held + 1] * batch, held)
 
@@ -162,7 +162,7 @@ def packed_attention(_, feeds):
 
 
 @case(
-    "attention.ragged:attend", packed_attention,
+    "ragged_attention", packed_attention,
     first=up_to(129), second=up_to(9, 1), depth=up_to(65, 1), width=up_to(65, 1),
 )  # fmt: skip
 def packed_sequences(first, second, depth, width):
@@ -176,7 +176,7 @@ def paged_attention(_, feeds):
 
 
 @case(
-    "attention.ragged:attend attention.packing:fill_slots attention.packing:owners",
+    "ragged_attention fill_slots owners",
     paged_attention, is_recent=True, new=up_to(65), past=up_to(97), page=(8, 1, 17),
 )  # fmt: skip
 def paged_cache(new, past, page):
@@ -184,14 +184,14 @@ def paged_cache(new, past, page):
     return stateful_support.build("PagedAttention", given, symbolic=True)
 
 
-@case("recurrent.rnn:recur", steps=up_to(5, 1), batch=up_to(49, 1), hidden=(17, 1, 15, 16, 33))
+@case("recurrence", steps=up_to(5, 1), batch=up_to(49, 1), hidden=(17, 1, 15, 16, 33))
 def lstm(steps, batch, hidden):
     model, feeds = test_recurrent.recurrent("LSTM", hidden, ragged=False)
     return model, feeds(steps, batch)
 
 
 @case(
-    "recurrent.linear_attention:recur", is_recent=True,
+    "linear_attention", is_recent=True,
     batch=up_to(2), tokens=up_to(9), depth=up_to(33, 1), width=up_to(65, 1),
 )  # fmt: skip
 def linear_attention(batch, tokens, depth, width):
@@ -203,7 +203,7 @@ def linear_attention(batch, tokens, depth, width):
 
 
 @case(
-    "recurrent.delta_net:recur", is_recent=True,
+    "delta_net", is_recent=True,
     first=up_to(9), second=up_to(3, 1), depth=up_to(65, 1), width=up_to(65, 1),
 )  # fmt: skip
 def delta_net(first, second, depth, width):
@@ -218,22 +218,22 @@ def delta_net(first, second, depth, width):
     return stateful_support.build("GatedDeltaNet", given, symbolic=True, outputs=2)
 
 
-@case("cumulative:scan_rows", on_reference, rows=up_to(17), length=up_to(65))
+@case("scan_rows", on_reference, rows=up_to(17), length=up_to(65))
 def running_sum_of_rows(rows, length):
     return node("CumSum", random(rows, length), Fixed(1))
 
 
-@case("cumulative:scan_columns", on_reference, outer=up_to(3), length=up_to(5), inner=up_to(1025))
+@case("scan_columns", on_reference, outer=up_to(3), length=up_to(5), inner=up_to(1025))
 def running_sum_of_columns(outer, length, inner):
     return node("CumSum", random(outer, length, inner), Fixed(1))
 
 
-@case("cumulative:count", length=(17, 1, 2, 513))
+@case("count", length=(17, 1, 2, 513))
 def fractional_range(length):
     return node("Range", *map(Fixed, np.float32([0.5, 0.4 + 0.3 * length, 0.3])))
 
 
-@case("determinant:determinant", in_float64(np.linalg.det), batch=up_to(3), side=up_to(33))
+@case("determinant", in_float64(np.linalg.det), batch=up_to(3), side=up_to(33))
 def determinant(batch, side):
     return node("Det", (np.eye(side) + random(batch, side, side) / 8).astype(np.float32))
 
@@ -243,7 +243,7 @@ def spectrum(x):
     return np.stack([y.real, y.imag], -1)
 
 
-@case("fourier:transform", in_float64(spectrum), rows=up_to(17), length=up_to(129, 1))
+@case("fourier", in_float64(spectrum), rows=up_to(17), length=up_to(129, 1))
 def fourier_transform(rows, length):
     model = parse("g (float[b, n, 2] x) => (y) { y = DFT(x) }")
     return model, {"x": random(rows, length, 2)}
@@ -257,21 +257,21 @@ def regions(count, channels, height, width):
 REGIONS = {"channels": up_to(129, 1), "height": up_to(9, 1), "width": up_to(9, 1)}
 
 
-@case("regions:align", count=up_to(3), **REGIONS)
+@case("align_regions", count=up_to(3), **REGIONS)
 def aligned_regions(count, channels, height, width):
     return node(
         "RoiAlign", *regions(count, channels, height, width), output_height=2, output_width=4
     )
 
 
-@case("regions:largest", count=up_to(3, 1), **REGIONS)
+@case("max_regions", count=up_to(3, 1), **REGIONS)
 def largest_in_regions(count, channels, height, width):
     x, corners, images = regions(count, channels, height, width)
     rois = np.hstack([images[:, None], corners], dtype=np.float32)
     return node("MaxRoiPool", x, rois, pooled_shape=[2, 3])
 
 
-@case("scatter:scatter", on_reference, rows=up_to(17, 1), count=up_to(17), width=up_to(65))
+@case("scatter", on_reference, rows=up_to(17, 1), count=up_to(17), width=up_to(65))
 def scattered_sums(rows, count, width):
     inputs = random(rows, width), indices(rows, count, 1), random(count, width, seed=1)
     model = parse("""g (float[n, w] x, int64[m, 1] i, float[m, w] u) => (y) {
@@ -279,13 +279,13 @@ def scattered_sums(rows, count, width):
     return model, dict(zip("xiu", inputs, strict=True))
 
 
-@case("scatter:unpool", channels=up_to(3, 1), length=up_to(65, 1))
+@case("unpool", channels=up_to(3, 1), length=up_to(65, 1))
 def unpooling(channels, length):
     places = 2 * np.arange(channels * length) + indices(2, channels * length)
     x = random(1, channels, length)
     return node("MaxUnpool", x, places.reshape(x.shape), kernel_shape=[2], strides=[2])
 
 
-@case("topk:top_indices", rows=up_to(3, 1), count=up_to(33), others=up_to(129))
+@case("top_indices", rows=up_to(3, 1), count=up_to(33), others=up_to(129))
 def top_k(rows, count, others):
     return node("TopK", random(rows, count + others), np.int64([count]), outputs=2)

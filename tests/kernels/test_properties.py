@@ -1,19 +1,15 @@
 """One property for every hand-written CPU kernel: it is right at any sizes and strides."""
 
-import inspect
-import pkgutil
-from importlib import import_module
-
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 from nxrt.ep.sessions import intercepted
-from nxrt.kernels import cpu
 from nxrt.tools.recording import _Recorder
 from tests.comparison import Expected
 from tests.kernels.cases import CASES
+from tests.kernels.test_specs import SPECS
 from tests.support import assert_close, nxrt_session
 from tests.versions import recent_schema
 
@@ -21,7 +17,7 @@ BLOCKS = [factor << shift for factor in (1, 3, 9) for shift in range(11)]
 """Every vector, tile and block, on any CPU, has one of these sizes."""
 EDGES = sorted({block + step for block in BLOCKS for step in (-1, 0, 1)})
 _LARGEST_OTHER = 33
-BENCHMARKS = {"limits:multiply_adds", "limits:reads"}
+BENCHMARKS = {"multiply_adds", "reads"}
 """These measure the machine's peak rates. No graph launches them."""
 
 
@@ -125,26 +121,16 @@ class Traced:
             self.session.run(None, feeds)  # The run that plans a variant is not traced.
         variant, sizes = self.recorder.visits[-1].variant, self.recorder.sizes
         launches = [x for wave in variant.waves for x in wave] if variant else []
-        ran = {name_of(x.closure.kernel) for x in launches if sizes[variant](x.items)}
+        ran = {x.closure.kernel.name for x in launches if sizes[variant](x.items)}
         sizes.clear()
         return results, ran
 
 
-def name_of(kernel):
-    return kernel.name.removeprefix("cpu.")
-
-
-def hand_written_kernels():
-    """Each is made by a function in `nxrt.kernels.cpu` that returns an entry point."""
-    for found in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
-        for name, function in inspect.getmembers(import_module(found.name), inspect.isfunction):
-            if function.__annotations__.get("return") == "Callable[..., int]":
-                yield f"{function.__module__.removeprefix(f'{cpu.__name__}.')}:{name}"
-
-
 def test_every_hand_written_kernel_has_a_case():
     covered = {name for case in CASES.values() for name in case.kernels}
-    assert set(hand_written_kernels()) == covered | BENCHMARKS
+    others = "nxrt.kernels.specs.cuda", "nxrt.runtime.entry_points"
+    described = {spec.unbound().kernel().name for spec in SPECS if spec.__module__ not in others}
+    assert described == covered | BENCHMARKS
 
 
 @pytest.mark.parametrize(("case", "layout"), list(parameters()))

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from numba.core.registry import cpu_target
 
-from nxrt.dtypes import DType
 from nxrt.jit import build, loader
 from nxrt.target import host
 
@@ -17,11 +16,14 @@ PAGE = (Path(__file__).parents[2] / "docs/vector-language.md").read_text(encodin
 
 
 def test_the_example_normalizes_its_rows_and_writes_nothing_else():
-    [source] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    exec(source, example := {"__name__": "example"})
-    parameters = [None, None, DType.float32, DType.float32, None]
-    function = example["normalize"](host())
-    module = build.optimized_module(function, parameters, 5, "example", host(), framed=False)
+    example = {"__name__": "example"}
+    for source in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
+        exec(source, example)
+    described = example["Normalize"].unbound().kernel()
+    function, parameters = example["normalize"](described.spec, host()), described.parameters
+    module = build.optimized_module(
+        function, parameters, 5, "example", host(), framed=False, args=described.args
+    )
     address = loader.load("example", build.object_code(module, host()))
     kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(address)
 

@@ -14,7 +14,7 @@ from nxrt.compiler.cpu.gemm.blocking import Panels
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
 from nxrt.dtypes import DType
 from nxrt.jit import build, cache
-from nxrt.program import Kernel
+from nxrt.kernels.specs.gemm import Matmul
 from tests import support
 from tests.comparison import product_terms
 from tests.epcontext.models import load
@@ -30,7 +30,7 @@ def pretending(**changes):
 def operand_types(plans):
     launches = (launch for waves in plans for wave in waves for launch in wave)
     options = (dict(launch.closure.kernel.options) for launch in launches)
-    return [each["operands"] for each in options if "operands" in each]
+    return [(each["left"], each["right"]) for each in options if "right" in each]
 
 
 def codes(*shape, dtype, seed=0):
@@ -224,18 +224,6 @@ def test_the_widest_tiles_give_the_same_results():
     ],
 )
 def test_each_level_compiles_to_its_dot_product(level, left, right, instruction):
-    model, _ = one_node("MatMul", random(3, 8), Fixed(random(8, 64)))
-    with recorded_plans() as plans:
-        support.nxrt_session(model)
-    plain = plans[0][-1][0].closure.kernel
     cpu, sums = target.LEVELS[level], DType.float32 if left.is_float else DType.int32
-    types = iter((left, right))
-    parameters = [next(types, kind) if kind is DType.float32 else kind for kind in plain.parameters]
-    options = {
-        "operands": (left, right),
-        "dtype": sums,
-        "packed": True,
-        "vectors": cpu.tile_vectors,
-    }
-    kernel = Kernel(plain.name, tuple(parameters), plain.direct, tuple(options.items()))
-    assert instruction in build.assembly(cache.optimized_module(kernel, cpu), cpu)
+    spec = Matmul.unbound(left=left, right=right, dtype=sums, packed=True, vectors=cpu.tile_vectors)
+    assert instruction in build.assembly(cache.optimized_module(spec.kernel(), cpu), cpu)

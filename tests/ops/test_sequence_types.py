@@ -58,7 +58,7 @@ def test_the_kernels_build_for_other_cpus(level):
             nxrt_session(build(name, np.float32)[0])
     launches = (launch for waves in plans for wave in waves for launch in wave)
     kernels = {c.kernel for launch in launches for c in closures_in(launch.closure)}
-    own = [k for k in kernels if not k.source and not k.name.startswith("cpu.matmul")]
+    own = [k for k in kernels if k.spec and k.name != "matmul"]
     assert len(own) == 6
     for kernel in own:
         assert cache.object_code(kernel, LEVELS[level])

@@ -1,17 +1,20 @@
-"""Launches attention: in panels of queries, or query by query when there are only a few."""
+"""Picks an attention kernel: panels of queries, or query by query when there are few."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from nxrt.compiler.cpu.gemm.blocking import even_share
-from nxrt.compiler.cpu.gemm.operands import Finishing, address_of, finishing, walk_table
+from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table
 from nxrt.compiler.cpu.loops.launches import origins, tile_function
 from nxrt.compiler.fusion.indexing import Axis, Loop, merge_axes, sizes
 from nxrt.compiler.fusion.nest import positions
-from nxrt.compiler.fusion.scalars import Apply, Load, Tile, reachable
+from nxrt.compiler.fusion.scalars import Apply, Tile, reachable
 from nxrt.compiler.fusion.steps import AttentionStep
-from nxrt.compiler.launch import Argument, Closure, Launch, bind
+from nxrt.compiler.launch import Closure, Launch, launch_of
+from nxrt.kernels.specs import Spec
+from nxrt.kernels.specs.attention import Attention, Decoding
 from nxrt.primitives import known_scalar
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -21,11 +24,6 @@ _WIDEST_PANEL = 32
 """A wider one leaves too many lanes idle at the end of a sequence."""
 _MAX_BLOCK_QUERIES = 256
 _BLOCKS_PER_CORE = 6
-
-
-def _matrices(step: AttentionStep, load: Load, *axes: Axis) -> tuple[Argument, ...]:
-    strides = (load.position.step(axis) for axis in axes)
-    return address_of(load), walk_table(step.batch, load.position), *strides
 
 
 def _adjustment(step: AttentionStep, rows: Axis, columns: Axis, target: Target) -> Closure:
@@ -45,58 +43,40 @@ def _has_mask(step: AttentionStep) -> bool:
     return is_fixed and known_scalar(hidden.tensor) == -math.inf
 
 
-def _in_panels(step: AttentionStep, finish: Finishing, target: Target) -> tuple[Closure, Dim, Dim]:
-    dtype, batch = step.product.dtype, dim.product(sizes(step.batch))
-    queries, keys, depth, channels = sizes((step.queries, step.keys, step.depth, step.width))
-    vectors = min(target.tile_vectors, _WIDEST_PANEL // target.lanes(dtype))
-    width = vectors * target.lanes(dtype)
-    fitting = 2 * MAX_HEAD_SIZE // dim.maximum(depth, channels + 2) * width
+def _panels(step: AttentionStep, target: Target) -> tuple[int, Dim]:
+    """How many vectors wide a panel of queries is, and how many queries make an item."""
+    lanes, queries = target.lanes(step.product.dtype), step.queries.size
+    vectors = min(target.tile_vectors, _WIDEST_PANEL // lanes)
+    width, batch = vectors * lanes, dim.product(sizes(step.batch))
+    fitting = 2 * MAX_HEAD_SIZE // dim.maximum(step.depth.size, step.width.size + 2) * width
     parts = dim.ceil_divide(_BLOCKS_PER_CORE * target.cores, dim.maximum(batch, 1))
     most = dim.minimum(dim.minimum(fitting, _MAX_BLOCK_QUERIES), queries // parts + width - 1)
-    block_queries = even_share(queries, most, width)
-    arguments = (
-        *(_adjustment(step, step.keys, step.queries, target), finish.closure),
-        *_matrices(step, step.query, step.queries),
-        *_matrices(step, step.key, step.keys, step.depth),
-        *_matrices(step, step.value, step.keys, step.width),
-        *(queries, keys, depth, channels, block_queries),
-    )
-    closure = bind(
-        "cpu.attention.tiled:attention",
-        arguments,
-        dtype=dtype,
-        zero_nan=step.product.zero_nan,
-        vectors=vectors,
-        has_mask=_has_mask(step),
-    )
-    cycles = (keys + 8) * (depth + channels + 24) * block_queries // (2 * target.lanes(dtype))
-    items = batch * dim.ceil_divide(queries, block_queries)
-    return closure, items, cycles
+    return vectors, even_share(queries, most, width)
 
 
-def _by_query(step: AttentionStep, finish: Finishing, target: Target) -> tuple[Closure, Dim, Dim]:
-    dtype = step.product.dtype
+def _choose(step: AttentionStep, finish: Closure, target: Target, by_query: bool) -> Spec:
+    q, k, v = step.query.position, step.key.position, step.value.position
+    q_batches, k_batches, v_batches = (walk_table(step.batch, x) for x in (q, k, v))
     queries, keys, depth, channels = sizes((step.queries, step.keys, step.depth, step.width))
-    arguments = (
-        *(_adjustment(step, step.queries, step.keys, target), finish.closure),
-        *_matrices(step, step.query, step.queries),
-        *_matrices(step, step.key, step.keys),
-        *_matrices(step, step.value, step.keys),
-        *(queries, keys, depth, channels),
-    )
-    closure = bind(
-        "cpu.attention.decoding:decoding",
-        arguments,
-        dtype=dtype,
-        zero_nan=step.product.zero_nan,
-        has_mask=_has_mask(step),
-    )
-    cycles = (keys + 8) * (8 + 2 * (depth + channels) // target.lanes(dtype))
-    return closure, dim.product(sizes(step.batch)) * queries, cycles
+    shared: dict[str, Any] = dict(  # noqa: C408
+        dtype=step.product.dtype, zero_nan=step.product.zero_nan, has_mask=_has_mask(step),
+        q=address_of(step.query), q_batches=q_batches, q_stride=q.step(step.queries),
+        k=address_of(step.key), k_batches=k_batches, k_stride=k.step(step.keys),
+        v=address_of(step.value), v_batches=v_batches, v_stride=v.step(step.keys),
+        batch=dim.product(sizes(step.batch)), queries=queries, keys=keys, depth=depth,
+        channels=channels, finish=finish,
+    )  # fmt: skip
+    if by_query:
+        return Decoding(adjust=_adjustment(step, step.queries, step.keys, target), **shared)
+    vectors, block_queries = _panels(step, target)
+    return Attention(
+        adjust=_adjustment(step, step.keys, step.queries, target), vectors=vectors,
+        k_step=k.step(step.depth), v_step=v.step(step.width), block_queries=block_queries, **shared,
+    )  # fmt: skip
 
 
 def _has_few_queries(step: AttentionStep, target: Target) -> Dim:
-    """Self-attention without a cache is tiny when its queries are few: one kernel will do."""
+    """Never for self-attention without a cache: it is then tiny, and not worth a second kernel."""
     steps = step.key.position.step(step.depth), step.value.position.step(step.width)
     if steps != (1, 1) or step.queries.size == step.keys.size:
         return 0
@@ -105,15 +85,13 @@ def _has_few_queries(step: AttentionStep, target: Target) -> Dim:
 
 def attention_launches(step: AttentionStep, target: Target) -> list[Launch]:
     """In any one run, only one of them has items."""
-    finish, few = (
-        finishing(step.epilogue, step.product.dtype, target),
-        _has_few_queries(step, target),
-    )
+    finish = finishing(step.epilogue, step.product.dtype, target)
+    few = _has_few_queries(step, target)
     nodes = origins(step.logits, step.epilogue.store.value)
     launches = []
-    for plan, chosen in ((_in_panels, 1 - few), (_by_query, few)):
+    for by_query, chosen in ((False, 1 - few), (True, few)):
         if chosen != 0:
-            closure, items, cycles = plan(step, finish, target)
-            items *= chosen * dim.less(0, step.width.size)
-            launches.append(Launch(closure, items, cycles, finish.errors, nodes))
+            spec = _choose(step, finish.closure, target, by_query)
+            launches.append(launch_of(spec, target, finish.errors, nodes))
+            launches[-1].items *= chosen * dim.less(0, step.width.size)
     return launches

@@ -1,11 +1,13 @@
-"""Rewrites products and convolutions into the forms that the CPU's kernels take."""
+"""Rewrites products, convolutions and recurrences into forms that the CPU's kernels take."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import cast
 
 from nxrt import primitives as p
+from nxrt.compiler.cpu.calls import pack_recurrence
 from nxrt.compiler.cpu.depthwise import depthwise, pooling
 from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
@@ -14,6 +16,7 @@ from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul
+from nxrt.primitives.calls import Recurrence
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape.dim import product
@@ -56,12 +59,15 @@ def _convolution(x: t.Conv, form: Format) -> Tensor:
 class _Expander:
     def __init__(self, target: Target) -> None:
         self._target, self._formats = target, Formats(target)
+        self._packed = functools.cache(pack_recurrence)
 
     def __call__(self, x: Tensor) -> Tensor | None:
         if isinstance(x, t.Conv):
             return self._convolution(x)
         if isinstance(x, t.Reduce):
             return pooling(x)
+        if isinstance(x, t.Result) and isinstance(layer := x.call.operation, Recurrence):
+            return self._packed(x.call, layer)[x.position]
         if not isinstance(x, t.MatMul):
             return None
         if isinstance(x, BlockMatMul):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import cast
 
 from nxrt.compiler.assemble.control import annotate
 from nxrt.compiler.cpu.attention import attention_launches
+from nxrt.compiler.cpu.calls import call_launch
 from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
@@ -18,8 +20,9 @@ from nxrt.compiler.fusion.indexing import Affine, Axis, combine, merge_axes, siz
 from nxrt.compiler.fusion.scalars import Load, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
 from nxrt.compiler.fusion.storage import Buffer
-from nxrt.compiler.launch import Address, Argument, Launch, Wave, bind
+from nxrt.compiler.launch import Address, Launch, Wave, launch_of
 from nxrt.dtypes import DType
+from nxrt.kernels.specs import gemm
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape
@@ -36,15 +39,15 @@ def _segments(step: MatMulStep) -> tuple[tuple[Dim, ...], Dim]:
 
 
 def _stream(epilogue: Epilogue, buffer: Buffer, position: Affine) -> tuple[Address, Shape]:
-    """A matrix that the epilogue touches, with the walk table of its rows in bytes."""
+    """A matrix that the kernel prefetches for the epilogue, and its rows' walk table in bytes."""
     axes = [axis for loop in (*epilogue.batch, *epilogue.rows) for axis in loop.axes]
     in_bytes = combine([(position, buffer.dtype.itemsize * (epilogue.columns.step(position) == 1))])
     return Address(buffer, position.offset, reads=False), walk_table(axes, in_bytes)
 
 
-def _streams(epilogue: Epilogue) -> tuple[Argument, ...]:
+def _residual(epilogue: Epilogue) -> tuple[Address, Shape] | None:
+    """The first operand of the epilogue that is as large as its result."""
     store = epilogue.store
-    out = _stream(epilogue, store.buffer, store.position)
     residuals = (
         _stream(epilogue, node.buffer, node.position)
         for node in reachable([store.value])
@@ -52,7 +55,7 @@ def _streams(epilogue: Epilogue) -> tuple[Argument, ...]:
         and node.position.axes == set(store.axes)
         and node.dtype is store.buffer.dtype
     )
-    return *out, store.buffer.dtype.itemsize, *next(residuals, (out[0], (0, 0, 0)))
+    return next(residuals, None)
 
 
 def _right_operand(
@@ -61,12 +64,8 @@ def _right_operand(
     """Its address, the walk table of its batches, and its two strides if it is not packed."""
     if isinstance(step.b, Load):
         row_stride, column_stride = (step.b.position.step(axis) for axis in step.b_axes)
-        return (
-            address_of(step.b),
-            walk_table(step.batch, step.b.position),
-            row_stride,
-            column_stride,
-        )
+        batches = walk_table(step.batch, step.b.position)
+        return address_of(step.b), batches, row_stride, column_stride
     left, right = (operand.dtype for operand in step.product.inputs)
     width = target.tile_columns(step.product.dtype)
     if left is DType.uint8 and target.sums_byte_pairs:
@@ -88,42 +87,24 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     target, group = fitting_tile(target, dtype, columns, left), depth_group(left)
     batch, rows = dim.product(sizes(step.batch)), dim.product(sizes(step.rows))
     (segments, depth), packed = _segments(step), not isinstance(step.b, Load)
-    b = _right_operand(step, target, len(segments))
+    b, b_batches, b_row_stride, b_column_stride = _right_operand(step, target, len(segments))
     blocks = choose_blocks(target, dtype, group, batch, rows, columns, len(segments), depth, packed)
-    arguments = (
-        *(finish.closure, address_of(step.a), walk_table(step.batch, step.a.position)),
-        *(walk_table(step.rows, step.a.position), segments, *b, *_streams(step.epilogue)),
-        *(rows, columns, len(segments), depth),
-        *(blocks.rows, blocks.columns, blocks.segments, blocks.depth),
-    )
-    items = batch * dim.ceil_divide(rows, blocks.rows) * dim.ceil_divide(columns, blocks.columns)
-    # Few rows wait on memory rather than on arithmetic.
-    busy_rows = dim.clamp(rows, target.tile_rows, blocks.rows)
-    instructions = len(segments) * depth // group + finish.instructions
-    cycles = busy_rows * blocks.columns * instructions // (2 * target.lanes(dtype))
-    closure = bind(
-        "cpu.gemm.matmul:matmul",
-        arguments,
-        operands=(left, b[0].buffer.dtype),
-        dtype=dtype,
-        packed=packed,
-        vectors=target.tile_vectors,
-    )
-    return Launch(closure, items, cycles, finish.errors, finish.nodes, step.a.buffer)
-
-
-def _call(step: CallStep) -> Launch:
-    call = step.call
-    results = (
-        Address(place.buffer, place.offset, reads=position < call.updates, writes=True)
-        for position, place in enumerate(step.results)
-    )
-    sources = zip(step.inputs, call.inputs[call.updates :], strict=True)
-    inputs = (Address(place.buffer, place.offset, reads=x.size != 0) for place, x in sources)
-    arguments = (*results, *inputs, *call.numbers)
-    label, nodes = ("", ()) if call.origin is None else (f"{call.origin.label}: ", (call.origin,))
-    closure = bind(f"cpu.{call.kernel}", arguments, **call.options)
-    return Launch(closure, call.items, call.cycles, tuple(label + e for e in call.errors), nodes)
+    store = step.epilogue.store
+    out, out_rows = _stream(step.epilogue, store.buffer, store.position)
+    residual, residual_rows = _residual(step.epilogue) or (out, (0, 0, 0))
+    spec = gemm.Matmul(
+        left=left, right=b.buffer.dtype, dtype=dtype, packed=packed, vectors=target.tile_vectors,
+        a=address_of(step.a), a_batches=walk_table(step.batch, step.a.position),
+        a_rows=walk_table(step.rows, step.a.position), segments=segments,
+        b=b, b_batches=b_batches, b_row_stride=b_row_stride, b_column_stride=b_column_stride,
+        out=out, out_rows=out_rows, out_itemsize=store.buffer.dtype.itemsize,
+        residual=residual, residual_rows=residual_rows,
+        finish=finish.closure, finish_instructions=finish.instructions,
+        batch=batch, rows=rows, columns=columns, segment_count=len(segments), depth=depth,
+        block_rows=blocks.rows, block_columns=blocks.columns,
+        block_segments=blocks.segments, block_depth=blocks.depth,
+    )  # fmt: skip
+    return replace(launch_of(spec, target, finish.errors, finish.nodes), shared_input=step.a.buffer)
 
 
 def _launches(step: Step, target: Target) -> list[Launch]:
@@ -139,7 +120,7 @@ def _launches(step: Step, target: Target) -> list[Launch]:
         case AttentionStep():
             return attention_launches(step, target)
         case CallStep():
-            return [_call(step)]
+            return [call_launch(step, target)]
 
 
 def choose_kernels(

@@ -49,8 +49,8 @@ class _Expander:
             a, b = x.inputs
             operands = buffered(a), self._right_operand(b)
             return t.MatMul(x.dtype, x.shape, operands, x.batch_rank, x.depth_rank)
-        if isinstance(x, t.Result) and isinstance(call := x.source, t.Call):
-            return STAND_INS[call.kernel](call)[x.position]
+        if isinstance(x, t.Result):
+            return STAND_INS[type(x.call.operation)](x.call)[x.position]
         return _convolution(x) if isinstance(x, t.Conv) else None
 
     def _right_operand(self, x: Tensor) -> Tensor:

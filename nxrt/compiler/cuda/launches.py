@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from nxrt.compiler.cuda.operands import (
@@ -18,12 +18,13 @@ from nxrt.compiler.cuda.stages import in_stages
 from nxrt.compiler.fusion.indexing import Axis, Loop, leaves, merge_axes
 from nxrt.compiler.fusion.scalars import Fold, Scalar, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
-from nxrt.compiler.launch import Closure, Launch, bind
+from nxrt.compiler.launch import Closure, Launch, arguments_of, bind
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.geometry import Geometry
+from nxrt.kernels.specs import cuda as specs
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim, ceil_divide, typical
+from nxrt.shape.dim import Dim, typical
 from nxrt.target import MAX_HEAD_SIZE
 
 _EACH = 4
@@ -57,11 +58,18 @@ def _write_finish(writer: Writer, epilogue: Epilogue, transposed: bool = False) 
         writer.store(store.buffer, store.position, writer.stored_form(store.value))
 
 
+def _launch(spec: specs.CudaSpec, writer: Writer) -> Launch:
+    kinds = bind("", writer.arguments, direct=()).kernel.parameters
+    parameters = tuple(kind and memory_type(kind) for kind in kinds)
+    kernel = replace(spec.kernel(), parameters=parameters, direct=0, source=writer.source)
+    return Launch(Closure(kernel, tuple(writer.arguments)), spec.blocks(), 0)
+
+
 def _only_if(condition: Dim, launches: list[Launch]) -> list[Launch]:
-    return [dataclasses.replace(launch, items=launch.items * condition) for launch in launches]
+    return [replace(launch, items=launch.items * condition) for launch in launches]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Plan:
     launches: list[Launch]
     """In order. `items` counts blocks, and may come to 0."""
@@ -88,12 +96,9 @@ class _Launcher:
                 raise NxrtError(f"a {type(step).__name__} has no CUDA form")
         return [launch for launch in launches if launch.items != 0]
 
-    def _launch(self, name: str, writer: Writer, blocks: Dim, **options: Any) -> Launch:
-        options |= {"threads": self._threads, "direct": (), "source": writer.source}
-        closure = bind(f"cuda.{name}", writer.arguments, **options)
-        parameters = tuple(kind and memory_type(kind) for kind in closure.kernel.parameters)
-        kernel = dataclasses.replace(closure.kernel, parameters=parameters)
-        return Launch(Closure(kernel, closure.arguments), blocks, 0)
+    def _writer(self, spec: specs.CudaSpec) -> Writer:
+        """It serves any kernel that has the same arguments as `spec`."""
+        return Writer(cast(Sequence[Dim], arguments_of(spec)), self.errors)
 
     def _loops(self, store: Store) -> Launch:
         axes = outermost_first(store.axes, store.position)
@@ -104,14 +109,14 @@ class _Launcher:
         if lanes == 1:
             return self._elements(store, loops, 1 if folds else _EACH)
         rest = [loop for loop in loops if loop not in rows]
-        writer = Writer([count(rows)], self.errors)
+        spec = specs.Rows(threads=self._threads, lanes=lanes, count=count(rows), length=count(rest))
+        writer = self._writer(spec)
         with (
             writer.function("run_row", {"row": rows}, "lane", "is_live", "slots", lanes=lanes),
             writer.loop(rest, shared=True),
         ):
             writer.store(store.buffer, store.position, writer.stored_form(store.value), "is_live")
-        blocks = ceil_divide(count(rows), self._threads // lanes) * dim.minimum(count(rest), 1)
-        return self._launch("loops:rows", writer, blocks, lanes=lanes)
+        return _launch(spec, writer)
 
     def _lanes_for(self, folds: list[Fold], loops: list[Loop], rows: list[Loop]) -> int:
         """How many threads share one row: one, a warp or a block."""
@@ -130,14 +135,15 @@ class _Launcher:
         return self._warp if length <= self._warp**2 else self._threads
 
     def _elements(self, store: Store, loops: list[Loop], each: int) -> Launch:
-        writer, dtype = Writer([count(loops)], self.errors), memory_type(store.buffer.dtype)
+        dtype = memory_type(store.buffer.dtype)
+        spec = specs.Elements(threads=self._threads, each=each, dtype=dtype, count=count(loops))
+        writer = self._writer(spec)
         with writer.function("compute", {"index": loops}):
             writer.line(f"return {writer.stored_form(store.value)}")
         written = merge_axes(axes_of(loops), [store.position])
         with writer.function("put", {"index": written}, "value"):
             writer.store(store.buffer, store.position, "value")
-        blocks = ceil_divide(count(loops), self._threads * each)
-        return self._launch("loops:elements", writer, blocks, each=each, dtype=dtype)
+        return _launch(spec, writer)
 
     def _matmul(self, step: MatMulStep) -> list[Launch]:
         """A launch for each kernel that may suit symbolic sizes. In a run, only one has blocks."""
@@ -146,31 +152,30 @@ class _Launcher:
         is_short, is_narrow = (dim.at_most(count(x.outer), _FEW_ROWS) == 1 for x in (left, right))
         if transposed := is_narrow and not is_short:
             left, right = right, left
-        batch, rows, columns = map(count, (step.batch, left.outer, right.outer))
-        writer = Writer([rows, columns, count(step.depth)], self.errors)
+        batch, rows, columns, depth = map(count, (step.batch, left.outer, right.outer, step.depth))
+        shared: dict[str, Any] = dict(  # noqa: C408
+            threads=self._threads, each=_EACH, dtype=step.product.dtype.compute,
+            stretch=_STRETCH * (dim.bounds(depth)[1] > _STRETCH),
+            right_along_depth=right.is_along_depth,
+            batch=batch, rows=rows, columns=columns, depth=depth,
+        )  # fmt: skip
+        width = self._threads // self._warp if right.is_along_depth else self._warp
+        writer = self._writer(strips := specs.FewRows(width=width, **shared))
         for name, x in (("left", left), ("right", right)):
             _write_reader(
                 writer, name, x.element, {"batch": x.batch, "outer": x.outer, "k": x.depth}
             )
         _write_finish(writer, step.epilogue, transposed)
-
-        options = {"each": _EACH, "dtype": step.product.dtype.compute}
-        options |= {"right_along_depth": right.is_along_depth}
-        options |= {"stretch": _STRETCH * (dim.bounds(count(step.depth))[1] > _STRETCH)}
-        is_few = dim.at_most(rows, _FEW_ROWS)
-        width = self._threads // self._warp if right.is_along_depth else self._warp
-        strips = is_few * batch * ceil_divide(rows, _EACH) * ceil_divide(columns, width)
-        launches = [self._launch("matmul:few_rows", writer, strips, width=width, **options)]
-        options |= {"left_along_depth": left.is_along_depth}
-        options |= {"result_along_rows": is_stored_along_rows(step.epilogue)}
-        tiled = []
-        for tiling in self._geometry.tilings:
-            tile = tiling.side * _EACH
-            blocks = batch * ceil_divide(rows, tile) * ceil_divide(columns, tile)
-            tiled.append(
-                self._launch("matmul:tiled", writer, blocks, **tiling._asdict(), **options)
+        tiles = (
+            specs.Tiled(
+                side=side, slab_depth=slab_depth, left_along_depth=left.is_along_depth,
+                result_along_rows=is_stored_along_rows(step.epilogue), **shared,
             )
-        return launches + _only_if(1 - is_few, self._first_that_fills(tiled))
+            for side, slab_depth in self._geometry.tilings
+        )  # fmt: skip
+        tiled = self._first_that_fills([_launch(spec, writer) for spec in tiles])
+        is_few = dim.at_most(rows, _FEW_ROWS)
+        return _only_if(is_few, [_launch(strips, writer)]) + _only_if(1 - is_few, tiled)
 
     def _first_that_fills(self, launches: list[Launch]) -> list[Launch]:
         """Of alternative launches, runs the first with enough blocks, or else the last."""
@@ -184,26 +189,22 @@ class _Launcher:
     def _attention(self, step: AttentionStep) -> list[Launch]:
         batch, queries, keys = step.batch, [step.queries], [step.keys]
         depth, width = [step.depth], [step.width]
-        writer = Writer([count(axes) for axes in (queries, keys, depth, width)], self.errors)
+        widest = step.width.size if isinstance(step.width.size, int) else MAX_HEAD_SIZE
+        dtype, room = step.product.dtype.compute, -(-widest // self._warp) * self._warp
+        spec = specs.Attention(
+            threads=self._threads, lanes=self._warp, each=1, room=room, dtype=dtype,
+            zero_nan=step.product.zero_nan, batch=count(batch),
+            queries=count(queries), keys=count(keys), depth=count(depth), width=count(width),
+        )  # fmt: skip
+        writer = self._writer(spec)
         _write_reader(writer, "query", step.query, {"batch": batch, "row": queries, "k": depth})
         _write_reader(writer, "key", step.key, {"batch": batch, "row": keys, "k": depth})
         _write_reader(writer, "value", step.value, {"batch": batch, "row": keys, "column": width})
         indices = {"batch": batch, "row": queries, "column": keys}
         _write_reader(writer, "adjust", step.logits, indices, "total")
         _write_finish(writer, step.epilogue)
-        widest = step.width.size if isinstance(step.width.size, int) else MAX_HEAD_SIZE
-        dtype, room = step.product.dtype.compute, -(-widest // self._warp) * self._warp
-        options = {"lanes": self._warp, "room": room, "zero_nan": step.product.zero_nan}
-        launches = []
-        for each in (_EACH, 1) if room * dtype.itemsize <= _NARROW_HEAD_BYTES else (1,):
-            strips = ceil_divide(step.queries.size, self._threads // self._warp * each)
-            blocks = count(batch) * strips * dim.minimum(step.width.size, 1)
-            launches.append(
-                self._launch(
-                    "attention:attention", writer, blocks, each=each, dtype=dtype, **options
-                )
-            )
-        return self._first_that_fills(launches)
+        counts = (_EACH, 1) if room * dtype.itemsize <= _NARROW_HEAD_BYTES else (1,)
+        return self._first_that_fills([_launch(replace(spec, each=n), writer) for n in counts])
 
 
 def choose_kernels(steps: Sequence[Step], geometry: Geometry, errors: list[str]) -> list[Launch]:

@@ -23,7 +23,7 @@ _PRIMITIVES = {
 
 
 def _obstacle(x: Tensor) -> str | None:
-    if type(x) not in _PRIMITIVES and not (type(x) is t.Call and x.kernel in STAND_INS):
+    if type(x) not in _PRIMITIVES and not (type(x) is t.Call and type(x.operation) in STAND_INS):
         return "its kernel is written for the CPU alone"
     if isinstance(x, t.Map) and x.op not in OPERATIONS:
         return "its function is compiled for the CPU alone"

@@ -11,12 +11,12 @@ from nxrt.program import Kernel
 
 
 def entry_name(kernel: Kernel) -> str:
-    return f"nxrt_{kernel.name.rpartition(':')[2]}"
+    return f"nxrt_{kernel.name}"
 
 
 def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     """The kernel's machine code. Not PTX, which a driver older than the compiler refuses."""
-    modules = "nxrt.kernels.cuda.build", f"nxrt.kernels.{kernel.name.partition(':')[0]}"
+    modules = "nxrt.kernels.cuda.build", kernel.module
     recipe = repr((kernel, capability, sources.digest(*modules), toolkit.releases()))
     name = f"{entry_name(kernel)}_{hashlib.sha256(recipe.encode()).hexdigest()[:40]}"
     image = store.read(name)
@@ -33,9 +33,8 @@ def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     from nxrt import numba_private
     from nxrt.kernels.cuda import build
 
-    function = build.instantiate(kernel.name, kernel.source, dict(kernel.options))
     try:
-        text = build.ptx(function, kernel.parameters, entry_name(kernel), capability)
+        text = build.ptx(kernel, entry_name(kernel), capability)
         return build.assemble(text, capability)
     except (DynamicLibNotFoundError, numba_private.missing_nvvm_error()) as error:
         cause = str(error).partition("\n")[0]

@@ -1,12 +1,10 @@
-"""Running sums and products. Lanes hold separate lines, so each line keeps its order."""
+"""Prefix sums and products. Each lane holds its own line, so the order of rounding is kept."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.tile import ceil_divide
 from nxrt.kernels.cpu.transpose import transposed
 from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
@@ -14,35 +12,34 @@ from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop
+from nxrt.kernels.specs.arrays import Count, ScanColumns, ScanRows
 from nxrt.target import Target
 
 
 @dataclass(frozen=True)
 class _Scan:
-    dtype: DType
-    operation: str
-    exclusive: bool
-    reverse: bool
+    spec: ScanRows
 
     def initial(self, like: Value, count: int | None) -> Value:
         # Adding to -0.0 changes nothing, not even the sign of a zero.
-        zero = 0.0 if self.exclusive else -0.0
-        return like.constant(zero if self.operation == "add" else 1, self.dtype).spread(count)
+        zero = 0.0 if self.spec.exclusive else -0.0
+        identity = zero if self.spec.operation == "add" else 1
+        return like.constant(identity, self.spec.dtype).spread(count)
 
     def step(self, total: Value, x: Value) -> tuple[Value, Value]:
         """The next total, and what to store."""
-        following = total + x if self.operation == "add" else total * x
-        return following, total if self.exclusive else following
+        following = total + x if self.spec.operation == "add" else total * x
+        return following, total if self.spec.exclusive else following
 
     def place(self, done: Value, length: Value, width: int = 1) -> Value:
         """Where the next `width` elements begin."""
-        return length - width - done if self.reverse else done
+        return length - width - done if self.spec.reverse else done
 
 
-def scan_rows(target: Target, block: int, **options: Any) -> Callable[..., int]:
-    """Along the last axis. An item is `block` rows, taken in transposed squares."""
-    scan = _Scan(**options)
-    side = min(target.lanes(scan.dtype), block)
+def scan_rows(spec: ScanRows, target: Target) -> Callable[..., int]:
+    """Squares of the matrix are transposed in registers, so that each lane gets one row."""
+    scan, block = _Scan(spec), spec.block
+    side = min(target.lanes(spec.dtype), block)
     span = Span(side)
 
     def finish_row(y: Pointer, x: Pointer, done: Value, length: Value, so_far: Value) -> None:
@@ -59,7 +56,7 @@ def scan_rows(target: Target, block: int, **options: Any) -> Callable[..., int]:
             with loop(0, whole_length, side) as i:
                 starts = [(top + row) * length + scan.place(i, length, side) for row in range(side)]
                 columns = transposed([load(x + start, span) for start in starts])
-                for j in range(side)[:: -1 if scan.reverse else 1]:
+                for j in range(side)[:: -1 if spec.reverse else 1]:
                     totals.value, columns[j] = scan.step(totals.value, columns[j])
                 for start, values in zip(starts, transposed(columns), strict=True):
                     store(y + start, values, span)
@@ -70,18 +67,17 @@ def scan_rows(target: Target, block: int, **options: Any) -> Callable[..., int]:
             so_far = scan.initial(rows, None)
             finish_row(y + row * length, x + row * length, row.constant(0), length, so_far)
 
-    def kernel(start: int, stop: int, y: Any, x: Any, rows: int, length: int) -> int:
-        top, bottom = start * block, min(stop * block, rows)
-        run(y + top * length, x + top * length, bottom - top, length)
+    def kernel(start: int, stop: int, args: ScanRows) -> int:
+        top, bottom = start * block, min(stop * block, args.lines)
+        run(args.y + top * args.length, args.x + top * args.length, bottom - top, args.length)
         return 0
 
     return kernel
 
 
-def scan_columns(target: Target, block: int, **options: Any) -> Callable[..., int]:
-    """Down the columns of a stack of matrices. An item is `block` columns of one of them."""
-    scan = _Scan(**options)
-    lanes = target.lanes(scan.dtype)
+def scan_columns(spec: ScanColumns, target: Target) -> Callable[..., int]:
+    scan, block = _Scan(spec), spec.block
+    lanes = target.lanes(spec.dtype)
 
     @lanewise
     def run(y: Pointer, x: Pointer, count: Value, stride: Value, length: Value) -> None:
@@ -96,24 +92,26 @@ def scan_columns(target: Target, block: int, **options: Any) -> Callable[..., in
                     store(totals + j, total, span)
                     store(y + (row + j), result, span)
 
-    def kernel(start: int, stop: int, y: Any, x: Any, columns: int, length: int) -> int:
+    def kernel(start: int, stop: int, args: ScanColumns) -> int:
+        columns, length = args.lines, args.length
         for item in range(start, stop):
             matrix, part = quotient_and_remainder(item, ceil_divide(columns, block))
             corner = matrix * length * columns + part * block
-            run(y + corner, x + corner, min(block, columns - part * block), columns, length)
+            run(
+                args.y + corner,
+                args.x + corner,
+                min(block, columns - part * block),
+                columns,
+                length,
+            )
         return 0
 
     return kernel
 
 
-def count(target: Target) -> Callable[..., int]:
-    """Starts from `terms[0]`, and adds `terms[1]` for each further element."""
-
-    def kernel(start: int, stop: int, y: Any, terms: Any, length: int) -> int:
-        total, step = terms[0], terms[1]
-        for i in range(length):
-            y[i] = total
-            total += step
-        return 0
-
-    return kernel
+def count(start: int, stop: int, args: Count) -> int:
+    total, step = args.terms[0], args.terms[1]
+    for i in range(args.length):
+        args.y[i] = total
+        total += step
+    return 0

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from nxrt.dtypes import DType
 from nxrt.kernels.dsl.arithmetic import multiply_add
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
+from nxrt.kernels.specs.arrays import Determinant
 from nxrt.target import Target
 
 
-def determinant(target: Target, dtype: DType) -> Callable[..., int]:
-    lanes = target.lanes(dtype)
+def determinant(spec: Determinant, target: Target) -> Callable[..., int]:
+    lanes = target.lanes(spec.dtype)
 
     @lanewise
     def subtract_row(
@@ -25,15 +24,13 @@ def determinant(target: Target, dtype: DType) -> Callable[..., int]:
         split = where(covering < 0, covering + lanes, covering)
         for begin, end, span in ((first, split, None), (split, size, Span(lanes))):
             with loop(begin, end, span.count if span else 1) as j:
-                store(
-                    row + j,
-                    multiply_add(-factor, load(pivot_row + j, span), load(row + j, span)),
-                    span,
-                )
+                rest = multiply_add(-factor, load(pivot_row + j, span), load(row + j, span))
+                store(row + j, rest, span)
 
-    def kernel(start: int, stop: int, matrices: Any, results: Any, size: int) -> int:
+    def kernel(start: int, stop: int, args: Determinant) -> int:
+        size = args.size
         for item in range(start, stop):
-            matrix, result = matrices + item * size * size, 1.0
+            matrix, result = args.matrices + item * size * size, 1.0
             for k in range(size):
                 top, best = matrix + k * size, k
                 for i in range(k + 1, size):
@@ -50,7 +47,7 @@ def determinant(target: Target, dtype: DType) -> Callable[..., int]:
                     for i in range(k + 1, size):
                         row = matrix + i * size
                         subtract_row(row, top, row[k] / pivot, k + 1, size)
-            results[item] = result
+            args.results[item] = result
         return 0
 
     return kernel

@@ -11,12 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Any
 
-from nxrt.dtypes import DType
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, when, where
+from nxrt.kernels.specs.arrays import Fourier
 from nxrt.target import Target
 
 _RADICES = 4, 2, 3, 5, 7
@@ -85,8 +84,8 @@ def _pass(
                     store(place + plane, result.imaginary, span)
 
 
-def transform(target: Target, dtype: DType) -> Callable[..., int]:
-    lanes = min(target.lanes(dtype), 8)
+def fourier(spec: Fourier, target: Target) -> Callable[..., int]:
+    lanes = min(target.lanes(spec.dtype), 8)
 
     @lanewise
     def one_pass(
@@ -101,32 +100,30 @@ def transform(target: Target, dtype: DType) -> Callable[..., int]:
                 _pass(radix, lanes, y, x, plane, turn * signals, roots, turn, left)
         return chosen
 
-    def kernel(
-        start: int, stop: int, y: Any, workspace: Any, x: Any, roots: Any,
-        rows: int, block: int, length: int, parts: int, bins: int, inverse: int,
-    ) -> int:  # fmt: skip
+    def kernel(start: int, stop: int, args: Fourier) -> int:
+        block, length, parts = args.block, args.length, args.parts
         plane = length * block
-        data = workspace + 4 * plane * start
+        data = args.workspace + 4 * plane * start
         spare = data + 2 * plane
         # Swapping real with imaginary parts, before and after, turns the transform around.
-        real, imaginary = inverse * plane, (1 - inverse) * plane
+        real, imaginary = args.inverse * plane, (1 - args.inverse) * plane
         for item in range(start, stop):
-            signals = min(block, rows - item * block)
+            signals = min(block, args.rows - item * block)
             for row in range(signals):
-                source = x + (item * block + row) * length * parts
+                source = args.x + (item * block + row) * length * parts
                 for i in range(length):
                     data[real + i * signals + row] = source[i * parts]
                     data[imaginary + i * signals + row] = source[2 * i + 1] if parts == 2 else 0
             turn, left = 1, length
             while left > 1:
-                radix = one_pass(spare, data, plane, signals, roots, turn, left)
+                radix = one_pass(spare, data, plane, signals, args.roots, turn, left)
                 data, spare, turn, left = spare, data, turn * radix, left // radix
             for row in range(signals):
                 if parts == 1 and length % 2 == 0:
                     # A real signal's middle bin is real: no rounding error may suggest a phase.
                     data[imaginary + length // 2 * signals + row] = 0
-                result = y + (item * block + row) * bins * 2
-                for i in range(bins):
+                result = args.y + (item * block + row) * args.bins * 2
+                for i in range(args.bins):
                     result[2 * i] = data[real + i * signals + row]
                     result[2 * i + 1] = data[imaginary + i * signals + row]
         return 0

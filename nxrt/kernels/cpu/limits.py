@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.arithmetic import multiply_add
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop
+from nxrt.kernels.specs.limits import MultiplyAdds, Reads
 from nxrt.target import Target
 
 
-def multiply_adds(target: Target, chains: int) -> Callable[..., int]:
-    """Advances each of `chains` vectors in `data` by `count` multiply-adds."""
+def multiply_adds(spec: MultiplyAdds, target: Target) -> Callable[..., int]:
     span = Span(target.lanes(DType.float32))
 
     @lanewise
     def advance(data: Pointer, count: Value) -> None:
-        places = [data + span.count * chain for chain in range(chains)]
+        places = [data + span.count * chain for chain in range(spec.streams)]
         sums = [Variable(load(place, span)) for place in places]
         half = count.constant(0.5, DType.float32).spread(span.count)
         with loop(0, count):
@@ -28,28 +27,27 @@ def multiply_adds(target: Target, chains: int) -> Callable[..., int]:
         for place, total in zip(places, sums, strict=True):
             store(place, total.value, span)
 
-    def kernel(data: Any, count: int) -> int:
-        advance(data, count)
+    def kernel(args: MultiplyAdds) -> int:
+        advance(args.data, args.count)
         return 0
 
     return kernel
 
 
-def reads(target: Target, streams: int) -> Callable[..., int]:
-    """Reads `streams` runs of `count` elements side by side, and leaves their sum in front."""
+def reads(spec: Reads, target: Target) -> Callable[..., int]:
     span = Span(target.lanes(DType.float32))
 
     @lanewise
     def add_up(data: Pointer, count: Value) -> None:
         zero = count.constant(0, DType.float32).spread(span.count)
-        sums = [Variable(zero) for _ in range(streams)]
+        sums = [Variable(zero) for _ in range(spec.streams)]
         with loop(0, count & -span.count, span.count) as position:
             for stream, total in enumerate(sums):
                 total.value += load(data + (count * stream + position), span)
         store(data, sum((total.value for total in sums), zero), span)
 
-    def kernel(data: Any, count: int) -> int:
-        add_up(data, count)
+    def kernel(args: Reads) -> int:
+        add_up(args.data, args.count)
         return 0
 
     return kernel

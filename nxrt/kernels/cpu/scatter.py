@@ -1,14 +1,14 @@
-"""Writes rows by index, in order. Each row belongs to one item, so threads never meet."""
+"""Writes rows by index, in order. Each row belongs to one item, so threads do not race."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from nxrt.dtypes import DType
 from nxrt.kernels.dsl import arithmetic
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
+from nxrt.kernels.specs.arrays import Scatter, Unpool
 from nxrt.target import Target
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
@@ -20,9 +20,8 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def scatter(target: Target, dtype: DType, combine: str, single: bool) -> Callable[..., int]:
-    """`combine` names an operation, or is empty to overwrite. `single` rows have one element."""
-    lanes = target.vector_bytes // dtype.itemsize
+def scatter(spec: Scatter, target: Target) -> Callable[..., int]:
+    lanes, combine = target.vector_bytes // spec.dtype.itemsize, spec.combine
 
     def update(out: Pointer, new: Pointer, span: Span | None) -> None:
         value = load(new, span)
@@ -40,31 +39,30 @@ def scatter(target: Target, dtype: DType, combine: str, single: bool) -> Callabl
     def update_element(out: Pointer, new: Pointer) -> None:
         update(out, new, None)
 
-    def elements(start, stop, out, rows, new, length, count, width, bands) -> int:  # type: ignore[no-untyped-def]
-        for i in range(start * count, stop * count):
-            row = load(rows + i)
-            if not 0 <= row < length:
+    def elements(start: int, stop: int, args: Scatter) -> int:
+        for i in range(start * args.count, stop * args.count):
+            row = load(args.rows + i)
+            if not 0 <= row < args.length:
                 return 1
-            update_element(out + row, new + i)
+            update_element(args.out + row, args.new + i)
         return 0
 
-    def whole_rows(start, stop, out, rows, new, length, count, width, bands) -> int:  # type: ignore[no-untyped-def]
-        # An item is one band of one group of `count` updates.
+    def whole_rows(start: int, stop: int, args: Scatter) -> int:
+        bands, width = args.bands, args.width
         for group in range(start // bands, (stop + bands - 1) // bands):
-            for i in range(group * count, (group + 1) * count):
-                row = load(rows + i)
-                if not 0 <= row < length:
+            for i in range(group * args.count, (group + 1) * args.count):
+                row = load(args.rows + i)
+                if not 0 <= row < args.length:
                     return 1
                 if start <= group * bands + (row & (bands - 1)) < stop:
-                    update_row(out + row * width, new + i * width, width)
+                    update_row(args.out + row * width, args.new + i * width, width)
         return 0
 
-    return elements if single else whole_rows
+    return elements if spec.single else whole_rows
 
 
-def unpool(target: Target, dtype: DType) -> Callable[..., int]:
-    """Zeros with `new` at `places`, on one thread, which keeps the zeros in its own cache."""
-    lanes = target.vector_bytes // dtype.itemsize
+def unpool(spec: Unpool, target: Target) -> Callable[..., int]:
+    lanes = target.vector_bytes // spec.dtype.itemsize
 
     @lanewise
     def clear(out: Pointer, length: Value) -> None:
@@ -74,13 +72,13 @@ def unpool(target: Target, dtype: DType) -> Callable[..., int]:
         with loop(whole, length) as i:
             store(out + i, zero)
 
-    def kernel(start, stop, out, places, new, length, count) -> int:  # type: ignore[no-untyped-def]
-        clear(out, length)
-        for i in range(count):
-            place = load(places + i)
-            if not 0 <= place < length:
+    def kernel(start: int, stop: int, args: Unpool) -> int:
+        clear(args.out, args.length)
+        for i in range(args.count):
+            place = load(args.places + i)
+            if not 0 <= place < args.length:
                 return 1
-            store(out + place, load(new + i))
+            store(args.out + place, load(args.new + i))
         return 0
 
     return kernel

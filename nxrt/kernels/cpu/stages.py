@@ -1,8 +1,10 @@
-"""Lets threads share a long chain of short stages inside one launch.
+"""A task queue with a barrier between stages, for threads that share one launch.
 
-Tasks are numbered through all the stages. A thread takes the next one only when the stage before
-it is complete, so a waiting thread holds nothing. It may therefore give up, and a single thread
-finishes everything: no barrier can hang, however few threads come.
+    while (task := next_task()) >= 0:   # waits until the stage before is complete
+        run(task); finish_task()
+
+A waiting thread holds no task, so it may give up, and one thread alone can finish everything.
+No barrier can hang, however few threads ORT sends.
 """
 
 from __future__ import annotations

@@ -1,13 +1,15 @@
-"""Finds the best elements of each row.
+"""TopK, by a threshold filter and a merge sort. An entry is a key, then an index.
 
-A vector comparison passes over whatever cannot beat the worst of the best so far. The rest
-collects behind them and is merged in by a stable sort. An entry is a key, then an index.
+while the row has elements left:
+    skip the vectors in which nothing beats the threshold
+    collect the other elements that beat it behind the best so far, until the room is full
+    sort them stably, merge them with the best, and keep `count`
+    threshold = the worst of those
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +28,7 @@ from nxrt.kernels.dsl.values import (
     when,
     where,
 )
-from nxrt.target import Target
+from nxrt.kernels.specs.arrays import TopIndices
 
 _ENTRY = Span(2)
 
@@ -63,7 +65,9 @@ def _merge(
         store(out + 2 * i, load(entries + 2 * (i + shift), _ENTRY), _ENTRY)
 
 
-def top_indices(target: Target, dtype: DType, largest: bool, block: int) -> Callable[..., int]:
+def top_indices(spec: TopIndices) -> Callable[..., int]:
+    largest, block = spec.largest, spec.block
+
     @lanewise
     def key_at(x: Pointer) -> Value:
         return _key(load(x), largest).to(DType.int64)
@@ -93,14 +97,12 @@ def top_indices(target: Target, dtype: DType, largest: bool, block: int) -> Call
             place.value += block
         return where(is_idle.value, place.value, place.value - block)
 
-    def kernel(
-        start: int, stop: int, indices: Any, workspace: Any, x: Any,
-        length: int, count: int, room: int,
-    ) -> int:  # fmt: skip
-        entries = workspace + 4 * room * start
+    def kernel(start: int, stop: int, args: TopIndices) -> int:
+        length, count, room = args.length, args.count, args.room
+        entries = args.workspace + 4 * room * start
         spare = entries + 2 * room
         for item in range(start, stop):
-            row, position, ranked = x + item * length, 0, 0
+            row, position, ranked = args.x + item * length, 0, 0
             threshold, filters = first_threshold(row, length, count)
             while position < length:
                 filled = ranked
@@ -125,7 +127,7 @@ def top_indices(target: Target, dtype: DType, largest: bool, block: int) -> Call
                 entries, spare, ranked = spare, entries, count
                 threshold, filters = entries[2 * count - 2], True
             for i in range(count):
-                indices[item * count + i] = entries[2 * i + 1]
+                args.indices[item * count + i] = entries[2 * i + 1]
         return 0
 
     return kernel

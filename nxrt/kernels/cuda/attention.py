@@ -1,4 +1,4 @@
-"""Attention over tiles of keys with a running softmax, so that no score reaches global memory."""
+"""FlashAttention: tiles of keys and an online softmax, so no score reaches global memory."""
 
 from __future__ import annotations
 
@@ -9,33 +9,24 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from nxrt.dtypes import DType
 from nxrt.kernels.cuda.operations import exchange, find
 from nxrt.kernels.cuda.places import corner, thread_among
 from nxrt.kernels.cuda.tracing import shared_array
+from nxrt.kernels.specs.cuda import Attention
 
 divide, exp, larger, multiply_add = map(find, ("divide", "exp", "larger", "multiply_add"))
 
 
-def attention(
-    generated: Any, *, threads: int, lanes: int, each: int, room: int, dtype: DType, zero_nan: bool
-) -> Callable[..., None]:
-    """A warp takes `each` queries, and a lane one key of the tile, which the block's warps share.
-
-    `room` bounds the width of the values, and is a multiple of `lanes`.
-    """
+def attention(spec: Attention, generated: Any) -> Callable[..., None]:
+    threads, lanes, each, zero_nan = spec.threads, spec.lanes, spec.each, spec.zero_nan
     query, key, value = generated.query, generated.key, generated.value
     adjust, finish = generated.adjust, generated.finish
-    kind, warps, halvings = dtype.storage.type, threads // lanes, lanes.bit_length() - 1
-    tile_shape, own_shape, sums_shape = (
-        (lanes, lanes + 1),
-        (warps, lanes, each),
-        (warps, each, room),
-    )
-    loads = lanes // warps
+    kind, warps, halvings = spec.dtype.storage.type, threads // lanes, lanes.bit_length() - 1
+    tile_shape, own_shape = (lanes, lanes + 1), (warps, lanes, each)
+    sums_shape, loads = (warps, each, spec.room), lanes // warps
 
-    def kernel(arguments: Any) -> None:
-        queries, keys, depth, width = arguments[0], arguments[1], arguments[2], arguments[3]
+    def kernel(args: Attention) -> None:
+        queries, keys, depth, width = args.queries, args.keys, args.depth, args.width
         batch, top, _ = corner(queries, 1, warps * each, 1)
         warp, lane = thread_among(threads) // lanes, thread_among(lanes)
         top += warp * each
@@ -56,10 +47,10 @@ def attention(
             for start in range(0, depth, lanes):
                 d, is_inside = min(start + lane, depth - 1), start + lane < depth
                 for q in range(each):
-                    x = query(arguments, batch, min(top + q, queries - 1), d)
+                    x = query(args, batch, min(top + q, queries - 1), d)
                     own[warp, lane, q] = x if is_inside else kind(0)
                 for i in range(loads):
-                    x = key(arguments, batch, min(first + warp * loads + i, keys - 1), d)
+                    x = key(args, batch, min(first + warp * loads + i, keys - 1), d)
                     tile[warp * loads + i, lane] = x if is_inside else kind(0)
                 cuda.syncthreads()
                 for i in range(lanes):
@@ -69,7 +60,7 @@ def attention(
 
             for q in range(each):
                 row, column = min(top + q, queries - 1), min(first + lane, keys - 1)
-                logit = adjust(arguments, batch, row, column, running[q])
+                logit = adjust(args, batch, row, column, running[q])
                 if first + lane >= keys:
                     logit = kind(-math.inf)
                 highest = larger(peaks[q], logit)
@@ -84,7 +75,7 @@ def attention(
             for start in range(0, width, lanes):
                 for i in range(loads):
                     row = first + warp * loads + i
-                    x = value(arguments, batch, min(row, keys - 1), min(start + lane, width - 1))
+                    x = value(args, batch, min(row, keys - 1), min(start + lane, width - 1))
                     tile[warp * loads + i, lane] = x if row < keys else kind(0)
                 cuda.syncthreads()
                 for q in range(each):
@@ -104,6 +95,6 @@ def attention(
             if top + q < queries:
                 for column in range(lane, width, lanes):
                     result = kind(0) if is_empty else divide(sums[warp, q, column], total)
-                    finish(arguments, batch, top + q, column, result)
+                    finish(args, batch, top + q, column, result)
 
     return kernel

@@ -1,13 +1,11 @@
-"""Turns a kernel's factory and generated source into PTX, machine code or a simulated kernel."""
+"""Turns a kernel into PTX, machine code or a function for the simulator."""
 
 from __future__ import annotations
 
 import hashlib
-import importlib
 import linecache
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +17,7 @@ from nxrt import numba_private
 from nxrt.dtypes import DType
 from nxrt.kernels.cuda import operations
 from nxrt.kernels.cuda.tracing import inlined
+from nxrt.program import Kernel
 
 _NAMES = {
     **{dtype.name: getattr(np, dtype.name) for dtype in DType if not dtype.is_narrow_float},
@@ -39,30 +38,20 @@ def _define(source: str) -> SimpleNamespace:
     return SimpleNamespace(**{name: inlined(function) for name, function in defined.items()})
 
 
-def instantiate(name: str, source: str, options: Mapping[str, Any]) -> Callable[..., None]:
-    """`name` is `module:factory` under `nxrt.kernels`."""
-    module, _, factory = name.partition(":")
-    make = getattr(importlib.import_module(f"nxrt.kernels.{module}"), factory)
-    kernel = make(_define(source), **options)
-    kernel.threads = options["threads"]
-    return kernel
-
-
-def simulated(kernel: Callable[..., None]) -> Any:
-    return cuda.jit(kernel)
+def simulated(kernel: Kernel) -> Any:
+    return cuda.jit(kernel.build(_define(kernel.source)))
 
 
 def _numba_type(parameter: DType | None) -> Any:
     return types.int64 if parameter is None else types.CPointer(from_dtype(parameter.storage))
 
 
-def ptx(
-    kernel: Any, parameters: Sequence[DType | None], entry: str, capability: tuple[int, int]
-) -> str:
-    """Numba flattens the tuple, so each of `parameters` is one 64-bit parameter of `entry`."""
+def ptx(kernel: Kernel, entry: str, capability: tuple[int, int]) -> str:
+    """Numba flattens the tuple, so each of its fields is one 64-bit parameter of `entry`."""
     numba_private.load_cuda_array_functions()
-    signature = (types.Tuple([_numba_type(parameter) for parameter in parameters]),)
-    text, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=kernel.threads)
+    function, threads = kernel.build(_define(kernel.source)), dict(kernel.options)["threads"]
+    args = types.NamedTuple([_numba_type(x) for x in kernel.parameters], kernel.args)
+    text, _ = cuda.compile_ptx(function, (args,), cc=capability, launch_bounds=threads)
     [mangled] = re.findall(r"\.entry\s+([\w$]+)", text)
     return text.replace(mangled, entry)
 

@@ -8,42 +8,36 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from nxrt.dtypes import DType
 from nxrt.kernels.cuda.places import thread_among
 from nxrt.kernels.cuda.tracing import shared_array
+from nxrt.kernels.specs.cuda import Elements, Rows
 
 
-def elements(generated: Any, *, threads: int, each: int, dtype: DType) -> Callable[..., None]:
-    """Neighbouring threads take neighbouring elements, `each` of them in turn.
+def elements(spec: Elements, generated: Any) -> Callable[..., None]:
+    """A thread stores nothing until it has all its values, so that their loads overlap."""
+    compute, put, kind = generated.compute, generated.put, spec.dtype.storage.type
+    threads, each = spec.threads, spec.each
 
-    A thread stores nothing until it has all its values, so that their loads overlap.
-    """
-    compute, put, kind = generated.compute, generated.put, dtype.storage.type
-
-    def kernel(arguments: Any) -> None:
-        count = arguments[0]
+    def kernel(args: Elements) -> None:
         first = cuda.blockIdx.x * (threads * each) + thread_among(threads)
         values = cuda.local.array(each, kind)
         for i in range(each):
-            values[i] = compute(arguments, min(first + i * threads, count - 1))
+            values[i] = compute(args, min(first + i * threads, args.count - 1))
         for i in range(each):
-            if first + i * threads < count:
-                put(arguments, first + i * threads, values[i])
+            if first + i * threads < args.count:
+                put(args, first + i * threads, values[i])
 
     return kernel
 
 
-def rows(generated: Any, *, threads: int, lanes: int) -> Callable[..., None]:
-    """`lanes` threads share each row: they fold it together, and then write it.
+def rows(spec: Rows, generated: Any) -> Callable[..., None]:
+    """Spare threads repeat the last row and write nothing, since all must meet each barrier."""
+    run_row, threads, lanes = generated.run_row, spec.threads, spec.lanes
 
-    Spare threads repeat the last row and write nothing, since every thread must meet each barrier.
-    """
-    run_row = generated.run_row
-
-    def kernel(arguments: Any) -> None:
-        count, thread = arguments[0], thread_among(threads)
+    def kernel(args: Rows) -> None:
+        thread = thread_among(threads)
         slots = shared_array(threads, np.uint64)
         row = cuda.blockIdx.x * (threads // lanes) + thread // lanes
-        run_row(arguments, min(row, count - 1), thread % lanes, row < count, slots)
+        run_row(args, min(row, args.count - 1), thread % lanes, row < args.count, slots)
 
     return kernel

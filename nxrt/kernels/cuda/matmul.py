@@ -1,9 +1,6 @@
 """Matrix products, and so convolutions. Generated functions read the operands and finish a sum.
 
 A thread that falls outside an operand reads its last row or column instead, and drops the result.
-The options with `_along_` say which way memory runs, so that a warp's accesses coalesce.
-After each `stretch` of the depth, if that is not 0, the sums are set aside and start again: beside
-a large sum, small terms would be lost.
 """
 
 from __future__ import annotations
@@ -13,10 +10,10 @@ from typing import Any
 
 from numba import cuda
 
-from nxrt.dtypes import DType
 from nxrt.kernels.cuda.operations import find
 from nxrt.kernels.cuda.places import corner, thread_among
 from nxrt.kernels.cuda.tracing import inlined, shared_array, unroll
+from nxrt.kernels.specs.cuda import FewRows, Tiled
 
 add, multiply_add = find("add"), find("multiply_add")
 
@@ -33,35 +30,22 @@ def _place_in_slab(tile: int, slab_depth: int, along_depth: bool) -> Any:
     return place
 
 
-def tiled(
-    generated: Any,
-    *,
-    threads: int,
-    each: int,
-    side: int,
-    slab_depth: int,
-    stretch: int,
-    dtype: DType,
-    left_along_depth: bool,
-    right_along_depth: bool,
-    result_along_rows: bool,
-) -> Callable[..., None]:
-    """A square of threads keeps `each` by `each` sums apiece, over slabs in shared memory.
-
-    A block with several squares shares out the depth of each slab among them.
-    """
+def tiled(spec: Tiled, generated: Any) -> Callable[..., None]:
+    """A block with several squares of threads shares out the depth of each slab among them."""
+    threads, each, side, slab_depth = spec.threads, spec.each, spec.side, spec.slab_depth
+    stretch, result_along_rows = spec.stretch, spec.result_along_rows
     left, right, finish = generated.left, generated.right, generated.finish
-    kind, tile, squares = dtype.storage.type, side * each, threads // (side * side)
+    kind, tile, squares = spec.dtype.storage.type, side * each, threads // (side * side)
     loads, steps = tile * slab_depth // threads, slab_depth // squares
-    left_place = _place_in_slab(tile, slab_depth, left_along_depth)
-    right_place = _place_in_slab(tile, slab_depth, right_along_depth)
+    left_place = _place_in_slab(tile, slab_depth, spec.left_along_depth)
+    right_place = _place_in_slab(tile, slab_depth, spec.right_along_depth)
     # Padding spreads a column over the memory banks. The slabs' keeps a thread's reads aligned.
     pitch, sums_pitch = tile + each, tile + 1
     right_slab, square_size = slab_depth * pitch, tile * sums_pitch
     room = max(2 * right_slab, squares * square_size)
 
-    def kernel(arguments: Any) -> None:
-        rows, columns, depth = arguments[0], arguments[1], arguments[2]
+    def kernel(args: Tiled) -> None:
+        rows, columns, depth = args.rows, args.columns, args.depth
         batch, top, start = corner(rows, columns, tile, tile)
         thread = thread_among(threads)
         square = thread // (side * side)
@@ -79,11 +63,11 @@ def tiled(
                 for i in range(loads):
                     outer, k = left_place(thread + i * threads)
                     at, k = min(top + outer, rows - 1), min(first + k, depth - 1)
-                    next_left[i] = left(arguments, batch, at, k)
+                    next_left[i] = left(args, batch, at, k)
                 for i in range(loads):
                     outer, k = right_place(thread + i * threads)
                     at, k = min(start + outer, columns - 1), min(first + k, depth - 1)
-                    next_right[i] = right(arguments, batch, at, k)
+                    next_right[i] = right(args, batch, at, k)
             if first > 0:
                 for step in range(steps):
                     line = (square * steps + step) * pitch
@@ -119,28 +103,20 @@ def tiled(
                 total = shared[i * sums_pitch + j]
                 for other in range(1, squares):
                     total = add(total, shared[other * square_size + i * sums_pitch + j])
-                finish(arguments, batch, top + i, start + j, total)
+                finish(args, batch, top + i, start + j, total)
 
     return kernel
 
 
-def few_rows(
-    generated: Any,
-    *,
-    threads: int,
-    each: int,
-    width: int,
-    stretch: int,
-    dtype: DType,
-    right_along_depth: bool,
-) -> Callable[..., None]:
-    """A block takes `each` rows by `width` columns, and its threads share out the depth."""
+def few_rows(spec: FewRows, generated: Any) -> Callable[..., None]:
+    threads, each, width = spec.threads, spec.each, spec.width
+    stretch, right_along_depth = spec.stretch, spec.right_along_depth
     left, right, finish = generated.left, generated.right, generated.finish
-    kind, parts = dtype.storage.type, threads // width
+    kind, parts = spec.dtype.storage.type, threads // width
     partial_shape = each, parts, width + 1
 
-    def kernel(arguments: Any) -> None:
-        rows, columns, depth = arguments[0], arguments[1], arguments[2]
+    def kernel(args: FewRows) -> None:
+        rows, columns, depth = args.rows, args.columns, args.depth
         batch, top, start = corner(rows, columns, each, width)
         thread = thread_among(threads)
         part = thread % parts if right_along_depth else thread // width
@@ -153,9 +129,9 @@ def few_rows(
             for i in range(each):
                 sums[i] = kind(0)
             for k in range(first + part, min(first + length, depth), parts):
-                b = right(arguments, batch, min(start + column, columns - 1), k)
+                b = right(args, batch, min(start + column, columns - 1), k)
                 for i in range(each):
-                    a = left(arguments, batch, min(top + i, rows - 1), k)
+                    a = left(args, batch, min(top + i, rows - 1), k)
                     sums[i] = multiply_add(a, b, sums[i])
             for i in range(each):
                 partial[i, part, column] = add(partial[i, part, column], sums[i])
@@ -165,6 +141,6 @@ def few_rows(
             for other in range(parts):
                 total = add(total, partial[i, other, column])
             if top + i < rows and start + column < columns:
-                finish(arguments, batch, top + i, start + column, total)
+                finish(args, batch, top + i, start + column, total)
 
     return kernel

@@ -76,7 +76,8 @@ def _wrap(builder: Any, kind: Any, llvm: Any, wants_literal: bool = False) -> An
     if isinstance(kind, types.NumberClass):
         return dtypes.from_numpy(numba_private.as_dtype(kind.instance_type))
     if isinstance(kind, types.BaseTuple):
-        return tuple(_wrap(builder, k, builder.extract_value(llvm, i)) for i, k in enumerate(kind))
+        items = (_wrap(builder, k, builder.extract_value(llvm, i)) for i, k in enumerate(kind))
+        return kind.instance_class(*items) if hasattr(kind, "fields") else tuple(items)
     if isinstance(kind, types.Number | types.Boolean):
         return Value(builder, llvm, dtypes.from_numpy(numba_private.as_dtype(kind)))
     raise TypeError(f"cannot take a {kind}")

@@ -13,12 +13,11 @@ from nxrt.ops.casts import widen
 from nxrt.ops.contrib.ragged import Sequences, capture_counts, ragged, uniform
 from nxrt.ops.linear_attention import check_rule
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.shape import dim
 from nxrt.shape.dim import Shape
 from nxrt.shape.guards import assume, require
 
-_ROWS_PER_ITEM = 32
 _GATES = {"none": "", "softplus": "softplus", "qwen": "softplus", "sigmoid": "kda", "kda": "kda"}
 
 
@@ -95,21 +94,11 @@ def _recur(
     sequences: Sequences, records: bool,
 ) -> list[Tensor]:  # fmt: skip
     """The last state, the output, and each token's delta if it `records`."""
-    batch, count, width, depth = state.shape
     rates = p.full(v.shape[:2], 1, DType.float32) if beta is None else beta
     return p.call(
-        "recurrent.delta_net:recur",
+        calls.DeltaNet(delta=beta is not None, records=records),
         [state, q, k, v, decay, rates, p.reduce("add", q * k, [-1]), sequences.offsets],
         [(DType.float32, shape) for shape in (state.shape, v.shape, v.shape if records else (1,))],
-        [k.shape[1], count, depth, width],
-        items=batch * count * dim.ceil_divide(width, _ROWS_PER_ITEM),
-        cycles=(sequences.tokens // batch + 1) * _ROWS_PER_ITEM * (depth // 3 + 8),
-        options={
-            "per_key": decay.shape[2] != 1,
-            "retrieves": beta is not None,
-            "records": records,
-            "block": _ROWS_PER_ITEM,
-        },
         updates=1,
     )
 

@@ -19,13 +19,12 @@ from nxrt.ops.arguments import (
     size_of,
 )
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.primitives.tensor import Constant, Input
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import assume, require
 
-_ROWS_PER_ITEM = 256
 _MAX_LENGTHS_READ = 256
 
 
@@ -43,18 +42,9 @@ def extend_cache(
     # An empty view gives the kernel the address of the past, and lets the result lie there too.
     sources = [past] if grows else [past, p.narrow(past, 0, 0, 0)]
     [present] = p.call(
-        "attention.cache:extend",
+        calls.ExtendCache(used, grows, keeps_padding),
         [*sources, p.move_axis(new, 1, 2), starts, ends],
         [(past.dtype, (batch, count, used, width) if grows else past.shape)],
-        [count, held, new.shape[2], used, width],
-        items=batch * count * dim.ceil_divide(used, _ROWS_PER_ITEM),
-        cycles=dim.minimum(used if grows else new.shape[2], _ROWS_PER_ITEM) * width // 2,
-        options={
-            "dtype": past.dtype,
-            "grows": grows,
-            "keeps_padding": keeps_padding,
-            "block": _ROWS_PER_ITEM,
-        },
         updates=int(not grows),
     )
     return present

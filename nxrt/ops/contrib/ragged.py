@@ -9,7 +9,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
 from nxrt.ops.arguments import expect_rank
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -36,16 +36,7 @@ class Sequences:
     @cached_property
     def owners(self) -> Tensor:
         """The sequence of each token."""
-        cycles = self.tokens // self.batch + 4
-        result = DType.int64, (self.tokens,)
-        return p.call(
-            "attention.packing:owners",
-            [self.offsets],
-            [result],
-            [],
-            items=self.batch,
-            cycles=cycles,
-        )[0]
+        return p.call(calls.Owners(self.batch), [self.offsets], [(DType.int64, (self.tokens,))])[0]
 
     @property
     def places(self) -> Tensor:

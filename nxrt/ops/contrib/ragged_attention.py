@@ -21,14 +21,13 @@ from nxrt.ops.contrib.attention import project
 from nxrt.ops.contrib.ragged import Sequences, ragged
 from nxrt.ops.normalization import RMSNormalization
 from nxrt.ops.registry import op
-from nxrt.primitives import Tensor
+from nxrt.primitives import Tensor, calls
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import require
 from nxrt.target import MAX_HEAD_SIZE
 
-_ROWS_PER_ITEM = 64
 _UNBOUNDED = 2**31 - 1
 _OFFSETS = "cumulative_sequence_length"
 
@@ -56,29 +55,13 @@ def _attend(
     scaled = widen(q) * (scale or heads.default_scale(depth, DType.float32))
     rows = p.move_axis(p.reshape(scaled, (tokens, count, group, depth)), 1, 0)
     turned = p.full((1,) * 4, 0, DType.float32) if bias is None else p.move_axis(widen(bias), 2, 3)
-    bias_batch, bias_heads, longest, _ = turned.shape
     layout = pages or _Pages(p.along(sequences.starts, 0, 2), 1, p.full((batch,), 0, DType.int64))
     sinks = p.full((query_heads,), -math.inf, DType.float32) if sinks is None else sinks
-    tiles = batch + tokens * group // _ROWS_PER_ITEM
-    keys = layout.table.shape[1] * layout.size // 2 if pages else tokens // batch
+    page_size = pages.size if pages else None
     [y] = p.call(
-        "attention.ragged:attend",
+        calls.RaggedAttention(page_size, bias is not None, max(softcap, 0.0), before, after),
         [rows, k, v, sequences.offsets, layout.pasts, layout.table, sinks, turned],
         [(DType.float32, (count, tokens, group, width))],
-        [
-            *(batch, tiles, count, group, depth, width, layout.table.shape[1], layout.size),
-            *(before, after, dim.less(1, bias_batch) * bias_heads * longest * longest),
-            *(dim.less(1, bias_heads) * longest * longest, longest),
-        ],
-        items=count * tiles,
-        cycles=(keys + 8) * (depth + width + 24) * (tokens * group // tiles + 4) // 16,
-        options={
-            "dtype": k.dtype,
-            "paged": pages is not None,
-            "biased": bias is not None,
-            "softcap": max(softcap, 0.0),
-            "tile_rows": _ROWS_PER_ITEM,
-        },
     )
     return p.reshape(p.cast(p.move_axis(y, 0, 1), q.dtype), (tokens, query_heads * width))
 
@@ -192,17 +175,8 @@ def _slots(
 def _stored(cache: Tensor, new: Tensor, slots: Tensor, name: str) -> Tensor:
     if cache.dtype is not new.dtype:
         raise Decline(f"a {name} of type {cache.dtype} is not supported")
-    tokens, count, width = new.shape
-    p.with_shape(cache, (*cache.shape[:2], count, width), name)
-    return p.call(
-        "attention.packing:fill_slots",
-        [cache, new, slots],
-        [(cache.dtype, cache.shape)],
-        [tokens, count, width],
-        items=count,
-        cycles=tokens * (width // 4 + 8),
-        updates=1,
-    )[0]
+    p.with_shape(cache, (*cache.shape[:2], *new.shape[1:]), name)
+    return p.call(calls.FillSlots(), [cache, new, slots], [(new.dtype, cache.shape)], updates=1)[0]
 
 
 def _rotated(

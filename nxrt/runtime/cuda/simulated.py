@@ -117,16 +117,15 @@ class SimulatedDevice:
     def load(self, kernel: Kernel) -> Any:
         from nxrt.kernels.cuda import build
 
-        function = build.instantiate(kernel.name, kernel.source, dict(kernel.options))
-        return build.simulated(function), kernel.parameters
+        return build.simulated(kernel), kernel.parameters, kernel.args
 
     def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
         with self._one_kernel:
             usual = sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_SECONDS)
             try:
-                for (function, kinds), blocks, first_word in grids:
-                    arguments = tuple(
+                for (function, kinds, args), blocks, first_word in grids:
+                    arguments = args._make(
                         word if kind is None else _Pointer(self._memory, word, kind)
                         for kind, word in zip(kinds, words[first_word:].tolist(), strict=False)
                     )

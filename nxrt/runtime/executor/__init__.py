@@ -6,17 +6,14 @@ runs once, to emit machine code. docs/vector-language.md explains `when`, `loop`
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from nxrt.bytecode import Event, State, Variant
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.native import load_acquire
 from nxrt.kernels.dsl.values import Pointer, Value, Variable, branch, repeat_while
+from nxrt.runtime.entry_points import Compute, RunTask
 from nxrt.runtime.executor import waves
 from nxrt.runtime.executor.interpreter import Interpreter
 from nxrt.runtime.executor.run import Run, words_at
-from nxrt.target import Target
 
 
 @lanewise
@@ -41,18 +38,10 @@ def _compute(state: Pointer, context: Value) -> Value:
     return run.finish()
 
 
-def compute(target: Target) -> Callable[..., int]:
-    def function(this: int, state: Any, context: int) -> int:
-        return _compute(state, context)
-
-    return function
+def compute(args: Compute) -> int:
+    return _compute(args.state, args.context)
 
 
-def run_task(target: Target) -> Callable[..., int]:
-    """What ORT's threads call, once for each task of a wave."""
-
-    def function(wave: Any, task: int) -> int:
-        waves.run_task(wave, task)
-        return 0
-
-    return function
+def run_task(args: RunTask) -> int:
+    waves.run_task(args.wave, args.task)
+    return 0

@@ -40,7 +40,7 @@ def planned(model, **options):
 
 def kernel_names(partitions):
     launches = (x for partition in partitions for x in partition.variants[0].plan.launches)
-    return [launch.closure.kernel.name.rpartition(":")[2] for launch in launches]
+    return [launch.closure.kernel.name for launch in launches]
 
 
 def check(model, *feed_sets, oracle=on_ort, tolerance=None, terms=0, **options):

@@ -1,6 +1,7 @@
 """Each elementwise operation compiles for CUDA, and gives there what it gives on the CPU."""
 
 import inspect
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
 from nxrt.kernels.cuda import operations, tracing
 from nxrt.kernels.dsl import arithmetic
+from nxrt.kernels.specs.cuda import Elements
 from nxrt.primitives.operations import OPERATIONS
-from nxrt.program import Kernel
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda.device import Grid
 
@@ -86,9 +87,9 @@ def run(dtype, cases):
     source = "def compute(arguments, index):\n    return 0\n\n"
     source += "\n    ".join(["def put(arguments, index, value):", *lines])
     device = cuda.devices()[0]
-    options = ("dtype", DType.int64), ("each", 1), ("threads", device.geometry.threads)
+    spec = Elements(threads=device.geometry.threads, each=1, dtype=DType.int64, count=x.size)
     parameters = (None, *(memory_type(dtypes.from_numpy(array.dtype)) for array in arrays))
-    function = device.load(Kernel("cuda.loops:elements", parameters, 0, options, source))
+    function = device.load(replace(spec.kernel(), parameters=parameters, source=source))
     addresses = [device.memory.reserve(array.nbytes) for array in arrays]
     for array, address in zip(arrays, addresses, strict=True):
         device.copy("upload", address, array.ctypes.data, array.nbytes, 0)

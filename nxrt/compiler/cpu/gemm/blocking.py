@@ -1,4 +1,4 @@
-"""How products are cut up, and how weights are laid out for it. Kernels share these limits."""
+"""Chooses a GEMM's cache blocks and register tile, and packs weights into panels."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import numpy as np
 
 from nxrt.compiler.weights import Arena
 from nxrt.dtypes import Array, DType
+from nxrt.kernels.specs.gemm import Gemm
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
-from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
+from nxrt.target import Target
 
 _BLOCKS_PER_CORE = 8
 _MOST_TURNS = 3
@@ -94,7 +95,7 @@ def even_share(total: Dim, most: Dim, unit: int) -> Dim:
 def balanced_rows(
     rows: Dim, block_rows: Dim, unit: int, column_blocks: Dim, overhead: int, cores: int
 ) -> Dim:
-    """`block_rows`, or fewer if the cores then finish sooner, as with few blocks of columns.
+    """Load balancing: `block_rows`, or fewer if the slowest core then finishes sooner.
 
     Each block reads its weights anew, which costs as much as `overhead` rows.
     """
@@ -124,7 +125,7 @@ def choose_blocks(
 ) -> Blocks:
     """An item is a block of the result. Its sums stay in scratch memory until the epilogue."""
     width, size = target.tile_columns(dtype), dtype.itemsize
-    deepest = (target.panel_bytes if packed else COPIED_PANEL_BYTES) // (width * size) * group
+    deepest = (target.panel_bytes if packed else Gemm.copied_bytes) // (width * size) * group
     block_depth = even_share(depth, deepest, group)
     block_segments = (
         even_share(segments, deepest // dim.maximum(depth, 1), 1) if segments > 1 else 1
@@ -132,13 +133,13 @@ def choose_blocks(
 
     wanted = _BLOCKS_PER_CORE * target.cores
     weight_bytes = segments * depth * columns * size // group
-    widest = MAX_BLOCK_BYTES // (MAX_BLOCK_ROWS * size)
-    tallest: Dim = MAX_BLOCK_ROWS
+    widest = Gemm.block_bytes // (Gemm.most_rows * size)
+    tallest: Dim = Gemm.most_rows
     if packed and isinstance(weight_bytes, int) and weight_bytes <= target.panel_bytes:
         # Small weights stay in cache, so keep the sums in L1 and write whole rows at a time.
         widest = _SMALL_BLOCK_BYTES // (target.tile_rows * size)
         row_bytes = even_share(columns, widest, width) * size
-        tallest = dim.minimum(_SMALL_BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS)
+        tallest = dim.minimum(_SMALL_BLOCK_BYTES // row_bytes, Gemm.most_rows)
     block_rows = even_share(rows, tallest, target.tile_rows)
     row_blocks = dim.maximum(batch * dim.ceil_divide(rows, block_rows), 1)
     for_balance = columns // dim.ceil_divide(wanted, row_blocks)

@@ -1,9 +1,9 @@
-"""Runs a product straight from its block-quantized weights."""
+"""Plans a product that reads its block-quantized weights without dequantizing them first."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,15 +14,16 @@ from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, w
 from nxrt.compiler.fusion.indexing import sizes
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
-from nxrt.compiler.launch import Launch, bind
+from nxrt.compiler.launch import Launch, launch_of
 from nxrt.compiler.weights import Arena, Packing
 from nxrt.dtypes import Array, DType
+from nxrt.kernels.specs import gemm
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul, BlockWeights
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
-from nxrt.target import MAX_BLOCK_BYTES, Target
+from nxrt.target import Target
 
 _ROUNDED_RUN = 32
 """As many products of a 4-bit code and an int8 as an int16 lane can sum in pairs."""
@@ -36,6 +37,13 @@ class Blockwise(t.MatMul):
     """The inputs are `a`, then the codes, the scales and any zeros, each with columns last."""
 
     weights: BlockWeights
+
+
+class RoundRuns(NamedTuple):
+    """The operation that `gemm.RoundRuns` does."""
+
+    size: int
+    per_byte: int
 
 
 @dataclass(frozen=True)
@@ -61,16 +69,7 @@ def _multiplies_bytes(weights: BlockWeights, target: Target) -> bool:
 
 def _rounded(a: Tensor, run: int, bits: int) -> Tensor:
     shape = (*a.shape[:-1], a.shape[-1] // run * (run + 8))
-    options = {"size": run, "per_byte": 8 // bits}
-    return p.call(
-        "gemm.rounding:round_runs",
-        [a],
-        [(DType.int8, shape)],
-        [],
-        items=a.size // run,
-        cycles=run,
-        options=options,
-    )[0]
+    return p.call(RoundRuns(run, 8 // bits), [a], [(DType.int8, shape)])[0]
 
 
 def expand_blockwise(x: BlockMatMul, target: Target, formats: Formats) -> Tensor | None:
@@ -117,27 +116,16 @@ def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
     block_rows = even_share(rows, min(max(fitting, _MAX_ROWS // 2), _MAX_ROWS), 12)
     row_blocks = dim.ceil_divide(rows, block_rows)
     parts = dim.ceil_divide(_BLOCKS_PER_CORE * target.cores, dim.maximum(row_blocks, 1))
-    widest = dim.minimum(columns // parts + width - 1, MAX_BLOCK_BYTES // (4 * _MAX_ROWS))
+    widest = dim.minimum(columns // parts + width - 1, gemm.Gemm.block_bytes // (4 * _MAX_ROWS))
     block_columns = even_share(columns, widest, width)
 
-    arguments = (
-        *(finish.closure, address_of(step.a), walk_table(step.rows, step.a.position)),
-        *(codes, scales, zeros, rows, columns, words, block_rows, block_columns),
-    )
     run = min(weights.block_size, _ROUNDED_RUN) if rounded else weights.block_size
-    closure = bind(
-        "cpu.gemm.blockwise:blockwise",
-        arguments,
-        vectors=vectors,
-        run_words=run // per_word,
-        rounded=rounded,
-        code=weights.code,
-        bits=weights.bits,
-        block_words=weights.block_size // per_word,
-        scale_type=weights.scales.dtype,
-        zero_type=None if weights.zeros is None else weights.zeros.dtype,
-    )
-    terms = (dim.minimum(rows, block_rows) + 3) * block_columns * words * per_word
-    cycles = terms // (target.lanes(DType.float32) * (4 if rounded else 2))
-    items = row_blocks * dim.ceil_divide(columns, block_columns)
-    return Launch(closure, items, cycles, finish.errors, finish.nodes, step.a.buffer)
+    spec = gemm.Blockwise(
+        left=step.a.dtype, vectors=vectors, code=weights.code, bits=weights.bits,
+        block_words=weights.block_size // per_word, run_words=run // per_word,
+        scale_type=scales.buffer.dtype, zero_type=zeros.buffer.dtype,
+        has_zeros=weights.zeros is not None, codes=codes, scales=scales, zeros=zeros,
+        a=address_of(step.a), a_rows=walk_table(step.rows, step.a.position), finish=finish.closure,
+        rows=rows, columns=columns, words=words, block_rows=block_rows, block_columns=block_columns,
+    )  # fmt: skip
+    return replace(launch_of(spec, target, finish.errors, finish.nodes), shared_input=step.a.buffer)

@@ -1,4 +1,4 @@
-"""Chooses the types in which a product multiplies: bytes, halves, or its own."""
+"""Chooses the types in which a product multiplies: 8-bit integers, 16-bit types, or its own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Exact byte products on x86 without VNNI, whose one instruction sums each pair in an int16.
+"""Exact int8 products on x86 without VNNI, where `pmaddubsw` sums each pair in an int16.
 
 That sum saturates only where two neighbouring weights together pass 128. The second of such a
 pair moves to an extra line of weights, which the kernel adds afterwards.

@@ -1,4 +1,4 @@
-"""Shortens the way from an integer product to the next codes.
+"""Simplifies requantization: the chain from an integer product's sums to the next layer's codes.
 
 Scales and biases become one multiply-add for each term, so a value within a rounding error of
 a tie may land on the other level. Codes that are only dequantized again are never made.

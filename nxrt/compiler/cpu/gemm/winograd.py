@@ -12,9 +12,10 @@ from nxrt.compiler.cpu.gemm.blocking import Panels, balanced_rows, even_share
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, weight_address
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
-from nxrt.compiler.launch import Launch, bind
+from nxrt.compiler.launch import Launch, launch_of
 from nxrt.compiler.weights import ROW_MAJOR, Arena
 from nxrt.dtypes import Array, DType
+from nxrt.kernels.specs import gemm
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
@@ -169,19 +170,15 @@ def winograd_launch(step: MatMulStep, target: Target) -> Launch:
     block_tiles = balanced_rows(tiles, block_tiles, 1, column_blocks, _BLOCK_OVERHEAD, target.cores)
 
     finish = finishing(step.epilogue, DType.float32, target)
-    arguments = (
-        finish.closure,
-        *(
-            weight_address(pack(form), DType.float32)
-            for form in (Transformed(outputs, width), Panels(width), ChannelGains())
-        ),
-        *(address_of(step.a), *strides, *image[1:], *(w.before for w in product.windows)),
-        *(rows, length, tiles, columns, channels, block_tiles, block_columns),
-    )
     errors = (*finish.errors, f"{finish.nodes[0].label if finish.nodes else 'Conv'}: out of memory")
-    closure = bind(
-        "cpu.gemm.winograd:winograd", arguments, outputs=outputs, out_of_memory=len(errors)
-    )
-    items = dim.ceil_divide(tiles, block_tiles) * column_blocks
-    work = (outputs + 2) ** 2 * block_tiles * block_columns * channels
-    return Launch(closure, items, work // (2 * target.lanes(DType.float32)), errors, finish.nodes)
+    forms = Transformed(outputs, width), Panels(width), ChannelGains()
+    transformed, weights, gains = (weight_address(pack(form), DType.float32) for form in forms)
+    spec = gemm.Winograd(
+        outputs=outputs, out_of_memory=len(errors), finish=finish.closure,
+        transformed=transformed, weights=weights, gains=gains, image=address_of(step.a),
+        image_stride=strides[0], row_stride=strides[1], pixel_stride=strides[2],
+        height=image[1], width=image[2], channels=channels, out_height=rows, out_width=length,
+        pad_top=product.windows[0].before, pad_left=product.windows[1].before,
+        rows=tiles, columns=columns, block_rows=block_tiles, block_columns=block_columns,
+    )  # fmt: skip
+    return launch_of(spec, target, errors, finish.nodes)

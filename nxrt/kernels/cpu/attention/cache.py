@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
@@ -13,7 +12,7 @@ from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
-from nxrt.target import Target
+from nxrt.kernels.specs.attention import ExtendCache
 
 
 @lanewise
@@ -21,13 +20,8 @@ def _is_same(a: Pointer, b: Pointer) -> Value:
     return Value(a.builder, a.builder.icmp_unsigned("==", a.llvm, b.llvm), DType.bool_)
 
 
-def extend(
-    target: Target, dtype: DType, grows: bool, keeps_padding: bool, block: int
-) -> Callable[..., int]:
-    """An item is `block` rows of one head. `new` is `[batch, tokens, heads, width]`.
-
-    Unless the cache `grows`, `present` starts out as the past, and `past` is only an address.
-    """
+def extend_cache(spec: ExtendCache) -> Callable[..., int]:
+    dtype, grows, keeps_padding, block = spec.dtype, spec.grows, spec.keeps_padding, spec.block
     lanes = 32 // dtype.itemsize
     widen = getattr(vector_math, f"widen_{dtype}") if dtype.is_narrow_float else lambda x: x
 
@@ -51,29 +45,29 @@ def extend(
     def clear(out: Pointer, count: Value) -> None:
         write(out, count, lambda i, span: i.constant(0, out.dtype))
 
-    def kernel(
-        start: int, stop: int, present: Any, past: Any, new: Any, starts: Any, ends: Any,
-        heads: int, held: int, tokens: int, used: int, width: int,
-    ) -> int:  # fmt: skip
+    def kernel(start: int, stop: int, args: ExtendCache) -> int:
+        heads, held, used, width = args.heads, args.held, args.used, args.width
         capacity = used if grows else held
         for item in range(start, stop):
             matrix, part = quotient_and_remainder(item, ceil_divide(used, block))
             batch, head = quotient_and_remainder(matrix, heads)
             top = part * block
             bottom = min(top + block, used)
-            end = starts[batch] + tokens if keeps_padding else ends[batch]
-            first, last = min(max(starts[batch], top), bottom), min(max(end, top), bottom)
-            out = present + matrix * capacity * width
+            begin, end = args.starts[batch], args.ends[batch]
+            written = begin + args.tokens if keeps_padding else end
+            first, last = min(max(begin, top), bottom), min(max(written, top), bottom)
+            out = args.present + matrix * capacity * width
             if grows:
-                copy(out + top * width, past + (matrix * held + top) * width, (first - top) * width)
+                kept = args.past + (matrix * held + top) * width
+                copy(out + top * width, kept, (first - top) * width)
             # Attention reads the rows beyond `ends` with a weight of 0, which would not hide a NaN.
             for row in range(first, last):
-                token = new + ((batch * tokens + row - starts[batch]) * heads + head) * width
-                if row < ends[batch]:
+                token = args.new + ((batch * args.tokens + row - begin) * heads + head) * width
+                if row < end:
                     copy(out + row * width, token, width)
                 else:
                     copy_finite(out + row * width, token, width)
-            if bottom == used and not _is_same(present, past):
+            if bottom == used and not _is_same(args.present, args.past):
                 bottom = capacity
             clear(out + last * width, (bottom - last) * width)
         return 0

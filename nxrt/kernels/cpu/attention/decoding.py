@@ -1,4 +1,7 @@
-"""Attention for one query at a time, with the lanes along each key and value instead."""
+"""Attention for one query at a time, as in decoding. Vectors run along each key and value.
+
+It keeps an online softmax, as `tiled.py` does.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ from nxrt.kernels.dsl.memory import active_or, call_closure, load, span_of, stor
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, where
 from nxrt.kernels.math import exp_nonpositive
+from nxrt.kernels.specs.attention import Decoding
 from nxrt.target import MAX_HEAD_SIZE, Target
 
 _BLOCK_KEYS = 256
@@ -112,36 +116,33 @@ def row_stages(dtype: DType, lanes: int, zero_nan: bool) -> tuple[Callable[..., 
     return score, weigh, mix, clear, normalize
 
 
-def decoding(target: Target, dtype: DType, zero_nan: bool, has_mask: bool) -> Callable[..., int]:
-    """Each key and each value is contiguous. `adjust` maps a row of scores for one query."""
-    score, weigh, mix, clear, normalize = row_stages(dtype, target.lanes(dtype), zero_nan)
+def decoding(spec: Decoding, target: Target) -> Callable[..., int]:
+    dtype, has_mask = spec.dtype, spec.has_mask
+    score, weigh, mix, clear, normalize = row_stages(dtype, target.lanes(dtype), spec.zero_nan)
     number, is_hidden = dtype.storage.type, mask_probe(target.lanes(dtype))
 
-    def kernel(
-        start: int, stop: int, adjust: Any, finish: Any,
-        q: Any, q_batches: Any, q_stride: int,
-        k: Any, k_batches: Any, k_stride: int,
-        v: Any, v_batches: Any, v_stride: int,
-        queries: int, keys: int, depth: int, channels: int,
-    ) -> int:  # fmt: skip
-        scores, sums = scratch(q, _BLOCK_KEYS), scratch(q, MAX_HEAD_SIZE)
+    def kernel(start: int, stop: int, args: Decoding) -> int:
+        adjust, keys, channels = args.adjust, args.keys, args.channels
+        k_stride, v_stride = args.k_stride, args.v_stride
+        scores, sums = scratch(args.q, _BLOCK_KEYS), scratch(args.q, MAX_HEAD_SIZE)
         for item in range(start, stop):
-            batch, row = quotient_and_remainder(item, queries)
-            query = q + (offset_at(q_batches, batch) + row * q_stride)
-            k_matrix, v_matrix = k + offset_at(k_batches, batch), v + offset_at(v_batches, batch)
+            batch, row = quotient_and_remainder(item, args.queries)
+            query = args.q + (offset_at(args.q_batches, batch) + row * args.q_stride)
+            k_matrix = args.k + offset_at(args.k_batches, batch)
+            v_matrix = args.v + offset_at(args.v_batches, batch)
             peak, total = number(-math.inf), number(0)
             clear(sums, channels)
             for top in range(0, keys, _BLOCK_KEYS):
                 count = min(_BLOCK_KEYS, keys - top)
                 if has_mask and is_hidden(adjust, scores, 0, batch, row, row + 1, top, top + count):
                     continue
-                score(scores, query, k_matrix + top * k_stride, k_stride, count, depth)
+                score(scores, query, k_matrix + top * k_stride, k_stride, count, args.depth)
                 call_closure(adjust, scores, 0, batch, row, row + 1, top, top + count)
                 peak, decay, added = weigh(scores, count, peak)
                 total = total * decay + added
                 mix(sums, decay, scores, v_matrix + top * v_stride, v_stride, count, channels)
             normalize(sums, total, channels, keys)
-            error = call_closure(finish, sums, 0, batch, row, row + 1, 0, channels)
+            error = call_closure(args.finish, sums, 0, batch, row, row + 1, 0, channels)
             if error:
                 return error
         return 0

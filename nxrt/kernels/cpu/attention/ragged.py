@@ -2,7 +2,7 @@
 
 A row is one query head of one token, and an item is a tile of one sequence's rows that share
 a key head. It widens each block of keys and values once, for all of them. Many rows go through
-the stages of `attention`, and a few through those of `decoding`.
+the stages of `tiled.py`, and a few through those of `decoding.py`.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from nxrt.kernels.dsl.values import (
     when,
     where,
 )
+from nxrt.kernels.specs.attention import RaggedAttention
 from nxrt.target import MAX_HEAD_SIZE, Target
 
 _FLOAT = DType.float32
@@ -139,31 +140,21 @@ def _masking(
     return mask_panel, mask_row
 
 
-def attend(
-    target: Target, dtype: DType, paged: bool, biased: bool, softcap: float, tile_rows: int
-) -> Callable[..., int]:
-    """`q` is scaled already. It and `y` are `[key heads, tokens * group, width]`.
-
-    `k` and `v` are `[slots, key heads, width]`, of `dtype`. `bias` has keys before queries.
-    """
-    lanes = target.lanes(_FLOAT)
+def ragged_attention(spec: RaggedAttention, target: Target) -> Callable[..., int]:
+    lanes, tile_rows = target.lanes(_FLOAT), spec.tile_rows
     target = target.with_tile(min(target.tile_vectors, 32 // lanes))
     width = target.tile_columns(_FLOAT)
     head_room, score_room = tile_rows * (MAX_HEAD_SIZE + 2), _MAX_KEYS * width
-    few_rows = width // 2 if paged and not biased else 0
+    few_rows = width // 2 if spec.paged and not spec.biased else 0
     multiply, transpose = panel_product(target, prefetching=False), transposer(target, _FLOAT)
     fill, weigh_panel, normalize_panel = panel_stages(_FLOAT, width, zero_nan=False)
     score, weigh_row, mix, clear, normalize_row = row_stages(_FLOAT, lanes, zero_nan=False)
-    locate, gather = _gathering(dtype, lanes, paged)
-    mask_panel, mask_row = _masking(lanes, width, softcap, biased)
+    locate, gather = _gathering(spec.cache_type, lanes, spec.paged)
+    mask_panel, mask_row = _masking(lanes, width, spec.softcap, spec.biased)
 
-    def kernel(
-        start: int, stop: int, y: Any,
-        q: Any, k: Any, v: Any, offsets: Any, pasts: Any, table: Any, sinks: Any, bias: Any,
-        batch: int, tiles: int, heads: int, group: int, depth: int, channels: int,
-        pages: int, page_size: int, before: int, after: int,
-        bias_batch: int, bias_head: int, bias_stride: int,
-    ) -> int:  # fmt: skip
+    def kernel(start: int, stop: int, args: RaggedAttention) -> int:
+        q, table, offsets = args.q, args.table, args.offsets
+        heads, group, depth, channels = args.heads, args.group, args.depth, args.channels
         panels, states = scratch(q, head_room), scratch(q, head_room)
         keys, values, scores = scratch(q, _KEY_ROOM), scratch(q, _KEY_ROOM), scratch(q, score_room)
         peaks, totals, queries = scratch(q, width), scratch(q, width), scratch(table, tile_rows)
@@ -177,17 +168,19 @@ def attend(
         one_run = key_offsets
 
         for item in range(start, stop):
-            head, tile = quotient_and_remainder(item, tiles)
-            sequence, tile = _sequence_of(tile, offsets, batch, group, tile_rows)
+            head, tile = quotient_and_remainder(item, args.tiles)
+            sequence, tile = _sequence_of(tile, offsets, args.batch, group, tile_rows)
             length, first = offsets[sequence + 1] - offsets[sequence], tile * tile_rows
-            count, past = min(tile_rows, length * group - first), pasts[sequence]
+            count, past = min(tile_rows, length * group - first), args.pasts[sequence]
             if count <= 0:
                 continue
-            corner = (head * offsets[batch] + offsets[sequence]) * group + first
+            corner = (head * offsets[args.batch] + offsets[sequence]) * group + first
+            own_bias = sequence * args.bias_batch_stride + head * args.bias_head_stride + first
             by_row = count <= few_rows
             for row in range(count if by_row else (count + width - 1) & -width):
                 token, member = quotient_and_remainder(first + min(row, count - 1), group)
-                queries[row], sink, lane = past + token, sinks[head * group + member], row % width
+                sink, lane = args.sinks[head * group + member], row % width
+                queries[row] = past + token
                 peaks[lane], totals[lane] = sink, sink != -math.inf
                 state = states + (row - lane) * (channels + 2)
                 if by_row:
@@ -200,15 +193,16 @@ def attend(
                 transpose(panel, width, q + (corner + lane) * depth, depth, used, depth)
                 fill(states + (lane * (channels + 2) + 2 * width), channels, 0.0)
 
-            end = min(queries[count - 1] + after + 1, past + length)
-            for top in range(max(queries[0] - before, 0), end, block_keys):
+            end = min(queries[count - 1] + args.after + 1, past + length)
+            for top in range(max(queries[0] - args.before, 0), end, block_keys):
                 bottom = min(top + block_keys, end)
-                height = locate(slots, places, table + sequence * pages, page_size, top, bottom)
-                gather(keys, k + head * depth, heads * depth, slots, height, depth)
-                gather(values, v + head * channels, heads * channels, slots, height, channels)
+                own_pages = table + sequence * args.pages
+                height = locate(slots, places, own_pages, args.page_size, top, bottom)
+                gather(keys, args.k + head * depth, heads * depth, slots, height, depth)
+                gather(values, args.v + head * channels, heads * channels, slots, height, channels)
                 for row in range(count if by_row and height else 0):
                     score(scores, q + (corner + row) * depth, keys, depth, height, depth)
-                    mask_row(scores, queries[row], places, height, before, after)
+                    mask_row(scores, queries[row], places, height, args.before, args.after)
                     peaks[row], decay, added = weigh_row(scores, height, peaks[row])
                     totals[row] = totals[row] * decay + added
                     sums = states + row * MAX_HEAD_SIZE
@@ -220,9 +214,8 @@ def attend(
                         one_run, 1, depth, panel, panel,
                     )  # fmt: skip
                     mask_panel(
-                        scores, queries + lane, places, height, before, after,
-                        bias + (sequence * bias_batch + head * bias_head + first + lane),
-                        bias_stride, count - lane,
+                        scores, queries + lane, places, height, args.before, args.after,
+                        args.bias + (own_bias + lane), args.bias_key_stride, count - lane,
                     )  # fmt: skip
                     if weigh_panel(scores, height, state, channels):
                         multiply(
@@ -231,16 +224,15 @@ def attend(
                         )  # fmt: skip
 
             for row in range(count if by_row else 0):
-                sums, out = states + row * MAX_HEAD_SIZE, y + (corner + row) * channels
+                sums, out = states + row * MAX_HEAD_SIZE, args.y + (corner + row) * channels
                 normalize_row(sums, totals[row], channels, length)
                 for channel in range(channels):
                     out[channel] = sums[channel]
             for lane in range(0, 0 if by_row else count, width):
-                state, out = states + lane * (channels + 2), y + (corner + lane) * channels
+                state, out = states + lane * (channels + 2), args.y + (corner + lane) * channels
                 normalize_panel(state, channels, length)
-                transpose(
-                    out, channels, state + 2 * width, width, channels, min(width, count - lane)
-                )
+                used = min(width, count - lane)
+                transpose(out, channels, state + 2 * width, width, channels, used)
         return 0
 
     return kernel

@@ -1,4 +1,4 @@
-"""The running softmax that both attention kernels keep while blocks of keys go by."""
+"""Pieces of the online softmax that the attention kernels share."""
 
 from __future__ import annotations
 

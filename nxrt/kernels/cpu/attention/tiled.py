@@ -1,7 +1,13 @@
-"""Attention in tiles, with a running softmax, so that the score matrix never exists.
+"""FlashAttention: tiles and an online softmax, so that the matrix of scores never exists.
 
-An item is a few panels of queries, which share each block of keys while it is in cache.
-Everything is held transposed, with a query in each lane: softmax then needs no sums across lanes.
+    for each block of keys, and each panel of the item's queries:
+        scores = adjust(keys @ panel)
+        new_peak = max(peak, max(scores))
+        weights, decay = exp(scores - new_peak), exp(peak - new_peak)
+        total, sums = total * decay + sum(weights), sums * decay + values' @ weights
+    finish(sums / total)
+
+Everything is held transposed, with a query in each lane, so softmax needs no sums across lanes.
 """
 
 from __future__ import annotations
@@ -22,6 +28,7 @@ from nxrt.kernels.dsl.memory import call_closure, load, store
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, any_lane, loop, when
 from nxrt.kernels.math import exp_nonpositive
+from nxrt.kernels.specs.attention import Attention
 from nxrt.target import MAX_HEAD_SIZE, Target
 
 _MAX_KEYS = 96
@@ -82,59 +89,54 @@ def _copy(out: Pointer, x: Pointer, stride: Value, step: Value, rows: Value, len
         store(out + row * length + i, load(x + row * stride + i * step))
 
 
-def attention(
-    target: Target, dtype: DType, zero_nan: bool, vectors: int, has_mask: bool
-) -> Callable[..., int]:
-    target = target.with_tile(vectors)
+def attention(spec: Attention, target: Target) -> Callable[..., int]:
+    target, dtype, has_mask = target.with_tile(spec.vectors), spec.dtype, spec.has_mask
     width, tile_rows = target.tile_columns(dtype), target.tile_rows
     head_room, score_room = 2 * MAX_HEAD_SIZE * width, _MAX_KEYS * width
     multiply, transpose = panel_product(target, prefetching=False), transposer(target, dtype)
-    fill, weigh, normalize = panel_stages(dtype, width, zero_nan)
+    fill, weigh, normalize = panel_stages(dtype, width, spec.zero_nan)
     is_hidden = mask_probe(width)
 
-    def kernel(
-        start: int, stop: int, adjust: Any, finish: Any,
-        q: Any, q_batches: Any, q_stride: int,
-        k: Any, k_batches: Any, k_stride: int, k_step: int,
-        v: Any, v_batches: Any, v_stride: int, v_step: int,
-        queries: int, keys: int, depth: int, channels: int, block_queries: int,
-    ) -> int:  # fmt: skip
-        panels, states = scratch(q, head_room), scratch(q, head_room)
-        scores, copied = scratch(q, score_room), scratch(q, _KEY_ROOM)
+    def kernel(start: int, stop: int, args: Attention) -> int:
+        adjust, keys, depth, channels = args.adjust, args.keys, args.depth, args.channels
+        panels, states = scratch(args.q, head_room), scratch(args.q, head_room)
+        scores, copied = scratch(args.q, score_room), scratch(args.q, _KEY_ROOM)
         key_offsets, channel_offsets = scratch(adjust, _MAX_KEYS), scratch(adjust, MAX_HEAD_SIZE)
         # Keys that lie across memory would crowd into a few cache sets.
-        turns_keys = k_step != 1
+        turns_keys = args.k_step != 1
         most_keys = min(_MAX_KEYS, _KEY_ROOM // max(depth, 1) & -8)
         block_keys = ceil_divide(keys + 1, ceil_divide(max(keys, 1), most_keys))
         unit = 8 if turns_keys else tile_rows
         block_keys = min(ceil_divide(block_keys, unit) * unit, most_keys)
         for key in range(block_keys):
-            key_offsets[key] = key * (depth if turns_keys else k_stride)
+            key_offsets[key] = key * (depth if turns_keys else args.k_stride)
         for channel in range(channels):
-            channel_offsets[channel] = channel * v_step
+            channel_offsets[channel] = channel * args.v_step
         one_run = key_offsets
 
         for item in range(start, stop):
-            batch, block = quotient_and_remainder(item, ceil_divide(queries, block_queries))
-            first = block * block_queries
-            count = min(block_queries, queries - first)
-            q_matrix = q + (offset_at(q_batches, batch) + first * q_stride)
-            k_matrix, v_matrix = k + offset_at(k_batches, batch), v + offset_at(v_batches, batch)
+            blocks = ceil_divide(args.queries, args.block_queries)
+            batch, block = quotient_and_remainder(item, blocks)
+            first = block * args.block_queries
+            count = min(args.block_queries, args.queries - first)
+            q_matrix = args.q + (offset_at(args.q_batches, batch) + first * args.q_stride)
+            k_matrix = args.k + offset_at(args.k_batches, batch)
+            v_matrix = args.v + offset_at(args.v_batches, batch)
             for lane in range(0, count, width):
                 panel, state = panels + lane * depth, states + lane * (channels + 2)
                 fill(panel, depth if count - lane < width else 0, 0.0)
                 used = min(width, count - lane)
-                transpose(panel, width, q_matrix + lane * q_stride, q_stride, used, depth)
+                transpose(panel, width, q_matrix + lane * args.q_stride, args.q_stride, used, depth)
                 fill(state, 1, -math.inf)
                 fill(state + width, channels + 1, 0.0)
 
             for top in range(0, keys, block_keys):
                 height = min(block_keys, keys - top)
-                block_of_keys = k_matrix + top * k_stride
-                if turns_keys and k_stride == 1:
-                    transpose(copied, depth, block_of_keys, k_step, depth, height)
+                block_of_keys = k_matrix + top * args.k_stride
+                if turns_keys and args.k_stride == 1:
+                    transpose(copied, depth, block_of_keys, args.k_step, depth, height)
                 elif turns_keys:
-                    _copy(copied, block_of_keys, k_stride, k_step, height, depth)
+                    _copy(copied, block_of_keys, args.k_stride, args.k_step, height, depth)
                 block_of_keys = copied if turns_keys else block_of_keys
                 for lane in range(0, count, width):
                     panel, state = panels + lane * depth, states + lane * (channels + 2)
@@ -153,8 +155,8 @@ def attention(
                     call_closure(adjust, scores, width, batch, top, top + height, left, right)
                     if weigh(scores, height, state, channels):
                         multiply(
-                            state + 2 * width, width, True, v_matrix + top * v_stride,
-                            channel_offsets, channels, True, v_stride,
+                            state + 2 * width, width, True, v_matrix + top * args.v_stride,
+                            channel_offsets, channels, True, args.v_stride,
                             one_run, 1, height, scores, scores,
                         )  # fmt: skip
 
@@ -164,7 +166,7 @@ def attention(
                 transpose(panels, channels, state + 2 * width, width, channels, used)
                 left = first + lane
                 error = call_closure(
-                    finish, panels, channels, batch, left, left + used, 0, channels
+                    args.finish, panels, channels, batch, left, left + used, 0, channels
                 )
                 if error:
                     return error

@@ -21,7 +21,8 @@ from nxrt.kernels.dsl.memory import call_closure, load, prefetch, store
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, branch, loop
-from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
+from nxrt.kernels.specs.gemm import Blockwise
+from nxrt.target import Target
 
 _TILE_ROWS = 4
 _MOST_DECODING_ROWS = 8
@@ -40,7 +41,7 @@ def _fetch_ahead(coding: Coding, panel: Panel, word: Value) -> None:
 def _float_run(coding: Coding, panel: Panel, rows: list[Pointer], first: Value, end: Value) -> Sums:
     """The sums over some words of one block, before their scale."""
     zeros, nothing = coding.zeros(panel, first), first.constant(0, DType.float32)
-    copies = 2 if len(rows) * coding.vectors < 4 else 1
+    copies = 2 if len(rows) * coding.spec.vectors < 4 else 1
     totals = [
         [[Variable(nothing.spread(coding.lanes)) for _ in range(copies)] for _ in zeros]
         for _ in rows
@@ -67,13 +68,13 @@ def _byte_run(
     size = count * coding.per_word
     run = (first.to(DType.uint64) // count).to(DType.int64)
     starts = [row + run * (size + 8) for row in rows]
-    totals = [[dot.zeros(first)] * coding.vectors for _ in rows]
-    per_byte, mask = 8 // coding.bits, (2**coding.bits - 1) * 0x01010101
+    totals = [[dot.zeros(first)] * coding.spec.vectors for _ in rows]
+    per_byte, mask = 8 // coding.spec.bits, (2**coding.spec.bits - 1) * 0x01010101
     for word in range(count):
         _fetch_ahead(coding, panel, first + word)
         words = coding.words(panel, first + word)
         for field in range(per_byte):
-            columns = [((w >> coding.bits * field) & mask).bits(DType.int32) for w in words]
+            columns = [((w >> coding.spec.bits * field) & mask).bits(DType.int32) for w in words]
             for start, row in zip(starts, totals, strict=True):
                 factor = load(start.reinterpreted(DType.int32) + (word * per_byte + field))
                 row[:] = map(dot.accumulate, row, columns, [factor] * len(row))
@@ -96,7 +97,7 @@ def _panel_functions(target: Target, coding: Coding, run_words: int) -> tuple[An
         panel, nothing = Panel(*parts), row_count.constant(0, DType.float32).spread(coding.lanes)
         for rows in tiles_of(row_count, _TILE_ROWS):
             starts = [a + load(row_offsets + row) for row in rows]
-            totals = [[Variable(nothing) for _ in range(coding.vectors)] for _ in rows]
+            totals = [[Variable(nothing) for _ in range(coding.spec.vectors)] for _ in rows]
             with loop(0, word_count, run_words) as first:
                 if a.dtype is DType.int8:
                     run = _byte_run(coding, dot, panel, starts, first, run_words)
@@ -132,36 +133,28 @@ def _panel_functions(target: Target, coding: Coding, run_words: int) -> tuple[An
     return multiply_packed, decode
 
 
-def blockwise(
-    target: Target, vectors: int, run_words: int, rounded: bool, **described: Any
-) -> Callable[..., int]:
-    """`described` are the fields of a `Coding`. A run of words never crosses a block."""
-    target = target.with_tile(vectors)
-    coding = Coding(lanes=target.lanes(DType.float32), vectors=vectors, **described)
-    width, per_word, block_words = coding.width, coding.per_word, coding.block_words
-    multiply_packed, decode = _panel_functions(target, coding, run_words)
+def blockwise(spec: Blockwise, target: Target) -> Callable[..., int]:
+    target, coding = target.with_tile(spec.vectors), Coding(spec, target.lanes(DType.float32))
+    width, per_word, block_words = coding.width, coding.per_word, spec.block_words
+    multiply_packed, decode = _panel_functions(target, coding, spec.run_words)
     multiply = panel_product(target, prefetching=False)
-    panel_room, block_room = COPIED_PANEL_BYTES // 4, MAX_BLOCK_BYTES // 4
-    piece_words = panel_room // (width * per_word)
+    panel_room, block_room = spec.copied_bytes // 4, spec.block_bytes // 4
+    piece_words, most_rows = panel_room // (width * per_word), spec.most_rows
 
     @lanewise
     def multiply_panel(
         sums: Pointer, sums_stride: Value, a: Pointer, row_offsets: Pointer, row_count: Value,
         parts: tuple[Pointer, Pointer, Pointer], word_count: Value,
     ) -> None:  # fmt: skip
-        if rounded:
+        if spec.left is DType.int8:
             multiply_packed(sums, sums_stride, a, row_offsets, row_count, parts, word_count)
             return
         with branch(row_count <= _MOST_DECODING_ROWS) as (few, many):
             with few:
                 multiply_packed(sums, sums_stride, a, row_offsets, row_count, parts, word_count)
             with many, loop(0, word_count, piece_words) as first:
-                piece, one_run, one = (
-                    scratch(sums, panel_room),
-                    scratch(row_offsets, 1),
-                    first.constant(1),
-                )
-                end = minimum(first + piece_words, word_count)
+                piece, one_run = scratch(sums, panel_room), scratch(row_offsets, 1)
+                one, end = first.constant(1), minimum(first + piece_words, word_count)
                 decode(piece, parts, first, end)
                 store(one_run, first * per_word)
                 multiply(
@@ -169,35 +162,24 @@ def blockwise(
                     one_run, one, (end - first) * per_word, piece, piece,
                 )  # fmt: skip
 
-    def kernel(
-        start: int, stop: int, finish: Any, a: Any, a_rows: Any,
-        codes: Any, scales: Any, zeros: Any,
-        rows: int, columns: int, word_count: int, block_rows: int, block_columns: int,
-    ) -> int:  # fmt: skip
-        sums, row_offsets = (
-            scratch(pointer_to(0, float32), block_room),
-            scratch(finish, MAX_BLOCK_ROWS),
-        )
-        blocks, column_blocks = (
-            ceil_divide(word_count, block_words),
-            ceil_divide(columns, block_columns),
-        )
+    def kernel(start: int, stop: int, args: Blockwise) -> int:
+        sums, stride = scratch(pointer_to(0, float32), block_room), args.block_columns
+        row_offsets = scratch(args.a_rows, most_rows)
+        blocks = ceil_divide(args.words, block_words)
+        column_blocks = ceil_divide(args.columns, args.block_columns)
         for item in range(start, stop):
             row_block, column_block = quotient_and_remainder(item, column_blocks)
-            top, left = row_block * block_rows, column_block * block_columns
-            height, right = min(block_rows, rows - top), min(left + block_columns, columns)
+            top, left = row_block * args.block_rows, column_block * args.block_columns
+            height = min(args.block_rows, args.rows - top)
+            right = min(left + args.block_columns, args.columns)
             for row in range(height):
-                row_offsets[row] = offset_at(a_rows, top + row)
+                row_offsets[row] = offset_at(args.a_rows, top + row)
             for column in range(left, right, width):
-                panel = (
-                    codes + column * word_count * 4,
-                    scales + column * blocks,
-                    zeros + column * blocks,
-                )
-                multiply_panel(
-                    sums + (column - left), block_columns, a, row_offsets, height, panel, word_count
-                )
-            error = call_closure(finish, sums, block_columns, 0, top, top + height, left, right)
+                codes = args.codes + column * args.words * 4
+                panel = codes, args.scales + column * blocks, args.zeros + column * blocks
+                place = sums + (column - left)
+                multiply_panel(place, stride, args.a, row_offsets, height, panel, args.words)
+            error = call_closure(args.finish, sums, stride, 0, top, top + height, left, right)
             if error:
                 return error
         return 0

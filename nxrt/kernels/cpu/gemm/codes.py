@@ -8,12 +8,12 @@ from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
 from nxrt.kernels.dsl.memory import load
 from nxrt.kernels.dsl.values import Pointer, Span, Value, where
+from nxrt.kernels.specs.gemm import Blockwise
 
 
 @dataclass(frozen=True)
 class Panel:
-    """A few columns of weights: a line of words for each step in depth, and one of each table
-    for each block."""
+    """A few columns: a line of words for each step in depth, and of scales and zeros per block."""
 
     words: Pointer
     scales: Pointer
@@ -22,28 +22,23 @@ class Panel:
 
 @dataclass(frozen=True)
 class Coding:
-    code: str
-    bits: int
-    block_words: int
-    scale_type: DType
-    zero_type: DType | None
+    spec: Blockwise
     lanes: int
-    vectors: int
 
     @property
     def per_word(self) -> int:
-        return 32 // self.bits
+        return 32 // self.spec.bits
 
     @property
     def width(self) -> int:
-        return self.lanes * self.vectors
+        return self.lanes * self.spec.vectors
 
     def _line(self, table: Pointer, line: Value) -> list[Value]:
         start = table + line * self.width
-        return [load(start + self.lanes * j, Span(self.lanes)) for j in range(self.vectors)]
+        return [load(start + self.lanes * j, Span(self.lanes)) for j in range(self.spec.vectors)]
 
     def _floats(self, table: Pointer, dtype: DType, word: Value) -> list[Value]:
-        block = (word.to(DType.uint64) // self.block_words).to(DType.int64)
+        block = (word.to(DType.uint64) // self.spec.block_words).to(DType.int64)
         if dtype.is_narrow_float:
             return list(map(getattr(vector_math, f"widen_{dtype}"), self._line(table, block)))
         return [values.to(DType.float32) for values in self._line(table, block)]
@@ -52,20 +47,20 @@ class Coding:
         return self._line(panel.words.reinterpreted(DType.uint32), word)
 
     def scales(self, panel: Panel, word: Value) -> list[Value]:
-        return self._floats(panel.scales, self.scale_type, word)
+        return self._floats(panel.scales, self.spec.scale_type, word)
 
     def zeros(self, panel: Panel, word: Value) -> list[Value]:
-        if self.zero_type is not None:
-            return self._floats(panel.zeros, self.zero_type, word)
-        middle = word.constant(2 ** (self.bits - 1), DType.float32)
-        return [middle.spread(self.lanes)] * self.vectors
+        if self.spec.has_zeros:
+            return self._floats(panel.zeros, self.spec.zero_type, word)
+        middle = word.constant(2 ** (self.spec.bits - 1), DType.float32)
+        return [middle.spread(self.lanes)] * self.spec.vectors
 
     def steps(self, words: Value, position: int, zero: Value) -> Value:
         """One weight from each word, before its scale."""
-        field = (words >> self.bits * position) & (2**self.bits - 1)
-        if self.code == "float8e4m3fn":
+        field = (words >> self.spec.bits * position) & (2**self.spec.bits - 1)
+        if self.spec.code == "float8e4m3fn":
             return vector_math.widen_float8e4m3fn(field.to(DType.uint8))
-        if self.code == "float4e2m1":
+        if self.spec.code == "float4e2m1":
             size = field & 7
             # Codes 0 and 1 are 0 and 0.5; from 2 on they are a float's top bits.
             bits = where(size < 2, (0 - size) & (126 << 23), (size << 22) + (126 << 23))

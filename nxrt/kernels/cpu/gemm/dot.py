@@ -1,4 +1,4 @@
-"""The one multiply-add that a tile repeats, for each pair of operand types."""
+"""The microkernel's multiply-accumulate instruction, for each pair of operand types."""
 
 from __future__ import annotations
 

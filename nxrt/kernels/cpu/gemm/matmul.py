@@ -1,10 +1,16 @@
-"""Matrix products and convolutions: the blocking loops around the microkernel."""
+"""GEMM, and so convolution: the blocking loops around the microkernel, as in BLIS.
+
+for each item, a block of rows and columns:
+    for each block of the depth:
+        for each panel of the block's columns:
+            sums += a[rows, depth] @ panel       # the microkernel, in `tile.py`
+    finish(sums)                                 # the generated epilogue, which stores them
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product
@@ -15,15 +21,16 @@ from nxrt.kernels.dsl.memory import call_closure, load, load_strided, store
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, branch, loop, when, where
-from nxrt.target import COPIED_PANEL_BYTES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, Target
+from nxrt.kernels.specs.gemm import Matmul
+from nxrt.target import Target
 
 
 @lanewise
 def _stream_at(
     matrix: Pointer, table: Pointer, batch: Value, row: Value, rows: Value
 ) -> tuple[Pointer, Value]:
-    """Where a row of results goes, in bytes, and about how far on the next one is."""
-    place = matrix.reinterpreted(DType.uint8) + offset_at(table, batch * rows + row)
+    """The address of a row that the epilogue will touch, and the stride to the next, in bytes."""
+    place = matrix + offset_at(table, batch * rows + row)
     return place, where(load(table) > 0, load(table + 2), 0)
 
 
@@ -45,7 +52,7 @@ def _panel_copier(target: Target, dtype: DType, width: int) -> Callable[..., Non
 
 
 def _extra_lines(target: Target, operands: tuple[DType, DType]) -> Callable[..., None]:
-    """Builds the function that adds the lines which `SafePairs` has set apart."""
+    """Builds the function that adds the weights which `SafePairs` moved behind the panels."""
     multiply, line = panel_product(target.with_tile(1), False, operands), target.vector_bytes
 
     @lanewise
@@ -69,64 +76,55 @@ def _extra_lines(target: Target, operands: tuple[DType, DType]) -> Callable[...,
     return add
 
 
-def matmul(
-    target: Target, operands: tuple[DType, DType], dtype: DType, packed: bool, vectors: int
-) -> Callable[..., int]:
-    """`b` is in panels if `packed`; otherwise each panel is copied as it is needed.
-
-    A row of `a` is `segment_count` runs of `depth` elements: one for a matrix, and one for each
-    line of a convolution's window. `out` and `residual` only say what to fetch for the epilogue.
-    """
+def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
+    dtype, packed, vectors, operands = (
+        spec.dtype,
+        spec.packed,
+        spec.vectors,
+        (spec.left, spec.right),
+    )
     target = target.with_tile(vectors)
-    if operands[0] is DType.uint8 and target.sums_byte_pairs:
+    if spec.left is DType.uint8 and target.sums_byte_pairs:
         # Summing the pairs takes two more registers.
         target = replace(target, tile_heights=tuple(n - 1 for n in target.tile_heights))
     width, size, number = target.tile_columns(dtype), dtype.itemsize, dtype.storage.type
-    block_room, lanes = MAX_BLOCK_BYTES // size, target.lanes(dtype)
-    panel_room, tile_rows = 1 if packed else COPIED_PANEL_BYTES // size, target.tile_rows
+    block_room, most_rows, lanes = spec.block_bytes // size, spec.most_rows, target.lanes(dtype)
+    panel_room, tile_rows = 1 if packed else spec.copied_bytes // size, target.tile_rows
     multiply = panel_product(target, packed, operands)
-    copy, add_extra_lines = (
-        _panel_copier(target, operands[1], width),
-        _extra_lines(target, operands),
-    )
+    copy, add_extra_lines = _panel_copier(target, spec.right, width), _extra_lines(target, operands)
 
-    def kernel(
-        start: int, stop: int, finish: Any,
-        a: Any, a_batches: Any, a_rows: Any, segments: Any,
-        b: Any, b_batches: Any, b_row_stride: int, b_column_stride: int,
-        out: Any, out_rows: Any, out_size: int, residual: Any, residual_rows: Any,
-        rows: int, columns: int, segment_count: int, depth: int,
-        block_rows: int, block_columns: int, block_segments: int, block_depth: int,
-    ) -> int:  # fmt: skip
-        sums, copied = scratch(pointer_to(0, number), block_room), scratch(b, panel_room)
-        row_offsets = scratch(a_rows, MAX_BLOCK_ROWS)
-        row_blocks, column_blocks = (
-            ceil_divide(rows, block_rows),
-            ceil_divide(columns, block_columns),
-        )
-        whole_depth, panels = segment_count * depth, ceil_divide(columns, width)
+    def kernel(start: int, stop: int, args: Matmul) -> int:
+        rows, columns, depth, stride = args.rows, args.columns, args.depth, args.block_columns
+        sums, copied = scratch(pointer_to(0, number), block_room), scratch(args.b, panel_room)
+        row_offsets = scratch(args.a_rows, most_rows)
+        row_blocks = ceil_divide(rows, args.block_rows)
+        column_blocks = ceil_divide(columns, args.block_columns)
+        whole_depth, panels = args.segment_count * depth, ceil_divide(columns, width)
         for item in range(start, stop):
             rest, column_block = quotient_and_remainder(item, column_blocks)
             batch, row_block = quotient_and_remainder(rest, row_blocks)
-            top, left = row_block * block_rows, column_block * block_columns
-            height, right = min(block_rows, rows - top), min(left + block_columns, columns)
+            top, left = row_block * args.block_rows, column_block * args.block_columns
+            height = min(args.block_rows, rows - top)
+            right = min(left + args.block_columns, columns)
             if item == start or column_block == 0:
                 for row in range(height):
-                    row_offsets[row] = offset_at(a_rows, top + row)
-            a_matrix, b_matrix = a + offset_at(a_batches, batch), b + offset_at(b_batches, batch)
-            results, out_stride = _stream_at(out, out_rows, batch, top, rows)
-            addends, residual_stride = _stream_at(residual, residual_rows, batch, top, rows)
-            next_block = b_matrix + right * whole_depth
+                    row_offsets[row] = offset_at(args.a_rows, top + row)
+            a = args.a + offset_at(args.a_batches, batch)
+            b = args.b + offset_at(args.b_batches, batch)
+            out, out_stride = _stream_at(args.out, args.out_rows, batch, top, rows)
+            addends, added_stride = _stream_at(args.residual, args.residual_rows, batch, top, rows)
+            next_block = b + right * whole_depth
             if right == columns:
-                next_block = b + offset_at(b_batches, batch + (row_block == row_blocks - 1))
+                next_batch = batch + (row_block == row_blocks - 1)
+                next_block = args.b + offset_at(args.b_batches, next_batch)
 
-            for segment in range(0, segment_count, block_segments):
-                runs = min(block_segments, segment_count - segment)
-                for k in range(0, max(depth, 1), block_depth):
-                    length, passed = min(block_depth, depth - k), segment * depth + k
+            for segment in range(0, args.segment_count, args.block_segments):
+                runs = min(args.block_segments, args.segment_count - segment)
+                for k in range(0, max(depth, 1), args.block_depth):
+                    length, passed = min(args.block_depth, depth - k), segment * depth + k
                     is_last = passed + runs * length >= whole_depth
                     for column in range(left, right, width):
-                        panel = b_matrix + (column * whole_depth + passed * width)
+                        panel = b + (column * whole_depth + passed * width)
                         if column + width < right:
                             next_panel = panel + width * whole_depth
                         elif not is_last:
@@ -137,24 +135,23 @@ def matmul(
                             next_panel = next_block
                         if not packed:
                             panel, count = copied, min(width, columns - column)
-                            corner = b_matrix + (passed * b_row_stride + column * b_column_stride)
-                            copy(
-                                copied, corner, b_row_stride, b_column_stride, runs * length, count
-                            )
+                            down, across = args.b_row_stride, args.b_column_stride
+                            corner = b + (passed * down + column * across)
+                            copy(copied, corner, down, across, runs * length, count)
                         multiply(
-                            sums + (column - left), block_columns, passed > 0,
-                            a_matrix + k, row_offsets, height, rows <= tile_rows, 1,
-                            segments + segment, runs, length, panel, next_panel,
-                            (results + column * out_size, out_stride * is_last),
-                            (addends + column * out_size, residual_stride * is_last),
+                            sums + (column - left), stride, passed > 0,
+                            a + k, row_offsets, height, rows <= tile_rows, 1,
+                            args.segments + segment, runs, length, panel, next_panel,
+                            (out + column * args.out_itemsize, out_stride * is_last),
+                            (addends + column * args.out_itemsize, added_stride * is_last),
                         )  # fmt: skip
-            end = b + panels * width * whole_depth
+            end = args.b + panels * width * whole_depth
             for column in range(left, right, lanes):
                 add_extra_lines(
-                    sums + (column - left), block_columns, a_matrix, row_offsets, height, segments,
-                    segment_count, end, column // lanes, panels * vectors,
+                    sums + (column - left), stride, a, row_offsets, height, args.segments,
+                    args.segment_count, end, column // lanes, panels * vectors,
                 )  # fmt: skip
-            error = call_closure(finish, sums, block_columns, batch, top, top + height, left, right)
+            error = call_closure(args.finish, sums, stride, batch, top, top + height, left, right)
             if error:
                 return error
         return 0

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.arithmetic import across_add, across_maximum, rint
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, where
-from nxrt.target import Target
+from nxrt.kernels.specs.gemm import RoundRuns
 
 _SMALLEST_PEAK = 1e-30
 """Below this the reciprocal could overflow, so the run counts as zeros."""
 
 
-def round_runs(target: Target, size: int, per_byte: int) -> Callable[..., int]:
-    """Each run of `size` floats becomes its bytes, then its scale and its scaled sum as floats.
-
-    The bytes come in the order in which masks take a word of weights apart.
-    """
+def round_runs(spec: RoundRuns) -> Callable[..., int]:
+    """The bytes come in the order in which shifts and masks take a word of weights apart."""
+    size, per_byte = spec.size, spec.per_byte
     span, per_word = Span(size), 4 * per_byte
     order = [
         word + byte * per_byte + field
@@ -39,9 +36,9 @@ def round_runs(target: Target, size: int, per_byte: int) -> Callable[..., int]:
         store(after, scale)
         store(after + 1, scale * across_add(levels))
 
-    def kernel(start: int, stop: int, out: Any, x: Any) -> int:
+    def kernel(start: int, stop: int, args: RoundRuns) -> int:
         for run in range(start, stop):
-            round_run(out + run * (size + 8), x + run * size)
+            round_run(args.out + run * (size + 8), args.x + run * size)
         return 0
 
     return kernel

@@ -1,4 +1,4 @@
-"""The register-tiled microkernel that matmul, convolution and attention all run on."""
+"""The register-tiled GEMM microkernel that matmul, convolution, attention and RNNs share."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def _tile(
 
 
 def _pacer(upcoming: Pointer, step_bytes: int, tiles: Value) -> Callable[[], None]:
-    """Each step fetches its share of `upcoming`, so that the last tile ends with all of it."""
+    """Spreads the prefetches of the next panel evenly over the steps of all the tiles."""
     lines = -(-step_bytes // _LINE_BYTES)
     pace = ceil_divide(tiles.constant(step_bytes // lines), tiles)
     position = Variable(tiles.constant(0))

@@ -1,7 +1,10 @@
-"""3 x 3 convolution by Winograd's method: a square of outputs from one product at each point.
+"""3 x 3 convolution by Winograd's minimal filtering, F(2 x 2, 3 x 3) or F(4 x 4, 3 x 3).
 
-The points are 0, infinity and each `+x, -x` of `WINOGRAD_POINTS`. An item transforms a few
-tiles of the image, multiplies, and transforms back, all within the cache.
+The interpolation points are 0, infinity and each `+x, -x` of `WINOGRAD_POINTS`. In each item:
+
+    for each tile:   inputs[:, tile] = B' @ pixels @ B              # `spread`
+    for each point:  sums[point] = inputs[point] @ weights[point]   # a GEMM over the channels
+    for each tile:   finish(A' @ sums[:, tile] @ A)                 # `collect`
 """
 
 from __future__ import annotations
@@ -21,7 +24,8 @@ from nxrt.kernels.dsl.memory import call_closure, load, store
 from nxrt.kernels.dsl.native import address_of
 from nxrt.kernels.dsl.scratch import allocate, release, scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, any_lane, loop, where
-from nxrt.target import MAX_BLOCK_ROWS, WINOGRAD_POINTS, Target
+from nxrt.kernels.specs.gemm import Winograd
+from nxrt.target import WINOGRAD_POINTS, Target
 
 _STAGGER = 16
 """Keeps the matrices of different points off the same cache sets."""
@@ -74,14 +78,15 @@ def _stages(target: Target, outputs: int) -> tuple[Callable[..., Any], ...]:
 
     @lanewise
     def locate(
-        pixels: Pointer, image: Pointer, zeros: Pointer, top: Value, left: Value,
-        height: Value, length: Value, row_stride: Value, pixel_stride: Value,
-    ) -> None:  # fmt: skip
+        pixels: Pointer, args: Winograd, zeros: Pointer, batch: Value, top: Value, left: Value
+    ) -> None:
         """Note the address of each pixel under a tile. The padding is all one row of zeros."""
+        image = args.image + batch * args.image_stride
+        top, left = top - args.pad_top, left - args.pad_left
         with loop(0, top.constant(side)) as i, loop(0, top.constant(side)) as j:
             y, x = top + i, left + j
-            inside = (y >= 0) & (y < height) & (x >= 0) & (x < length)
-            pixel = address_of(image + y * row_stride + x * pixel_stride)
+            inside = (y >= 0) & (y < args.height) & (x >= 0) & (x < args.width)
+            pixel = address_of(image + y * args.row_stride + x * args.pixel_stride)
             store(pixels + i * side + j, where(inside, pixel, address_of(zeros)))
 
     @lanewise
@@ -120,22 +125,20 @@ def _stages(target: Target, outputs: int) -> tuple[Callable[..., Any], ...]:
     return locate, spread, collect
 
 
-def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., int]:
-    """`transformed` holds panels for each point, and `weights` the plain ones."""
+def winograd(spec: Winograd, target: Target) -> Callable[..., int]:
+    outputs, out_of_memory, most_rows = spec.outputs, spec.out_of_memory, spec.most_rows
     width, points = target.tile_columns(DType.float32), (outputs + 2) ** 2
     locate, spread, collect = _stages(target, outputs)
     multiply, mend = panel_product(target, prefetching=True), mender(target, outputs)
 
-    def kernel(
-        start: int, stop: int, finish: Any, transformed: Any, weights: Any, gains: Any,
-        image: Any, image_stride: int, row_stride: int, pixel_stride: int,
-        height: int, length: int, pad_top: int, pad_left: int, rows: int, row_length: int,
-        tiles: int, columns: int, channels: int, block_tiles: int, block_columns: int,
-    ) -> int:  # fmt: skip
+    def kernel(start: int, stop: int, args: Winograd) -> int:
+        block_tiles, block_columns, columns = args.block_rows, args.block_columns, args.columns
+        rows, row_length, channels = args.out_height, args.out_width, args.channels
         inputs_stride = block_tiles * channels + _STAGGER
         sums_stride = block_tiles * block_columns + _STAGGER
         out_size = outputs * outputs * block_columns
-        sums, handle = allocate(image, points * (sums_stride + inputs_stride) + out_size + channels)
+        room = points * (sums_stride + inputs_stride) + out_size + channels
+        sums, handle = allocate(args.image, room)
         if not handle:
             return out_of_memory
         out = sums + points * sums_stride
@@ -143,8 +146,8 @@ def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., 
         zeros = inputs + points * inputs_stride
         for channel in range(channels):
             zeros[channel] = float32(0)
-        pixels, tile_offsets = scratch(finish, points), scratch(finish, MAX_BLOCK_ROWS)
-        uneven = scratch(finish, MAX_BLOCK_ROWS)
+        pixels, tile_offsets = scratch(args.finish, points), scratch(args.finish, most_rows)
+        uneven = scratch(args.finish, most_rows)
         for tile in range(block_tiles):
             tile_offsets[tile] = tile * channels
         down, across = ceil_divide(rows, outputs), ceil_divide(row_length, outputs)
@@ -154,21 +157,18 @@ def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., 
         for item in range(start, stop):
             tile_block, column_block = quotient_and_remainder(item, column_blocks)
             first, left = tile_block * block_tiles, column_block * block_columns
-            count, right = min(block_tiles, tiles - first), min(left + block_columns, columns)
+            count, right = min(block_tiles, args.rows - first), min(left + block_columns, columns)
             for tile in range(count if item == start or column_block == 0 else 0):
                 line, x = quotient_and_remainder(first + tile, across)
                 batch, y = quotient_and_remainder(line, down)
-                locate(
-                    pixels, image + batch * image_stride, zeros, y * outputs - pad_top,
-                    x * outputs - pad_left, height, length, row_stride, pixel_stride,
-                )  # fmt: skip
+                locate(pixels, args, zeros, batch, y * outputs, x * outputs)
                 uneven[tile] = spread(
-                    inputs + tile * channels, inputs_stride, pixels, gains, channels,
+                    inputs + tile * channels, inputs_stride, pixels, args.gains, channels,
                     rows - y * outputs, row_length - x * outputs,
                 )  # fmt: skip
 
             for point in range(points):
-                matrix = transformed + point * matrix_size
+                matrix = args.transformed + point * matrix_size
                 for column in range(left, right, width):
                     following = (column + width) * channels
                     if column + width >= right:
@@ -187,18 +187,15 @@ def winograd(target: Target, outputs: int, out_of_memory: int) -> Callable[..., 
                 tall, wide = min(outputs, rows - y), min(outputs, row_length - x)
                 overflowed = collect(out, block_columns, tile_sums, sums_stride, right - left)
                 if overflowed or uneven[tile]:
-                    locate(
-                        pixels, image + batch * image_stride, zeros, y - pad_top, x - pad_left,
-                        height, length, row_stride, pixel_stride,
-                    )  # fmt: skip
+                    locate(pixels, args, zeros, batch, y, x)
                     mend(
-                        out, block_columns, tall, wide, overflowed,
-                        pixels, gains, channels, weights + left * 9 * channels, right - left,
+                        out, block_columns, tall, wide, overflowed, pixels, args.gains,
+                        channels, args.weights + left * 9 * channels, right - left,
                     )  # fmt: skip
                 for i in range(tall):
                     top = (batch * rows + y + i) * row_length + x
                     error = error or call_closure(
-                        finish, out + i * outputs * block_columns, block_columns,
+                        args.finish, out + i * outputs * block_columns, block_columns,
                         0, top, top + wide, left, right,
                     )  # fmt: skip
         release(handle)

@@ -9,6 +9,7 @@ from typing import Any
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, Value, where
 from nxrt.kernels.math import expm1, sigmoid, softplus, tanh
+from nxrt.kernels.specs.recurrent import Recurrence
 
 
 def _clamp(x: Value, low: float, high: float, keeps_nan: bool = True) -> Value:
@@ -55,19 +56,15 @@ class Units:
 
 @dataclass(frozen=True)
 class Cell:
-    """Each method gives what the next product reads. `variant` is as in `ops.recurrent`."""
+    """Each method gives the vector that the next product reads."""
 
+    spec: Recurrence
     functions: Sequence[tuple[Any, ...]]
-    clip: float | None
-    keeps_nan: bool
-    """Otherwise clipping turns a NaN into the upper bound."""
-    variant: bool
-    has_peepholes: bool
 
     def _activate(self, which: int, x: Value, clipped: bool = True) -> Value:
         name, *parameters = self.functions[which]
-        if clipped and self.clip is not None:
-            x = _clamp(x, -self.clip, self.clip, self.keeps_nan)
+        if clipped and self.spec.clip is not None:
+            x = _clamp(x, -self.spec.clip, self.spec.clip, self.spec.keeps_nan)
         return _ACTIVATIONS[name](x, *parameters)
 
     def rnn(self, units: Units) -> Value:
@@ -77,12 +74,12 @@ class Cell:
         def gate(number: int, memory: Value) -> Value:
             total = units.total(number)
             return self._activate(
-                0, total + units.extra(number) * memory if self.has_peepholes else total
+                0, total + units.extra(number) * memory if self.spec.has_peepholes else total
             )
 
         memory = load(units.memory, units.span)
         admitted = gate(0, memory)
-        kept = 1 - admitted if self.variant else gate(2, memory)
+        kept = 1 - admitted if self.spec.variant else gate(2, memory)
         memory = kept * memory + admitted * self._activate(1, units.total(3))
         store(units.memory, memory, units.span)
         return gate(1, memory) * self._activate(2, memory, clipped=False)

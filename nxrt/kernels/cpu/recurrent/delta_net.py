@@ -1,7 +1,12 @@
-"""The gated delta rule on a state that has a row for each channel of the value.
+"""The gated delta rule, on a state that has a row for each channel of the value.
 
-Rows never meet, so an item takes a block of them through all of a sequence's tokens, in place
-and in the first-level cache.
+    for each token:
+        state *= decay
+        delta = beta * (v - state @ k)     # or just v, without the delta rule
+        state += outer(delta, k)
+        y = state @ q
+
+Rows are independent, so an item updates a block of them in place, in the first-level cache.
 """
 
 from __future__ import annotations
@@ -18,16 +23,14 @@ from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.totals import Total
 from nxrt.kernels.dsl.unroll_and_jam import Unrolled, items_of
 from nxrt.kernels.dsl.values import Pointer, Value
+from nxrt.kernels.specs.recurrent import DeltaNet
 from nxrt.target import Target
 
 _ROWS_AT_ONCE = 4
 
 
-def recur(
-    target: Target, per_key: bool, retrieves: bool, records: bool, block: int
-) -> Callable[..., int]:
-    """`decay` holds factors, for each head or `per_key`. It `records` each token's `deltas`."""
-    lanes = target.lanes(DType.float32)
+def delta_net(spec: DeltaNet, target: Target) -> Callable[..., int]:
+    lanes, per_key, block = target.lanes(DType.float32), spec.per_key, spec.block
 
     def read(rows: list[Pointer], probes: list[Pointer], decay: Pointer, depth: Value) -> Any:
         """The product of each probe with each decayed row."""
@@ -60,34 +63,32 @@ def recur(
         """One token. Its output is the old state's answer, plus `q . k` times the change."""
         for group in separate_blocks(count.constant(0), count, _ROWS_AT_ONCE):
             rows = [state + row * depth for row in group.items]
-            sums = read(rows, [q, k] if retrieves else [q], decay, depth)
+            sums = read(rows, [q, k] if spec.delta else [q], decay, depth)
             changes = [load(v + row) for row in group.items]
-            if retrieves:
+            if spec.delta:
                 recalled = sums[len(rows) :]
                 changes = [beta * (new - old) for new, old in zip(changes, recalled, strict=True)]
             for row, change, answer in zip(group.items, changes, sums, strict=False):
                 store(y + row, multiply_add(change, overlap, answer))
-                if records:
+                if spec.records:
                     store(deltas + row, change)
             learn(rows, changes, k, decay, depth)
 
-    def kernel(
-        start: int, stop: int, state: Any, y: Any, deltas: Any,
-        q: Any, k: Any, v: Any, decay: Any, beta: Any, overlaps: Any, offsets: Any,
-        key_heads: int, heads: int, depth: int, width: int,
-    ) -> int:  # fmt: skip
+    def kernel(start: int, stop: int, args: DeltaNet) -> int:
+        heads, depth, width = args.heads, args.depth, args.width
         for item in range(start, stop):
             matrix, part = quotient_and_remainder(item, ceil_divide(width, block))
             sequence, head = quotient_and_remainder(matrix, heads)
-            key_head, top = head * key_heads // heads, part * block
-            for token in range(offsets[sequence], offsets[sequence + 1]):
-                own, shared = token * heads + head, token * key_heads + key_head
+            key_head, top = head * args.key_heads // heads, part * block
+            rows = args.state + (matrix * width + top) * depth
+            for token in range(args.offsets[sequence], args.offsets[sequence + 1]):
+                own, shared = token * heads + head, token * args.key_heads + key_head
                 first = own * width + top
                 advance(
-                    y + first, deltas + first, state + (matrix * width + top) * depth,
-                    q + shared * depth, k + shared * depth, v + first,
-                    decay + own * (depth if per_key else 1), beta[own], overlaps[shared],
-                    min(block, width - top), depth,
+                    args.y + first, args.deltas + first, rows,
+                    args.q + shared * depth, args.k + shared * depth, args.v + first,
+                    args.decay + own * (depth if per_key else 1), args.beta[own],
+                    args.overlaps[shared], min(block, width - top), depth,
                 )  # fmt: skip
         return 0
 

@@ -1,13 +1,12 @@
-"""The recurrence of linear attention.
+"""Linear attention: the recurrence of `delta_net.py`, on a state with a row for each key channel.
 
-The columns of a head's state never meet, so an item takes a block of them through every token,
-in a compact copy that stays in the first-level cache.
+Columns are independent, so an item takes a block of them through every token, in a compact copy
+that stays in the first-level cache.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.tile import ceil_divide
@@ -15,11 +14,12 @@ from nxrt.kernels.dsl.arithmetic import multiply_add, quotient_and_remainder
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, when
+from nxrt.kernels.specs.recurrent import LinearAttention
 from nxrt.target import Target
 
 
-def recur(target: Target, gated: bool, delta: bool, block: int) -> Callable[..., int]:
-    lanes = target.lanes(DType.float32)
+def linear_attention(spec: LinearAttention, target: Target) -> Callable[..., int]:
+    lanes, block = target.lanes(DType.float32), spec.block
     offsets, span = range(0, block, lanes), Span(lanes)
 
     def read(row: Pointer, count: Value) -> list[Value]:
@@ -63,10 +63,10 @@ def recur(target: Target, gated: bool, delta: bool, block: int) -> Callable[...,
         """One token: update the state, and read it with each of `readers` queries."""
 
         def decayed(x: Value, i: Value) -> Value:
-            return x * load(decay + i * decay_step) if gated else x
+            return x * load(decay + i * decay_step) if spec.gated else x
 
         update = read(v, count)
-        if delta:
+        if spec.delta:
             recalled = mix(state, depth, lambda i, row: decayed(load(k + i), i))
             update = [load(beta) * (new - old) for new, old in zip(update, recalled, strict=True)]
 
@@ -82,30 +82,27 @@ def recur(target: Target, gated: bool, delta: bool, block: int) -> Callable[...,
             sums = mix(state, depth, lambda i, row: load(q + (reader * depth + i)))
             write(y + reader * width, [x * scale for x in sums], count)
 
-    def kernel(
-        start: int, stop: int, y: Any, present: Any, workspace: Any,
-        q: Any, k: Any, v: Any, past: Any, decay: Any, beta: Any, scale: Any,
-        tokens: int, query_heads: int, key_heads: int, heads: int, depth: int, width: int,
-        decays: int,
-    ) -> int:  # fmt: skip
-        state, readers = workspace + start * depth * block, max(query_heads // heads, 1)
+    def kernel(start: int, stop: int, args: LinearAttention) -> int:
+        heads, depth, width = args.heads, args.depth, args.width
+        state, readers = args.workspace + start * depth * block, max(args.query_heads // heads, 1)
         for item in range(start, stop):
             matrix, part = quotient_and_remainder(item, ceil_divide(width, block))
             batch, head = quotient_and_remainder(matrix, heads)
-            query_head, key_head = head * query_heads // heads, head * key_heads // heads
-            left = part * block
+            query_head = head * args.query_heads // heads
+            key_head, left = head * args.key_heads // heads, part * block
             count, corner = min(block, width - left), matrix * depth * width + left
-            copy_rows(state, block, block, past + corner, width, count, depth)
-            for token in range(batch * tokens, (batch + 1) * tokens):
+            copy_rows(state, block, block, args.past + corner, width, count, depth)
+            for token in range(batch * args.tokens, (batch + 1) * args.tokens):
                 here = token * heads + head
                 advance(
-                    y + (here * readers * width + left), state,
-                    q + (token * query_heads + query_head) * depth,
-                    k + (token * key_heads + key_head) * depth, v + (here * width + left),
-                    decay + here * decays, int(decays > 1), beta + here, scale[0],
-                    readers, depth, width, count,
+                    args.y + (here * readers * width + left), state,
+                    args.q + (token * args.query_heads + query_head) * depth,
+                    args.k + (token * args.key_heads + key_head) * depth,
+                    args.v + (here * width + left),
+                    args.decay + here * args.decays, int(args.decays > 1), args.beta + here,
+                    args.scale[0], readers, depth, width, count,
                 )  # fmt: skip
-            copy_rows(present + corner, width, count, state, block, block, depth)
+            copy_rows(args.present + corner, width, count, state, block, block, depth)
         return 0
 
     return kernel

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
-from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, panel_product
 from nxrt.kernels.cpu.recurrent.cells import Cell, Units
 from nxrt.kernels.cpu.stages import finish_task, next_task
@@ -19,18 +17,16 @@ from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, prefetch, store
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, branch, when, where
+from nxrt.kernels.specs.recurrent import Recurrence
 from nxrt.target import Target
 
 
-def recur(
-    target: Target, dtype: DType, cell: str, activations: tuple[Any, ...], clip: float | None,
-    keeps_nan: bool, variant: bool, has_peepholes: bool, panel: int, block_rows: int,
-) -> Callable[..., int]:  # fmt: skip
-    gates = {"rnn": 1, "gru": 3, "lstm": 4}[cell]
-    gru = [Cell.linear_gru] if variant else [Cell.gru_gates, Cell.gru_candidate]
-    methods = {"rnn": [Cell.rnn], "gru": gru, "lstm": [Cell.lstm]}[cell]
-    phases, lanes = len(methods), target.lanes(dtype)
-    extra_count = 1 if cell == "gru" and variant else 3
+def recurrence(spec: Recurrence, target: Target) -> Callable[..., int]:
+    gates, panel, block_rows = spec.gates, spec.panel, spec.block_rows
+    gru = [Cell.linear_gru] if spec.variant else [Cell.gru_gates, Cell.gru_candidate]
+    methods = {"rnn": [Cell.rnn], "gru": gru, "lstm": [Cell.lstm]}[spec.cell]
+    phases, lanes = len(methods), target.lanes(spec.dtype)
+    extra_count = 1 if spec.cell == "gru" and spec.variant else 3
     # The last of two phases multiplies by the last gate alone.
     split = gates - phases + 1
     vectors, span, sums_room = panel // lanes, Span(panel), block_rows * gates * panel
@@ -57,32 +53,28 @@ def recur(
         )
         with branch(is_live, likely=True) as (live, ended):
             with live:
-                side = direction if len(activations) > 1 else direction.constant(0)
-                for d, functions in enumerate(activations):
-                    arithmetic = Cell(functions, clip, keeps_nan, variant, has_peepholes)
+                side = direction if len(spec.activations) > 1 else direction.constant(0)
+                for d, functions in enumerate(spec.activations):
                     for number, method in enumerate(methods):
                         with when((side == d) & (phase == number)):
-                            store(following, method(arithmetic, units), span)
+                            store(following, method(Cell(spec, functions), units), span)
             with ended:
                 store(following, units.hidden, span)
         with when(phase == phases - 1):
             store(y, where(is_live, load(following, span), 0), real)
 
-    def kernel(
-        start: int, stop: int, counters: Any, state: Any, memory: Any, spares: Any, y: Any,
-        inputs: Any, weights: Any, extras: Any, lengths: Any,
-        steps: int, directions: int, batch: int, hidden: int, task_panels: int, reverse: int,
-    ) -> int:  # fmt: skip
+    def kernel(start: int, stop: int, args: Recurrence) -> int:
+        directions, batch, hidden, lengths = args.directions, args.batch, args.hidden, args.lengths
         panels, blocks = ceil_divide(hidden, panel), ceil_divide(batch, block_rows)
-        padded, parts = panels * panel, ceil_divide(panels, task_panels)
+        padded, parts = panels * panel, ceil_divide(panels, args.task_panels)
         per_stage, size = directions * blocks * parts, directions * batch * padded
-        sums, offsets = scratch(state, sums_room), scratch(lengths, block_rows)
+        sums, offsets = scratch(args.state, sums_room), scratch(lengths, block_rows)
         for row in range(block_rows):
             offsets[row] = row * padded
         # A lone step cannot update the state in place, so a last stage copies it back.
-        stages = steps * phases + 1
+        stages = args.steps * phases + 1
         while True:
-            task = next_task(counters, per_stage, stages)
+            task = next_task(args.counters, per_stage, stages)
             if task < 0:
                 return 0
             stage, rest = quotient_and_remainder(task, per_stage)
@@ -90,27 +82,26 @@ def recur(
             rest, part = quotient_and_remainder(rest, parts)
             direction, block = quotient_and_remainder(rest, blocks)
             top, bottom = block * batch // blocks, (block + 1) * batch // blocks
-            previous = spares + (1 - step % 2) * size if step else state
-            between = spares + 2 * size
+            previous = args.spares + (1 - step % 2) * size if step else args.state
+            between = args.spares + 2 * size
             source = between if phase else previous
-            following = spares + step % 2 * size if phase == phases - 1 else between
-            for index in range(part * task_panels, min((part + 1) * task_panels, panels)):
+            following = args.spares + step % 2 * size if phase == phases - 1 else between
+            for index in range(part * args.task_panels, min((part + 1) * args.task_panels, panels)):
                 left = index * panel
-                if step == steps:
+                if step == args.steps:
                     for row in range(direction * batch + top, direction * batch + bottom):
                         for i in range(row * padded + left, row * padded + left + panel):
-                            state[i] = previous[i]
+                            args.state[i] = previous[i]
                     continue
                 # The inputs lie far apart and out of cache: ask for them ahead of the product.
                 for row in range(top, bottom):
-                    time = lengths[row] - 1 - step if direction + reverse else step
+                    time = lengths[row] - 1 - step if direction + args.reverse else step
                     token = (time * batch + row) * directions + direction
                     for gate in range(gates):
-                        prefetch(inputs + ((token * gates + gate) * hidden + left))
+                        prefetch(args.inputs + ((token * gates + gate) * hidden + left))
                 for gate in range(split * phase, gates if phase else split):
-                    packed = (
-                        weights + ((direction * panels + index) * gates + gate) * hidden * panel
-                    )
+                    matrix = (direction * panels + index) * gates + gate
+                    packed = args.weights + matrix * hidden * panel
                     multiply(
                         sums + gate * panel, gates * panel, False,
                         source + (direction * batch + top) * padded, offsets, bottom - top, True,
@@ -118,17 +109,17 @@ def recur(
                     )  # fmt: skip
                 for row in range(top, bottom):
                     is_live = step < lengths[row]
-                    time = lengths[row] - 1 - step if is_live and direction + reverse else step
+                    time = lengths[row] - 1 - step if is_live and direction + args.reverse else step
                     here = (direction * batch + row) * padded + left
                     token = (time * batch + row) * directions + direction
+                    line = (time * directions + direction) * batch + row
                     finish(
                         direction, phase, is_live, sums + (row - top) * gates * panel,
-                        inputs + (token * gates * hidden + left),
-                        extras + (direction * extra_count * padded + left),
-                        previous + here, following + here, memory + here,
-                        y + (((time * directions + direction) * batch + row) * hidden + left),
-                        min(panel, hidden - left), hidden, padded,
+                        args.inputs + (token * gates * hidden + left),
+                        args.extras + (direction * extra_count * padded + left),
+                        previous + here, following + here, args.memory + here,
+                        args.y + (line * hidden + left), min(panel, hidden - left), hidden, padded,
                     )  # fmt: skip
-            finish_task(counters)
+            finish_task(args.counters)
 
     return kernel

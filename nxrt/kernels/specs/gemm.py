@@ -1,0 +1,156 @@
+"""Matrix products and convolutions."""
+
+from typing import Annotated
+
+from nxrt.dtypes import DType
+from nxrt.kernels.specs import Callback, Function, Hint, In, Out, Prefetched, Size, Spec, Table
+from nxrt.shape.dim import Dim, ceil_divide, clamp, minimum
+from nxrt.target import Target, depth_group
+
+
+class Gemm(Spec):
+    """An item is a block of the result. Its sums stay in the thread's scratch for `finish`."""
+
+    most_rows = 144
+    block_bytes = 72 << 10
+    copied_bytes = 32 << 10
+    """For a panel of the right operand that is copied or decoded during the run."""
+
+    finish: Callback  # the epilogue, which stores the block
+    rows: Size
+    columns: Size
+    block_rows: Size
+    block_columns: Size
+
+    def blocks(self) -> Dim:
+        row_blocks = ceil_divide(self.rows, self.block_rows)
+        return row_blocks * ceil_divide(self.columns, self.block_columns)
+
+
+class Matmul(Gemm):
+    """`a @ b`, for a batch of matrices.
+
+    A row of `a` is `segment_count` runs of `depth` elements: one run for a matrix, and one for
+    each line of a convolution's window. The tables of batches and rows are for `offset_at`.
+    """
+
+    left: DType
+    right: DType
+    dtype: DType  # of the sums
+    packed: bool  # if `b` is not in panels, each panel is copied when it is needed
+    vectors: int  # the width of a panel
+
+    a: Annotated[In, "left"]
+    a_batches: Table
+    a_rows: Table
+    segments: Table  # where each run starts in a row
+    b: Annotated[In, "right"]
+    b_batches: Table
+    b_row_stride: Size
+    b_column_stride: Size
+    out: Prefetched  # what the epilogue writes, and below what it adds; their tables count bytes
+    out_rows: Table
+    out_itemsize: Size
+    residual: Prefetched
+    residual_rows: Table
+    segment_count: Size
+    depth: Size
+    block_segments: Size
+    block_depth: Size
+    batch: Hint
+    finish_instructions: Hint
+
+    def work(self, target: Target) -> tuple[Dim, Dim]:
+        # Few rows wait on memory rather than on arithmetic.
+        rows = clamp(self.rows, target.with_tile(self.vectors).tile_rows, self.block_rows)
+        steps = self.segment_count * self.depth // depth_group(self.left) + self.finish_instructions
+        cycles = rows * self.block_columns * steps // (2 * target.lanes(self.dtype))
+        return self.batch * self.blocks(), cycles
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.matmul import matmul
+
+        return matmul(self, target)
+
+
+class Blockwise(Gemm):
+    """`a @ b`, where `b` is panels of 32-bit words of codes, with a scale and zero per block."""
+
+    left: DType  # float32, or int8 as `RoundRuns` writes it
+    code: str
+    bits: int
+    block_words: int
+    run_words: int  # how many are summed before their scale is applied; at most a block
+    scale_type: DType
+    zero_type: DType
+    has_zeros: bool  # if not, the zero point is the middle code
+    vectors: int
+
+    a: Annotated[In, "left"]
+    a_rows: Table
+    codes: Annotated[In, DType.uint8]
+    scales: Annotated[In, "scale_type"]
+    zeros: Annotated[In, "zero_type"]
+    words: Size  # in one column
+
+    def work(self, target: Target) -> tuple[Dim, Dim]:
+        rows = minimum(self.rows, self.block_rows) + 3
+        terms = rows * self.block_columns * self.words * (32 // self.bits)
+        per_cycle = target.lanes(DType.float32) * (4 if self.left is DType.int8 else 2)
+        return self.blocks(), terms // per_cycle
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.blockwise import blockwise
+
+        return blockwise(self, target)
+
+
+class RoundRuns(Spec):
+    """An item is `size` floats, which become `size` int8s, their scale and their scaled sum."""
+
+    size: int
+    per_byte: int  # how many codes a byte of the weights holds
+
+    out: Annotated[Out, DType.int8]
+    x: Annotated[In, DType.float32]
+    runs: Hint
+
+    def work(self, target: Target) -> tuple[Dim, Dim]:
+        return self.runs, self.size
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.rounding import round_runs
+
+        return round_runs(self)
+
+
+class Winograd(Gemm):
+    """A 3 x 3 convolution of a channels-last image. A row is a tile, and a column a filter."""
+
+    dtype = DType.float32
+    outputs: int  # the side of the square of results that one tile gives
+    out_of_memory: int  # the number of that error
+
+    transformed: In  # panels of weights for each point
+    weights: In  # the plain panels
+    gains: In
+    image: In
+    image_stride: Size
+    row_stride: Size
+    pixel_stride: Size
+    height: Size
+    width: Size
+    channels: Size
+    pad_top: Size
+    pad_left: Size
+    out_height: Size
+    out_width: Size
+
+    def work(self, target: Target) -> tuple[Dim, Dim]:
+        terms = (self.outputs + 2) ** 2 * self.block_rows * self.block_columns * self.channels
+        return self.blocks(), terms // (2 * target.lanes(self.dtype))
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.winograd import winograd
+
+        return winograd(self, target)
