@@ -24,10 +24,12 @@ def test_the_kernels_run_on_aarch64():
 def test_windows_loads_the_stub_and_is_refused_clearly(tmp_path):
     guests.require("wine", "wineserver")
     folder = guests.install("win-64", "x86_64-pc-windows-msvc")
+    # Its wheel needs bcryptprimitives.dll, which Wine 8 lacks. Nothing here computes a hash.
+    (tmp_path / "blake3.py").touch()
     environment = os.environ | {
         "LC_ALL": "C.UTF-8",
         "NXRT_CACHE_DIR": f"Z:{tmp_path}/caché 缓存",
-        "PYTHONPATH": f"Z:{folder}/site",
+        "PYTHONPATH": f"Z:{tmp_path};Z:{folder}/site",
         "PYTHONUTF8": "1",
         "WINEDEBUG": "-all",
         # No offer to install .NET or a browser, and Python's C library, since Wine's lacks parts.
