@@ -92,14 +92,10 @@ class Lowering:
             if data is None:
                 value: Tensor = self.new_input(name)
             else:
-                value, declared = (
-                    Constant(data.dtype, data.shape, (), key, data),
-                    self.graph.types[name],
-                )
-                if declared.sub_byte:
-                    value = from_packed(
-                        value, declared.sub_byte, cast(tuple[int, ...], declared.shape)
-                    )
+                value = Constant(data.dtype, data.shape, (), key, data)
+                if (declared := self.graph.types[name]).sub_byte:
+                    shape = cast(tuple[int, ...], declared.shape)
+                    value = from_packed(value, declared.sub_byte, shape)
             self.values[name] = value
         return self.values[name]
 

@@ -26,13 +26,10 @@ class Archives:
     def __init__(self, nodes: Iterable[Node], model_path: str, stored_code: str) -> None:
         self._models: dict[object, StoredModel] = {}
         for node in nodes:
-            identity, payload = (
-                node.attributes.get("notes"),
-                node.attributes.get("ep_cache_context"),
-            )
+            identity = node.attributes.get("notes")
             if identity in self._models or not node.attributes.get("main_context", 1):
                 continue
-            if not isinstance(payload, Initializer):
+            if not isinstance(payload := node.attributes.get("ep_cache_context"), Initializer):
                 raise damaged(f"{node.label} has no ep_cache_context")
             content = archive_in(payload.read(), node.attributes.get("embed_mode", 1), model_path)
             model = self._models[identity] = StoredModel(content, stored_code)

@@ -57,7 +57,7 @@ def fit_epilogue(store: Store) -> tuple[Tensor, Epilogue] | None:
     if len(parts[2]) > 1 or len(covered) != len(store.axes) or set(covered) != set(store.axes):
         raise MustStore(product, "its reader's loops do not follow its rows and columns")
     batch, rows, columns = parts[0], parts[1], parts[2][0] if parts[2] else Loop((Axis(1),))
-    reject_repeats(make_nest(store.value, store.position, batch, rows, [columns], columns, True))
+    reject_repeats(make_nest(store.value, store.position, batch, rows, [columns], columns, 1))
     return product, Epilogue(store, tuple(batch), tuple(rows), columns)
 
 

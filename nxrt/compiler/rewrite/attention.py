@@ -16,7 +16,7 @@ from nxrt import primitives as p
 from nxrt.compiler.rewrite.rules import rewrite, with_inputs
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
-from nxrt.primitives.views import buffered, is_rearrangement
+from nxrt.primitives.views import buffered, is_rearrangement, unrepeated
 from nxrt.shape import dim
 from nxrt.shape.guards import assume
 from nxrt.target import MAX_HEAD_SIZE
@@ -151,11 +151,9 @@ class _Recogniser:
     def _mask(self, x: Tensor) -> Tensor:
         """Materializes a mask or bias, transposed: the kernel has one query in each lane."""
         base = _unbroadcast(x)
-        if base is x and isinstance(x, t.View):
+        if base is x:
             # A broadcast of an unsqueezed or sliced mask is one view: leave out its repeats.
-            moving = {axis for terms in x.steps for axis, _ in terms}
-            shape = [size if axis in moving else 1 for axis, size in enumerate(x.shape)]
-            base = p.view(x, shape, [{axis: 1} for axis in range(x.rank)])
+            base = unrepeated(x)
         if base.size == 1 or isinstance(base, t.Fill):
             return x
         if base not in self._masks:
