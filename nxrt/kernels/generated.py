@@ -1,4 +1,4 @@
-"""Runs a generated kernel's source on machine values, which emits its instructions.
+"""Traces a generated kernel: runs its source on `Value`s, which emits its LLVM IR.
 
 That takes a fraction of the time that Numba needs to type the same lines, and lets a loop's
 body be emitted more than once. Numba compiles only the function around it.
@@ -69,7 +69,7 @@ def _trace(name: str, source: str, label: str, arguments: tuple[Any, ...]) -> Va
 
 
 def define(name: str, source: str, label: str) -> Callable[..., Any]:
-    """A function for Numba that does what `source` defines. Errors quote it under `label`."""
+    """Wraps the function `name` of `source` for Numba. `label` is its file in tracebacks."""
     namespace: dict[str, Any] = {"__name__": __name__}
     _execute(source, label, namespace)
     code = namespace[name].__code__

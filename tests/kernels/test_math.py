@@ -13,7 +13,7 @@ from nxrt import target
 from nxrt.dtypes import DType
 from nxrt.jit import build, loader
 from nxrt.kernels import math as kernels
-from nxrt.kernels.dsl.memory import full_span, load, store
+from nxrt.kernels.dsl.memory import load, span_of, store
 from tests.kernels.math_harness import apply, forms, module_for, ulp_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -236,7 +236,7 @@ def test_integer_power_wraps_and_truncates(base, exponent):
 
 def test_numba_code_calls_the_functions_directly():
     def kernel(out, x):
-        span = full_span(8)
+        span = span_of(8, 8)
         squares = kernels.power(kernels.widen_float16(load(x, span)), np.float32(2))
         store(out, kernels.narrow_float16(squares), span)
         return 0

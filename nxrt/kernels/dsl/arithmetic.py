@@ -213,14 +213,15 @@ def reinterpret(x: Value, dtype: DType) -> Value:
     return x.bits(dtype)
 
 
-def _across(combine: Callable[[Value, Value], Value]) -> Callable[[Value], Value]:
-    def fold_lanes(x: Value) -> Value:
-        while x.count is not None and x.count > 1:
-            half = x.count // 2
-            x = combine(x.shuffle(range(half)), x.shuffle(range(half, x.count)))
-        return x if x.count is None else x.lane(0)
+def fold_halves(combine: Callable[[Value, Value], Value], x: Value, lanes: int = 1) -> Value:
+    """Combines the low half of a vector with the high half, until `lanes` are left."""
+    while (count := x.count or 1) > lanes:
+        x = combine(x.shuffle(range(count // 2)), x.shuffle(range(count // 2, count)))
+    return x
 
-    return lanewise(fold_lanes)
+
+def _across(combine: Callable[[Value, Value], Value]) -> Callable[[Value], Value]:
+    return lanewise(lambda x: x if x.count is None else fold_halves(combine, x).lane(0))
 
 
 # Horizontal reductions: a vector's lanes to one scalar, in a fixed order.

@@ -45,11 +45,7 @@ def vectors(
 
 
 def overlapping(
-    start: Value | int,
-    stop: Value,
-    lanes: int,
-    registers: int = 1,
-    roomy: bool = False,
+    start: Value | int, stop: Value, lanes: int, registers: int = 1, roomy: bool = False
 ) -> Iterator[tuple[Value, Span]]:
     """`vectors`, but the last one overlaps the one before it, which is faster than a masked tail.
 
@@ -164,11 +160,7 @@ def within(position: Value, length: Value) -> Iterator[None]:
 
 
 def sliding(
-    turns: int,
-    window: int,
-    stride: int,
-    dilation: int,
-    *padding: Any,
+    turns: int, window: int, stride: int, dilation: int, *padding: Any
 ) -> Iterator[tuple[int, list[tuple[int, int]]]]:
     """Lets `turns` neighbouring windows share loads: yields each input offset with its readers.
 

@@ -112,7 +112,7 @@ def lanewise(function: Callable[..., Any], gives: Any = None) -> Callable[..., A
     """Make `function` callable from Numba code as well as from other traced functions.
 
     A parameter annotated `int` receives a compile-time constant; one that is passed a NumPy
-    scalar type receives a `DType`. Naming the Numba type that it `gives` saves one trace.
+    scalar type receives a `DType`. `gives`, the result's Numba type, saves a trace to find it.
     """
     parameters = inspect.signature(function).parameters.values()
     literals = {i for i, p in enumerate(parameters) if p.annotation in (int, "int")}

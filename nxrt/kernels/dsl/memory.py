@@ -45,11 +45,6 @@ def _bools_as_bytes(read: Callable[..., Value]) -> Callable[..., Value]:
 
 
 @lanewise
-def full_span(count: int) -> Span:
-    return Span(count)
-
-
-@lanewise
 def span_of(count: int, remaining: Value) -> Span:
     """`count` lanes, or only the first `remaining` if that is fewer. At least one is active."""
     return Span(count, remaining)

@@ -53,7 +53,7 @@ def _thread_block(builder: Any) -> Value:
 
 @lanewise
 def scratch(like: Pointer, count: int) -> Pointer:
-    """Room for `count` elements of the same type as `like`, on a cache line, until the return.
+    """`count` elements of the type of `like`, aligned to a cache line, until the kernel returns.
 
     Large ones share the thread's block, so a kernel that takes one must call no other that does.
     """
@@ -68,9 +68,9 @@ def scratch(like: Pointer, count: int) -> Pointer:
 
 @lanewise
 def allocate(like: Pointer, count: Value) -> tuple[Pointer, Value]:
-    """Room for `count` elements on a cache line, and the handle to release: 0 if there is none.
+    """`malloc` for `count` elements: gives an aligned pointer, and a handle that is 0 on failure.
 
-    Each thread has an arena of its own, so a task mostly gets memory that is in its cache.
+    libc has an arena for each thread, so a task mostly gets memory that is in its cache.
     """
     handle = _libc(system.MALLOC, count.to(DType.int64) * like.dtype.itemsize + _LINE)
     return pointer_to(_on_line(handle), like.dtype), handle

@@ -63,7 +63,7 @@ def _square_side(pointers: Any, span: Span) -> int:
 
 
 def _lane_rows(first: Pointer, stride: Value | int, span: Span) -> list[Pointer]:
-    """Where each lane's elements start. Idle lanes repeat the last active one."""
+    """Where each lane's elements start. Inactive lanes repeat the last active one."""
     rows = [pinned(first)]
     for lane in range(1, span.count):
         step = (

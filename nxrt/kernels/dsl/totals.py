@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nxrt.kernels.dsl.arithmetic import multiply_add
+from nxrt.kernels.dsl.arithmetic import fold_halves, multiply_add
 from nxrt.kernels.dsl.memory import lane_mask
 from nxrt.kernels.dsl.shuffles import is_power_of_two, joined
 from nxrt.kernels.dsl.unroll_and_jam import Packed, Unrolled, items_of
@@ -67,15 +67,9 @@ class Total:
         for turn, lanes in sorted(registers, key=lambda key: -(key[1] or 0)):
             value = registers[turn, lanes].value
             if (wider := turns.get(turn or 0)) is not None:
-                value = self._combine(self._narrowed(wider, lanes or 1), value)
+                value = self._combine(fold_halves(self._combine, wider, lanes or 1), value)
             turns[turn or 0] = value
         return [turns[turn] for turn in sorted(turns)]
-
-    def _narrowed(self, value: Value, lanes: int) -> Value:
-        while (count := value.count or 1) > lanes:
-            halves = value.shuffle(range(count // 2)), value.shuffle(range(count // 2, count))
-            value = self._combine(*halves)
-        return value
 
     def _as_given(self, turns: list[Value]) -> Any:
         return Unrolled(turns) if len(turns) > 1 else turns[0]
@@ -88,7 +82,7 @@ class Total:
         turns = self._turns()
         count, lanes = len(turns), turns[0].count or 1
         if count == 1 or not is_power_of_two(count):
-            return self._as_given([self._narrowed(turn, 1).lane(0) for turn in turns])
+            return self._as_given([fold_halves(self._combine, turn).lane(0) for turn in turns])
         return Packed(
             joined([self._gathered(turns[i : i + lanes]) for i in range(0, count, lanes)])
         )
@@ -102,4 +96,4 @@ class Total:
             pairs = zip(turns[::2], turns[1::2], strict=True)
             turns = [self._combine(a.shuffle(kept, b), a.shuffle(swapped, b)) for a, b in pairs]
             block *= 2
-        return self._narrowed(turns[0], count)
+        return fold_halves(self._combine, turns[0], count)

@@ -55,7 +55,7 @@ def erf(x: Value) -> Value:
 
 @lanewise
 def gelu(x: Value) -> Value:
-    """`x (1 + erf(x / sqrt(2))) / 2`, as `max(x, 0)` less a tail that depends on `|x|` alone."""
+    """`x (1 + erf(x / sqrt(2))) / 2`, as `max(x, 0)` minus a term that depends on `|x|` alone."""
     # A product, unlike a maximum, gives the formula's NaN at minus infinity.
     step = (x > 0).to(x.dtype)
     if x.dtype is DType.float64:

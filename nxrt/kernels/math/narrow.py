@@ -183,7 +183,7 @@ def widen_float8e8m0(bits: Value) -> Value:
 
 
 def _narrow_to_exponent(carry: int, saturate: bool) -> Conversion:
-    """Rounds up where adding `carry` overflows the fraction. The sign is ignored."""
+    """Makes a conversion to float8e8m0, which rounds up if `fraction + carry` overflows."""
 
     def narrow(x: Value) -> Value:
         a = abs(_as_float32(x))

@@ -46,7 +46,7 @@ def _complement(angle: Value) -> Value:
 
 
 def _small_arcsine(a: Value) -> Value:
-    """`asin(a)` up to 1/2, and `acos(a) / 2` above."""
+    """`asin(a)` for `a <= 1/2`, and otherwise `acos(a) / 2`, by the half-angle formula."""
     return odd_series(where(a > 0.5, intrinsic("sqrt", 0.5 - a * 0.5), a), ASIN[a.dtype])
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nxrt.bytecode import Event, Job, State
+from nxrt.kernels.dsl.arithmetic import minimum
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.native import address_of, call, checked_multiply, store_release
@@ -50,20 +51,16 @@ def _each_job(wave: Pointer) -> Iterator[Pointer]:
         yield wave + 1 + position * Job.WORDS
 
 
-def _at_most(value: Value, limit: Value) -> Value:
-    return where(value < limit, value, limit)
-
-
 def _count_tasks(wave: Pointer, cores: Value) -> tuple[Value, Value]:
     """Set each job's number of tasks. Gives their total, and how many are worth a thread."""
     total, shares = Variable(cores.constant(0)), Variable(cores.constant(0))
     with _each_job(wave) as job:
         items = load(job + Job.ITEMS)
         work, overflowed = checked_multiply(items, load(job + Job.CYCLES))
-        tasks = _at_most(where(overflowed, items, work // _TASK_CYCLES), cores * _TASKS_PER_CORE)
-        shares.value += _at_most(tasks, items)
+        tasks = minimum(where(overflowed, items, work // _TASK_CYCLES), cores * _TASKS_PER_CORE)
+        shares.value += minimum(tasks, items)
         even = where(tasks > cores, tasks - tasks % cores, where(tasks > 0, tasks, 1))
-        store(job + Job.TASKS, _at_most(even, items))
+        store(job + Job.TASKS, minimum(even, items))
         total.value += load(job + Job.TASKS)
     return total.value, shares.value
 
