@@ -6,6 +6,7 @@ import pytest
 
 from nxrt import target
 from nxrt.dtypes import DType
+from tests.comparison import product_terms
 from tests.ops.test_products import codes, convolution, operand_types
 from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
 
@@ -57,7 +58,8 @@ def test_a_product_rounded_to_bfloat16(level):
     model, feeds = one_node("MatMul", a, Fixed(weights))
     if DType.bfloat16 in level.dot_types:
         a, weights = (x.astype(ml_dtypes.bfloat16).astype(np.float32) for x in (a, weights))
-    check(model, feeds, oracle=lambda *_: [a @ weights], precision="bf16")
+    terms = product_terms(a, weights)
+    check(model, feeds, oracle=lambda *_: [a @ weights], terms=terms, precision="bf16")
 
 
 def test_a_fused_loop_with_exp_and_a_reduction(level):
