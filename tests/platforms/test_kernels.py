@@ -8,7 +8,16 @@ from nxrt import target
 from nxrt.dtypes import DType
 from tests.comparison import product_terms
 from tests.ops.test_products import codes, convolution, operand_types
-from tests.support import Fixed, check, kernel_names, one_node, parse, random, recorded_plans
+from tests.support import (
+    Fixed,
+    check,
+    kernel_names,
+    on_reference,
+    one_node,
+    parse,
+    random,
+    recorded_plans,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +37,8 @@ def kernels_of(model, *feed_sets, **options):
 def test_a_product_on_two_threads_with_an_epilogue(level):
     text = "g (float[M, 70] x) => (y) { p = MatMul(x, w) y = Sigmoid(p) }"
     feeds = ({"x": random(rows, 70)} for rows in (1, 5, 150))
-    assert kernels_of(parse(text, w=random(70, 131)), *feeds) == {"matmul"}
+    # ORT's Sigmoid gives 0 for a result of 1e-10.
+    assert kernels_of(parse(text, w=random(70, 131)), *feeds, oracle=on_reference) == {"matmul"}
 
 
 def test_winograd(level):
