@@ -1,8 +1,12 @@
 """`NXRT_DEBUG` writes every form of a partition as text."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import nxrt
 from tests.compiler.verifier import CHECKS
 from tests.support import check, parse, random
 
@@ -55,3 +59,21 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("NXRT_DEBUG", str(tmp_path / "file"))
     with pytest.raises(Exception, match="cannot write to the folder in NXRT_DEBUG"):
         check(MODEL, {"x": random(3, 64)})
+
+
+def test_the_architecture_page_shows_real_dumps(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8")
+    [graph] = re.findall(r"```onnx\n(.*?)```", page, re.DOTALL)
+    monkeypatch.setenv("NXRT_DEBUG", str(tmp_path))
+    model = parse(graph, w=random(64, 32))
+    for node in model.graph.node:
+        node.name = ""
+    nxrt.session(model, strict=True)
+
+    def numberless(text):  # The bytecode's addresses and registers depend on the CPU.
+        return re.sub(r"(?m)^ *\d+  |(?<=\br)\d+", "", text)
+
+    dumped = numberless("".join(path.read_text() for path in tmp_path.glob("*/*.txt")))
+    shown = numberless("".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))).splitlines()
+    assert len(shown) > 40
+    assert not [line for line in shown if line.removesuffix("...").strip() not in dumped]
