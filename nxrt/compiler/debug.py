@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nxrt.compiler.launch import Launch, closures_in
@@ -44,14 +44,14 @@ class Dump:
     def note_time(self, name: str, seconds: float) -> None:
         self.write("times.txt", f"{seconds * 1e3:9.2f} ms  {name}\n")
 
-    def write_code(self, compile: Callable[[Kernel], tuple[str, str]]) -> None:
-        """`compile` gives a kernel's LLVM IR and its assembly."""
+    def write_code(self, compile: Callable[[Kernel], Sequence[str]], *suffixes: str) -> None:
+        """`compile` gives a kernel's listings, such as its assembly, in the order of `suffixes`."""
         for kernel, name in self.kernels.items():
             start = time.perf_counter()
-            ir, assembly = compile(kernel)
+            listings = compile(kernel)
             self.note_time(f"kernels/{name}", time.perf_counter() - start)
-            self.write(f"kernels/{name}.ll", ir)
-            self.write(f"kernels/{name}.s", assembly)
+            for suffix, text in zip(suffixes, listings, strict=False):
+                self.write(f"kernels/{name}.{suffix}", text)
 
     def __call__(self, outcome: Outcome) -> None:
         name, form = f"{next(self._passes):02}-{outcome.name}", outcome.after

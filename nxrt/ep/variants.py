@@ -57,7 +57,7 @@ class Variant:
         self.waves = planned.waves
         """The program's launches, for a profiler. Empty unless the unit keeps plans."""
         if planned.dump:
-            planned.dump.write_code(lambda kernel: cache.listings(kernel, target))
+            planned.dump.write_code(lambda kernel: cache.listings(kernel, target), "ll", "s")
         self._registers = program.registers.copy()
         addresses = cache.addresses(program.kernels.values(), target)
         for register, kernel in program.kernels.items():

@@ -92,13 +92,15 @@ class CudaPartition:
     @system.undisturbed()
     def _add_variant(self, feeds: Sequence[Feed] | None) -> Variant:
         try:
-            with dumping(self.graph):
+            with dumping(self.graph) as dump:
                 geometry = self._device.geometry
                 lowered, planned = compile_for_cuda(self.graph, feeds, self._weights, geometry)
         except NxrtError as error:
             raise error if feeds is None else classified(str(error), self.graph) from None
         with self._naming_errors():
             self.variants.append(Variant(lowered, planned, self._device, self._upload))
+            if dump:
+                dump.write_code(self._device.listings, "ptx")
         if len(self.variants) > MAX_VARIANTS:
             del self.variants[1]
         return self.variants[-1]

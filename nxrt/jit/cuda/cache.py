@@ -27,6 +27,12 @@ def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     return image
 
 
+def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
+    from nxrt.kernels.cuda import build
+
+    return build.ptx(kernel, entry_name(kernel), capability)
+
+
 def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     from cuda.pathfinder import DynamicLibNotFoundError
 
@@ -34,8 +40,7 @@ def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     from nxrt.kernels.cuda import build
 
     try:
-        text = build.ptx(kernel, entry_name(kernel), capability)
-        return build.assemble(text, capability)
+        return build.assemble(ptx(kernel, capability), capability)
     except (DynamicLibNotFoundError, numba_private.missing_nvvm_error()) as error:
         cause = str(error).partition("\n")[0]
         raise NxrtError(f"NVIDIA's compiler is missing ({cause}): {toolkit.INSTALL}") from None

@@ -28,5 +28,8 @@ class Device(Gpu, Protocol):
     def load(self, kernel: Kernel) -> Any:
         """Compiles a kernel unless it is known. It stays loaded for the process."""
 
+    def listings(self, kernel: Kernel) -> list[str]:
+        """The kernel's PTX, if this device runs any."""
+
     def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
         """Each parameter of a kernel is one of the int64 `words`."""

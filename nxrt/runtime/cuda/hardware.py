@@ -151,6 +151,9 @@ class HardwareDevice:
                 self._functions[kernel] = handle_from(api.cuModuleGetFunction, module, entry)
         return self._functions[kernel]
 
+    def listings(self, kernel: Kernel) -> list[str]:
+        return [cache.ptx(kernel, self.capability)]
+
     def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
         # The driver takes the address of each parameter, and copies the values at once.
         pointers = words.ctypes.data + words.itemsize * np.arange(words.size, dtype=np.uint64)

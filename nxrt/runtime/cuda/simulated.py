@@ -119,6 +119,9 @@ class SimulatedDevice:
 
         return build.simulated(kernel), kernel.parameters, kernel.args
 
+    def listings(self, kernel: Kernel) -> list[str]:
+        return []
+
     def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
         with self._one_kernel:
             usual = sys.getswitchinterval()

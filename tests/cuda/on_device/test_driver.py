@@ -123,6 +123,14 @@ def test_a_fault_in_a_kernel_becomes_an_ort_error():
         session.run_with_iobinding(binding)
 
 
+def test_debug_writes_each_kernels_source_and_ptx(tmp_path, monkeypatch):
+    monkeypatch.setenv("NXRT_DEBUG", str(tmp_path))
+    cuda_session(SUM)
+    [source], [ptx] = tmp_path.glob("*/kernels/*.py"), tmp_path.glob("*/kernels/*.ptx")
+    assert source.read_text().startswith("def ") and ".entry nxrt_" in ptx.read_text()
+    assert list(tmp_path.glob("*/*-choose_kernels.txt"))
+
+
 def test_a_missing_compiler_library_is_named(monkeypatch):
     def fail(*arguments):
         raise NvvmSupportError("libNVVM cannot be found")
