@@ -32,7 +32,7 @@ test-full: test test-guarded .venv/.installed-browser .venv/.installed-dask .ven
 # The tests that run kernels at odd sizes, with every buffer hard against a page that faults.
 test-guarded: .venv/.installed-dev
 	NXRT_GUARD_PAGES=after $(BIN)/pytest -n 2 -m "not slow" tests/compiler/test_fusion*.py \
-		$(patsubst %,tests/ops/test_%.py,$(GUARDED_OPS))
+		tests/kernels/test_properties.py $(patsubst %,tests/ops/test_%.py,$(GUARDED_OPS))
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -23,6 +23,11 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 
 
+def assert_rows_close(got, wanted):
+    """The elements of a row come from one hidden state, so their terms are alike in size."""
+    assert_close([got], [wanted], tolerance=1e-4, terms=wanted.std(-1, keepdims=True))
+
+
 @pytest.mark.parametrize(
     "name", ["resnet50", "mobilenetv2", "vit", "distilgpt2", "whisper", "convnext", "llama"]
 )
@@ -30,7 +35,9 @@ def test_a_model_is_claimed_whole_and_agrees_with_ort(name):
     workload = workloads.get(name)
     path, feeds = workload.model(), workload.feeds()
     results = nxrt_session(path, optimize=True).run(None, feeds)
-    assert relative_error(results, on_ort(path, feeds)) < 1e-4
+    [wanted] = on_ort(path, feeds)
+    assert relative_error(results, [wanted]) < 1e-4
+    assert_rows_close(results[0], wanted)
     divided = nxrt_session(path, optimize=True, cores=24)
     np.testing.assert_array_equal(divided.run(None, feeds), results)
 
@@ -108,9 +115,7 @@ def test_a_decoder_gives_orts_logits_on_one_plan(weights):
     with recorded_plans() as plans:
         ours = logits(nxrt_session(model, optimize=True), steps)
     assert len(plans) == 1
-    wanted = logits(oracle, steps)
-    # The logits of a step are sums over one hidden state, so their terms are alike in size.
-    assert_close([ours], [wanted], tolerance=1e-4, terms=wanted.std(1, keepdims=True))
+    assert_rows_close(ours, logits(oracle, steps))
 
 
 def test_int8_activations_move_the_logits_no_further_than_in_ort():
