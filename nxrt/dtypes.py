@@ -75,6 +75,11 @@ class DType(Enum):
         return self.is_float and self.storage.kind != "f"
 
     @property
+    def unsigned(self) -> DType:
+        """The unsigned integer of the same size."""
+        return DType[f"uint{8 * self.itemsize}"]
+
+    @property
     def compute(self) -> DType:
         """The type that its values have in registers."""
         return DType.float32 if self.is_narrow_float else self

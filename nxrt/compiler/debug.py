@@ -28,9 +28,7 @@ class Dump:
         self.kernels: dict[Kernel, str] = {}
         """The name that each kernel has in the listings."""
         self._listing, self._passes = Listing(), itertools.count(1)
-        nodes = (
-            f"{node.label}: {list(node.inputs)} -> {list(node.outputs)}\n" for node in graph.nodes
-        )
+        nodes = (f"{x.label}: {list(x.inputs)} -> {list(x.outputs)}\n" for x in graph.nodes)
         self.write("00-graph.txt", "".join(nodes))
 
     def write(self, name: str, text: str) -> None:
@@ -58,10 +56,9 @@ class Dump:
         self.write(f"{name}.txt", self._listing.text(form))
         self.note_time(name, outcome.seconds)
         launches = [x for x in form if isinstance(x, Launch)] if isinstance(form, list) else []
-        for closure in (
-            x for each in launches if not each.nested for x in closures_in(each.closure)
-        ):
-            if (kernel := closure.kernel) not in self.kernels:
+        closures = (x for each in launches if not each.nested for x in closures_in(each.closure))
+        for kernel in (closure.kernel for closure in closures):
+            if kernel not in self.kernels:
                 self.kernels[kernel] = self._listing.kernel_name(kernel)
                 if kernel.source:
                     self.write(f"kernels/{self.kernels[kernel]}.py", kernel.source)

@@ -36,6 +36,12 @@ Argument = Dim | Address | Closure | tuple[Dim, ...]
 """A tuple is passed as a pointer to its numbers."""
 
 
+def parameter_for(argument: Argument) -> Parameter:
+    if isinstance(argument, Address):
+        return argument.buffer.dtype
+    return DType.int64 if isinstance(argument, Closure | tuple) else None
+
+
 def bind(
     name: str,
     arguments: Sequence[Argument],
@@ -45,15 +51,9 @@ def bind(
     foreign: Foreign | None = None,
 ) -> Closure:
     """For generated or foreign code. By default the caller passes `start` and `stop`."""
-    framed = (
-        argument.buffer.dtype
-        if isinstance(argument, Address)
-        else DType.int64
-        if isinstance(argument, Closure | tuple)
-        else None
-        for argument in arguments
+    kernel = Kernel(
+        name, (*direct, *map(parameter_for, arguments)), len(direct), source, foreign=foreign
     )
-    kernel = Kernel(name, (*direct, *framed), len(direct), source, foreign=foreign)
     return Closure(kernel, tuple(arguments))
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from nxrt import dtypes
 from nxrt.compiler.fusion.scalars import Apply, Fold
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Argument
@@ -19,11 +18,6 @@ from nxrt.shape.dim import Dim
 
 CASTS = "convert", "reinterpret"
 """The operations that give their result in its memory type."""
-
-
-def bits_of(dtype: DType) -> DType:
-    """The unsigned integer of the same size."""
-    return dtypes.from_numpy(f"u{dtype.itemsize}")
 
 
 def number(text: str, dtype: DType) -> str:
@@ -79,7 +73,7 @@ class Spelling:
 
     def memory_type(self, dtype: DType) -> DType:
         """The type in which kernels load and store `dtype`."""
-        return bits_of(dtype) if dtype.is_narrow_float else dtype
+        return dtype.unsigned if dtype.is_narrow_float else dtype
 
     def widen(self, bits: str, dtype: DType, name: str) -> str:
         """The expression for the variable `name`, from the variable `bits` in the memory type."""

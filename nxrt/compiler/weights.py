@@ -14,11 +14,12 @@ from nxrt.dtypes import Array
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Initializer
 from nxrt.primitives.evaluate import can_compute, evaluate
-from nxrt.primitives.tensor import Assemble, Buffered, Constant, Fill, Reshape, Tensor, View
-from nxrt.primitives.views import fixed_shape, is_rearrangement, permutation
+from nxrt.primitives.tensor import Buffered, Constant, Fill, Reshape, Tensor, View
+from nxrt.primitives.views import fixed_shape, is_fixed, is_rearrangement, permutation
 
 _FREE_GROWTH = 1 << 20
 """Above this many elements, a tensor is folded only if it is no larger than its sources."""
+_LINKS = "inputs", "origin"
 
 
 class Packing(Hashable, Protocol):
@@ -54,40 +55,24 @@ def constant_keys(order: list[Tensor]) -> dict[Tensor, str]:
     keys: dict[Tensor, str] = {}
     held: dict[Tensor, int] = {}
     for tensor in order:
-        if not (
-            all(x in keys for x in tensor.inputs) and can_compute(tensor) and _is_fixed(tensor)
-        ):
+        if not (all(x in keys for x in tensor.inputs) and can_compute(tensor) and is_fixed(tensor)):
             continue
         size = cast(int, tensor.size)
         source_size = sum(held[source] for source in tensor.inputs)
         if isinstance(tensor, Constant):
             keys[tensor], held[tensor] = tensor.key, size
             continue
+        largest = max(cast(int, x.size) for x in (tensor, *tensor.inputs))
         if isinstance(tensor, View | Reshape | Fill):
             held[tensor] = source_size
-        elif max(cast(int, x.size) for x in (tensor, *tensor.inputs)) <= max(
-            source_size, _FREE_GROWTH
-        ):
+        elif largest <= max(source_size, _FREE_GROWTH):
             held[tensor] = size
         else:
             continue
-        own = [
-            getattr(tensor, f.name) for f in fields(tensor) if f.name not in ("inputs", "origin")
-        ]
+        own = [getattr(tensor, f.name) for f in fields(tensor) if f.name not in _LINKS]
         recipe = type(tensor).__name__, own, [keys[source] for source in tensor.inputs]
         keys[tensor] = hashlib.sha256(repr(recipe).encode()).hexdigest()
     return keys
-
-
-def _is_fixed(tensor: Tensor) -> bool:
-    numbers: list[object] = list(tensor.shape)
-    if isinstance(tensor, View):
-        numbers += [*tensor.offsets, *(step for terms in tensor.steps for _, step in terms)]
-    elif isinstance(tensor, Assemble):
-        numbers += [start for corner in tensor.corners for start in corner]
-    elif isinstance(tensor, Fill):
-        numbers.append(tensor.value)
-    return all(isinstance(number, int | float) for number in numbers)
 
 
 @dataclass(frozen=True)
@@ -142,9 +127,8 @@ class Weights:
                 values = values.reshape(source_shape)
             return values
 
-        if isinstance(tensor, Constant) and (
-            packing == ROW_MAJOR or tensor.data not in self.holders
-        ):
+        is_plain = packing == ROW_MAJOR
+        if isinstance(tensor, Constant) and (is_plain or tensor.data not in self.holders):
             self.holders[tensor.data] = Holder(packed, recover)
 
     def keep(self, initializer: Initializer) -> None:
@@ -155,9 +139,8 @@ class Weights:
             self.holders[initializer] = Holder(array, np.asarray)
         holder = self.holders[initializer]
         initializer.read = holder.read
-        initializer.share = (
-            holder.read if holder.recover is np.asarray and initializer.share else None
-        )
+        if initializer.share:
+            initializer.share = holder.read if holder.recover is np.asarray else None
 
 
 def _evaluated(tensor: Tensor) -> Array:

@@ -77,7 +77,6 @@ class BlockWeights:
         return views.transpose(steps * scales, (1, 0))
 
 
-@dataclass(eq=False, repr=False)
 class BlockMatMul(MatMul):
     """A `MatMul` by dequantized weights. A device may read the packed `weights` instead."""
 
@@ -92,7 +91,6 @@ def block_matmul(a: Tensor, weights: BlockWeights) -> Tensor:
     return BlockMatMul(plain.dtype, plain.shape, plain.inputs, 0, 1, weights)
 
 
-@dataclass(eq=False, repr=False)
 class Dequantized(Map):
     """The result of a DequantizeLinear. A MatMul that reads it may use the packed `weights`."""
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NoReturn, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
@@ -35,7 +35,6 @@ class Subgraph(Protocol):
         """Lower its nodes. They read the values of outer scopes directly."""
 
 
-@dataclass(eq=False, repr=False)
 class Parameter(Tensor):
     """A loop's state at the start of an iteration, while the body is being lowered."""
 
@@ -64,15 +63,14 @@ class Iteration:
     """Whether the first state is a flag, and the loop ends once that is false."""
 
 
-@dataclass(eq=False, repr=False)
 class Control(t.Call):
     """A loop over one body or, with no `iteration`, a choice of two bodies by the first input.
 
     To the passes around it, it is a call that reads and writes whole row-major buffers.
     """
 
-    bodies: tuple[Body, ...] = field(kw_only=True)
-    iteration: Iteration | None = field(kw_only=True)
+    bodies: tuple[Body, ...]
+    iteration: Iteration | None
 
 
 def trace(symbols: Symbols, lower: Callable[[], Sequence[Tensor]]) -> Body:
@@ -92,15 +90,9 @@ def trace(symbols: Symbols, lower: Callable[[], Sequence[Tensor]]) -> Body:
         del guards[first_guard:], checks[first_check:]
 
 
-def _no_element(index: int) -> NoReturn:
-    raise AssertionError("control tensors are read before a body is closed")
-
-
 def _stays_inside(tensor: Tensor) -> bool:
     """Whether a body gets its own copy of this outer tensor: true of views and constants."""
-    base = tensor
-    while isinstance(base, t.View | t.Reshape):
-        base = base.source
+    base = views.before_views(tensor)
     return isinstance(tensor, t.View) or isinstance(base, t.Constant | t.Fill | t.Iota)
 
 
@@ -121,7 +113,7 @@ class _Captures:
         def inside(x: Tensor) -> Tensor:
             if x not in closed:
                 position = self.positions.setdefault(x, len(self.positions))
-                closed[x] = t.Input(x.dtype, x.shape, (), position, _no_element, origin=x.origin)
+                closed[x] = t.Input(x.dtype, x.shape, (), position, origin=x.origin)
             return closed[x]
 
         for x in walk(body.outputs, stop=is_captured):
@@ -137,17 +129,10 @@ def _results(
 ) -> list[Tensor]:
     work = max(sum(dim.typical(x.size) for x in walk(body.outputs)) for body in bodies)
     trips = 1 if iteration is None else min(dim.typical(iteration.trips), _TYPICAL_TRIPS)
-    control = Control(
-        DType.uint8,
-        (),
-        tuple(views.buffered(x, dense_axes=x.rank) for x in inputs),
-        External("branch" if iteration is None else "repeat", None, (), 1, work * trips),
-        tuple(results),
-        updates=0,
-        bodies=tuple(bodies),
-        iteration=iteration,
-    )
-    return [t.Result(dtype, shape, (control,), i) for i, (dtype, shape) in enumerate(results)]
+    operation = External("branch" if iteration is None else "repeat", None, (), 1, work * trips)
+    held = tuple(views.buffered(x, dense_axes=x.rank) for x in inputs)
+    control = Control(DType.uint8, (), held, operation, tuple(results), 0, tuple(bodies), iteration)
+    return control.outputs()
 
 
 def branch(condition: Tensor, bodies: Sequence[Body], graphs: Sequence[Graph]) -> list[Tensor]:

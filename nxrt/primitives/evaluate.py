@@ -14,28 +14,17 @@ import numpy as np
 
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, ShapeError
+from nxrt.primitives import tensor as t
 from nxrt.primitives.operations import OPERATIONS, identity_of
 from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes
-from nxrt.primitives.tensor import (
-    Assemble,
-    Buffered,
-    Constant,
-    Fill,
-    Input,
-    Iota,
-    Map,
-    Reduce,
-    Reshape,
-    Take,
-    Tensor,
-    View,
-    walk,
-)
+from nxrt.primitives.tensor import Tensor, walk
+from nxrt.primitives.views import before_views
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr
 from nxrt.shape.guards import assume, pin, require
 
 _MAX_CONTROL_ELEMENTS = 256
+_SIZE_TYPES = DType.int64, DType.int32
 
 
 class DataDependent(Decline):
@@ -48,15 +37,17 @@ class DataDependent(Decline):
 
 def can_compute(tensor: Tensor) -> bool:
     """Whether `compute` handles this primitive, given its inputs."""
-    if isinstance(tensor, Constant | Iota | View | Reshape | Buffered | Take | Assemble):
+    if isinstance(
+        tensor, t.Constant | t.Iota | t.View | t.Reshape | t.Buffered | t.Take | t.Assemble
+    ):
         return True
-    if isinstance(tensor, Map) and tensor.op == "reinterpret":
+    if isinstance(tensor, t.Map) and tensor.op == "reinterpret":
         return True
     if any(x.dtype.is_raw_bits for x in (tensor, *tensor.inputs)):
         return False
-    if isinstance(tensor, Map):
+    if isinstance(tensor, t.Map):
         return tensor.op in ("convert", "check") or OPERATIONS[tensor.op].numeric is not None
-    return isinstance(tensor, Fill | Reduce)
+    return isinstance(tensor, t.Fill | t.Reduce)
 
 
 def _pinned(array: Array, dtype: DType) -> Array:
@@ -88,11 +79,11 @@ def _elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
     return result.reshape(arrays[0].shape)
 
 
-def _symbolic_map(tensor: Map, arrays: list[Array]) -> Array | None:
+def _symbolic_map(tensor: t.Map, arrays: list[Array]) -> Array | None:
     """Integer arithmetic on sizes, or None if the operation needs plain numbers."""
     dtypes = {x.dtype for x in (tensor, *tensor.inputs)}
-    if not dtypes <= {DType.int64, DType.int32, DType.bool_}:
-        if not dtypes <= {DType.int64, DType.int32, DType.float32, DType.float64}:
+    if not dtypes <= {*_SIZE_TYPES, DType.bool_}:
+        if not dtypes <= {*_SIZE_TYPES, DType.float32, DType.float64}:
             return None
         result = _elementwise(functools.partial(apply_to_sizes, tensor.op, tensor.dtype), *arrays)
         return None if any(item is None for item in result.flat) else result
@@ -114,7 +105,7 @@ def _symbolic_map(tensor: Map, arrays: list[Array]) -> Array | None:
     return result
 
 
-def _map(tensor: Map, arrays: list[Array]) -> Array:
+def _map(tensor: t.Map, arrays: list[Array]) -> Array:
     if any(array.dtype == object for array in arrays):
         if (result := _symbolic_map(tensor, arrays)) is not None:
             return result
@@ -130,7 +121,7 @@ def _map(tensor: Map, arrays: list[Array]) -> Array:
     return np.asarray(function(*wide)).astype(tensor.dtype.storage, copy=False)
 
 
-def _view(tensor: View, source: Array, shape: tuple[int, ...]) -> Array:
+def _view(tensor: t.View, source: Array, shape: tuple[int, ...]) -> Array:
     if 0 in shape:
         return np.empty(shape, source.dtype)
     strides = [0] * len(shape)
@@ -141,7 +132,7 @@ def _view(tensor: View, source: Array, shape: tuple[int, ...]) -> Array:
     return np.lib.stride_tricks.as_strided(source[(*corner, ...)], shape, strides, writeable=False)
 
 
-def _reduce(tensor: Reduce, source: Array, shape: tuple[int, ...]) -> Array:
+def _reduce(tensor: t.Reduce, source: Array, shape: tuple[int, ...]) -> Array:
     operation, start = OPERATIONS[tensor.op], identity_of(tensor.op, tensor.dtype)
     if source.dtype == object and tensor.dtype is DType.int64:
         function: Any = np.frompyfunc(cast(Any, operation.symbolic), 2, 1)
@@ -154,10 +145,10 @@ def _reduce(tensor: Reduce, source: Array, shape: tuple[int, ...]) -> Array:
     return np.asarray(result).astype(tensor.dtype.storage).reshape(shape)
 
 
-def _input(tensor: Input, shape: tuple[int, ...]) -> Array:
+def _input(tensor: t.Input, shape: tuple[int, ...]) -> Array:
     elements = np.empty(int(np.prod(shape)), object)
     elements[:] = [tensor.element(index) for index in range(elements.size)]
-    if tensor.dtype in (DType.int64, DType.int32):
+    if tensor.dtype in _SIZE_TYPES:
         return elements.reshape(shape)
     bits = _pinned(elements, DType.int64).astype(f"i{tensor.dtype.itemsize}")
     return bits.view(tensor.dtype.storage).reshape(shape)
@@ -167,31 +158,31 @@ def compute(tensor: Tensor, arrays: list[Array]) -> Array:
     """One primitive from its inputs' values. An array of objects holds `Dim`s."""
     shape = tuple(map(pin, tensor.shape))
     match tensor:
-        case Constant():
+        case t.Constant():
             return tensor.data.read()
-        case Input():
+        case t.Input():
             return _input(tensor, shape)
-        case Fill(value=Expr() as size):
+        case t.Fill(value=Expr() as size):
             single = np.array(size, object)
-            is_size = tensor.dtype in (DType.int64, DType.int32, DType.bool_)
+            is_size = tensor.dtype in (*_SIZE_TYPES, DType.bool_)
             return np.broadcast_to(single if is_size else _pinned(single, tensor.dtype), shape)
-        case Fill():
+        case t.Fill():
             return np.broadcast_to(np.array(tensor.value, tensor.dtype.storage), shape)
-        case Iota():
+        case t.Iota():
             return np.arange(shape[0], dtype=np.int64)
-        case View():
+        case t.View():
             return _view(tensor, arrays[0], shape)
-        case Reshape() | Buffered():
+        case t.Reshape() | t.Buffered():
             return arrays[0].reshape(shape)
-        case Map():
+        case t.Map():
             return _map(tensor, arrays)
-        case Reduce():
+        case t.Reduce():
             return _reduce(tensor, arrays[0], shape)
-        case Take():
+        case t.Take():
             # The added axis keeps a single element an array.
             indices = tuple(_pinned(index, DType.int64)[None] for index in arrays[1:])
             return arrays[0][indices].reshape(shape)
-    assert isinstance(tensor, Assemble)
+    assert isinstance(tensor, t.Assemble)
     symbolic = any(array.dtype == object for array in arrays)
     whole = np.empty(shape, object if symbolic else tensor.dtype.storage)
     for corner, piece in zip(tensor.corners, arrays, strict=True):
@@ -201,7 +192,7 @@ def compute(tensor: Tensor, arrays: list[Array]) -> Array:
 
 
 def _saturates(tensor: Tensor) -> bool:
-    return isinstance(tensor, Map) and tensor.op == "saturate"
+    return isinstance(tensor, t.Map) and tensor.op == "saturate"
 
 
 def _saturated(tensor: Tensor, exact: Array) -> Array:
@@ -214,9 +205,9 @@ def evaluate(root: Tensor) -> Array:
     order = walk([root])
     for tensor in order:
         is_small = not isinstance(tensor.size, int) or tensor.size <= _MAX_CONTROL_ELEMENTS
-        if not (is_small if isinstance(tensor, Input) else can_compute(tensor)):
+        if not (is_small if isinstance(tensor, t.Input) else can_compute(tensor)):
             raise DataDependent(root)
-    if any(isinstance(t, Input) for t in order) and not _is_control_arithmetic(order):
+    if any(isinstance(x, t.Input) for x in order) and not _is_control_arithmetic(order):
         raise DataDependent(root)
     values: dict[Tensor, Array] = {}
     estimates = {x.inputs[1] for x in order if _saturates(x)}
@@ -236,11 +227,9 @@ def evaluate(root: Tensor) -> Array:
 
 def _is_control_arithmetic(order: list[Tensor]) -> bool:
     """Whether the inputs are only rearranged, or are all int32 or int64 tensors of a fixed size."""
-    return all(isinstance(t, Input | View | Reshape) for t in order) or all(
-        isinstance(t.size, int) and t.dtype in (DType.int64, DType.int32)
-        for t in order
-        if isinstance(t, Input)
-    )
+    inputs = (x for x in order if isinstance(x, t.Input))
+    are_sizes = all(isinstance(x.size, int) and x.dtype in _SIZE_TYPES for x in inputs)
+    return are_sizes or all(isinstance(x, t.Input | t.View | t.Reshape) for x in order)
 
 
 def dims_of(tensor: Tensor) -> list[Dim]:
@@ -286,11 +275,10 @@ def ints_of(tensor: Tensor) -> list[int]:
 
 def known_scalar(tensor: Tensor) -> float | None:
     """The value of a `Fill` or a one-element constant, seen through views. Otherwise None."""
-    while isinstance(tensor, View | Reshape):
-        tensor = tensor.source
-    if isinstance(tensor, Fill):
+    tensor = before_views(tensor)
+    if isinstance(tensor, t.Fill):
         return None if isinstance(tensor.value, Expr) else tensor.value
-    if isinstance(tensor, Constant) and tensor.size == 1:
+    if isinstance(tensor, t.Constant) and tensor.size == 1:
         data = tensor.data.read()
         if tensor.dtype is DType.bfloat16:
             return float(_from_bfloat16(data).item())

@@ -12,10 +12,11 @@ from nxrt import dtypes
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.graph import Initializer
+from nxrt.primitives import tensor as t
 from nxrt.primitives import views
 from nxrt.primitives.evaluate import value_of
 from nxrt.primitives.operations import OPERATIONS
-from nxrt.primitives.tensor import Constant, Fill, Iota, Map, Operand, Reduce, Take, Tensor
+from nxrt.primitives.tensor import Operand, Tensor
 from nxrt.shape.dim import Dim, Expr
 from nxrt.shape.rules import broadcast_shapes, normalize_axes
 
@@ -25,7 +26,7 @@ def full(shape: Sequence[Dim], value: Dim | float, dtype: DType) -> Tensor:
     if not isinstance(value, Expr):
         with np.errstate(over="ignore"):
             value = dtype.compute.storage.type(value).item()
-    return Fill(dtype, tuple(shape), (), value)
+    return t.Fill(dtype, tuple(shape), (), value)
 
 
 def constant(values: npt.ArrayLike, dtype: DType | None = None) -> Tensor:
@@ -33,7 +34,7 @@ def constant(values: npt.ArrayLike, dtype: DType | None = None) -> Tensor:
     array = np.array(values, None if dtype is None else dtype.storage)
     dtype = dtype or dtypes.from_numpy(array.dtype)
     key = f"table {dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
-    return Constant(dtype, array.shape, (), key, Initializer(dtype, array.shape, lambda: array))
+    return t.Constant(dtype, array.shape, (), key, Initializer(dtype, array.shape, lambda: array))
 
 
 def sizes(dims: Sequence[Dim]) -> Tensor:
@@ -45,7 +46,7 @@ def sizes(dims: Sequence[Dim]) -> Tensor:
 
 def iota(length: Dim, axis: int = 0, rank: int = 1) -> Tensor:
     """The int64 indices of an axis, shaped to broadcast along it."""
-    return views.along(Iota(DType.int64, (length,), ()), axis, rank)
+    return views.along(t.Iota(DType.int64, (length,), ()), axis, rank)
 
 
 def _aligned(operands: Sequence[Operand]) -> list[Tensor]:
@@ -59,7 +60,7 @@ def _aligned(operands: Sequence[Operand]) -> list[Tensor]:
 
 def _map(op: str, dtype: DType, inputs: Sequence[Tensor], detail: str = "") -> Tensor:
     shape = broadcast_shapes(*(x.shape for x in inputs))
-    return Map(dtype, shape, tuple(views.broadcast_to(x, shape) for x in inputs), op, detail)
+    return t.Map(dtype, shape, tuple(views.broadcast_to(x, shape) for x in inputs), op, detail)
 
 
 def apply(op: str, *operands: Operand) -> Tensor:
@@ -130,9 +131,9 @@ def check(x: Tensor, valid: Tensor, message: str) -> Tensor:
 def _check_constant_index(index: Tensor, length: Dim) -> None:
     """Left to constant folding, a bad index would fail a session whose runs never reach it."""
     source = index
-    while views.is_fixed_view(source):
+    while isinstance(source, t.View | t.Reshape) and views.is_fixed(source):
         source = source.source
-    if isinstance(source, Constant) and isinstance(length, int):
+    if isinstance(source, t.Constant) and isinstance(length, int):
         values = value_of(index)
         if values.size and not -length <= values.min() <= values.max() < length:
             raise ShapeError("an index is out of range")
@@ -153,14 +154,13 @@ def take(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """
     shape = broadcast_shapes(*(index.shape for index in indices))
     spread = [views.broadcast_to(index, shape) for index in indices]
-    return Take(x.dtype, shape, (views.buffered(x, whole_axes=x.rank), *spread))
+    return t.Take(x.dtype, shape, (views.buffered(x, whole_axes=x.rank), *spread))
 
 
 def take_along(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     """`take` on some axes only. `indices` maps each to an index tensor of the rank of `x`."""
-    return take(
-        x, [indices[d] if d in indices else iota(n, d, x.rank) for d, n in enumerate(x.shape)]
-    )
+    whole = [indices[d] if d in indices else iota(n, d, x.rank) for d, n in enumerate(x.shape)]
+    return take(x, whole)
 
 
 def reduce(op: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -169,5 +169,5 @@ def reduce(op: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor
     folded = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
     if folded:
         shape = tuple(1 if d in folded else size for d, size in enumerate(x.shape))
-        x = Reduce(x.dtype, shape, (x,), op, folded)
+        x = t.Reduce(x.dtype, shape, (x,), op, folded)
     return x if keep else views.squeeze(x, axes)

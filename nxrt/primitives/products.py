@@ -8,7 +8,7 @@ from typing import Any
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.primitives import views
-from nxrt.primitives.tensor import Call, Conv, MatMul, Result, Tensor
+from nxrt.primitives.tensor import Call, Conv, MatMul, Tensor
 from nxrt.shape.dim import Shape
 from nxrt.shape.guards import static
 from nxrt.shape.rules import broadcast_shapes, same_size
@@ -62,5 +62,4 @@ def call(
 ) -> list[Tensor]:
     """An operation of `calls`. The first `updates` results start as copies of the first inputs."""
     held = (*inputs[:updates], *(views.buffered(x, dense_axes=x.rank) for x in inputs[updates:]))
-    whole = Call(DType.uint8, (), held, operation, tuple(results), updates)
-    return [Result(dtype, shape, (whole,), i) for i, (dtype, shape) in enumerate(results)]
+    return Call(DType.uint8, (), held, operation, tuple(results), updates).outputs()

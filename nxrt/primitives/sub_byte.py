@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from nxrt.dtypes import DType, SubByte
 from nxrt.primitives import maps, views
@@ -12,7 +11,6 @@ from nxrt.primitives.tensor import Tensor
 _E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
-@dataclass(eq=False, repr=False)
 class SubByteValue(Tensor):
     """A tensor of a type such as int4. Its source holds the same numbers in the type `kind.holder`.
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, cast, dataclass_transform
 
 from nxrt.dtypes import DType
 from nxrt.graph import Initializer, Node
-from nxrt.shape.dim import Dim, Shape, product
+from nxrt.shape.dim import Dim, Shape, product, typical
 from nxrt.shape.window import Window
 
 
@@ -19,6 +19,7 @@ def _operator(op: str, swap: bool = False) -> Callable[[Tensor, Operand], Tensor
     return method
 
 
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
 @dataclass(eq=False, repr=False)
 class Tensor:
     """Operators broadcast as NumPy's do. `==` is identity: compare values with `equal`."""
@@ -40,6 +41,10 @@ class Tensor:
     __xor__ = _operator("bitwise_xor")
     __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
+
+    def __init_subclass__(cls) -> None:
+        """Each primitive is a dataclass too, which compares by identity."""
+        dataclass(cls, eq=False, repr=False)
 
     def __neg__(self) -> Tensor:
         return Map(self.dtype, self.shape, (self,), "negative")
@@ -65,6 +70,10 @@ class Tensor:
         return product(self.shape)
 
     @property
+    def typical_bytes(self) -> int:
+        return typical(self.size) * self.dtype.itemsize
+
+    @property
     def source(self) -> Tensor:
         return self.inputs[0]
 
@@ -72,33 +81,32 @@ class Tensor:
 Operand = Tensor | Dim | float
 
 
-@dataclass(eq=False, repr=False)
+def _no_element(index: int) -> Dim:
+    raise AssertionError("control tensors are read only while a node is lowered")
+
+
 class Input(Tensor):
     position: int
-    element: Callable[[int], Dim]
+    element: Callable[[int], Dim] = _no_element
     """The bits of one element as a symbol, for an op that takes this as a control tensor."""
 
 
-@dataclass(eq=False, repr=False)
 class Constant(Tensor):
     key: str
     """Equal keys mean equal contents, across the variants of a partition."""
     data: Initializer
 
 
-@dataclass(eq=False, repr=False)
 class Fill(Tensor):
     """One number everywhere: a literal in the kernel, or a size."""
 
     value: Dim | float
 
 
-@dataclass(eq=False, repr=False)
 class Iota(Tensor):
     """0, 1, 2 and so on, as int64."""
 
 
-@dataclass(eq=False, repr=False)
 class View(Tensor):
     """Element `i` is the source's at `offsets[d] + sum(step * i[axis] for axis, step in steps[d])`.
 
@@ -109,12 +117,10 @@ class View(Tensor):
     steps: tuple[tuple[tuple[int, Dim], ...], ...]
 
 
-@dataclass(eq=False, repr=False)
 class Reshape(Tensor):
-    pass
+    """The source's elements in row-major order, under another shape."""
 
 
-@dataclass(eq=False, repr=False)
 class Map(Tensor):
     """An elementwise operation on inputs of its own shape."""
 
@@ -123,7 +129,6 @@ class Map(Tensor):
     """The message of a `check`, or the rounding of a `convert`."""
 
 
-@dataclass(eq=False, repr=False)
 class Reduce(Tensor):
     """Folds `axes` down to size 1 with an elementwise operation."""
 
@@ -131,12 +136,10 @@ class Reduce(Tensor):
     axes: tuple[int, ...]
 
 
-@dataclass(eq=False, repr=False)
 class Take(Tensor):
     """An indexed load: the source, then one int64 index of this shape for each source axis."""
 
 
-@dataclass(eq=False, repr=False)
 class Assemble(Tensor):
     """Inputs laid side by side, each from its corner, so as to cover the whole."""
 
@@ -145,7 +148,6 @@ class Assemble(Tensor):
     """Whether it must be stored in row-major order."""
 
 
-@dataclass(eq=False, repr=False)
 class Buffered(Tensor):
     """The source, held in memory because a kernel reads it through a pointer."""
 
@@ -155,7 +157,6 @@ class Buffered(Tensor):
     """How many of the last axes must be contiguous in row-major order."""
 
 
-@dataclass(eq=False, repr=False)
 class MatMul(Tensor):
     """`[*batch, *rows, *depth]` times `[*batch, *depth, n]` gives `[*batch, *rows, n]`."""
 
@@ -163,7 +164,6 @@ class MatMul(Tensor):
     depth_rank: int
 
 
-@dataclass(eq=False, repr=False)
 class Conv(Tensor):
     """`[n, c, *space]` with weights `[m, c / groups, *window]`, padded with zeros."""
 
@@ -171,12 +171,10 @@ class Conv(Tensor):
     groups: int
 
 
-@dataclass(eq=False, repr=False)
 class Scores(Tensor):
     """Stands for `query @ key` inside the logits of an `Attention`."""
 
 
-@dataclass(eq=False, repr=False)
 class Attention(Tensor):
     """`softmax(logits) @ value`. The inputs are query, key, value and logits.
 
@@ -187,7 +185,6 @@ class Attention(Tensor):
     """Whether probabilities that would be NaN, as in a fully masked row, count as 0."""
 
 
-@dataclass(eq=False, repr=False)
 class Call(Tensor):
     """An operation of `primitives/calls.py`. `Result` picks its outputs."""
 
@@ -196,8 +193,10 @@ class Call(Tensor):
     updates: int
     """How many leading inputs are copied into the leading results instead of being passed."""
 
+    def outputs(self) -> list[Tensor]:
+        return [Result(dtype, shape, (self,), i) for i, (dtype, shape) in enumerate(self.results)]
 
-@dataclass(eq=False, repr=False)
+
 class Result(Tensor):
     position: int
 

@@ -118,12 +118,8 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
 def narrow(x: Tensor, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Tensor:
     """A slice of `length` elements along `axis`. The caller keeps it in range."""
     axis = normalize_axis(axis, x.rank)
-    return view(
-        x,
-        with_size(x.shape, axis, length),
-        [{d: step if d == axis else 1} for d in range(x.rank)],
-        [start if d == axis else 0 for d in range(x.rank)],
-    )
+    steps = [{d: step if d == axis else 1} for d in range(x.rank)]
+    return view(x, with_size(x.shape, axis, length), steps, with_size((0,) * x.rank, axis, start))
 
 
 def select(x: Tensor, axis: int, index: Dim) -> Tensor:
@@ -254,12 +250,23 @@ def fixed_shape(x: Tensor) -> tuple[int, ...] | None:
     return cast(tuple[int, ...], x.shape) if all(isinstance(n, int) for n in x.shape) else None
 
 
-def is_fixed_view(x: Tensor) -> bool:
-    """Whether `x` picks the same elements of its source in every run."""
-    numbers = list(x.shape)
+def is_fixed(x: Tensor) -> bool:
+    """Whether its shape and all its own numbers are the same in every run."""
+    numbers: list[object] = list(x.shape)
     if isinstance(x, View):
         numbers += [*x.offsets, *(step for terms in x.steps for _, step in terms)]
-    return isinstance(x, View | Reshape) and all(isinstance(number, int) for number in numbers)
+    elif isinstance(x, Assemble):
+        numbers += [start for corner in x.corners for start in corner]
+    elif isinstance(x, Fill):
+        numbers.append(x.value)
+    return all(isinstance(number, int | float) for number in numbers)
+
+
+def before_views(x: Tensor) -> Tensor:
+    """The tensor that a chain of views and reshapes starts from."""
+    while isinstance(x, View | Reshape):
+        x = x.source
+    return x
 
 
 def unrepeated(x: Tensor) -> Tensor:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nxrt.bytecode import Job, Op, State
@@ -28,10 +27,6 @@ class Frame:
     outputs: Sequence[int]
     depth: int = 0
     bases: dict[Buffer, int] = field(default_factory=dict)
-
-
-def buffers_of(waves: Sequence[Wave]) -> Iterator[Buffer]:
-    return (address.buffer for wave in waves for launch in wave for address in launch.addresses)
 
 
 class Assembler(Code):
@@ -76,8 +71,7 @@ class Assembler(Code):
         offsets, end = {}, self.dim(0)
         for slot in plan_workspace(waves):
             offsets[slot] = end
-            sizes = map(self.dim, slot.byte_sizes)
-            size = functools.reduce(functools.partial(self.computed, Op.MAX), sizes)
+            size = self.reduced(Op.MAX, map(self.dim, slot.byte_sizes))
             end = self.computed(Op.ADD, end, self.rounded_up(size, _LINE, _STAGGER))
         for slot, offset in offsets.items():
             area = self.computed(Op.WORKSPACE, end, self.frame.depth)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from nxrt.bytecode import INSTRUCTION_WORDS, Op, State
@@ -37,15 +37,16 @@ class Code:
             self.emit(op, *operands, into=register)
         return self._known[op, operands]
 
+    def reduced(self, op: Op, operands: Iterable[int]) -> int:
+        return functools.reduce(functools.partial(self.computed, op), operands)
+
     def dim(self, value: Dim) -> int:
         """The register that holds `value`, once the code so far has run."""
         if value not in self._known:
             if isinstance(value, Expr):
                 self._compute_atoms(value)
                 terms = (self._term(*term) for term in value.terms)
-                self._known[value] = functools.reduce(
-                    functools.partial(self.computed, Op.ADD), terms
-                )
+                self._known[value] = self.reduced(Op.ADD, terms)
             else:
                 self._known[value] = self.allocate()
                 self.set(self._known[value], value)
@@ -54,7 +55,7 @@ class Code:
     def _term(self, atoms: Monomial, factor: int) -> int:
         parts = [self._known[atom] for atom in atoms]
         parts += [self.dim(factor)] if factor != 1 or not atoms else []
-        return functools.reduce(functools.partial(self.computed, Op.MULTIPLY), parts)
+        return self.reduced(Op.MULTIPLY, parts)
 
     def _compute_atoms(self, value: Expr) -> None:
         needed: set[Atom] = set()
@@ -76,9 +77,8 @@ class Code:
         if atom.op != "broadcast":
             return self.computed(_BINARY[atom.op], *operands)
         for other in rest:
-            result = self.computed(
-                Op.SELECT, self.computed(Op.EQUAL, result, self.dim(1)), other, result
-            )
+            is_one = self.computed(Op.EQUAL, result, self.dim(1))
+            result = self.computed(Op.SELECT, is_one, other, result)
         return result
 
     def set(self, register: int, value: Dim) -> None:

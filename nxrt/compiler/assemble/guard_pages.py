@@ -6,15 +6,19 @@ one of them. Uninitialized memory reads as NaN or -1.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nxrt import system
 from nxrt.bytecode import Op, State
-from nxrt.compiler.assemble.assembler import Assembler, buffers_of
+from nxrt.compiler.assemble.assembler import Assembler
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Launch, Wave
 
 _POISON = 0xFF
+
+
+def _buffers_of(waves: Sequence[Wave]) -> Iterator[Buffer]:
+    return (address.buffer for wave in waves for launch in wave for address in launch.addresses)
 
 
 class GuardingAssembler(Assembler):
@@ -36,7 +40,7 @@ class GuardingAssembler(Assembler):
     def _own_buffers(self, waves: Sequence[Wave]) -> list[Buffer]:
         """A body's inputs and outputs are buffers of the graph around it."""
         kinds = ("workspace", "weight") + ("input", "output") * (self.frame.depth == 0)
-        return list({self._identity(x): x for x in buffers_of(waves) if x.kind in kinds}.values())
+        return list({self._identity(x): x for x in _buffers_of(waves) if x.kind in kinds}.values())
 
     def base(self, buffer: Buffer) -> int:
         return self._moved.get(self._identity(buffer)) or super().base(buffer)

@@ -213,9 +213,7 @@ def find_claims(
     findings = _Findings(
         {node: f"it belongs to {node.assigned_to}" for node in graph.nodes if node.assigned_to}
     )
-    values = _survey(
-        graph, (node for node in graph.nodes if node not in findings.reasons), findings
-    )
+    values = _survey(graph, (node for node in graph.nodes if not node.assigned_to), findings)
     # After the survey, so that the shapes of their results are still known.
     for node in graph.nodes:
         why = refusal(node) or node.obstacle
@@ -232,10 +230,8 @@ def find_claims(
         for nodes in partitions:
             findings.reasons.update(_escaping(graph, nodes))
             if len(nodes) < len(graph.nodes):
-                borders = {name: graph.types[name] for node in nodes for name in node.reads}
-                borders.update(
-                    {name: graph.types[name] for node in nodes for name in node.outputs if name}
-                )
+                names = (name for node in nodes for name in (*node.reads, *node.outputs))
+                borders = {name: graph.types[name] for name in names if name}
                 _survey(dataclasses.replace(graph, types=borders), nodes, findings)
         if findings.count() == before:
             break

@@ -31,10 +31,6 @@ _FREE_IN_ORT = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueez
 """ORT aliases their output to their input, whereas a partition's output is always a copy."""
 
 
-def _bytes(x: Tensor) -> int:
-    return typical(x.size) * x.dtype.itemsize
-
-
 class Edges:
     def __init__(self, graph: Graph) -> None:
         self.outputs = set(graph.outputs)
@@ -88,14 +84,14 @@ def _losing_border(nodes: list[Node], edges: Edges, values: Mapping[str, Tensor]
         for name in filter(None, node.outputs):
             stays = name not in edges.outputs and members.issuperset(edges.readers[name])
             if stays and name in values and not (only_renames or convolves):
-                gain += 2 * _bytes(values[name])
+                gain += 2 * values[name].typical_bytes
         for name, other in edges.neighbours(node):
             if other in members or name not in values:
                 continue
             x = values[name]
             copies = passes_through and name in node.outputs
             if copies or other.op_type in _JOINED_BY_ORT or (convolves and x.rank > 2):
-                losses[name] = 2 * _bytes(x), other
+                losses[name] = 2 * x.typical_bytes, other
     if sum(size for size, _ in losses.values()) <= gain:
         return None
     return max(losses.values(), key=lambda pair: pair[0])[1]

@@ -8,7 +8,7 @@ from typing import Any
 from nxrt.compiler.cpu.gemm.blocking import even_share
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table
 from nxrt.compiler.cpu.loops.launches import origins, tile_function
-from nxrt.compiler.fusion.indexing import Axis, Loop, merge_axes, sizes
+from nxrt.compiler.fusion.indexing import Axis, Loop, count, merge_axes, sizes
 from nxrt.compiler.fusion.nest import positions
 from nxrt.compiler.fusion.scalars import Apply, Tile, reachable
 from nxrt.compiler.fusion.steps import AttentionStep
@@ -47,7 +47,7 @@ def _panels(step: AttentionStep, target: Target) -> tuple[int, Dim]:
     """How many vectors wide a panel of queries is, and how many queries make an item."""
     lanes, queries = target.lanes(step.product.dtype), step.queries.size
     vectors = min(target.tile_vectors, _WIDEST_PANEL // lanes)
-    width, batch = vectors * lanes, dim.product(sizes(step.batch))
+    width, batch = vectors * lanes, count(step.batch)
     fitting = 2 * MAX_HEAD_SIZE // dim.maximum(step.depth.size, step.width.size + 2) * width
     parts = dim.ceil_divide(_BLOCKS_PER_CORE * target.cores, dim.maximum(batch, 1))
     most = dim.minimum(dim.minimum(fitting, _MAX_BLOCK_QUERIES), queries // parts + width - 1)
@@ -63,7 +63,7 @@ def _choose(step: AttentionStep, finish: Closure, target: Target, by_query: bool
         q=address_of(step.query), q_batches=q_batches, q_stride=q.step(step.queries),
         k=address_of(step.key), k_batches=k_batches, k_stride=k.step(step.keys),
         v=address_of(step.value), v_batches=v_batches, v_stride=v.step(step.keys),
-        batch=dim.product(sizes(step.batch)), queries=queries, keys=keys, depth=depth,
+        batch=count(step.batch), queries=queries, keys=keys, depth=depth,
         channels=channels, finish=finish,
     )  # fmt: skip
     if by_query:

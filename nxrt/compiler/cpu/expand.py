@@ -1,4 +1,4 @@
-"""Rewrites products, convolutions and recurrences into forms that the CPU's kernels take."""
+"""Rewrites products, convolutions, pooling and recurrences into the CPU's forms."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from typing import cast
 
 from nxrt import primitives as p
 from nxrt.compiler.cpu.calls import pack_recurrence
-from nxrt.compiler.cpu.depthwise import depthwise, pooling
 from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
 from nxrt.compiler.rewrite.rules import rewrite
+from nxrt.compiler.rewrite.windows import im2col, windowed
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul
 from nxrt.primitives.calls import Recurrence
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
-from nxrt.shape.dim import product
 from nxrt.target import Target, depth_group
 
 _NARROW_COLUMNS = 3
@@ -41,19 +40,40 @@ def _matmul(x: t.MatMul, form: Format) -> Tensor:
 
 
 def _convolution(x: t.Conv, form: Format) -> Tensor:
-    """With channels last and the padding in place, each patch is a few runs of memory."""
-    image, weights = (p.move_axis(operand, 1, -1) for operand in (form.a, form.b))
-    patches = p.sliding_windows(image, 1, x.windows, form.padding, dense=True)
-    groups, rank = x.groups, len(x.windows)
-    filters, *window, channels = weights.shape
-    filters = cast(int, filters) // groups
+    patches, weights = im2col(x, form.a, form.b, form.padding)
+    (groups, _, filters), rank = weights.shape, len(x.windows)
     space = patches.shape[: rank + 1]
-    patches = p.reshape(patches, (*patches.shape[:-1], groups, channels))
-    weights = p.move_axis(p.reshape(weights, (groups, filters, product(window) * channels)), 1, 2)
     operands = p.move_axis(patches, -2, 0), buffered(weights, whole_axes=2)
     y: Tensor = t.MatMul(form.sums, (groups, *space, filters), operands, 1, rank + 1)
     y = p.reshape(p.move_axis(y, 0, -2), (*space, groups * filters))
     return p.move_axis(form.restore(y, -1, x.dtype), -1, 1)
+
+
+def _depthwise(x: t.Conv) -> Tensor:
+    """A depthwise convolution, as a reduction that slides over its input."""
+    image, weights = x.inputs
+    rank, filters = len(x.windows), cast(int, weights.shape[0]) // x.groups
+    # Channels go last in the weights, whatever the layout of the image.
+    weights = p.reshape(p.cast(weights, x.dtype.compute), (x.groups, filters, *weights.shape[2:]))
+    weights = buffered(p.transpose(weights, (*range(2, rank + 2), 1, 0)), dense_axes=rank + 2)
+    weights = p.transpose(weights, (rank + 1, rank, *range(rank)))
+    weights = p.unsqueeze(weights, range(2, rank + 2))
+    patches = p.unsqueeze(p.sliding_windows(image, 2, x.windows), [2])
+    shape = (*patches.shape[:2], filters, *patches.shape[3:])
+    patches, weights = p.broadcast_to(patches, shape), p.broadcast_to(weights, shape)
+    axes = [axis for axis in range(rank + 3, len(shape)) if shape[axis] != 1]
+    y = windowed("add", patches, axes, weights)
+    if y is None:
+        y = p.reduce("add", p.cast(patches, weights.dtype) * weights, axes)
+    return p.cast(p.reshape(y, x.shape), x.dtype)
+
+
+def _pooling(x: t.Reduce) -> Tensor | None:
+    patches = x.source
+    if isinstance(patches, t.Map) and patches.op == "convert" and not patches.detail:
+        patches = patches.source if patches.source.dtype.compute is x.dtype else patches
+    y = windowed(x.op, patches, x.axes)
+    return None if y is None else p.cast(y, x.dtype)
 
 
 class _Expander:
@@ -65,7 +85,7 @@ class _Expander:
         if isinstance(x, t.Conv):
             return self._convolution(x)
         if isinstance(x, t.Reduce):
-            return pooling(x)
+            return _pooling(x)
         if isinstance(x, t.Result) and isinstance(layer := x.call.operation, Recurrence):
             return self._packed(x.call, layer)[x.position]
         if not isinstance(x, t.MatMul):
@@ -84,7 +104,7 @@ class _Expander:
     def _convolution(self, x: t.Conv) -> Tensor:
         image, weights = x.inputs
         if weights.shape[1] == 1 and x.groups > 1:
-            return depthwise(x)
+            return _depthwise(x)
         form = self._formats.choose(image, weights, Axes(1, 1, 0, grouped=x.groups > 1))
         # Without a dot product of bytes, Winograd's method in floats can beat them.
         is_slow = form.sums.is_float or self._target.sums_byte_pairs

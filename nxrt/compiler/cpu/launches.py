@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
-from nxrt.compiler.assemble.control import annotate
 from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.calls import call_launch
 from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
@@ -16,15 +15,15 @@ from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, w
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
 from nxrt.compiler.cpu.gemm.winograd import Winograd, winograd_launch
 from nxrt.compiler.cpu.loops.launches import loop_launch
-from nxrt.compiler.fusion.indexing import Affine, Axis, combine, merge_axes, sizes
+from nxrt.compiler.fusion.indexing import Affine, Axis, axes_of, combine, count, merge_axes
 from nxrt.compiler.fusion.scalars import Load, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
 from nxrt.compiler.fusion.storage import Buffer
-from nxrt.compiler.launch import Address, Launch, Wave, launch_of
+from nxrt.compiler.launch import Address, Launch, Nested, Wave, launch_of
 from nxrt.dtypes import DType
 from nxrt.kernels.specs import gemm
 from nxrt.primitives import Tensor
-from nxrt.shape import dim
+from nxrt.primitives.control import Control
 from nxrt.shape.dim import Dim, Shape
 from nxrt.target import Target, depth_group
 
@@ -40,7 +39,7 @@ def _segments(step: MatMulStep) -> tuple[tuple[Dim, ...], Dim]:
 
 def _stream(epilogue: Epilogue, buffer: Buffer, position: Affine) -> tuple[Address, Shape]:
     """A matrix that the kernel prefetches for the epilogue, and its rows' walk table in bytes."""
-    axes = [axis for loop in (*epilogue.batch, *epilogue.rows) for axis in loop.axes]
+    axes = axes_of((*epilogue.batch, *epilogue.rows))
     in_bytes = combine([(position, buffer.dtype.itemsize * (epilogue.columns.step(position) == 1))])
     return Address(buffer, position.offset, reads=False), walk_table(axes, in_bytes)
 
@@ -48,14 +47,11 @@ def _stream(epilogue: Epilogue, buffer: Buffer, position: Affine) -> tuple[Addre
 def _residual(epilogue: Epilogue) -> tuple[Address, Shape] | None:
     """The first operand of the epilogue that is as large as its result."""
     store = epilogue.store
-    residuals = (
-        _stream(epilogue, node.buffer, node.position)
-        for node in reachable([store.value])
-        if isinstance(node, Load)
-        and node.position.axes == set(store.axes)
-        and node.dtype is store.buffer.dtype
-    )
-    return next(residuals, None)
+    for x in reachable([store.value]):
+        is_alike = x.dtype is store.buffer.dtype
+        if isinstance(x, Load) and is_alike and x.position.axes == set(store.axes):
+            return _stream(epilogue, x.buffer, x.position)
+    return None
 
 
 def _right_operand(
@@ -85,7 +81,7 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     dtype, left, columns = step.product.dtype, step.a.dtype, step.product.shape[-1]
     finish = finishing(step.epilogue, dtype, target)
     target, group = fitting_tile(target, dtype, columns, left), depth_group(left)
-    batch, rows = dim.product(sizes(step.batch)), dim.product(sizes(step.rows))
+    batch, rows = count(step.batch), count(step.rows)
     (segments, depth), packed = _segments(step), not isinstance(step.b, Load)
     b, b_batches, b_row_stride, b_column_stride = _right_operand(step, target, len(segments))
     blocks = choose_blocks(target, dtype, group, batch, rows, columns, len(segments), depth, packed)
@@ -123,6 +119,18 @@ def _launches(step: Step, target: Target) -> list[Launch]:
             return [call_launch(step, target)]
 
 
+def _marked(launch: Launch, step: Step, plan: Callable[[Sequence[Tensor]], list[Wave]]) -> Launch:
+    """Marks control flow and plain copies for the assembler. `plan` compiles each body."""
+    if isinstance(step, CallStep) and isinstance(control := step.call, Control):
+        launch.nested = Nested(control, tuple(plan(body.outputs) for body in control.bodies))
+    elif isinstance(step, LoopStep) and isinstance(value := step.store.value, Load):
+        source, target = value.buffer, step.store.buffer
+        stays = not value.operands and value.position == step.store.position
+        if stays and (source.kind, target.kind) == ("input", "output"):
+            launch.copied_input = source.position, target.position
+    return launch
+
+
 def choose_kernels(
     steps: Sequence[Step], target: Target, plan_body: Callable[[Sequence[Tensor]], list[Wave]]
 ) -> list[Launch]:
@@ -131,5 +139,5 @@ def choose_kernels(
     for step in steps:
         alternatives = _launches(step, target)
         alternatives[0].step = step
-        launches += [annotate(launch, step, plan_body) for launch in alternatives]
+        launches += [_marked(launch, step, plan_body) for launch in alternatives]
     return [launch for launch in launches if launch.items != 0]

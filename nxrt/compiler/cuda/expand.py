@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
 
 from nxrt import primitives as p
 from nxrt.compiler.cuda.calls import STAND_INS
 from nxrt.compiler.rewrite.rules import rewrite
+from nxrt.compiler.rewrite.windows import im2col
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import buffered
-from nxrt.shape.dim import Dim, product, typical
 
 _FUSIBLE = t.Constant, t.Fill, t.Iota, t.View, t.Reshape, t.Map, t.Take, t.Buffered
-
-
-def _bytes(x: Tensor) -> int:
-    return typical(x.size) * x.dtype.itemsize
 
 
 def _is_quantized(x: Tensor) -> bool:
@@ -29,13 +24,9 @@ def _is_quantized(x: Tensor) -> bool:
         return False
     if any(isinstance(x, t.Buffered) and not isinstance(x.source, t.Constant) for x in parts):
         return False
-    stored = sum(_bytes(part) for part in parts if isinstance(part, t.Constant))
-    computed = max((_bytes(part) for part in parts if isinstance(part, t.Map)), default=0)
-    return 0 < 3 * stored <= 2 * min(computed, _bytes(x))
-
-
-def _no_element(index: int) -> Dim:
-    raise AssertionError("control values are read before planning")
+    stored = sum(part.typical_bytes for part in parts if isinstance(part, t.Constant))
+    computed = max((part.typical_bytes for part in parts if isinstance(part, t.Map)), default=0)
+    return 0 < 3 * stored <= 2 * min(computed, x.typical_bytes)
 
 
 class _Expander:
@@ -64,20 +55,16 @@ class _Expander:
         if x.key not in self._disguised:
             position = -1 - len(self._quantized)
             self._quantized[position] = self._weights.packed(x, x.key)
-            self._disguised[x.key] = t.Input(x.dtype, x.shape, (), position, _no_element)
+            self._disguised[x.key] = t.Input(x.dtype, x.shape, (), position)
         return self._disguised[x.key]
 
 
 def _convolution(x: t.Conv) -> Tensor:
     """Implicit GEMM: a product with the patches of a channels-last image, never stored."""
-    image, weights = (p.move_axis(source, 1, -1) for source in x.inputs)
-    patches = p.sliding_windows(image, 1, x.windows, dense=True)
-    groups, rank = x.groups, len(x.windows)
-    filters, *window, channels = weights.shape
-    filters, space = cast(int, filters) // groups, patches.shape[: rank + 1]
-    patches = p.reshape(patches, (*patches.shape[:-1], groups, channels))
-    weights = p.move_axis(p.reshape(weights, (groups, filters, product(window) * channels)), 1, 2)
-    if channels == 1 and groups > 1:
+    patches, weights = im2col(x, x.source, x.inputs[1])
+    (groups, _, filters), rank = weights.shape, len(x.windows)
+    space, (channels, *window) = patches.shape[: rank + 1], x.inputs[1].shape[1:]
+    if channels == 1 and x.groups > 1:
         taps = p.reshape(p.move_axis(weights, 1, 0), (*window, groups, filters))
         y = p.reduce("add", patches * buffered(taps), range(rank + 1, 2 * rank + 1))
     else:

@@ -6,19 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from nxrt.compiler.cuda.operands import (
+from nxrt.compiler.cuda.operands import is_stored_along_rows, operands, runs_along
+from nxrt.compiler.cuda.source import Writer, main_read, memory_type
+from nxrt.compiler.cuda.stages import in_stages
+from nxrt.compiler.fusion.indexing import (
+    Axis,
+    Loop,
     axes_of,
     count,
-    is_stored_along_rows,
-    operands,
-    runs_along,
+    leaves,
+    merge_axes,
+    outermost_first,
 )
-from nxrt.compiler.cuda.source import Writer, main_read, memory_type, outermost_first, positions
-from nxrt.compiler.cuda.stages import in_stages
-from nxrt.compiler.fusion.indexing import Axis, Loop, leaves, merge_axes
-from nxrt.compiler.fusion.scalars import Fold, Scalar, reachable
+from nxrt.compiler.fusion.nest import positions
+from nxrt.compiler.fusion.scalars import Fold, Scalar, folds_in
 from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
-from nxrt.compiler.launch import Closure, Launch, arguments_of, bind
+from nxrt.compiler.launch import Closure, Launch, arguments_of, parameter_for
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.geometry import Geometry
@@ -52,14 +55,13 @@ def _write_reader(writer: Writer, name: str, value: Scalar, indices: Indices, *o
 def _write_finish(writer: Writer, epilogue: Epilogue, transposed: bool = False) -> None:
     store, sides = epilogue.store, [epilogue.rows, [epilogue.columns]]
     rows, columns = reversed(sides) if transposed else sides
-    with writer.function(
-        "finish", {"batch": epilogue.batch, "row": rows, "column": columns}, "total"
-    ):
+    indices = {"batch": epilogue.batch, "row": rows, "column": columns}
+    with writer.function("finish", indices, "total"):
         writer.store(store.buffer, store.position, writer.stored_form(store.value))
 
 
 def _launch(spec: specs.CudaSpec, writer: Writer) -> Launch:
-    kinds = bind("", writer.arguments, direct=()).kernel.parameters
+    kinds = map(parameter_for, writer.arguments)
     parameters = tuple(kind and memory_type(kind) for kind in kinds)
     kernel = replace(spec.kernel(), parameters=parameters, direct=0, source=writer.source)
     return Launch(Closure(kernel, tuple(writer.arguments)), spec.blocks(), 0)
@@ -103,7 +105,7 @@ class _Launcher:
     def _loops(self, store: Store) -> Launch:
         axes = outermost_first(store.axes, store.position)
         loops = merge_axes(axes, [store.position, *positions(store.value)])
-        folds = [x for x in reachable([store.value]) if isinstance(x, Fold) and x.axes <= set(axes)]
+        folds = [x for x in folds_in(store.value) if x.axes <= set(axes)]
         rows = [loop for loop in loops if all(loop.axes[0] in fold.axes for fold in folds)]
         lanes = self._lanes_for(folds, loops, rows)
         if lanes == 1:
@@ -162,9 +164,8 @@ class _Launcher:
         width = self._threads // self._warp if right.is_along_depth else self._warp
         writer = self._writer(strips := specs.FewRows(width=width, **shared))
         for name, x in (("left", left), ("right", right)):
-            _write_reader(
-                writer, name, x.element, {"batch": x.batch, "outer": x.outer, "k": x.depth}
-            )
+            indices = {"batch": x.batch, "outer": x.outer, "k": x.depth}
+            _write_reader(writer, name, x.element, indices)
         _write_finish(writer, step.epilogue, transposed)
         tiles = (
             specs.Tiled(

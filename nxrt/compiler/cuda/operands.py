@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nxrt.compiler.cuda.source import main_read
-from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, flatten
+from nxrt.compiler.fusion.indexing import Affine, Axis, axes_of, row_major
 from nxrt.compiler.fusion.scalars import Load, Scalar
 from nxrt.compiler.fusion.steps import Epilogue, MatMulStep
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.weights import ROW_MAJOR
-from nxrt.shape import dim
-from nxrt.shape.dim import Dim, typical
-
-
-def count(parts: Iterable[Axis | Loop]) -> Dim:
-    return dim.product(part.size for part in parts)
-
-
-def axes_of(loops: Iterable[Loop]) -> list[Axis]:
-    return [axis for loop in loops for axis in loop.axes]
+from nxrt.shape.dim import typical
 
 
 def runs_along(position: Affine, axes: Sequence[Axis], others: Sequence[Axis]) -> bool:
@@ -54,10 +45,9 @@ def operands(step: MatMulStep) -> tuple[Operand, Operand]:
     if not isinstance(element, Scalar):
         tensor, data = step.product.inputs[1], element(ROW_MAJOR)
         batch = tuple(Axis(size) for size in tensor.shape[:-2])
-        position = flatten([axis.index() for axis in (*batch, *step.b_axes)], tensor.shape)
+        position = row_major((*batch, *step.b_axes))
         buffer = Buffer(tensor.dtype, data.size, "weight", data=data)
         element = Load(tensor.dtype, (), position, buffer)
     depth, columns = (axis.leaves() for axis in step.b_axes)
-    return Operand(step.a, step.batch, step.rows, step.depth), Operand(
-        element, batch, columns, depth
-    )
+    left = Operand(step.a, step.batch, step.rows, step.depth)
+    return left, Operand(element, batch, columns, depth)

@@ -6,21 +6,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, merge_axes
-from nxrt.compiler.fusion.scalars import (
-    Apply,
-    Counted,
-    Fold,
-    Literal,
-    Load,
-    Positioned,
-    Scalar,
-    Tile,
-    reachable,
-)
+from nxrt.compiler.fusion import scalars
+from nxrt.compiler.fusion.indexing import Affine, Loop, count, merge_axes, outermost_first
+from nxrt.compiler.fusion.nest import positions
+from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Scalar, reachable
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Argument
-from nxrt.compiler.spelling import CASTS, Spelling, bits_of, identity, number
+from nxrt.compiler.spelling import CASTS, Spelling, identity, number
 from nxrt.dtypes import DType
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, typical
@@ -33,26 +25,16 @@ _RUN = 256
 """A thread adds a long float sum in runs of this many terms, which bounds its rounding error."""
 
 
-def positions(*values: Scalar) -> list[Affine]:
-    nodes = reachable(values)
-    starts = [x.portion[0] for x in nodes if isinstance(x, Fold) and x.portion]
-    return [node.position for node in nodes if isinstance(node, Positioned)] + starts
-
-
 def main_read(value: Scalar) -> Affine:
     """The position of the read that covers most elements, which threads should follow."""
     reads = [node for node in reachable([value]) if isinstance(node, Load)]
-    read = max(reads, key=lambda x: typical(dim.product(a.size for a in x.axes)), default=None)
+    read = max(reads, key=lambda x: typical(count(x.axes)), default=None)
     return Affine() if read is None else read.position
-
-
-def outermost_first(axes: Sequence[Axis], position: Affine) -> list[Axis]:
-    return sorted(axes, key=lambda axis: -abs(typical(position.step(axis))))
 
 
 def memory_type(dtype: DType) -> DType:
     """Kernels load and store narrow floats and bools as unsigned bits."""
-    return bits_of(dtype) if dtype.is_narrow_float or dtype is DType.bool_ else dtype
+    return dtype.unsigned if dtype.is_narrow_float or dtype is DType.bool_ else dtype
 
 
 def _literal(text: str, dtype: DType) -> str:
@@ -116,7 +98,7 @@ class Writer(Spelling):
         self, loops: Sequence[Loop], shared: bool = False, portion: tuple[Affine, Dim] | None = None
     ) -> Iterator[str]:
         """One `for` over `loops`, or a `portion` of them. If `shared`, the lanes take turns."""
-        size = self.parameter("size", tuple(loops), dim.product(loop.size for loop in loops))
+        size = self.parameter("size", tuple(loops), count(loops))
         numbers = f"lane, {size}, {self._lanes}" if shared else size
         if portion:
             start = " + ".join(self._absolute(portion[0]))
@@ -201,17 +183,17 @@ class Writer(Spelling):
 
     def _compute(self, node: Scalar) -> str:
         match node:
-            case Literal():
+            case scalars.Literal():
                 return self._assign(_literal(node.text, node.dtype))
-            case Counted():
+            case scalars.Counted():
                 return self._assign(f"int64({' + '.join(self._absolute(node.position)) or 0})")
-            case Tile():
+            case scalars.Tile():
                 return "total"
-            case Load(operands=()):
+            case scalars.Load(operands=()):
                 return self._widened(self._element(node.buffer, node.position), node.dtype)
-            case Load():
+            case scalars.Load():
                 return self._widened(self._gather(node), node.dtype)
-            case Fold():
+            case scalars.Fold():
                 return self._fold(node)
         assert isinstance(node, Apply)
         operands = [self.value(operand) for operand in node.operands]
@@ -243,7 +225,7 @@ class Writer(Spelling):
         loops = merge_axes(outermost_first(node.over, main_read(body)), positions(body))
         start = _literal(identity(node), node.dtype)
         total, lanes = self._assign(start), self._lanes if is_shared else 1
-        is_long = not dim.known_at_most(dim.product(x.size for x in loops), 4 * _RUN * lanes)
+        is_long = not dim.known_at_most(count(loops), 4 * _RUN * lanes)
         aside = self._assign(start) if is_long and node.op == "add" and node.dtype.is_float else ""
 
         def accumulate(nested: list[list[Loop]]) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from nxrt.compiler.cuda.operands import count
-from nxrt.compiler.fusion.indexing import Axis, combine, flatten, sizes
+from nxrt.compiler.fusion.indexing import Axis, combine, count, row_major
 from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Rebuild, Scalar, like, replaced
 from nxrt.compiler.fusion.steps import Store
 from nxrt.compiler.fusion.storage import Buffer
@@ -20,9 +19,8 @@ def in_stages(whole: Store, geometry: Geometry) -> list[Store]:
 
     def stored(value: Scalar, written: list[Axis], read: list[Axis]) -> Scalar:
         buffer = Buffer(value.dtype, count(written), reason="blocks share out one long reduction")
-        to, source = (flatten([x.index() for x in axes], sizes(axes)) for axes in (written, read))
-        stores.append(Store(value, tuple(written), buffer, to))
-        return like(value, Load(buffer.dtype, (), source, buffer))
+        stores.append(Store(value, tuple(written), buffer, row_major(written)))
+        return like(value, Load(buffer.dtype, (), row_major(read), buffer))
 
     def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
         if not isinstance(node, Fold) or not node.axes <= set(whole.axes):

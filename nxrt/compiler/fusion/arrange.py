@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, merge_axes
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, count, merge_axes, outermost_first
 from nxrt.compiler.fusion.nest import (
     Nest,
     dominant_access,
@@ -23,7 +23,7 @@ from nxrt.compiler.fusion.nest import (
     slide_along,
 )
 from nxrt.compiler.fusion.row_reuse import reuse_row
-from nxrt.compiler.fusion.scalars import Fold, Load, MustStore, Scalar, reachable
+from nxrt.compiler.fusion.scalars import Fold, Load, MustStore, Scalar, folds_in, reachable
 from nxrt.shape import dim
 from nxrt.shape.dim import typical
 
@@ -37,7 +37,7 @@ _BRIEF_ROW = 64
 
 def _bounds_a_fold(loop: Loop, value: Scalar) -> bool:
     """Whether the bounds of some reduction depend on `loop`."""
-    for fold in (x for x in reachable([value]) if isinstance(x, Fold)):
+    for fold in folds_in(value):
         deciding = [slide.position for slide in fold.slides if slide.is_padded]
         if any(loop.step(x) != 0 for x in (*deciding, *(fold.portion or ())[:1])):
             return True
@@ -50,7 +50,7 @@ def _choose_vector(loops: list[Loop], rows: list[Loop], folds: list[Fold]) -> Lo
     along_row = next((loop for loop in reversed(usable) if loop not in rows), None)
     if not folds or not usable:
         return usable[-1] if usable else None
-    fold = max(folds, key=lambda fold: typical(dim.product(axis.size for axis in fold.over)))
+    fold = max(folds, key=lambda fold: typical(count(fold.over)))
     access, innermost = dominant_access(fold.operands[0]), fold_loops(fold)[-1]
     if access is not None:
         for loop in reversed(usable):
@@ -70,7 +70,7 @@ def crossing(loops: Sequence[Loop], vector: Loop, accesses: Sequence[Affine]) ->
 
 def shares_reads(loop: Loop, value: Scalar) -> bool:
     """Whether a reduction has a load that is invariant in `loop`, which unrolling would share."""
-    for fold in (x for x in reachable([value]) if isinstance(x, Fold)):
+    for fold in folds_in(value):
         reads = (x for x in reachable(fold.operands) if isinstance(x, Load))
         if any(x.axes & set(fold.over) and loop.axes[-1] not in x.axes for x in reads):
             return True
@@ -80,7 +80,7 @@ def shares_reads(loop: Loop, value: Scalar) -> bool:
 def _choose_blocked(
     value: Scalar, destination: Affine, rows: list[Loop], rest: list[Loop], vector: Loop | None
 ) -> Loop | None:
-    folds = [x for x in reachable([value]) if isinstance(x, Fold)]
+    folds = folds_in(value)
     others = [loop for loop in reversed(rows) if loop is not vector]
     if windows := [fold for fold in folds if fold.slides]:
         sliding = (loop for loop in others if all(slide_along(x, loop) for x in windows))
@@ -99,9 +99,8 @@ def _choose_blocked(
 
 
 def arrange(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
-    ordered = sorted(axes, key=lambda axis: -abs(typical(destination.step(axis))))
-    loops = merge_axes(ordered, [destination, *positions(value)])
-    folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
+    loops = merge_axes(outermost_first(axes, destination), [destination, *positions(value)])
+    folds = [x for x in folds_in(value) if x.axes <= set(axes)]
     rows = [loop for loop in loops if all(loop.axes[0] in fold.axes for fold in folds)]
     rest = [loop for loop in loops if loop not in rows]
     vector = _choose_vector([x for x in loops if not _bounds_a_fold(x, value)], rows, folds)
@@ -110,12 +109,8 @@ def arrange(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
     divisible = [loop for loop in (blocked, vector) if loop is not None and loop in rows]
     inner = [loop for loop in rest if loop is not vector] + [x for x in rest if x is vector]
     # Short loops sink inside the vector loop, so that a cache line is written in one visit.
-    while (
-        vector in rows
-        and shared
-        and loops.index(shared[-1]) > loops.index(vector)
-        and is_short(shared[-1])
-    ):
+    after_vector = loops[loops.index(vector) + 1 :] if vector in rows else []
+    while shared and shared[-1] in after_vector and is_short(shared[-1]):
         inner.insert(0, shared.pop())
     inner = divisible + inner
     return make_nest(value, destination, (), shared, inner, vector, len(divisible), blocked)
@@ -137,7 +132,7 @@ def is_interleaved(fold: Fold) -> bool:
     if access is None or fold.slides or not isinstance(run.size, int) or run.size >= _BRIEF_ROW:
         return False
     has_neighbours = any(access.position.step(axis) == run.size for axis in fold.axes)
-    is_long = typical(dim.product(loop.size for loop in outer)) >= _MANY_RUNS
+    is_long = typical(count(outer)) >= _MANY_RUNS
     return run.step(access.position) == 1 and has_neighbours and is_long
 
 
@@ -149,7 +144,7 @@ def _scatters(nest: Nest) -> bool:
 def plan_nest(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:
     """`arrange`, then row reuse. Raises `MustStore` for a tensor that is better materialized."""
     nest = arrange(value, destination, axes)
-    folds = [x for x in reachable([value]) if isinstance(x, Fold) and x.axes <= set(axes)]
+    folds = [x for x in folds_in(value) if x.axes <= set(axes)]
     is_chain = len(nest.inner) > nest.divisible and all(fold is not value for fold in folds)
     if folds and is_chain and (_is_lopsided(nest) or any(map(is_interleaved, folds))):
         statistic = min(folds, key=lambda fold: len(fold.axes)).tensor

@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, flatten, leaves, merge_axes, sizes
+from nxrt.compiler.fusion.indexing import (
+    Affine,
+    Axis,
+    Loop,
+    count,
+    flatten,
+    leaves,
+    merge_axes,
+)
 from nxrt.compiler.fusion.nest import make_nest, positions, reject_repeats
-from nxrt.compiler.fusion.scalars import Fold, Load, MustStore, Scalar, Tile, reachable
+from nxrt.compiler.fusion.scalars import Load, MustStore, Scalar, Tile, folds_in, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, MatMulStep, Store
 from nxrt.compiler.weights import Packing
 from nxrt.dtypes import Array
@@ -25,25 +33,24 @@ def _covering_axes(position: Affine, shape: Shape) -> list[Axis] | None:
     remaining = dict(position.terms)
     axes: list[Axis] = []
     while remaining:
-        covered = dim.product(sizes(axes))
+        covered = count(axes)
         axis = next((axis for axis, step in remaining.items() if step == covered), None)
         if axis is None:
             return None
         axes.insert(0, axis)
         del remaining[axis]
-    is_whole = position.offset == 0 and dim.product(sizes(axes)) == dim.product(shape)
+    is_whole = position.offset == 0 and count(axes) == dim.product(shape)
     return axes if is_whole else None
 
 
 def fit_epilogue(store: Store) -> tuple[Tensor, Epilogue] | None:
     """Makes `store` the epilogue of the product that it reads, if any, or raises `MustStore`."""
-    nodes = reachable([store.value])
-    tiles = [node for node in nodes if isinstance(node, Tile)]
+    tiles = [node for node in reachable([store.value]) if isinstance(node, Tile)]
     if not tiles:
         return None
     if len(tiles) > 1:
         raise MustStore(tiles[0].product, "its reader is already the epilogue of another product")
-    if any(isinstance(node, Fold) for node in nodes):
+    if folds_in(store.value):
         raise MustStore(tiles[0].product, "its reader reduces, which an epilogue cannot")
     product, index = tiles[0].product, tiles[0].index
     batch_rank = product.batch_rank if isinstance(product, t.MatMul) else product.rank - 2
@@ -81,17 +88,11 @@ def matmul_step(
 
 
 def attention_step(product: t.Attention, epilogue: Epilogue, expand: Expand) -> AttentionStep:
-    query, key, value, logits = product.inputs
+    query, _key, value, _logits = inputs = product.inputs
     *batch, queries, depth = (Axis(size) for size in query.shape)
     keys, width = (Axis(size) for size in value.shape[-2:])
-    *loads, scaled = expand(
-        [
-            (query, [*batch, queries, depth]),
-            (key, [*batch, depth, keys]),
-            (value, [*batch, keys, width]),
-            (logits, [*batch, queries, keys]),
-        ]
-    )
+    sides = (queries, depth), (depth, keys), (keys, width), (queries, keys)
+    *loads, scaled = expand([(x, [*batch, *own]) for x, own in zip(inputs, sides, strict=True)])
     q, k, v = cast(list[Load], loads)
     axes = tuple(leaves(batch)), queries, keys, depth, width
     return AttentionStep(product, q, k, v, scaled, *axes, epilogue)

@@ -34,6 +34,16 @@ def sizes(axes: Iterable[Axis]) -> Shape:
     return tuple(axis.size for axis in axes)
 
 
+def count(parts: Iterable[Axis | Loop]) -> Dim:
+    """The number of iterations of these axes or loops, nested in one another."""
+    return dim.product(part.size for part in parts)
+
+
+def row_major(axes: Sequence[Axis]) -> Affine:
+    """The position in a dense array that has these axes."""
+    return flatten([axis.index() for axis in axes], sizes(axes))
+
+
 def leaves(axes: Iterable[Axis]) -> list[Axis]:
     return [leaf for axis in axes for leaf in axis.leaves()]
 
@@ -153,3 +163,11 @@ def merge_axes(axes: Iterable[Axis], indices: Sequence[Affine]) -> list[Loop]:
         else:
             loops.append(Loop((axis,)))
     return loops
+
+
+def axes_of(loops: Iterable[Loop]) -> list[Axis]:
+    return [axis for loop in loops for axis in loop.axes]
+
+
+def outermost_first(axes: Sequence[Axis], position: Affine) -> list[Axis]:
+    return sorted(axes, key=lambda axis: -abs(dim.typical(position.step(axis))))

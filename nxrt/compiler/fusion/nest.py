@@ -12,18 +12,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nxrt.compiler.fusion.indexing import Affine, Loop, merge_axes
-from nxrt.compiler.fusion.scalars import (
-    Apply,
-    Fold,
-    Load,
-    MustStore,
-    Positioned,
-    Scalar,
-    Slide,
-    Tile,
-    reachable,
-)
+from nxrt.compiler.fusion import scalars
+from nxrt.compiler.fusion.indexing import Affine, Loop, count, merge_axes, outermost_first
+from nxrt.compiler.fusion.scalars import Fold, MustStore, Scalar, Slide, folds_in, reachable
 from nxrt.primitives.operations import OPERATIONS
 from nxrt.primitives.tensor import Tensor
 from nxrt.shape import dim
@@ -75,7 +66,7 @@ class Block:
 
     @property
     def length(self) -> Dim:
-        return self.portion[1] if self.portion else dim.product(loop.size for loop in self.loops)
+        return self.portion[1] if self.portion else count(self.loops)
 
     @property
     def trips(self) -> Dim:
@@ -101,22 +92,21 @@ class Nest:
             pending += [body for bodies in block.fold_bodies.values() for body in bodies]
 
 
-def dominant_access(value: Scalar) -> Positioned | None:
+def dominant_access(value: Scalar) -> scalars.Positioned | None:
     """The read that covers most elements, whose layout the loops should follow."""
 
-    def rank(node: Positioned) -> tuple[bool, int, bool]:
-        covered = dim.product(axis.size for axis in node.axes)
-        is_data = isinstance(node, Load) and node.buffer.kind != "weight"
-        return isinstance(node, Tile), typical(covered), is_data
+    def rank(node: scalars.Positioned) -> tuple[bool, int, bool]:
+        is_data = isinstance(node, scalars.Load) and node.buffer.kind != "weight"
+        return isinstance(node, scalars.Tile), typical(count(node.axes)), is_data
 
-    reads = (node for node in reachable([value]) if isinstance(node, Load | Tile))
+    reads = (node for node in reachable([value]) if isinstance(node, scalars.Load | scalars.Tile))
     return max(reads, key=rank, default=None)
 
 
 def positions(value: Scalar) -> list[Affine]:
     nodes = reachable([value])
     bounding = (position for x in nodes if isinstance(x, Fold) for position in x.bounding)
-    return [*(node.position for node in nodes if isinstance(node, Positioned)), *bounding]
+    return [*(node.position for node in nodes if isinstance(node, scalars.Positioned)), *bounding]
 
 
 def is_short(loop: Loop) -> bool:
@@ -131,8 +121,7 @@ def is_unrolled(loop: Loop) -> bool:
 def fold_loops(fold: Fold) -> list[Loop]:
     access = dominant_access(fold.operands[0])
     position = Affine() if access is None else access.position
-    axes = sorted(fold.over, key=lambda axis: -abs(typical(position.step(axis))))
-    return merge_axes(axes, positions(fold))
+    return merge_axes(outermost_first(fold.over, position), positions(fold))
 
 
 def longest(loops: Sequence[Loop]) -> Loop:
@@ -149,7 +138,7 @@ def slide_along(fold: Fold, loop: Loop) -> Slide | None:
     if not all(isinstance(n, int) and n > 0 for n in (stride, dilation, slide.window.size)):
         return None
     read, *weights = term.operands or (term,)
-    assert isinstance(read, Load)
+    assert isinstance(read, scalars.Load)
     unit = dim.exact_quotient(read.position.step(slide.window), dilation)
     is_plain = unit is not None and loop.step(read.position) == unit * stride
     is_shared = not any(loop.axes[-1] in weight.axes for weight in weights)
@@ -162,13 +151,8 @@ def _open_fold(fold: Fold, block: Block) -> Block:
     blocked = block.blocked_block
     if blocked and (slide := slide_along(fold, blocked.loops[0])):
         loops.sort(key=lambda loop: slide.window in loop.axes)
-    nested = (x for x in reachable(fold.operands) if isinstance(x, Fold))
-    wide = not (
-        block.vector_block
-        or fold.slides
-        or is_unrolled(loops[-1])
-        or any(x.axes & set(fold.over) for x in nested)
-    )
+    has_inner_fold = any(x.axes & set(fold.over) for x in folds_in(*fold.operands))
+    wide = not (block.vector_block or fold.slides or is_unrolled(loops[-1]) or has_inner_fold)
     bodies = block.fold_bodies[fold] = []
     for loop in loops:
         portion = fold.portion if loop is longest(loops) else None
@@ -206,10 +190,10 @@ def make_nest(
 
 
 def own_cost(node: Scalar) -> int:
-    if isinstance(node, Apply):
+    if isinstance(node, scalars.Apply):
         slow = node.op == "divide" and not node.dtype.is_float
         return 100 if slow else OPERATIONS[node.op].cost
-    return int(isinstance(node, Load | Fold))
+    return int(isinstance(node, scalars.Load | Fold))
 
 
 def cost(node: Scalar, block: Block) -> int:
@@ -231,12 +215,12 @@ def reject_repeats(nest: Nest) -> None:
     homes: dict[Scalar, Block] = {}
     for block in nest.blocks():
         for node in block.statements:
-            if isinstance(node, Apply | Fold):
+            if isinstance(node, scalars.Apply | Fold):
                 trips[node.tensor] += typical(block.trips)
                 homes[node] = block
     for node in reversed(reachable([nest.value])):
-        count, size = trips[node.tensor], typical(node.tensor.size)
-        if node in homes and count > size:
-            wasted = (count - size) * (cost(node, homes[node]) - 1)
-            if wasted > size * _STORE_COST + count + _LAUNCH_COST:
+        times, size = trips[node.tensor], typical(node.tensor.size)
+        if node in homes and times > size:
+            wasted = (times - size) * (cost(node, homes[node]) - 1)
+            if wasted > size * _STORE_COST + times + _LAUNCH_COST:
                 raise MustStore(node.tensor, "its reader would compute each element many times")

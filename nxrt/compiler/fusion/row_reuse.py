@@ -9,22 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from nxrt.compiler.fusion.indexing import Affine, Loop, combine, flatten, sizes
+from nxrt.compiler.fusion import scalars
+from nxrt.compiler.fusion.indexing import Affine, Loop, combine, row_major
 from nxrt.compiler.fusion.nest import Block, Nest, cost, make_nest
-from nxrt.compiler.fusion.scalars import (
-    Apply,
-    Fold,
-    Load,
-    Positioned,
-    Rebuild,
-    Reload,
-    Scalar,
-    Spill,
-    like,
-    reachable,
-    replaced,
-    with_operands,
-)
+from nxrt.compiler.fusion.scalars import Rebuild, Scalar, folds_in, like, replaced, with_operands
 
 _LEAST_SAVING = 4
 
@@ -34,19 +22,16 @@ def _value_numbers(block: Block, known: dict[Hashable, int]) -> dict[Scalar, int
     [loop] = block.loops
     numbers: dict[Scalar, int] = {}
     for node in block.statements:
-        parts: list[Hashable] = [
-            type(node).__name__,
-            node.dtype,
-            *(numbers.get(x, x) for x in node.operands),
-        ]
-        if isinstance(node, Positioned):
+        operands = (numbers.get(x, x) for x in node.operands)
+        parts: list[Hashable] = [type(node), node.dtype, *operands]
+        if isinstance(node, scalars.Positioned):
             outer = tuple(term for term in node.position.terms if term[0] not in loop.axes)
             parts += [outer, node.position.offset, loop.step(node.position)]
-        if isinstance(node, Load):
+        if isinstance(node, scalars.Load):
             parts += [node.buffer, node.strides]
-        elif isinstance(node, Apply):
+        elif isinstance(node, scalars.Apply):
             parts += [node.op, node.detail]
-        elif isinstance(node, Fold):
+        elif isinstance(node, scalars.Fold):
             parts.append(node)
         numbers[node] = known.setdefault(tuple(parts), len(known))
     return numbers
@@ -54,7 +39,7 @@ def _value_numbers(block: Block, known: dict[Hashable, int]) -> dict[Scalar, int
 
 def _place_in_row(destination: Affine, row: Loop, along: Loop) -> Affine:
     outer = tuple(term for term in destination.terms if term[0] not in row.axes)
-    index = flatten([axis.index() for axis in along.axes], sizes(along.axes))
+    index = row_major(along.axes)
     return combine([(Affine(outer, destination.offset), 1), (index, row.step(destination))])
 
 
@@ -71,8 +56,8 @@ def reuse_row(nest: Nest) -> Nest:
     bodies = last.parent.fold_bodies
     passes = {
         fold: {number: node for node, number in _value_numbers(bodies[fold][0], known).items()}
-        for fold in reachable([nest.value])
-        if isinstance(fold, Fold) and fold in bodies and not fold.slides
+        for fold in folds_in(nest.value)
+        if fold in bodies and not fold.slides
         if [body.loops[0].size for body in bodies[fold]] == [last.loops[0].size]
     }
     numbers = _value_numbers(last, known)
@@ -96,19 +81,12 @@ def reuse_row(nest: Nest) -> Nest:
     def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
         if node is twins[first]:
             term = with_operands(node, map(rebuild, node.operands))
-            return like(node, Spill(dtype, (term,), places[node]))
+            return like(node, scalars.Spill(dtype, (term,), places[node]))
         if node in places:
-            return like(node, Reload(dtype, (rebuild(first),), places[node]))
+            return like(node, scalars.Reload(dtype, (rebuild(first),), places[node]))
         return None
 
-    blocked = last.blocked_block
-    return make_nest(
-        replaced(nest.value, rule),
-        nest.destination,
-        nest.top.loops,
-        nest.item.loops,
-        [block.loops[0] for block in nest.inner],
-        vector.loops[0],
-        nest.divisible,
-        None if blocked is None else blocked.loops[0],
-    )
+    value, blocked = replaced(nest.value, rule), last.blocked_block
+    loops = nest.top.loops, nest.item.loops, [block.loops[0] for block in nest.inner]
+    unrolled = None if blocked is None else blocked.loops[0]
+    return make_nest(value, nest.destination, *loops, vector.loops[0], nest.divisible, unrolled)

@@ -11,7 +11,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 from nxrt.compiler.fusion.indexing import (
     Affine,
@@ -34,6 +34,7 @@ _MAX_COPIES = 9
 """How many times one kernel may inline the same tensor, at different indices."""
 
 
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
 @dataclass(eq=False)
 class Scalar:
     dtype: DType
@@ -43,6 +44,9 @@ class Scalar:
     axes: frozenset[Axis] = field(init=False)
     """The loop axes that it depends on."""
 
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, eq=False)
+
     def __post_init__(self) -> None:
         own = self.position.axes if isinstance(self, Positioned) else frozenset()
         self.axes = own.union(*(operand.axes for operand in self.operands))
@@ -50,22 +54,18 @@ class Scalar:
             self.axes = self.axes.union(*(x.axes for x in self.bounding)) - set(self.over)
 
 
-@dataclass(eq=False)
 class Literal(Scalar):
     text: str
 
 
-@dataclass(eq=False)
 class Positioned(Scalar):
     position: Affine
 
 
-@dataclass(eq=False)
 class Counted(Positioned):
     """An affine function of the loop counters, as an int64 value."""
 
 
-@dataclass(eq=False)
 class Load(Positioned):
     """The element at `position`, plus each operand times its entry in `strides`."""
 
@@ -73,7 +73,6 @@ class Load(Positioned):
     strides: Shape = ()
 
 
-@dataclass(eq=False)
 class Tile(Positioned):
     """An element of a product's result, which an epilogue reads before it is stored."""
 
@@ -81,18 +80,15 @@ class Tile(Positioned):
     index: Index
 
 
-@dataclass(eq=False)
 class Apply(Scalar):
     op: str
     detail: str = ""
 
 
-@dataclass(eq=False)
 class Spill(Positioned):
     """Gives its operand, and also stores it at `position` in the output: see row_reuse.py."""
 
 
-@dataclass(eq=False)
 class Reload(Positioned):
     """Loads what a `Spill` stored. Its operand, the fold with that spill, only orders them."""
 
@@ -112,7 +108,6 @@ class Slide:
         return self.margins != (0, 0)
 
 
-@dataclass(eq=False)
 class Fold(Scalar):
     """A reduction of its operand with `op`, over the axes in `over`."""
 
@@ -150,6 +145,10 @@ def _visit(node: Scalar, seen: dict[Scalar, None]) -> None:
         for operand in node.operands:
             _visit(operand, seen)
         seen[node] = None
+
+
+def folds_in(*values: Scalar) -> list[Fold]:
+    return [node for node in reachable(values) if isinstance(node, Fold)]
 
 
 Rebuild = Callable[[Scalar], Scalar]

@@ -78,11 +78,8 @@ class _Scheduler:
                 self._materialize(tensor, materialized[tensor])
         for output, place in zip(outputs, places, strict=True):
             found = self._find(output)
-            if (
-                found is None
-                or found.buffer is not place.buffer
-                or not found.is_dense(output.shape, output.rank)
-            ):
+            is_dense = found is not None and found.is_dense(output.shape, output.rank)
+            if not (found and is_dense and found.buffer is place.buffer):
                 self._compute(output, place)
 
     def _set_destination(
@@ -91,10 +88,11 @@ class _Scheduler:
         while tensor not in self._destinations:
             self._destinations[tensor] = place
             order = permutation(tensor)
-            keeps_order = isinstance(tensor, t.Reshape) or (
-                order is not None and list(order) == sorted(order)
-            )
-            if not keeps_order or tensor.source not in materialized:
+            keeps_order = order is not None and list(order) == sorted(order)
+            if (
+                not (keeps_order or isinstance(tensor, t.Reshape))
+                or tensor.source not in materialized
+            ):
                 return
             tensor = tensor.source
             place = lay_out(place.buffer, tensor.shape)
@@ -107,9 +105,8 @@ class _Scheduler:
 
     def _locate(self, tensor: Tensor) -> Stored | None:
         if isinstance(tensor, t.Input):
-            return lay_out(
-                Buffer(tensor.dtype, tensor.size, "input", tensor.position), tensor.shape
-            )
+            buffer = Buffer(tensor.dtype, tensor.size, "input", tensor.position)
+            return lay_out(buffer, tensor.shape)
         if isinstance(tensor, t.View | t.Reshape):
             source = self._find(tensor.source)
             if source is None:

@@ -19,18 +19,13 @@ from nxrt import primitives as p
 from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
+from nxrt.primitives.views import before_views
 from nxrt.shape import dim
 from nxrt.shape.guards import assume
 
 
-def _before_views(x: Tensor) -> Tensor:
-    while isinstance(x, t.View | t.Reshape):
-        x = x.source
-    return x
-
-
 def _base(x: Tensor) -> Tensor:
-    x = _before_views(x)
+    x = before_views(x)
     return _base(x.source) if isinstance(x, t.Map) and x.op == "convert" else x
 
 

@@ -1,11 +1,10 @@
-"""Reductions over sliding windows that read their input in place, without a padded copy."""
+"""Sliding windows: reductions that read their input without a padded copy, and im2col."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from nxrt import primitives as p
 from nxrt.primitives import tensor as t
@@ -18,7 +17,6 @@ _MOST_TERMS = 8192
 """A window is summed serially. A longer one stays a plain reduction, which is more accurate."""
 
 
-@dataclass(eq=False, repr=False)
 class Windowed(Tensor):
     """Pooling or depthwise convolution: reduces `patches` of the first input, times the second.
 
@@ -122,3 +120,19 @@ def _windows_overlap(x: Windowed) -> bool:
         if any(0 < step < reach for step in steps.values()):
             return True
     return False
+
+
+def im2col(
+    x: t.Conv, image: Tensor, weights: Tensor, padding: Tensor | float = 0
+) -> tuple[Tensor, Tensor]:
+    """The operands of `x` as those of a matrix product for each group. The patches are a view.
+
+    Patches are `[n, *space, *window, groups, channels]`, and weights `[groups, depth, filters]`.
+    With channels last and the padding in place, each patch is a few runs of memory.
+    """
+    image, weights = p.move_axis(image, 1, -1), p.move_axis(weights, 1, -1)
+    patches = p.sliding_windows(image, 1, x.windows, padding, dense=True)
+    filters, *window, channels = weights.shape
+    matrices = p.reshape(weights, (x.groups, filters // x.groups, product(window) * channels))
+    patches = p.reshape(patches, (*patches.shape[:-1], x.groups, channels))
+    return patches, p.move_axis(matrices, 1, 2)

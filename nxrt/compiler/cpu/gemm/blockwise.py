@@ -11,7 +11,7 @@ from nxrt import primitives as p
 from nxrt.compiler.cpu.gemm.blocking import Panels, even_share
 from nxrt.compiler.cpu.gemm.formats import Formats, is_constant
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
-from nxrt.compiler.fusion.indexing import sizes
+from nxrt.compiler.fusion.indexing import count
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
 from nxrt.compiler.launch import Launch, launch_of
@@ -32,7 +32,6 @@ _BLOCKS_PER_CORE = 6
 _MAX_ROWS = 96
 
 
-@dataclass(eq=False, repr=False)
 class Blockwise(t.MatMul):
     """The inputs are `a`, then the codes, the scales and any zeros, each with columns last."""
 
@@ -109,7 +108,7 @@ def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
         )
         zeros = weight_address(step.tables[1](packing), weights.zeros.dtype)
 
-    rows, columns = dim.product(sizes(step.rows)), product.shape[-1]
+    rows, columns = count(step.rows), product.shape[-1]
     words = -(-cast(int, weights.codes.shape[1]) // 4)
     # Every panel reads the whole block of rows again, so that block should stay in cache.
     fitting = _INPUT_BYTES // (words * per_word * step.a.dtype.itemsize)

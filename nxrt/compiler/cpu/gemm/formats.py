@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -110,8 +110,7 @@ class Formats:
         weights = _padded(found.b, axes.b_depth, group)
         if axes.grouped or not is_constant(weights):
             return self.plain(a, b)
-        rest = found.sums, found.padding, found.offset, found.scale
-        return Format(_padded(found.a, axes.a_depth, group), weights, *rest)
+        return replace(found, a=_padded(found.a, axes.a_depth, group), b=weights)
 
     def _half(self, a: Tensor, b: Tensor) -> Format | None:
         if isinstance(b, t.Map) and (b.op, b.dtype, b.source.dtype) == _WIDENED_HALF:
@@ -153,11 +152,8 @@ class Formats:
         zero = p.full((), 0, a.codes.dtype) if a.zero is None else uniform(a.zero)
         byte = self._byte_type(weights, axes)
         if zero is None or byte is None:
-            key = (
-                a.codes,
-                a.zero.source if isinstance(a.zero, t.View) and zero is not None else a.zero,
-            )
-            words = self.shared(key, lambda: _centred(a, DType.int16))
+            unspread = a.zero.source if isinstance(a.zero, t.View) and zero is not None else a.zero
+            words = self.shared((a.codes, unspread), lambda: _centred(a, DType.int16))
             return Format(words, weights, DType.int32, scale=scale)
         codes = a.codes
         if codes.dtype is not byte:

@@ -119,13 +119,12 @@ class _Requantizer:
         total = sum(constants[1:], constants[0]) if constants else None
         # The product's value takes longest to arrive, so it goes last.
         for term in sorted(terms, key=lambda term: term.has_product):
-            if term.value is not None:
-                operands = term.value, term.factor
-                total = (
-                    p.apply("multiply", *operands)
-                    if total is None
-                    else p.apply("multiply_add", *operands, total)
-                )
+            if (value := term.value) is None:
+                continue
+            if total is None:
+                total = value * term.factor
+            else:
+                total = p.apply("multiply_add", value, term.factor, total)
         return total
 
 

@@ -41,7 +41,6 @@ _LEAST_GAIN = 2.0**-40
 """Only a pixel of zeros may have no energy."""
 
 
-@dataclass(eq=False, repr=False)
 class Winograd(t.MatMul):
     """An unpadded channels-last image, convolved with constant `[3 * 3 * channels, filters]`."""
 

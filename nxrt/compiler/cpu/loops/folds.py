@@ -38,7 +38,7 @@ class Writer(MapWriter):
     def fold(self, node: Fold, block: Block, name: str) -> None:
         bodies, total = block.fold_bodies[node], f"{name}_total"
         self.line(f"{total} = Total({node.op}, {literal(identity(node), node.dtype)})")
-        self._fold_loops(node, bodies, total, self._stretched(node, bodies))
+        self._fold_loops(node, bodies, total)
         self.line(f"{name} = {total}.{'across_lanes' if bodies[-1].vectorised else 'result'}()")
 
     def _stretched(self, fold: Fold, bodies: Sequence[Block]) -> tuple[Block, int] | None:
@@ -62,15 +62,8 @@ class Writer(MapWriter):
         last = f"minimum({first} + {self.parameter('width', block, width)}, {self.size(loop)})"
         return f"{first}, {last}"
 
-    def _fold_loops(
-        self,
-        fold: Fold,
-        bodies: Sequence[Block],
-        total: str,
-        stretched: tuple[Block, int] | None,
-        depth: int = 0,
-    ) -> None:
-        block, last = bodies[depth], bodies[-1]
+    def _fold_loops(self, fold: Fold, bodies: Sequence[Block], total: str, depth: int = 0) -> None:
+        block, last, stretched = bodies[depth], bodies[-1], self._stretched(fold, bodies)
         [loop], blocked = block.loops, block.blocked_block
         if block is last and blocked and (slide := slide_along(fold, blocked.loops[0])):
             return self._slide(fold, slide, block, blocked, total)
@@ -91,7 +84,7 @@ class Writer(MapWriter):
                     stack.enter_context(self.indented(header))
             self.statements(_needed(fold, block, last), block)
             if block is not last:
-                return self._fold_loops(fold, bodies, total, stretched, depth + 1)
+                return self._fold_loops(fold, bodies, total, depth + 1)
             span = [f"span={self.span(block)}"] * block.vectorised
             return self._include(fold, block, total, *span)
 

@@ -49,12 +49,11 @@ class Loops:
             registers = f"max({registers} // len({self._text.counter(blocked.loops[0])}), 1)"
         multiple = min(multiple or width.multiple, width.multiple)
         shape = f"lanes={width.lanes}, registers={registers}"
+        targets = f"{counter}, {self._text.span(block)}"
         if multiple % width.lanes and self._may_repeat(block):
             shape += ", roomy=True" * (least >= width.lanes)
-            return f"for {counter}, {self._text.span(block)} in overlapping({bounds}, {shape}):"
-        return (
-            f"for {counter}, {self._text.span(block)} in vectors({bounds}, {shape}, {multiple=}):"
-        )
+            return f"for {targets} in overlapping({bounds}, {shape}):"
+        return f"for {targets} in vectors({bounds}, {shape}, {multiple=}):"
 
     def _unrolls(self, block: Block) -> bool:
         if block.vectorised or block.blocked or block.fold_bodies or block.length == 0:

@@ -14,21 +14,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from nxrt.compiler.cpu.loops.folds import Writer
+from nxrt.compiler.fusion import scalars
 from nxrt.compiler.fusion.arrange import crossing, shares_reads
 from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, combine
 from nxrt.compiler.fusion.nest import Block, Nest, is_short, make_nest, own_cost
-from nxrt.compiler.fusion.scalars import (
-    Fold,
-    Load,
-    Rebuild,
-    Scalar,
-    Tile,
-    like,
-    reachable,
-    replaced,
-)
+from nxrt.compiler.fusion.scalars import Rebuild, Scalar, folds_in, like, reachable, replaced
 from nxrt.compiler.fusion.steps import LoopStep, Store
-from nxrt.compiler.launch import Closure, Launch, bind
+from nxrt.compiler.launch import Closure, Launch
 from nxrt.dtypes import DType
 from nxrt.graph import Node
 from nxrt.shape import dim
@@ -44,7 +36,7 @@ _ITEM_OVERHEAD = 8
 def origins(*values: Scalar) -> tuple[Node, ...]:
     """The ONNX nodes behind these expressions. Loads count only if nothing is computed."""
     nodes = [node for node in reachable(values) if node.tensor.inputs]
-    computed = [node for node in nodes if node.operands or not isinstance(node, Load)]
+    computed = [node for node in nodes if node.operands or not isinstance(node, scalars.Load)]
     found = (node.tensor.origin for node in computed or nodes)
     return tuple(dict.fromkeys(origin for origin in found if origin is not None))
 
@@ -75,7 +67,7 @@ def _chunk_widths(writer: Writer) -> dict[Block, Dim]:
     widths: dict[Block, Dim] = {
         x: writer.loops.turns(x) if x.blocked else writer.loops.width(x).elements for x in cut
     }
-    has_folds = any(isinstance(x, Fold) for x in reachable([nest.value]))
+    has_folds = bool(folds_in(nest.value))
     for block in reversed(cut):
         unit = widths[block]
         cycles = _cycles(writer, widths)
@@ -132,8 +124,7 @@ def loop_launch(step: LoopStep, target: Target) -> Launch:
         for block in nest.inner:
             stack.enter_context(writer.loop(block, _chunk_header(writer, block, widths.get(block))))
         writer.store_result([nest.item, *nest.inner][-1])
-    source = writer.function("loops", ("start", "stop"))
-    closure = bind("loops", list(writer.parameters.values()), source=source)
+    closure = writer.closure("loops", {"start": None, "stop": None})
     errors, nodes = tuple(writer.errors), origins(step.store.value)
     return Launch(closure, items, cycles + _ITEM_OVERHEAD, errors, nodes)
 
@@ -145,13 +136,14 @@ def _tile_nest(
 
     def in_column(node: Scalar, _: Rebuild) -> Scalar | None:
         """Makes the tile's load depend on the column, even if there is one, to stop hoisting."""
-        if not isinstance(node, Tile) or columns.axes[-1] in node.axes:
+        if not isinstance(node, scalars.Tile) or columns.axes[-1] in node.axes:
             return None
         moved = combine([(node.position, 1), (Affine(((columns.axes[-1], 1),)), 1)])
         return like(node, dataclasses.replace(node, position=moved))
 
     value = replaced(value, in_column)
-    reads = [x.position for x in reachable([value]) if isinstance(x, Load) and not x.operands]
+    loads = (x for x in reachable([value]) if isinstance(x, scalars.Load))
+    reads = [x.position for x in loads if not x.operands]
     blocked = None if is_short(row) else crossing([row], columns, [position, *reads])
     return make_nest(value, position, batch, outer, [row, columns], columns, 0, blocked)
 
@@ -190,10 +182,5 @@ def tile_function(
         with writer.loop(row, header), writer.loop(column, across):
             writer.store_result(column)
     leading = "tile", "tile_stride", "batch", "start", "stop", "first", "last"
-    closure = bind(
-        "finish_tile",
-        list(writer.parameters.values()),
-        direct=(dtype, *(None,) * (len(leading) - 1)),
-        source=writer.function("finish_tile", leading),
-    )
+    closure = writer.closure("finish_tile", dict.fromkeys(leading) | {"tile": dtype})
     return closure, tuple(writer.errors), 2 + sum(map(own_cost, column.statements))

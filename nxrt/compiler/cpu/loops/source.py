@@ -14,19 +14,10 @@ from contextlib import contextmanager
 from nxrt.compiler.cpu.loops.addressing import Addressing, is_vector
 from nxrt.compiler.cpu.loops.headers import Loops
 from nxrt.compiler.cpu.loops.text import Text
+from nxrt.compiler.fusion import scalars
 from nxrt.compiler.fusion.indexing import Affine
 from nxrt.compiler.fusion.nest import Block, Nest
-from nxrt.compiler.fusion.scalars import (
-    Apply,
-    Counted,
-    Fold,
-    Literal,
-    Load,
-    Reload,
-    Scalar,
-    Spill,
-    Tile,
-)
+from nxrt.compiler.fusion.scalars import Apply, Fold, Scalar
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.spelling import CASTS, number
 from nxrt.dtypes import DType
@@ -65,18 +56,18 @@ class MapWriter(Text, ABC):
 
     def _expression(self, node: Scalar, block: Block, name: str) -> str:
         match node:
-            case Literal():
+            case scalars.Literal():
                 return literal(node.text, node.dtype)
-            case Counted():
+            case scalars.Counted():
                 return self.addressing.count(node, block)
-            case Tile():
+            case scalars.Tile():
                 return f"load({self._tile_pointer()}, {self.span(block)})"
-            case Load():
+            case scalars.Load():
                 return self._widened(self.addressing.load(node, block), node.dtype, name)
-            case Spill():
+            case scalars.Spill():
                 self._store(node.position, term := self.value(node.operands[0], block), block)
                 return term
-            case Reload():
+            case scalars.Reload():
                 assert self._destination is not None
                 pointer = self.addressing.pointer(self._destination, node.position, block, True)
                 return f"load({pointer}{f', {self.span(block)}' * bool(block.vector_block)})"

@@ -11,15 +11,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from nxrt.compiler.fusion.arrange import ROWS_IN_LANES, arrange, is_interleaved
-from nxrt.compiler.fusion.indexing import Affine, Axis, combine, flatten, sizes
+from nxrt.compiler.fusion.indexing import (
+    Affine,
+    Axis,
+    axes_of,
+    combine,
+    count,
+    row_major,
+)
 from nxrt.compiler.fusion.nest import Nest, fold_loops, longest
 from nxrt.compiler.fusion.scalars import (
     Fold,
     Load,
     Rebuild,
     Scalar,
+    folds_in,
     like,
-    reachable,
     replaced,
 )
 from nxrt.compiler.fusion.steps import LoopStep, Step, Store
@@ -37,7 +44,7 @@ _WHOLE_VECTORS = 64
 
 def _part_count(nest: Nest, fold: Fold) -> Dim:
     """How many parts to split a reduction into. 1 if a second stage is not worth its launch."""
-    terms, results = (dim.product(sizes(axes)) for axes in (fold.over, fold.axes))
+    terms, results = count(fold.over), count(fold.axes)
     if is_interleaved(fold):
         # Neighbouring rows then go through each part together, while it is in the cache.
         return dim.maximum(terms // _INTERLEAVED_TERMS, 1)
@@ -49,20 +56,18 @@ def _part_count(nest: Nest, fold: Fold) -> Dim:
     if isinstance(items, int) and 4 * items > _ENOUGH_ITEMS:
         return 1
     most = dim.minimum(terms * results // _PART_ELEMENTS, terms // _PART_TERMS)
-    count = dim.maximum(dim.minimum(wanted, most), 1)
-    return 1 if dim.bounds(count)[1] == 1 else count
+    parts = dim.maximum(dim.minimum(wanted, most), 1)
+    return 1 if dim.bounds(parts)[1] == 1 else parts
 
 
-def _split(fold: Fold, term: Scalar, count: Dim, axes: list[Axis]) -> tuple[Store, Scalar]:
+def _split(fold: Fold, term: Scalar, parts: Dim, axes: list[Axis]) -> tuple[Store, Scalar]:
     """The store of a fold's partial results, and the fold of those."""
     loops = fold_loops(fold)
     loop = longest(loops)
     unit = _WHOLE_VECTORS if loop is loops[-1] else 1
-    width = dim.maximum(dim.ceil_divide(loop.size, count * unit), 1) * unit
+    width = dim.maximum(dim.ceil_divide(loop.size, parts * unit), 1) * unit
     written, read = (Axis(dim.ceil_divide(loop.size, width)) for _ in range(2))
-    result = flatten([axis.index() for axis in axes], sizes(axes))
-    results = dim.product(sizes(axes))
-    dtype = fold.dtype.compute
+    result, results, dtype = row_major(axes), count(axes), fold.dtype.compute
     buffer = Buffer(dtype, written.size * results, reason="threads share out one long reduction")
 
     def position(part: Axis) -> Affine:
@@ -78,18 +83,18 @@ def _split(fold: Fold, term: Scalar, count: Dim, axes: list[Axis]) -> tuple[Stor
 
 def _stages(step: LoopStep) -> list[LoopStep]:
     nest, whole = step.nest, step.store
-    folds = [x for x in reachable([whole.value]) if isinstance(x, Fold)]
+    folds = folds_in(whole.value)
     if len(nest.inner) > nest.divisible or any(fold.slides for fold in folds):
         return [step]
-    rows = [axis for block in (nest.item, *nest.inner) for x in block.loops for axis in x.axes]
+    rows = axes_of(loop for block in (nest.item, *nest.inner) for loop in block.loops)
     stores: list[Store] = []
 
     def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
         if not isinstance(node, Fold) or node.axes != set(rows):
             return None
-        if (count := _part_count(nest, node)) == 1:
+        if (parts := _part_count(nest, node)) == 1:
             return None
-        store, total = _split(node, rebuild(node.operands[0]), count, rows)
+        store, total = _split(node, rebuild(node.operands[0]), parts, rows)
         stores.append(store)
         return total
 

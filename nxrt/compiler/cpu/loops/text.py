@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from nxrt.compiler.fusion.indexing import Loop
 from nxrt.compiler.fusion.nest import Block
 from nxrt.compiler.fusion.scalars import Scalar
+from nxrt.compiler.launch import Closure, bind
 from nxrt.compiler.spelling import Spelling
+from nxrt.program import Parameter
 
 
 class Text(Spelling):
@@ -27,9 +29,11 @@ class Text(Spelling):
         yield
         self._depth -= 1
 
-    def function(self, name: str, leading: Sequence[str]) -> str:
-        header = f"def {name}({', '.join([*leading, *self.parameters])}):"
-        return "\n".join([header, *self._lines, ""])
+    def closure(self, name: str, direct: Mapping[str, Parameter]) -> Closure:
+        """The lines so far as a function, whose caller passes the `direct` parameters."""
+        header = f"def {name}({', '.join([*direct, *self.parameters])}):"
+        source = "\n".join([header, *self._lines, ""])
+        return bind(name, [*self.parameters.values()], direct=(*direct.values(),), source=source)
 
     def counter(self, loop: Loop) -> str:
         return self.name("i", loop)
