@@ -17,6 +17,7 @@ mp.mp.dps = 200
 Real = Any
 GRID_POINTS = 240
 PI_WORDS = 20
+LINE_LENGTH, ROW_LENGTH = 100, 3
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,19 @@ def solve(fit: Fit, dtype: str) -> tuple[list[float], float]:
     return fixed, float(error)
 
 
+def print_tuple(head: str, items: Sequence[str], tail: str = "", note: str = "") -> None:
+    """`head(items)tail`: on one line if that fits, and otherwise in rows."""
+    indent, note = head.removesuffix(head.lstrip()), note and f"  # {note}"
+    if len(line := f"{head}({', '.join(items)}){tail}{note}") <= LINE_LENGTH:
+        print(line)
+        return
+    print(f"{head}({note}")
+    for start in range(0, len(items), ROW_LENGTH):
+        row = items[start : start + ROW_LENGTH]
+        print(f"{indent}    *({', '.join(row)})," if len(row) > 1 else f"{indent}    {row[0]},")
+    print(f"{indent}){tail}")
+
+
 def print_erf_ratio(limit: float = 3.7, top: int = 6, bottom: int = 5) -> None:
     """Remez for a ratio, linearised by taking the last round's denominator as the weight."""
     points = [x * x for x in chebyshev_points(0, limit)]
@@ -116,8 +130,7 @@ def print_erf_ratio(limit: float = 3.7, top: int = 6, bottom: int = 5) -> None:
         reference = alternating_peaks(errors, count + 1)
     print(f"\n# erf(x) = x P(x^2) / Q(x^2) in float32; error {float(max(map(abs, errors))):.1e}")
     for name, coefficients in (("ERF_NUMERATOR", p), ("ERF_DENOMINATOR", q)):
-        print(f"{name} = (", *(f"    {rounded(c, 'float32')!r}," for c in coefficients), sep="\n")
-        print(")")
+        print_tuple(f"{name} = ", [repr(rounded(c, "float32")) for c in coefficients])
 
 
 def odd_series(
@@ -251,13 +264,12 @@ def print_parts(name: str, meaning: str, number: Real, widths: dict[str, list[in
     """Write `number` as a sum of floats with so many significant bits each."""
     print(f"\n# {meaning}\n{name} = {{")
     for dtype, bit_counts in widths.items():
-        print(f"    DType.{dtype}: (")
-        rest = number
+        rest, parts = number, []
         for bits in bit_counts:
             part = mp.fadd(rest, 0, prec=bits)
             rest -= part
-            print(f"        {float(part)!r},")
-        print("    ),")
+            parts.append(repr(float(part)))
+        print_tuple(f"    DType.{dtype}: ", parts, ",")
     print("}")
 
 
@@ -268,8 +280,8 @@ def main() -> None:
         print(f"\n# {fit.meaning}\n{fit.name} = {{")
         for dtype in fit.terms:
             coefficients, error = solve(fit, dtype)
-            print(f"    DType.{dtype}: (  # error {error:.1e}")
-            print(*(f"        {c!r}," for c in coefficients), "    ),", sep="\n")
+            numbers = [repr(c) for c in coefficients]
+            print_tuple(f"    DType.{dtype}: ", numbers, ",", f"error {error:.1e}")
         print("}")
     print_erf_ratio()
     short = "with exact products of all but the last part and a reduction's whole number"
@@ -277,10 +289,9 @@ def main() -> None:
     print_parts("HALF_PI_PARTS", "pi/2", mp.pi / 2, {"float32": [24] * 3, "float64": [53] * 3})
     print_parts("HALF_PI_SHORT_PARTS", f"pi/2, {short}", mp.pi / 2, {"float64": [30, 30, 30, 53]})
     with mp.workprec(64 * PI_WORDS + 64):
-        print("\n# 2/pi in base 2^64, starting with the whole part\nTWO_OVER_PI_WORDS = (")
-        for word in range(PI_WORDS):
-            print(f"    0x{int(mp.ldexp(2 / mp.pi, 64 * word)) % 2**64:016X},")
-        print(")")
+        print("\n# 2/pi in base 2^64, starting with the whole part")
+        words = (int(mp.ldexp(2 / mp.pi, 64 * word)) % 2**64 for word in range(PI_WORDS))
+        print_tuple("TWO_OVER_PI_WORDS = ", [f"0x{word:016X}" for word in words])
 
 
 if __name__ == "__main__":

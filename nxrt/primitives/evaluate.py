@@ -25,6 +25,7 @@ from nxrt.shape.guards import assume, pin, require
 
 _MAX_CONTROL_ELEMENTS = 256
 _SIZE_TYPES = DType.int64, DType.int32
+_FOR_ANY_TYPE = t.Constant | t.Iota | t.View | t.Reshape | t.Buffered | t.Take | t.Assemble
 
 
 class DataDependent(Decline):
@@ -37,9 +38,7 @@ class DataDependent(Decline):
 
 def can_compute(tensor: Tensor) -> bool:
     """Whether `compute` handles this primitive, given its inputs."""
-    if isinstance(
-        tensor, t.Constant | t.Iota | t.View | t.Reshape | t.Buffered | t.Take | t.Assemble
-    ):
+    if isinstance(tensor, _FOR_ANY_TYPE):
         return True
     if isinstance(tensor, t.Map) and tensor.op == "reinterpret":
         return True

@@ -5,15 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from nxrt.compiler.fusion.indexing import (
-    Affine,
-    Axis,
-    Loop,
-    count,
-    flatten,
-    leaves,
-    merge_axes,
-)
+from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, count, flatten, leaves, merge_axes
 from nxrt.compiler.fusion.nest import make_nest, positions, reject_repeats
 from nxrt.compiler.fusion.scalars import Load, MustStore, Scalar, Tile, folds_in, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, MatMulStep, Store

@@ -23,7 +23,7 @@ def _value_numbers(block: Block, known: dict[Hashable, int]) -> dict[Scalar, int
     numbers: dict[Scalar, int] = {}
     for node in block.statements:
         operands = (numbers.get(x, x) for x in node.operands)
-        parts: list[Hashable] = [type(node), node.dtype, *operands]
+        parts: list[Hashable] = [type(node).__name__, node.dtype, *operands]
         if isinstance(node, scalars.Positioned):
             outer = tuple(term for term in node.position.terms if term[0] not in loop.axes)
             parts += [outer, node.position.offset, loop.step(node.position)]

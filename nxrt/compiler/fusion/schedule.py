@@ -88,11 +88,9 @@ class _Scheduler:
         while tensor not in self._destinations:
             self._destinations[tensor] = place
             order = permutation(tensor)
-            keeps_order = order is not None and list(order) == sorted(order)
-            if (
-                not (keeps_order or isinstance(tensor, t.Reshape))
-                or tensor.source not in materialized
-            ):
+            is_sorted = order is not None and list(order) == sorted(order)
+            keeps_order = is_sorted or isinstance(tensor, t.Reshape)
+            if not keeps_order or tensor.source not in materialized:
                 return
             tensor = tensor.source
             place = lay_out(place.buffer, tensor.shape)

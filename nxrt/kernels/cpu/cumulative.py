@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nxrt.kernels.cpu.gemm.tile import ceil_divide
 from nxrt.kernels.cpu.transpose import transposed
 from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
+from nxrt.kernels.dsl.iteration import vectors_then_scalars
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
 from nxrt.kernels.dsl.scratch import scratch
@@ -81,29 +82,23 @@ def scan_columns(spec: ScanColumns, target: Target) -> Callable[..., int]:
 
     @lanewise
     def run(y: Pointer, x: Pointer, count: Value, stride: Value, length: Value) -> None:
-        totals, whole = scratch(x, block), count & -lanes
+        totals = scratch(x, block)
         with loop(0, count, lanes) as j:
             store(totals + j, scan.initial(count, lanes), Span(lanes))
         with loop(0, length) as i:
             row = scan.place(i, length) * stride
-            for first, last, span in ((0, whole, Span(lanes)), (whole, count, None)):
-                with loop(first, last, span.count if span else 1) as j:
-                    total, result = scan.step(load(totals + j, span), load(x + (row + j), span))
-                    store(totals + j, total, span)
-                    store(y + (row + j), result, span)
+            for j, span in vectors_then_scalars(count, lanes):
+                total, result = scan.step(load(totals + j, span), load(x + (row + j), span))
+                store(totals + j, total, span)
+                store(y + (row + j), result, span)
 
     def kernel(start: int, stop: int, args: ScanColumns) -> int:
         columns, length = args.lines, args.length
         for item in range(start, stop):
             matrix, part = quotient_and_remainder(item, ceil_divide(columns, block))
             corner = matrix * length * columns + part * block
-            run(
-                args.y + corner,
-                args.x + corner,
-                min(block, columns - part * block),
-                columns,
-                length,
-            )
+            count = min(block, columns - part * block)
+            run(args.y + corner, args.x + corner, count, columns, length)
         return 0
 
     return kernel

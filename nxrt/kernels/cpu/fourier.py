@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
+from nxrt.kernels.dsl.iteration import vectors_then_scalars
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
-from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, when, where
+from nxrt.kernels.dsl.values import Pointer, Value, loop, when, where
 from nxrt.kernels.specs.arrays import Fourier
 from nxrt.target import Target
 
@@ -67,21 +68,18 @@ def _pass(
     roots: Pointer, turn: Value, left: Value
 ) -> None:  # fmt: skip
     """Splits transforms of `left` points into `radix` shorter ones. A point is `run` elements."""
-    count, whole = left // radix, run & -lanes
+    count = left // radix
     with loop(0, count) as i:
         places = [roots + 2 * j * i * turn for j in range(1, radix)]
         twiddles = [_Complex(load(place), load(place + 1)) for place in places]
-        for first, last, span in ((0, whole, Span(lanes)), (whole, run, None)):
-            with loop(first, last, span.count if span else 1) as offset:
-                sources = [x + ((i + k * count) * run + offset) for k in range(radix)]
-                points = _butterfly(
-                    [_Complex(load(s, span), load(s + plane, span)) for s in sources]
-                )
-                for j, point in enumerate(points):
-                    result = point * twiddles[j - 1] if j else point
-                    place = y + ((i * radix + j) * run + offset)
-                    store(place, result.real, span)
-                    store(place + plane, result.imaginary, span)
+        for offset, span in vectors_then_scalars(run, lanes):
+            sources = [x + ((i + k * count) * run + offset) for k in range(radix)]
+            points = _butterfly([_Complex(load(s, span), load(s + plane, span)) for s in sources])
+            for j, point in enumerate(points):
+                result = point * twiddles[j - 1] if j else point
+                place = y + ((i * radix + j) * run + offset)
+                store(place, result.real, span)
+                store(place + plane, result.imaginary, span)
 
 
 def fourier(spec: Fourier, target: Target) -> Callable[..., int]:

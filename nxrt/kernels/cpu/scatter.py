@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nxrt.kernels.dsl import arithmetic
+from nxrt.kernels.dsl.iteration import vectors_then_scalars
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
-from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
+from nxrt.kernels.dsl.values import Pointer, Span, Value, where
 from nxrt.kernels.specs.arrays import Scatter, Unpool
 from nxrt.target import Target
 
@@ -29,11 +30,8 @@ def scatter(spec: Scatter, target: Target) -> Callable[..., int]:
 
     @lanewise
     def update_row(out: Pointer, new: Pointer, width: Value) -> None:
-        whole = width & -lanes
-        with loop(0, whole, lanes) as i:
-            update(out + i, new + i, Span(lanes))
-        with loop(whole, width) as i:
-            update(out + i, new + i, None)
+        for i, span in vectors_then_scalars(width, lanes):
+            update(out + i, new + i, span)
 
     @lanewise
     def update_element(out: Pointer, new: Pointer) -> None:
@@ -66,11 +64,8 @@ def unpool(spec: Unpool, target: Target) -> Callable[..., int]:
 
     @lanewise
     def clear(out: Pointer, length: Value) -> None:
-        zero, whole = length.constant(0, out.dtype), length & -lanes
-        with loop(0, whole, lanes) as i:
-            store(out + i, zero, Span(lanes))
-        with loop(whole, length) as i:
-            store(out + i, zero)
+        for i, span in vectors_then_scalars(length, lanes):
+            store(out + i, length.constant(0, out.dtype), span)
 
     def kernel(start: int, stop: int, args: Unpool) -> int:
         clear(args.out, args.length)

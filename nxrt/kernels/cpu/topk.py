@@ -29,6 +29,7 @@ from nxrt.kernels.dsl.values import (
     where,
 )
 from nxrt.kernels.specs.arrays import TopIndices
+from nxrt.target import Target
 
 _ENTRY = Span(2)
 
@@ -65,7 +66,7 @@ def _merge(
         store(out + 2 * i, load(entries + 2 * (i + shift), _ENTRY), _ENTRY)
 
 
-def top_indices(spec: TopIndices) -> Callable[..., int]:
+def top_indices(spec: TopIndices, target: Target) -> Callable[..., int]:
     largest, block = spec.largest, spec.block
 
     @lanewise

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from nxrt.kernels.cuda.operations import exchange, find
-from nxrt.kernels.cuda.places import corner, thread_among
+from nxrt.kernels.cuda.operations import corner, exchange, find, thread_among
 from nxrt.kernels.cuda.tracing import shared_array
 from nxrt.kernels.specs.cuda import Attention
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from nxrt.kernels.cuda.places import thread_among
+from nxrt.kernels.cuda.operations import thread_among
 from nxrt.kernels.cuda.tracing import shared_array
 from nxrt.kernels.specs.cuda import Elements, Rows
 

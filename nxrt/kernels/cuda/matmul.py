@@ -10,8 +10,7 @@ from typing import Any
 
 from numba import cuda
 
-from nxrt.kernels.cuda.operations import find
-from nxrt.kernels.cuda.places import corner, thread_among
+from nxrt.kernels.cuda.operations import corner, find, thread_among
 from nxrt.kernels.cuda.tracing import inlined, shared_array, unroll
 from nxrt.kernels.specs.cuda import FewRows, Tiled
 

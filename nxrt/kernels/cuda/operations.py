@@ -1,13 +1,12 @@
-"""The functions that CUDA kernels call: the CPU's elementwise operations, and a few more."""
+"""What CUDA kernels call: the CPU's elementwise operations, and index arithmetic."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from llvmlite import ir
+import numpy as np
 from numba import cuda
 
-from nxrt import dtypes
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
 from nxrt.kernels.cuda import nvvm
@@ -26,23 +25,17 @@ def quotient(count: Value, size: Value, reciprocal: Value | None = None) -> Valu
     """
     if reciprocal is None:
         return (count.to(DType.uint64) // size.to(DType.uint64)).to(DType.int64)
-    builder, wide = count.builder, ir.IntType(128)
-    product = builder.mul(*(builder.zext(x.llvm, wide) for x in (count << 1, reciprocal)))
-    estimate = count.holding(builder.trunc(builder.lshr(product, wide(64)), count.llvm.type))
+    estimate = arithmetic.high_product(count << 1, reciprocal)
     return where(count - estimate * size >= size, estimate + 1, estimate)
 
 
-def _unsigned(dtype: DType) -> DType:
-    return dtypes.from_numpy(f"u{dtype.itemsize}")
-
-
 def _as_word(x: Value) -> Value:
-    return (x.bits(_unsigned(x.dtype)) if x.dtype.is_float else x).to(DType.uint64)
+    return (x.bits(x.dtype.unsigned) if x.dtype.is_float else x).to(DType.uint64)
 
 
 def _from_word(word: Value, like: Value) -> Value:
     dtype = like.dtype
-    return word.to(_unsigned(dtype)).bits(dtype) if dtype.is_float else word.to(dtype)
+    return word.to(dtype.unsigned).bits(dtype) if dtype.is_float else word.to(dtype)
 
 
 def _shuffle(x: Value, distance: Value) -> Value:
@@ -66,6 +59,27 @@ def exchange(slots: Any, value: Any, distance: int) -> Any:
     other = from_word(slots[cuda.threadIdx.x ^ distance], value)
     cuda.syncthreads()
     return other
+
+
+@inlined
+def thread_among(threads: int) -> int:
+    """`threadIdx.x`, masked so that the compiler drops Python's checks for negative indices."""
+    return cuda.threadIdx.x & (threads - 1)
+
+
+@inlined
+def corner(rows: int, columns: int, height: int, width: int) -> tuple[int, int, int]:
+    """The batch, first row and first column of this block's piece of the result."""
+    across, down = (columns + width - 1) // width, (rows + height - 1) // height
+    rest = _divide_blocks(cuda.blockIdx.x, across)
+    batch = _divide_blocks(rest, down)
+    return batch, (rest - batch * down) * height, (cuda.blockIdx.x - rest * across) * width
+
+
+@inlined
+def _divide_blocks(count: int, size: int) -> Any:
+    """A 32-bit division: a grid has under 2^31 blocks, and a 64-bit one would be a call."""
+    return np.int64(np.uint32(count) // np.uint32(size))
 
 
 _OWN: dict[str, Traced] = {"quotient": quotient}

@@ -5,26 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from llvmlite import ir
 
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl import values
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.values import Value, current_target, intrinsic
 
-
-@lanewise
-def add(a: Value, b: Value) -> Value:
-    return a + b
-
-
-@lanewise
-def subtract(a: Value, b: Value) -> Value:
-    return a - b
-
-
-@lanewise
-def multiply(a: Value, b: Value) -> Value:
-    return a * b
+add = lanewise(lambda a, b: a + b)
+subtract = lanewise(lambda a, b: a - b)
+multiply = lanewise(lambda a, b: a * b)
+negative = lanewise(lambda x: -x)
+absolute = lanewise(lambda x: abs(x))
+equal = lanewise(lambda a, b: a == b)
+not_equal = lanewise(lambda a, b: a != b)
+less = lanewise(lambda a, b: a < b)
+less_equal = lanewise(lambda a, b: a <= b)
+bitwise_and = lanewise(lambda a, b: a & b)
+bitwise_or = lanewise(lambda a, b: a | b)
+bitwise_xor = lanewise(lambda a, b: a ^ b)
+invert = lanewise(lambda x: ~x)
+where = lanewise(lambda condition, a, b: values.where(condition, a, b))
+sqrt = lanewise(lambda x: intrinsic("sqrt", x))
+floor = lanewise(lambda x: intrinsic("floor", x))
+ceil = lanewise(lambda x: intrinsic("ceil", x))
+rint = lanewise(lambda x: intrinsic("rint", x))  # Halves go to the even neighbour.
+copysign = lanewise(lambda a, b: intrinsic("copysign", a, b))
+reinterpret = lanewise(lambda x, dtype: x.bits(dtype))
 
 
 @lanewise
@@ -71,14 +78,11 @@ def quotient_and_remainder(a: Value, b: Value) -> tuple[Value, Value]:
     return quotient, a - quotient * b
 
 
-@lanewise
-def negative(x: Value) -> Value:
-    return -x
-
-
-@lanewise
-def absolute(x: Value) -> Value:
-    return abs(x)
+def high_product(a: Value, b: Value) -> Value:
+    """The upper word of the unsigned 128-bit product of two 64-bit scalars."""
+    builder, wide = a.builder, ir.IntType(128)
+    product = builder.mul(builder.zext(a.llvm, wide), builder.zext(b.llvm, wide))
+    return a.holding(builder.trunc(builder.lshr(product, wide(64)), a.llvm.type))
 
 
 def _or_nan(result: Value, b: Value) -> Value:
@@ -92,7 +96,7 @@ def _or_nan(result: Value, b: Value) -> Value:
 @lanewise
 def maximum(a: Value, b: Value) -> Value:
     """NaN if either is. Cheapest when `b` is a constant."""
-    return _or_nan(values.where(b > a, b, a), b)
+    return _or_nan(larger(a, b), b)
 
 
 @lanewise
@@ -107,51 +111,6 @@ def larger(a: Value, b: Value) -> Value:
 
 
 @lanewise
-def equal(a: Value, b: Value) -> Value:
-    return a == b
-
-
-@lanewise
-def not_equal(a: Value, b: Value) -> Value:
-    return a != b
-
-
-@lanewise
-def less(a: Value, b: Value) -> Value:
-    return a < b
-
-
-@lanewise
-def less_equal(a: Value, b: Value) -> Value:
-    return a <= b
-
-
-@lanewise
-def where(condition: Value, a: Value, b: Value) -> Value:
-    return values.where(condition, a, b)
-
-
-@lanewise
-def bitwise_and(a: Value, b: Value) -> Value:
-    return a & b
-
-
-@lanewise
-def bitwise_or(a: Value, b: Value) -> Value:
-    return a | b
-
-
-@lanewise
-def bitwise_xor(a: Value, b: Value) -> Value:
-    return a ^ b
-
-
-@lanewise
-def invert(x: Value) -> Value:
-    return ~x
-
-
-@lanewise
 def left_shift(a: Value, b: Value) -> Value:
     """A shift by the width or more, or by a negative count, pushes every bit out."""
     return values.where((b >= 0) & (b < 8 * a.dtype.itemsize), a << b, 0)
@@ -162,32 +121,6 @@ def right_shift(a: Value, b: Value) -> Value:
     width = 8 * a.dtype.itemsize
     sign = a >> (width - 1) if a.dtype.kind == "int" else 0
     return values.where((b >= 0) & (b < width), a >> b, sign)
-
-
-@lanewise
-def sqrt(x: Value) -> Value:
-    return intrinsic("sqrt", x)
-
-
-@lanewise
-def floor(x: Value) -> Value:
-    return intrinsic("floor", x)
-
-
-@lanewise
-def ceil(x: Value) -> Value:
-    return intrinsic("ceil", x)
-
-
-@lanewise
-def rint(x: Value) -> Value:
-    """Halves go to the even neighbour."""
-    return intrinsic("rint", x)
-
-
-@lanewise
-def copysign(a: Value, b: Value) -> Value:
-    return intrinsic("copysign", a, b)
 
 
 @lanewise
@@ -206,11 +139,6 @@ def saturate(exact: Value, estimate: Value) -> Value:
     """An integer result, clamped where its floating-point `estimate` shows that it wrapped."""
     low, high = np.iinfo(exact.dtype.storage).min, np.iinfo(exact.dtype.storage).max
     return values.where(estimate >= high, high, values.where(estimate <= low, low, exact))
-
-
-@lanewise
-def reinterpret(x: Value, dtype: DType) -> Value:
-    return x.bits(dtype)
 
 
 def fold_halves(combine: Callable[[Value, Value], Value], x: Value, lanes: int = 1) -> Value:

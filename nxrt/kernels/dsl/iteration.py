@@ -7,7 +7,7 @@ a main loop over full vectors or blocks, and then a remainder loop.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from nxrt.dtypes import DType
@@ -42,6 +42,15 @@ def vectors(
     if multiple % width:
         with loop(whole, stop, lanes) as index:
             yield index, Span(lanes, stop - index if multiple % lanes else None)
+
+
+def vectors_then_scalars(count: Value, lanes: int) -> Iterator[tuple[Value, Span | None]]:
+    """`vectors` from 0, but the remainder goes one by one, with no span."""
+    whole = count & -lanes
+    with loop(0, whole, lanes) as index:
+        yield index, Span(lanes)
+    with loop(whole, count) as index:
+        yield index, None
 
 
 def overlapping(
@@ -153,10 +162,8 @@ def runs(start: Value, stop: Value, *sizes: Value) -> Iterator[list[Value]]:
         _advance(digits, sizes[:-1])
 
 
-@contextmanager
-def within(position: Value, length: Value) -> Iterator[None]:
-    with when(position.bits(DType.uint64) < length.bits(DType.uint64), likely=True):
-        yield
+def within(position: Value, length: Value) -> AbstractContextManager[object]:
+    return when(position.bits(DType.uint64) < length.bits(DType.uint64), likely=True)
 
 
 def sliding(

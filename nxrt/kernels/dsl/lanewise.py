@@ -37,14 +37,10 @@ class PointerType(types.CPointer):  # type: ignore[misc]
     """Our own subclass, so that pointer arithmetic stays out of other people's Numba code."""
 
     def __init__(self, element: DType) -> None:
-        self.element = register_storage(element)
+        # A narrow float is loaded as unsigned bits.
+        self.element = element.unsigned if element.is_narrow_float else element
         super().__init__(from_dtype(self.element.storage))
         self.name = f"{self.element}_pointer"
-
-
-def register_storage(dtype: DType) -> DType:
-    """The type that loads give: narrow floats arrive as unsigned bits."""
-    return dtypes.from_numpy(f"u{dtype.itemsize}") if dtype.is_narrow_float else dtype
 
 
 @register_model(VectorType)

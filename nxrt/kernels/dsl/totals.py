@@ -48,9 +48,9 @@ class Total:
         register = self._register(self._running, (turn, lanes))
         old = register.value
         new = multiply_add(*factors, old) if len(factors) == 2 else self._combine(old, *factors)
-        register.value = (
-            where(lane_mask(span), new, old) if span and span.active is not None else new
-        )
+        if span and span.active is not None:
+            new = where(lane_mask(span), new, old)
+        register.value = new
 
     def settle(self) -> None:
         """Blocked summation: add each accumulator to a second one and reset it, to lose less."""
@@ -83,9 +83,8 @@ class Total:
         count, lanes = len(turns), turns[0].count or 1
         if count == 1 or not is_power_of_two(count):
             return self._as_given([fold_halves(self._combine, turn).lane(0) for turn in turns])
-        return Packed(
-            joined([self._gathered(turns[i : i + lanes]) for i in range(0, count, lanes)])
-        )
+        vectors = [self._gathered(turns[i : i + lanes]) for i in range(0, count, lanes)]
+        return Packed(joined(vectors))
 
     def _gathered(self, turns: list[Value]) -> Value:
         """Reduces many vectors at once: each round merges pairs, until lane `i` is turn `i`."""

@@ -6,7 +6,7 @@ A Python number takes the type of the other operand, so a literal never widens f
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -193,9 +193,8 @@ class Value:
             if dtype.itemsize < 4:
                 return self.to(DType.int32).to(dtype)
             emit = builder.fptosi if dtype.kind == "int" else builder.fptoui
-            return self.holding(
-                _Freeze(builder, emit(self.llvm, llvm_type(dtype, self.count))), dtype
-            )
+            converted = emit(self.llvm, llvm_type(dtype, self.count))
+            return self.holding(_Freeze(builder, converted), dtype)
         elif dtype.is_float:
             emit = builder.sitofp if source.kind == "int" else builder.uitofp
         elif widens:
@@ -317,14 +316,10 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     builder.position_at_end(done)
 
 
-@contextmanager
-def branch(condition: Value, likely: bool | None = None) -> Iterator[tuple[Any, Any]]:
+def branch(condition: Value, likely: bool | None = None) -> AbstractContextManager[tuple[Any, Any]]:
     """Emit `if` and `else`: enter each of the two blocks that it yields with `with`."""
-    with condition.builder.if_else(condition.llvm, likely=likely) as blocks:
-        yield blocks
+    return condition.builder.if_else(condition.llvm, likely=likely)
 
 
-@contextmanager
-def when(condition: Value, likely: bool | None = None) -> Iterator[None]:
-    with condition.builder.if_then(condition.llvm, likely=likely):
-        yield
+def when(condition: Value, likely: bool | None = None) -> AbstractContextManager[object]:
+    return condition.builder.if_then(condition.llvm, likely=likely)

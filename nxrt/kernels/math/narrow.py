@@ -13,32 +13,6 @@ from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.values import Value, current_target, intrinsic, llvm_type, where
 from nxrt.kernels.math.floats import bits_of, sign_bit
 
-__all__ = [
-    "narrow_bfloat16",
-    "narrow_down_float8e8m0",
-    "narrow_float8e4m3fn",
-    "narrow_float8e4m3fnuz",
-    "narrow_float8e5m2",
-    "narrow_float8e5m2fnuz",
-    "narrow_float8e8m0",
-    "narrow_float16",
-    "narrow_nearest_float8e8m0",
-    "narrow_saturating_down_float8e8m0",
-    "narrow_saturating_float8e4m3fn",
-    "narrow_saturating_float8e4m3fnuz",
-    "narrow_saturating_float8e5m2",
-    "narrow_saturating_float8e5m2fnuz",
-    "narrow_saturating_float8e8m0",
-    "narrow_saturating_nearest_float8e8m0",
-    "widen_bfloat16",
-    "widen_float8e4m3fn",
-    "widen_float8e4m3fnuz",
-    "widen_float8e5m2",
-    "widen_float8e5m2fnuz",
-    "widen_float8e8m0",
-    "widen_float16",
-]
-
 Conversion = Callable[[Value], Value]
 
 
@@ -108,17 +82,11 @@ class _Format:
 
     def conversions(self) -> tuple[Conversion, Conversion, Conversion]:
         """Widening, narrowing, and narrowing that saturates."""
-
-        def widen(bits: Value) -> Value:
-            return self.widen(bits)
-
-        def narrow(x: Value) -> Value:
-            return self.narrow(x, saturate=False)
-
-        def narrow_saturating(x: Value) -> Value:
-            return self.narrow(x, saturate=True)
-
-        return lanewise(widen), lanewise(narrow), lanewise(narrow_saturating)
+        return (
+            lanewise(lambda bits: self.widen(bits)),
+            lanewise(lambda x: self.narrow(x, saturate=False)),
+            lanewise(lambda x: self.narrow(x, saturate=True)),
+        )
 
 
 _FLOAT16 = _Format(DType.uint16, fraction_bits=10, bias=15, largest=0x7BFF, nan=0x7E00)
@@ -206,3 +174,11 @@ narrow_down_float8e8m0 = _narrow_to_exponent(_DOWN, saturate=False)
 narrow_saturating_float8e8m0 = _narrow_to_exponent(_UP, saturate=True)
 narrow_saturating_nearest_float8e8m0 = _narrow_to_exponent(_NEAREST, saturate=True)
 narrow_saturating_down_float8e8m0 = _narrow_to_exponent(_DOWN, saturate=True)
+
+
+def widened(bits: Value, dtype: DType) -> Value:
+    """What was loaded from memory of type `dtype`, with a narrow float converted to float32."""
+    return globals()[f"widen_{dtype}"](bits) if dtype.is_narrow_float else bits
+
+
+__all__ = [name for name in globals() if name.startswith(("narrow_", "widen_"))]

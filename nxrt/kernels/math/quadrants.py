@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-from llvmlite import ir
-
 from nxrt.dtypes import DType
+from nxrt.kernels.dsl.arithmetic import high_product
 from nxrt.kernels.dsl.values import Value, Variable, any_lane, loop, when, where
 from nxrt.kernels.math.coefficients import HALF_PI_PARTS, HALF_PI_SHORT_PARTS, TWO_OVER_PI_WORDS
 from nxrt.kernels.math.floats import bits_of, exact_product, has_fma, layout_of, muladd
@@ -50,12 +49,6 @@ def _reduce_huge_lanes(a: Value) -> tuple[Value, Value]:
     return quadrants.value, rests.value
 
 
-def _high_product(a: Value, b: Value) -> Value:
-    builder, wide = a.builder, ir.IntType(128)
-    product = builder.mul(builder.zext(a.llvm, wide), builder.zext(b.llvm, wide))
-    return a.holding(builder.trunc(builder.lshr(product, wide(64)), a.llvm.type))
-
-
 def _reduce_huge(a: Value) -> tuple[Value, Value]:
     """Payne and Hanek's reduction of a scalar float64 of at least 1.
 
@@ -71,10 +64,10 @@ def _reduce_huge(a: Value) -> tuple[Value, Value]:
     words, shift = [table.lane((start >> 6) + i) for i in range(4)], start & 63
     top, middle, bottom = (words[i] << shift | words[i + 1] >> 1 >> (63 - shift) for i in range(3))
 
-    low = mantissa * middle + _high_product(mantissa, bottom)
+    low = mantissa * middle + high_product(mantissa, bottom)
     carry = (low < mantissa * middle).to(DType.uint64)
     # `low` is read as signed below, so that the two words never cancel.
-    high = mantissa * top + _high_product(mantissa, middle) + carry + (low >> 63)
+    high = mantissa * top + high_product(mantissa, middle) + carry + (low >> 63)
     quadrant = (high + (1 << 61)) >> 62
     fraction = (high - (quadrant << 62)).bits(DType.int64)
 

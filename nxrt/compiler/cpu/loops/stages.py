@@ -11,24 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from nxrt.compiler.fusion.arrange import ROWS_IN_LANES, arrange, is_interleaved
-from nxrt.compiler.fusion.indexing import (
-    Affine,
-    Axis,
-    axes_of,
-    combine,
-    count,
-    row_major,
-)
+from nxrt.compiler.fusion.indexing import Affine, Axis, axes_of, combine, count, row_major
 from nxrt.compiler.fusion.nest import Nest, fold_loops, longest
-from nxrt.compiler.fusion.scalars import (
-    Fold,
-    Load,
-    Rebuild,
-    Scalar,
-    folds_in,
-    like,
-    replaced,
-)
+from nxrt.compiler.fusion.scalars import Fold, Load, Rebuild, Scalar, folds_in, like, replaced
 from nxrt.compiler.fusion.steps import LoopStep, Step, Store
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.shape import dim

@@ -1,4 +1,4 @@
-"""Appends tokens to a cache of keys or values."""
+"""Caches of keys and values, and packed sequences. The ops have checked every index."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable
 
 from nxrt.dtypes import DType
-from nxrt.kernels import math as vector_math
 from nxrt.kernels.cpu.gemm.tile import ceil_divide
 from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
+from nxrt.kernels.dsl.iteration import vectors, vectors_then_scalars
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
-from nxrt.kernels.dsl.values import Pointer, Span, Value, loop, where
-from nxrt.kernels.specs.attention import ExtendCache
+from nxrt.kernels.dsl.values import Pointer, Value, loop, where
+from nxrt.kernels.math.narrow import widened
+from nxrt.kernels.specs.attention import ExtendCache, FillSlots, Owners
+from nxrt.target import Target
 
 
 @lanewise
@@ -20,30 +22,25 @@ def _is_same(a: Pointer, b: Pointer) -> Value:
     return Value(a.builder, a.builder.icmp_unsigned("==", a.llvm, b.llvm), DType.bool_)
 
 
-def extend_cache(spec: ExtendCache) -> Callable[..., int]:
+def extend_cache(spec: ExtendCache, target: Target) -> Callable[..., int]:
     dtype, grows, keeps_padding, block = spec.dtype, spec.grows, spec.keeps_padding, spec.block
     lanes = 32 // dtype.itemsize
-    widen = getattr(vector_math, f"widen_{dtype}") if dtype.is_narrow_float else lambda x: x
-
-    def write(out: Pointer, count: Value, read: Callable[[Value, Span | None], Value]) -> None:
-        whole = count & -lanes
-        for first, last, span in ((0, whole, Span(lanes)), (whole, count, None)):
-            with loop(first, last, lanes if span else 1) as i:
-                store(out + i, read(i, span), span)
 
     @lanewise
     def copy(out: Pointer, x: Pointer, count: Value) -> None:
-        write(out, count, lambda i, span: load(x + i, span))
+        for i, span in vectors_then_scalars(count, lanes):
+            store(out + i, load(x + i, span), span)
 
     @lanewise
     def copy_finite(out: Pointer, x: Pointer, count: Value) -> None:
         with loop(0, count) as i:
             element = load(x + i)
-            store(out + i, where(abs(widen(element)) < math.inf, element, 0))
+            store(out + i, where(abs(widened(element, dtype)) < math.inf, element, 0))
 
     @lanewise
     def clear(out: Pointer, count: Value) -> None:
-        write(out, count, lambda i, span: i.constant(0, out.dtype))
+        for i, span in vectors_then_scalars(count, lanes):
+            store(out + i, i.constant(0, out.dtype), span)
 
     def kernel(start: int, stop: int, args: ExtendCache) -> int:
         heads, held, used, width = args.heads, args.held, args.used, args.width
@@ -73,3 +70,25 @@ def extend_cache(spec: ExtendCache) -> Callable[..., int]:
         return 0
 
     return kernel
+
+
+def owners(start: int, stop: int, args: Owners) -> int:
+    for sequence in range(start, stop):
+        for token in range(args.offsets[sequence], args.offsets[sequence + 1]):
+            args.out[token] = sequence
+    return 0
+
+
+@lanewise
+def _copy(out: Pointer, x: Pointer, width: Value) -> None:
+    for i, span in vectors(0, width, 16 // x.dtype.itemsize):
+        store(out + i, load(x + i, span), span)
+
+
+def fill_slots(start: int, stop: int, args: FillSlots) -> int:
+    for token in range(args.tokens):
+        if args.slots[token] >= 0:
+            out = args.cache + (args.slots[token] * args.heads + start) * args.width
+            new = args.new + (token * args.heads + start) * args.width
+            _copy(out, new, (stop - start) * args.width)
+    return 0

@@ -22,16 +22,8 @@ from nxrt.kernels.dsl.iteration import vectors
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, prefetch, store
 from nxrt.kernels.dsl.scratch import scratch
-from nxrt.kernels.dsl.values import (
-    Pointer,
-    Span,
-    Value,
-    Variable,
-    loop,
-    repeat_while,
-    when,
-    where,
-)
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, loop, repeat_while, when, where
+from nxrt.kernels.math.narrow import widened
 from nxrt.kernels.specs.attention import RaggedAttention
 from nxrt.target import MAX_HEAD_SIZE, Target
 
@@ -62,8 +54,6 @@ def _sequence_of(tile: Value, offsets: Pointer, batch: Value, group: Value, rows
 
 
 def _gathering(dtype: DType, lanes: int, paged: bool) -> tuple[Callable[..., Any], ...]:
-    widen = getattr(vector_math, f"widen_{dtype}") if dtype.is_narrow_float else lambda x: x
-
     @lanewise
     def locate(
         slots: Pointer, places: Pointer, table: Pointer, page_size: Value, top: Value, end: Value
@@ -98,7 +88,7 @@ def _gathering(dtype: DType, lanes: int, paged: bool) -> tuple[Callable[..., Any
             with loop(0, width, 64 // dtype.itemsize) as i:
                 prefetch(upcoming + i)
             for i, span in vectors(0, width, lanes, 2):
-                store(out + (key * width + i), widen(load(row + i, span)), span)
+                store(out + (key * width + i), widened(load(row + i, span), dtype), span)
 
     return locate, gather
 

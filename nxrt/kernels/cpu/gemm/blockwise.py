@@ -15,19 +15,28 @@ from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.codes import Coding, Panel
 from nxrt.kernels.cpu.gemm.dot import SmallCodeDot
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product, tiles_of
-from nxrt.kernels.dsl.arithmetic import minimum, multiply_add, quotient_and_remainder
+from nxrt.kernels.dsl.arithmetic import (
+    across_add,
+    across_maximum,
+    minimum,
+    multiply_add,
+    quotient_and_remainder,
+    rint,
+)
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import call_closure, load, prefetch, store
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.scratch import scratch
-from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, branch, loop
-from nxrt.kernels.specs.gemm import Blockwise
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, branch, loop, where
+from nxrt.kernels.specs.gemm import Blockwise, RoundRuns
 from nxrt.target import Target
 
 _TILE_ROWS = 4
 _MOST_DECODING_ROWS = 8
 _AHEAD_BYTES = 3 << 10
 _LINE_BYTES = 64
+_SMALLEST_PEAK = 1e-30
+"""Below this the reciprocal could overflow, so the run counts as zeros."""
 
 Sums = list[list[Value]]
 """By row, then by vector."""
@@ -120,11 +129,7 @@ def _panel_functions(target: Target, coding: Coding, run_words: int) -> tuple[An
         with loop(first, end) as word:
             _fetch_ahead(coding, panel, word)
             line = out + (word - first) * (coding.per_word * coding.width)
-            tables = (
-                coding.words(panel, word),
-                coding.zeros(panel, word),
-                coding.scales(panel, word),
-            )
+            tables = (read(panel, word) for read in (coding.words, coding.zeros, coding.scales))
             for j, (words, zero, scale) in enumerate(zip(*tables, strict=True)):
                 for position in range(coding.per_word):
                     place = line + (position * coding.width + j * coding.lanes)
@@ -182,6 +187,35 @@ def blockwise(spec: Blockwise, target: Target) -> Callable[..., int]:
             error = call_closure(args.finish, sums, stride, 0, top, top + height, left, right)
             if error:
                 return error
+        return 0
+
+    return kernel
+
+
+def round_runs(spec: RoundRuns, target: Target) -> Callable[..., int]:
+    """Rounds rows to int8, in the order in which shifts and masks take a word of codes apart."""
+    size, per_byte = spec.size, spec.per_byte
+    span, per_word = Span(size), 4 * per_byte
+    order = [
+        word + byte * per_byte + field
+        for word in range(0, size, per_word)
+        for field in range(per_byte)
+        for byte in range(4)
+    ]
+
+    @lanewise
+    def round_run(out: Pointer, x: Pointer) -> None:
+        values = load(x, span)
+        peak = across_maximum(abs(values))
+        levels = rint(values * where(peak > _SMALLEST_PEAK, 127 / peak, 0))
+        store(out, levels.to(DType.int8).shuffle(order), span)
+        scale, after = peak / 127, (out + size).reinterpreted(DType.float32)
+        store(after, scale)
+        store(after + 1, scale * across_add(levels))
+
+    def kernel(start: int, stop: int, args: RoundRuns) -> int:
+        for run in range(start, stop):
+            round_run(args.out + run * (size + 8), args.x + run * size)
         return 0
 
     return kernel

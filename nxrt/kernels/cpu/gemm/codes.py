@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nxrt.dtypes import DType
-from nxrt.kernels import math as vector_math
 from nxrt.kernels.dsl.memory import load
 from nxrt.kernels.dsl.values import Pointer, Span, Value, where
+from nxrt.kernels.math.narrow import widen_float8e4m3fn, widened
 from nxrt.kernels.specs.gemm import Blockwise
 
 
@@ -39,9 +39,7 @@ class Coding:
 
     def _floats(self, table: Pointer, dtype: DType, word: Value) -> list[Value]:
         block = (word.to(DType.uint64) // self.spec.block_words).to(DType.int64)
-        if dtype.is_narrow_float:
-            return list(map(getattr(vector_math, f"widen_{dtype}"), self._line(table, block)))
-        return [values.to(DType.float32) for values in self._line(table, block)]
+        return [widened(values, dtype).to(DType.float32) for values in self._line(table, block)]
 
     def words(self, panel: Panel, word: Value) -> list[Value]:
         return self._line(panel.words.reinterpreted(DType.uint32), word)
@@ -59,7 +57,7 @@ class Coding:
         """One weight from each word, before its scale."""
         field = (words >> self.spec.bits * position) & (2**self.spec.bits - 1)
         if self.spec.code == "float8e4m3fn":
-            return vector_math.widen_float8e4m3fn(field.to(DType.uint8))
+            return widen_float8e4m3fn(field.to(DType.uint8))
         if self.spec.code == "float4e2m1":
             size = field & 7
             # Codes 0 and 1 are 0 and 0.5; from 2 on they are a float's top bits.

@@ -10,10 +10,9 @@ from nxrt.dtypes import DType
 from nxrt.kernels.dsl.arithmetic import multiply_add
 from nxrt.kernels.dsl.memory import load
 from nxrt.kernels.dsl.values import Pointer, Span, Value, call_llvm, llvm_type
-from nxrt.kernels.math.narrow import widen_bfloat16, widen_float16
+from nxrt.kernels.math.narrow import widened
 from nxrt.target import Target, depth_group
 
-_WIDEN = {DType.float16: widen_float16, DType.bfloat16: widen_bfloat16}
 _PAIR_INSTRUCTIONS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _BYTE_INSTRUCTIONS = {
     16: "ssse3.pmadd.ub.sw.128",
@@ -80,7 +79,7 @@ class Dot:
     def columns(self, place: Pointer, lanes: int) -> Value:
         values = load(place, Span(lanes * self.group))
         if self.group == 1:
-            return _WIDEN[self.b](values) if self.b in _WIDEN else values
+            return widened(values, self.b)
         return _as_lanes(values.to(self.a) if self.a is DType.int16 else values, DType.int32)
 
     def accumulate(self, total: Value, factor: Value, columns: Value) -> Value:
@@ -96,9 +95,8 @@ class Dot:
             operands = (_as_lanes(x, DType.int8) for x in (factor, columns))
             return _instruction(f"x86.avx512.vpdpbusd.{bits}", total, total, *operands)
         if self.a is DType.uint8 and self.target.sums_byte_pairs:
-            return _pinned(
-                total + _sum_pairs(_byte_pairs(factor, columns, self.target), self.target)
-            )
+            pairs = _byte_pairs(factor, columns, self.target)
+            return _pinned(total + _sum_pairs(pairs, self.target))
         if self.a is DType.int8 and "dotprod" in features:
             operands = (_as_lanes(x, DType.int8) for x in (factor, columns))
             return _instruction("aarch64.neon.sdot.v4i32.v16i8", total, total, *operands)
@@ -128,11 +126,10 @@ class SmallCodeDot:
 
     def accumulate(self, total: Value, codes: Value, factor: Value) -> Value:
         factor = factor.spread(codes.count)
-        if not self._in_halves:
-            return Dot(self.target, self.target.dot_types[0], DType.int8).accumulate(
-                total, codes, factor
-            )
-        return _pinned(total + _byte_pairs(codes, factor, self.target))
+        if self._in_halves:
+            return _pinned(total + _byte_pairs(codes, factor, self.target))
+        dot = Dot(self.target, self.target.dot_types[0], DType.int8)
+        return dot.accumulate(total, codes, factor)
 
     def finish(self, total: Value) -> Value:
         return _sum_pairs(total, self.target) if self._in_halves else total

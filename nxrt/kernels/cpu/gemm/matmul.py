@@ -77,13 +77,8 @@ def _extra_lines(target: Target, operands: tuple[DType, DType]) -> Callable[...,
 
 
 def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
-    dtype, packed, vectors, operands = (
-        spec.dtype,
-        spec.packed,
-        spec.vectors,
-        (spec.left, spec.right),
-    )
-    target = target.with_tile(vectors)
+    dtype, packed, vectors = spec.dtype, spec.packed, spec.vectors
+    target, operands = target.with_tile(vectors), (spec.left, spec.right)
     if spec.left is DType.uint8 and target.sums_byte_pairs:
         # Summing the pairs takes two more registers.
         target = replace(target, tile_heights=tuple(n - 1 for n in target.tile_heights))

@@ -166,10 +166,8 @@ def panel_product(
         cores must do without, or their sums would depend on the number of cores.
         """
         dot = Dot(target, *(operands or (sums.dtype, sums.dtype)))
-        depth, width = (
-            _Depth(segments, segment_count, length, a_step),
-            target.tile_columns(sums.dtype),
-        )
+        depth = _Depth(segments, segment_count, length, a_step)
+        width = target.tile_columns(sums.dtype)
         tiles = ceil_divide(row_count, row_count.constant(target.tile_rows))
         step_bytes = width * dot.group * panel.dtype.itemsize
         fetch_ahead = _pacer(next_panel, step_bytes, tiles) if prefetching else lambda: None
