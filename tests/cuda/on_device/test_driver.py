@@ -11,9 +11,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 import nxrt
 from benchmarks.cuda import chain_and_copy_seconds
 from nxrt.abi import api
+from nxrt.abi.getters import result_of
 from nxrt.abi.gpu import devices
 from nxrt.abi.gpu.backend import NVIDIA
-from nxrt.abi.gpu.context import result_of
 from nxrt.errors import NxrtError
 from nxrt.kernels.cuda import build
 from nxrt.runtime import cuda
@@ -115,10 +115,14 @@ def test_a_driver_error_becomes_an_ort_error(driver, function, error):
 
 @pytest.mark.skipif(ORT_RELEASE < 25, reason="ORT 1.24 binds no address on a plugin's device")
 def test_a_fault_in_a_kernel_becomes_an_ort_error():
-    session, value = cuda_session(SUM), on_gpu(random(4))
+    session, count = cuda_session(SUM), 1 << 16
+    blocks = [on_gpu(random(count)) for _ in range(2)]
+    # The input runs off the higher block. If it overlapped the output, it would be copied first,
+    # and that copy would fail in place of the kernel.
+    lower, higher = sorted(block.data_ptr() for block in blocks)
     binding = session.io_binding()
-    binding.bind_input("x", "cuda", 0, np.float32, [1 << 16], value.data_ptr())
-    binding.bind_output("y")
+    binding.bind_input("x", "cuda", 0, np.float32, [count], higher + 4 * (count - 4))
+    binding.bind_output("y", "cuda", 0, np.float32, [count], lower)
     with pytest.raises(RuntimeError, match=r"add0.*CUDA_ERROR_ILLEGAL_ADDRESS"):
         session.run_with_iobinding(binding)
 
