@@ -4,7 +4,7 @@ The wheels ship no headers. conda-forge's onnxruntime-cpp 1.26.0 has them:
 
     python scripts/generate_abi.py PREFIX/include/onnxruntime/core/session
 
-To use another function, struct or enum, add its name to a list below and run this again.
+To use another function, or another member of a struct or an enum, list it below and run this again.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import argparse
 import difflib
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 OUTPUT = Path(__file__).resolve().parents[1] / "nxrt" / "abi" / "generated.py"
@@ -161,35 +161,74 @@ FUNCTIONS = {
     ],
     "OrtModelEditorApi": ["CreateNode"],
 }
-STRUCTS = [
-    "OrtAllocator",
-    "OrtCustomOp",
-    "OrtDataTransferImpl",
-    "OrtEp",
-    "OrtEpFactory",
-    "OrtEpProfilerImpl",
-    "OrtKernelImpl",
-    "OrtNodeComputeInfo",
-    "OrtNodeFusionOptions",
-    "OrtSyncNotificationImpl",
-    "OrtSyncStreamImpl",
-]
-ENUMS = [
-    "ONNXTensorElementDataType",
-    "ONNXType",
-    "OrtAllocatorType",
-    "OrtCompiledModelCompatibility",
-    "OrtCustomOpInputOutputCharacteristic",
-    "OrtDeviceMemoryType",
-    "OrtErrorCode",
-    "OrtHardwareDeviceType",
-    "OrtLoggingLevel",
-    "OrtMemType",
-    "OrtMemoryInfoDeviceType",
-    "OrtOpAttrType",
-    "OrtProfilingEventCategory",
-]
+STRUCTS = {
+    "OrtAllocator": ["Alloc", "Free", "Info", "Reserve"],
+    "OrtCustomOp": [
+        "GetExecutionProviderType",
+        "GetInputCharacteristic",
+        "GetInputMemoryType",
+        "GetInputType",
+        "GetInputTypeCount",
+        "GetName",
+        "GetOutputCharacteristic",
+        "GetOutputType",
+        "GetOutputTypeCount",
+    ],
+    "OrtDataTransferImpl": ["CanCopy", "CopyTensors", "Release"],
+    "OrtEp": [
+        "Compile",
+        "CreateProfiler",
+        "GetCapability",
+        "GetCompiledModelCompatibilityInfo",
+        "GetKernelRegistry",
+        "GetName",
+        "OnRunEnd",
+        "OnRunStart",
+        "ReleaseNodeComputeInfos",
+    ],
+    "OrtEpFactory": [
+        "CreateAllocator",
+        "CreateDataTransfer",
+        "CreateEp",
+        "CreateSyncStreamForDevice",
+        "GetCustomOpDomains",
+        "GetName",
+        "GetNumCustomOpDomains",
+        "GetSupportedDevices",
+        "GetVendor",
+        "GetVendorId",
+        "GetVersion",
+        "IsStreamAware",
+        "ReleaseAllocator",
+        "ReleaseEp",
+        "ValidateCompiledModelCompatibilityInfo",
+    ],
+    "OrtEpProfilerImpl": ["EndProfiling", "Release", "StartProfiling"],
+    "OrtKernelImpl": ["Compute", "Release"],
+    "OrtNodeComputeInfo": ["Compute", "CreateState", "ReleaseState"],
+    "OrtNodeFusionOptions": ["drop_constant_initializers"],
+    "OrtSyncNotificationImpl": ["Activate", "Release", "WaitOnDevice", "WaitOnHost"],
+    "OrtSyncStreamImpl": ["CreateNotification", "Flush", "GetHandle", "OnSessionRunEnd", "Release"],
+}
+ENUMS = {
+    "ONNXTensorElementDataType": ["UNDEFINED", "STRING", "COMPLEX64", "COMPLEX128"],
+    "ONNXType": ["TENSOR", "SEQUENCE", "MAP", "OPAQUE", "SPARSETENSOR", "OPTIONAL"],
+    "OrtAllocatorType": ["DeviceAllocator", "ArenaAllocator"],
+    "OrtCompiledModelCompatibility": ["NOT_APPLICABLE", "OPTIMAL", "RECOMPILATION", "UNSUPPORTED"],
+    "OrtCustomOpInputOutputCharacteristic": ["REQUIRED", "OPTIONAL"],
+    "OrtDeviceMemoryType": ["DEFAULT", "HOST_ACCESSIBLE"],
+    "OrtErrorCode": ["ORT_FAIL", "INVALID_ARGUMENT", "RUNTIME_EXCEPTION"],
+    "OrtHardwareDeviceType": ["CPU", "GPU"],
+    "OrtLoggingLevel": ["INFO", "WARNING", "ERROR"],
+    "OrtMemType": ["CPUInput", "CPUOutput", "Default"],
+    "OrtMemoryInfoDeviceType": ["CPU", "GPU"],
+    "OrtOpAttrType": ["INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS", "TENSOR"],
+    "OrtProfilingEventCategory": ["KERNEL"],
+}
+"""Each member is named by the end of its name."""
 
+_SIZES = {"bool": 1, "int": 4, "uint32": 4}
+"""Any other member takes 8 bytes. Each is aligned to its size."""
 _SCALARS = {
     "void": "void",
     "bool": "bool",
@@ -260,6 +299,15 @@ class Headers:
             raise HeaderError(f"the layout of {struct} depends on the preprocessor")
         return dict(_declaration(" ".join(text.split())) for text in body.split(";")[:-1])
 
+    def layout(self, struct: str) -> dict[str, tuple[int, str]]:
+        """Each member's offset in bytes, and its signature."""
+        members, end = {}, 0
+        for name, declaration in self.declarations(struct).items():
+            size = _SIZES.get(signature := self.signature(*declaration), 8)
+            offset = end + -end % size
+            members[name], end = (offset, signature), offset + size
+        return members
+
     def signature(self, result: str, parameters: str | None) -> str:
         """A field as "uint32", a function pointer as "status(ptr, size)"."""
         if parameters is None:
@@ -300,14 +348,19 @@ def _split(text: str) -> list[str]:
     return [part.strip() for part in re.findall(r"(?:[^,(]|\([^)]*\))+", text) if part.strip()]
 
 
+def _require(owner: str, missing: Sequence[str]) -> None:
+    if missing:
+        raise HeaderError(f"{owner} has no {', '.join(missing)}")
+
+
 def render(
     headers: Headers,
     functions: Mapping[str, Sequence[str]],
-    structs: Iterable[str],
-    enums: Iterable[str],
+    structs: Mapping[str, Sequence[str]],
+    enums: Mapping[str, Sequence[str]],
 ) -> str:
     lines = [
-        '"""ORT\'s slot numbers, signatures, layouts and enums. '
+        '"""The slots, offsets and enums of ORT that nxrt uses. '
         'Written by scripts/generate_abi.py."""',
         "",
         "# fmt: off",
@@ -320,8 +373,7 @@ def render(
     ]
     for table, names in functions.items():
         members = headers.declarations(table)
-        if missing := [name for name in names if name not in members]:
-            raise HeaderError(f"{table} has no {', '.join(missing)}")
+        _require(table, [name for name in names if name not in members])
         lines.append(f'    "{table}": {{')
         for slot, (name, declaration) in enumerate(members.items()):
             if name in names:
@@ -331,16 +383,21 @@ def render(
     for names in functions.values():
         versions = {name: headers.since(name) for name in names}
         lines += [f'    "{name}": {v},' for name, v in versions.items() if v > OLDEST_VERSION]
-    lines += ["}", "", "STRUCTS: dict[str, dict[str, str]] = {"]
-    for struct in structs:
+    lines += ["}", "", "STRUCTS: dict[str, dict[str, tuple[int, str]]] = {"]
+    for struct, names in structs.items():
+        layout = headers.layout(struct)
+        _require(struct, [name for name in names if name not in layout])
         lines.append(f'    "{struct}": {{')
-        for name, declaration in headers.declarations(struct).items():
-            lines.append(f'        "{name}": "{headers.signature(*declaration)}",')
+        for name, (offset, signature) in layout.items():
+            if name in names:
+                lines.append(f'        "{name}": ({offset}, "{signature}"),')
         lines.append("    },")
     lines.append("}")
-    for enum in enums:
+    for enum, endings in enums.items():
+        values = headers.enum(enum)
+        _require(enum, [end for end in endings if not any(x.endswith(end) for x in values)])
         lines += ["", "", f"class {enum}(IntEnum):"]
-        lines += [f"    {name} = {value}" for name, value in headers.enum(enum).items()]
+        lines += [f"    {x} = {values[x]}" for x in values if x.endswith(tuple(endings))]
     return "\n".join(lines) + "\n"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from nxrt.abi.api import OrtError, decode, ort
 from nxrt.abi.generated import OrtOpAttrType
-from nxrt.abi.getters import Getters
+from nxrt.abi.getters import Getters, released
 from nxrt.abi.values import borrow_tensor, tensor_layout
 from nxrt.graph import Initializer
 
@@ -65,12 +65,10 @@ def _read_tensor(get: Getters, attribute: int) -> Initializer | None:
     except OrtError:
         # ORT does not convert every tensor. That is a reason to decline the node, not to fail.
         return None
-    try:
+    with released("Value", tensor):
         dtype, shape = tensor_layout(tensor)
         if dtype is None:
             return None
         array = borrow_tensor(tensor, dtype, shape).copy()
-    finally:
-        ort.ReleaseValue(tensor)
     array.flags.writeable = False
     return Initializer(dtype, shape, lambda: array)

@@ -17,13 +17,12 @@ from nxrt.abi import guard
 from nxrt.abi.api import OrtError, decode, encode, ort
 from nxrt.abi.backend import CONTEXT_OP, METADATA_PREFIX, Backend, ContextNode
 from nxrt.abi.generated import OrtCompiledModelCompatibility, OrtOpAttrType
-from nxrt.abi.getters import Getters
+from nxrt.abi.getters import Getters, c_strings, released, result_of
 from nxrt.abi.interrupts import lazy_calls
 from nxrt.dtypes import Array, DType
-from nxrt.graph import Graph, Initializer, Node
+from nxrt.graph import Initializer
 
 _ALIGNMENT = 64
-_SAVES_OUTER_TYPES = 31
 _MAX_INFO_BYTES = 1 << 16
 _VERDICTS = {
     name.rpartition("_EP_")[2].removeprefix("SUPPORTED_").lower(): member.value
@@ -60,58 +59,31 @@ def model_path(graph: int) -> str:
 
 def model_compatibility(graph: int, provider: str) -> str:
     """The string that `provider` left in the model's metadata, if it compiled the model."""
-    allocator, value = ctypes.c_void_p(), ctypes.c_char_p()
-    ort.GetAllocatorWithDefaultOptions(ctypes.byref(allocator))
-    metadata, key = Getters().word(ort.Graph_GetModelMetadata, graph), METADATA_PREFIX + provider
+    allocator, key = result_of(ort.GetAllocatorWithDefaultOptions), METADATA_PREFIX + provider
+    with released("ModelMetadata", result_of(ort.Graph_GetModelMetadata, graph)) as metadata:
+        text = result_of(ort.ModelMetadataLookupCustomMetadataMap, metadata, allocator, encode(key))
     try:
-        ort.ModelMetadataLookupCustomMetadataMap(
-            metadata, allocator, key.encode(), ctypes.byref(value)
-        )
-        return decode(value.value)
+        return decode(ctypes.c_char_p(text).value)
     finally:
-        ort.AllocatorFree(allocator, value)
-        ort.ReleaseModelMetadata(metadata)
-
-
-def mark_unsaveable(graph: Graph, claimed: set[Node]) -> bool:
-    """Marks the claimed nodes that would make a compiled model unloadable. True if there are any.
-
-    An older ORT saves no type for a value that only bodies read, and cannot infer an EPContext's.
-    """
-    if int(ort.GetVersionString().split(b".")[1]) >= _SAVES_OUTER_TYPES:
-        return False
-    left = [node for node in graph.nodes if node not in claimed]
-    untyped = {name for node in left for name in node.implicit_inputs}
-    untyped.difference_update(graph.outputs, *(node.inputs for node in left))
-    culprits = [node for node in claimed if not untyped.isdisjoint(node.outputs)]
-    for node in culprits:
-        node.obstacle = (
-            f"compiling a result that only a body reads needs ORT 1.{_SAVES_OUTER_TYPES}"
-        )
-    return bool(culprits)
+        ort.AllocatorFree(allocator, text)
 
 
 def create_node(node: ContextNode, fused_node: int, source: str) -> int:
     """An `OrtNode` with the name of the fused node it replaces. ORT owns it after `Compile`."""
     name = encode(Getters().text(ort.Node_GetName, fused_node))
-    inputs, outputs = (
-        (ctypes.c_char_p * len(names))(*map(encode, names)) for names in (node.inputs, node.outputs)
-    )
+    inputs, outputs = c_strings(map(encode, node.inputs)), c_strings(map(encode, node.outputs))
     given = {**node.attributes, "source": source}
-    attributes, result = (ctypes.c_size_t * len(given))(), ctypes.c_size_t()
+    attributes = (ctypes.c_size_t * len(given))()
     try:
         for position, (key, value) in enumerate(given.items()):
             attributes[position] = _create_attribute(key, value)
         domain, op_type = map(encode, CONTEXT_OP)
-        ort.CreateNode(
-            op_type, domain, name, inputs, len(inputs), outputs, len(outputs),
-            attributes, len(attributes), ctypes.byref(result),
-        )  # fmt: skip
+        arrays = inputs, len(inputs), outputs, len(outputs), attributes, len(attributes)
+        return result_of(ort.CreateNode, op_type, domain, name, *arrays)
     finally:
         # CreateNode nulls the ones that it has taken over.
         for attribute in filter(None, attributes):
             ort.ReleaseOpAttr(attribute)
-    return result.value
 
 
 def _create_attribute(name: str, value: int | str | memoryview) -> int:
@@ -120,9 +92,7 @@ def _create_attribute(name: str, value: int | str | memoryview) -> int:
     else:
         data = encode(value) if isinstance(value, str) else value
         kind, content = OrtOpAttrType.ORT_OP_ATTR_STRING, np.frombuffer(data, np.uint8)
-    result = ctypes.c_size_t()
-    ort.CreateOpAttr(name.encode(), content.ctypes.data, content.size, kind, ctypes.byref(result))
-    return result.value
+    return result_of(ort.CreateOpAttr, name.encode(), content.ctypes.data, content.size, kind)
 
 
 class InfoGetter:

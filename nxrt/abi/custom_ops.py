@@ -6,12 +6,12 @@ it would fold constants on the strength of a wrong answer.
 
 from __future__ import annotations
 
-import ctypes
 from collections import defaultdict
 
 from nxrt import custom_ops
 from nxrt.abi.api import ort, write_word
 from nxrt.abi.generated import OrtCustomOpInputOutputCharacteristic as Characteristic
+from nxrt.abi.getters import result_of
 from nxrt.abi.structs import Struct
 from nxrt.custom_ops import Schema
 from nxrt.dtypes import DType
@@ -43,14 +43,13 @@ class CustomDomains:
             write_word(result, self._domains[schemas], index)
 
     def _create_domain(self, schemas: tuple[Schema, ...]) -> int:
-        domain = ctypes.c_size_t()
-        ort.CreateCustomOpDomain(schemas[0].domain.encode(), ctypes.byref(domain))
+        domain = result_of(ort.CreateCustomOpDomain, schemas[0].domain.encode())
         for schema in schemas:
             if schema not in self._ops:
                 self._ops.setdefault(schema, [self._create_op(schema, x) for x in _TYPES])
             for op in self._ops[schema]:
-                ort.CustomOpDomain_Add(domain.value, op.address)
-        return domain.value
+                ort.CustomOpDomain_Add(domain, op.address)
+        return domain
 
     def _create_op(self, schema: Schema, first: DType) -> Struct:
         """An `OrtCustomOp` for one type of the first input, from which ORT infers the outputs'."""

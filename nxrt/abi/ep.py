@@ -18,11 +18,11 @@ from nxrt.abi.backend import (
     Provider,
     is_context,
 )
-from nxrt.abi.generated import STRUCTS, OrtLoggingLevel
+from nxrt.abi.generated import OrtLoggingLevel
 from nxrt.abi.profiler import Trace
 from nxrt.abi.reader import GraphReader
 from nxrt.abi.session_options import SharedInitializers
-from nxrt.abi.structs import Struct
+from nxrt.abi.structs import Struct, callback_for
 from nxrt.errors import NxrtError
 
 _FILE = "nxrt\0".encode(system.PATH_ENCODING)
@@ -51,9 +51,7 @@ class Ep:
         self._failure: str | None = None
         self._fused: dict[int, tuple[Struct, Compiled]] = {}
         self._heap_is_trimmed = False
-        self._create_state_callback = guard.guarded(
-            STRUCTS["OrtNodeComputeInfo"]["CreateState"], self._create_state
-        )
+        self._state_callback = callback_for("OrtNodeComputeInfo", "CreateState", self._create_state)
         # The fused nodes go with everything else, in `close`.
         self.vtable = Struct("OrtEp", ReleaseNodeComputeInfos=no_op)
         self.vtable.answer("GetName", backend.name)
@@ -156,7 +154,7 @@ class Ep:
         for index, compiled in enumerate(results):
             info = Struct(
                 "OrtNodeComputeInfo",
-                CreateState=self._create_state_callback.address,
+                CreateState=self._state_callback.address,
                 Compute=compiled.compute,
                 ReleaseState=self._no_op,
             )

@@ -9,26 +9,20 @@ So no layout is assumed. In a release that keeps a field in another way, none is
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from nxrt import system
 from nxrt.abi.api import ort
+from nxrt.abi.getters import released, result_of
 
 
-@contextmanager
-def fresh(kind: str) -> Iterator[int]:
+def fresh(kind: str) -> AbstractContextManager[int]:
     """The handle of a new "SessionOptions" or "RunOptions", released when the block ends."""
-    handle = ctypes.c_size_t()
-    getattr(ort, f"Create{kind}")(ctypes.byref(handle))
-    try:
-        yield handle.value
-    finally:
-        getattr(ort, f"Release{kind}")(handle.value)
+    return released(kind, result_of(getattr(ort, f"Create{kind}")))
 
 
 def offset_of(

@@ -1,4 +1,4 @@
-"""ORT's slot numbers, signatures, layouts and enums. Written by scripts/generate_abi.py."""
+"""The slots, offsets and enums of ORT that nxrt uses. Written by scripts/generate_abi.py."""
 
 # fmt: off
 # ruff: noqa: E501
@@ -157,172 +157,98 @@ NEWER_FUNCTIONS: dict[str, int] = {
     "ReleaseProfilingEvent": 25,
 }
 
-STRUCTS: dict[str, dict[str, str]] = {
+STRUCTS: dict[str, dict[str, tuple[int, str]]] = {
     "OrtAllocator": {
-        "version": "uint32",
-        "Alloc": "ptr(ptr, size)",
-        "Free": "void(ptr, ptr)",
-        "Info": "ptr(ptr)",
-        "Reserve": "ptr(ptr, size)",
-        "GetStats": "status(ptr, ptr)",
-        "AllocOnStream": "ptr(ptr, size, ptr)",
-        "Shrink": "status(ptr)",
+        "Alloc": (8, "ptr(ptr, size)"),
+        "Free": (16, "void(ptr, ptr)"),
+        "Info": (24, "ptr(ptr)"),
+        "Reserve": (32, "ptr(ptr, size)"),
     },
     "OrtCustomOp": {
-        "version": "uint32",
-        "CreateKernel": "ptr(ptr, ptr, ptr)",
-        "GetName": "str(ptr)",
-        "GetExecutionProviderType": "str(ptr)",
-        "GetInputType": "int(ptr, size)",
-        "GetInputTypeCount": "size(ptr)",
-        "GetOutputType": "int(ptr, size)",
-        "GetOutputTypeCount": "size(ptr)",
-        "KernelCompute": "void(ptr, ptr)",
-        "KernelDestroy": "void(ptr)",
-        "GetInputCharacteristic": "int(ptr, size)",
-        "GetOutputCharacteristic": "int(ptr, size)",
-        "GetInputMemoryType": "int(ptr, size)",
-        "GetVariadicInputMinArity": "int(ptr)",
-        "GetVariadicInputHomogeneity": "int(ptr)",
-        "GetVariadicOutputMinArity": "int(ptr)",
-        "GetVariadicOutputHomogeneity": "int(ptr)",
-        "CreateKernelV2": "status(ptr, ptr, ptr, ptr)",
-        "KernelComputeV2": "status(ptr, ptr)",
-        "InferOutputShapeFn": "status(ptr, ptr)",
-        "GetStartVersion": "int(ptr)",
-        "GetEndVersion": "int(ptr)",
-        "GetMayInplace": "size(ptr, ptr)",
-        "ReleaseMayInplace": "void(ptr, ptr)",
-        "GetAliasMap": "size(ptr, ptr)",
-        "ReleaseAliasMap": "void(ptr, ptr)",
+        "GetName": (16, "str(ptr)"),
+        "GetExecutionProviderType": (24, "str(ptr)"),
+        "GetInputType": (32, "int(ptr, size)"),
+        "GetInputTypeCount": (40, "size(ptr)"),
+        "GetOutputType": (48, "int(ptr, size)"),
+        "GetOutputTypeCount": (56, "size(ptr)"),
+        "GetInputCharacteristic": (80, "int(ptr, size)"),
+        "GetOutputCharacteristic": (88, "int(ptr, size)"),
+        "GetInputMemoryType": (96, "int(ptr, size)"),
     },
     "OrtDataTransferImpl": {
-        "ort_version_supported": "uint32",
-        "Release": "void(ptr)",
-        "CanCopy": "bool(ptr, ptr, ptr)",
-        "CopyTensors": "status(ptr, ptr, ptr, ptr, size)",
+        "Release": (8, "void(ptr)"),
+        "CanCopy": (16, "bool(ptr, ptr, ptr)"),
+        "CopyTensors": (24, "status(ptr, ptr, ptr, ptr, size)"),
     },
     "OrtEp": {
-        "ort_version_supported": "uint32",
-        "GetName": "str(ptr)",
-        "GetCapability": "status(ptr, ptr, ptr)",
-        "Compile": "status(ptr, ptr, ptr, size, ptr, ptr)",
-        "ReleaseNodeComputeInfos": "void(ptr, ptr, size)",
-        "GetPreferredDataLayout": "status(ptr, ptr)",
-        "ShouldConvertDataLayoutForOp": "status(ptr, str, str, int, ptr)",
-        "SetDynamicOptions": "status(ptr, ptr, ptr, size)",
-        "OnRunStart": "status(ptr, ptr)",
-        "OnRunEnd": "status(ptr, ptr, bool)",
-        "CreateAllocator": "status(ptr, ptr, ptr)",
-        "CreateSyncStreamForDevice": "status(ptr, ptr, ptr)",
-        "GetCompiledModelCompatibilityInfo": "str(ptr, ptr)",
-        "GetKernelRegistry": "status(ptr, ptr)",
-        "IsConcurrentRunSupported": "status(ptr, ptr)",
-        "Sync": "status(ptr)",
-        "CreateProfiler": "status(ptr, ptr)",
-        "IsGraphCaptureEnabled": "bool(ptr)",
-        "IsGraphCaptured": "bool(ptr, int)",
-        "ReplayGraph": "status(ptr, int)",
-        "GetGraphCaptureNodeAssignmentPolicy": "int(ptr)",
-        "GetAvailableResource": "status(ptr, ptr)",
+        "GetName": (8, "str(ptr)"),
+        "GetCapability": (16, "status(ptr, ptr, ptr)"),
+        "Compile": (24, "status(ptr, ptr, ptr, size, ptr, ptr)"),
+        "ReleaseNodeComputeInfos": (32, "void(ptr, ptr, size)"),
+        "OnRunStart": (64, "status(ptr, ptr)"),
+        "OnRunEnd": (72, "status(ptr, ptr, bool)"),
+        "GetCompiledModelCompatibilityInfo": (96, "str(ptr, ptr)"),
+        "GetKernelRegistry": (104, "status(ptr, ptr)"),
+        "CreateProfiler": (128, "status(ptr, ptr)"),
     },
     "OrtEpFactory": {
-        "ort_version_supported": "uint32",
-        "GetName": "str(ptr)",
-        "GetVendor": "str(ptr)",
-        "GetSupportedDevices": "status(ptr, ptr, size, ptr, size, ptr)",
-        "CreateEp": "status(ptr, ptr, ptr, size, ptr, ptr, ptr)",
-        "ReleaseEp": "void(ptr, ptr)",
-        "GetVendorId": "uint32(ptr)",
-        "GetVersion": "str(ptr)",
-        "ValidateCompiledModelCompatibilityInfo": "status(ptr, ptr, size, str, ptr)",
-        "CreateAllocator": "status(ptr, ptr, ptr, ptr)",
-        "ReleaseAllocator": "void(ptr, ptr)",
-        "CreateDataTransfer": "status(ptr, ptr)",
-        "IsStreamAware": "bool(ptr)",
-        "CreateSyncStreamForDevice": "status(ptr, ptr, ptr, ptr)",
-        "GetHardwareDeviceIncompatibilityDetails": "status(ptr, ptr, ptr)",
-        "CreateExternalResourceImporterForDevice": "status(ptr, ptr, ptr)",
-        "GetNumCustomOpDomains": "status(ptr, ptr)",
-        "GetCustomOpDomains": "status(ptr, ptr, size)",
-        "InitGraphicsInterop": "status(ptr, ptr, ptr)",
-        "DeinitGraphicsInterop": "status(ptr, ptr)",
+        "GetName": (8, "str(ptr)"),
+        "GetVendor": (16, "str(ptr)"),
+        "GetSupportedDevices": (24, "status(ptr, ptr, size, ptr, size, ptr)"),
+        "CreateEp": (32, "status(ptr, ptr, ptr, size, ptr, ptr, ptr)"),
+        "ReleaseEp": (40, "void(ptr, ptr)"),
+        "GetVendorId": (48, "uint32(ptr)"),
+        "GetVersion": (56, "str(ptr)"),
+        "ValidateCompiledModelCompatibilityInfo": (64, "status(ptr, ptr, size, str, ptr)"),
+        "CreateAllocator": (72, "status(ptr, ptr, ptr, ptr)"),
+        "ReleaseAllocator": (80, "void(ptr, ptr)"),
+        "CreateDataTransfer": (88, "status(ptr, ptr)"),
+        "IsStreamAware": (96, "bool(ptr)"),
+        "CreateSyncStreamForDevice": (104, "status(ptr, ptr, ptr, ptr)"),
+        "GetNumCustomOpDomains": (128, "status(ptr, ptr)"),
+        "GetCustomOpDomains": (136, "status(ptr, ptr, size)"),
     },
     "OrtEpProfilerImpl": {
-        "ort_version_supported": "uint32",
-        "Release": "void(ptr)",
-        "StartProfiling": "status(ptr, int64)",
-        "StartEvent": "status(ptr, uint64)",
-        "StopEvent": "status(ptr, uint64, ptr)",
-        "EndProfiling": "status(ptr, ptr)",
+        "Release": (8, "void(ptr)"),
+        "StartProfiling": (16, "status(ptr, int64)"),
+        "EndProfiling": (40, "status(ptr, ptr)"),
     },
     "OrtKernelImpl": {
-        "ort_version_supported": "uint32",
-        "flags": "uint32",
-        "Compute": "status(ptr, ptr)",
-        "Release": "void(ptr)",
-        "PrePackWeight": "status(ptr, ptr, int, ptr, ptr, ptr)",
-        "SetSharedPrePackedWeight": "status(ptr, ptr, ptr, size, int)",
+        "Compute": (8, "status(ptr, ptr)"),
+        "Release": (16, "void(ptr)"),
     },
     "OrtNodeComputeInfo": {
-        "ort_version_supported": "uint32",
-        "CreateState": "status(ptr, ptr, ptr)",
-        "Compute": "status(ptr, ptr, ptr)",
-        "ReleaseState": "void(ptr, ptr)",
+        "CreateState": (8, "status(ptr, ptr, ptr)"),
+        "Compute": (16, "status(ptr, ptr, ptr)"),
+        "ReleaseState": (24, "void(ptr, ptr)"),
     },
     "OrtNodeFusionOptions": {
-        "ort_version_supported": "uint32",
-        "drop_constant_initializers": "bool",
+        "drop_constant_initializers": (4, "bool"),
     },
     "OrtSyncNotificationImpl": {
-        "ort_version_supported": "uint32",
-        "Release": "void(ptr)",
-        "Activate": "status(ptr)",
-        "WaitOnDevice": "status(ptr, ptr)",
-        "WaitOnHost": "status(ptr)",
+        "Release": (8, "void(ptr)"),
+        "Activate": (16, "status(ptr)"),
+        "WaitOnDevice": (24, "status(ptr, ptr)"),
+        "WaitOnHost": (32, "status(ptr)"),
     },
     "OrtSyncStreamImpl": {
-        "ort_version_supported": "uint32",
-        "Release": "void(ptr)",
-        "GetHandle": "ptr(ptr)",
-        "CreateNotification": "status(ptr, ptr)",
-        "Flush": "status(ptr)",
-        "OnSessionRunEnd": "status(ptr)",
+        "Release": (8, "void(ptr)"),
+        "GetHandle": (16, "ptr(ptr)"),
+        "CreateNotification": (24, "status(ptr, ptr)"),
+        "Flush": (32, "status(ptr)"),
+        "OnSessionRunEnd": (40, "status(ptr)"),
     },
 }
 
 
 class ONNXTensorElementDataType(IntEnum):
     ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED = 0
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT = 1
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 = 2
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8 = 3
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16 = 4
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16 = 5
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32 = 6
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 = 7
     ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING = 8
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL = 9
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 = 10
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE = 11
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32 = 12
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64 = 13
     ONNX_TENSOR_ELEMENT_DATA_TYPE_COMPLEX64 = 14
     ONNX_TENSOR_ELEMENT_DATA_TYPE_COMPLEX128 = 15
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16 = 16
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN = 17
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FNUZ = 18
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E5M2 = 19
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E5M2FNUZ = 20
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT4 = 21
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT4 = 22
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT4E2M1 = 23
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT2 = 24
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2 = 25
 
 
 class ONNXType(IntEnum):
-    ONNX_TYPE_UNKNOWN = 0
     ONNX_TYPE_TENSOR = 1
     ONNX_TYPE_SEQUENCE = 2
     ONNX_TYPE_MAP = 3
@@ -332,10 +258,8 @@ class ONNXType(IntEnum):
 
 
 class OrtAllocatorType(IntEnum):
-    OrtInvalidAllocator = -1
     OrtDeviceAllocator = 0
     OrtArenaAllocator = 1
-    OrtReadOnlyAllocator = 2
 
 
 class OrtCompiledModelCompatibility(IntEnum):
@@ -348,7 +272,6 @@ class OrtCompiledModelCompatibility(IntEnum):
 class OrtCustomOpInputOutputCharacteristic(IntEnum):
     INPUT_OUTPUT_REQUIRED = 0
     INPUT_OUTPUT_OPTIONAL = 1
-    INPUT_OUTPUT_VARIADIC = 2
 
 
 class OrtDeviceMemoryType(IntEnum):
@@ -357,65 +280,42 @@ class OrtDeviceMemoryType(IntEnum):
 
 
 class OrtErrorCode(IntEnum):
-    ORT_OK = 0
     ORT_FAIL = 1
     ORT_INVALID_ARGUMENT = 2
-    ORT_NO_SUCHFILE = 3
-    ORT_NO_MODEL = 4
-    ORT_ENGINE_ERROR = 5
     ORT_RUNTIME_EXCEPTION = 6
-    ORT_INVALID_PROTOBUF = 7
-    ORT_MODEL_LOADED = 8
-    ORT_NOT_IMPLEMENTED = 9
-    ORT_INVALID_GRAPH = 10
-    ORT_EP_FAIL = 11
-    ORT_MODEL_LOAD_CANCELED = 12
-    ORT_MODEL_REQUIRES_COMPILATION = 13
-    ORT_NOT_FOUND = 14
 
 
 class OrtHardwareDeviceType(IntEnum):
     OrtHardwareDeviceType_CPU = 0
     OrtHardwareDeviceType_GPU = 1
-    OrtHardwareDeviceType_NPU = 2
 
 
 class OrtLoggingLevel(IntEnum):
-    ORT_LOGGING_LEVEL_VERBOSE = 0
     ORT_LOGGING_LEVEL_INFO = 1
     ORT_LOGGING_LEVEL_WARNING = 2
     ORT_LOGGING_LEVEL_ERROR = 3
-    ORT_LOGGING_LEVEL_FATAL = 4
 
 
 class OrtMemType(IntEnum):
     OrtMemTypeCPUInput = -2
     OrtMemTypeCPUOutput = -1
-    OrtMemTypeCPU = -1
     OrtMemTypeDefault = 0
 
 
 class OrtMemoryInfoDeviceType(IntEnum):
     OrtMemoryInfoDeviceType_CPU = 0
     OrtMemoryInfoDeviceType_GPU = 1
-    OrtMemoryInfoDeviceType_FPGA = 2
-    OrtMemoryInfoDeviceType_NPU = 3
 
 
 class OrtOpAttrType(IntEnum):
-    ORT_OP_ATTR_UNDEFINED = 0
     ORT_OP_ATTR_INT = 1
     ORT_OP_ATTR_INTS = 2
     ORT_OP_ATTR_FLOAT = 3
     ORT_OP_ATTR_FLOATS = 4
     ORT_OP_ATTR_STRING = 5
     ORT_OP_ATTR_STRINGS = 6
-    ORT_OP_ATTR_GRAPH = 7
     ORT_OP_ATTR_TENSOR = 8
 
 
 class OrtProfilingEventCategory(IntEnum):
-    OrtProfilingEventCategory_SESSION = 0
-    OrtProfilingEventCategory_NODE = 1
     OrtProfilingEventCategory_KERNEL = 2
-    OrtProfilingEventCategory_API = 3

@@ -1,14 +1,35 @@
-"""Calls to ORT's many functions of the form `OrtStatus* Get(handle, T* out)`."""
+"""Calls to ORT's many functions of the form `OrtStatus* Get(..., T* out)`."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from nxrt.abi.api import decode
+from nxrt.abi.api import decode, ort
 
 Getter = Callable[..., Any]
+
+
+def result_of(getter: Getter, *arguments: object) -> int:
+    """Calls a function whose last parameter receives a pointer or a size."""
+    result = ctypes.c_size_t()
+    getter(*arguments, ctypes.byref(result))
+    return result.value
+
+
+@contextmanager
+def released(kind: str, handle: int) -> Iterator[int]:
+    """Gives the handle of an `Ort{kind}` that we own, and releases it when the block ends."""
+    try:
+        yield handle
+    finally:
+        getattr(ort, f"Release{kind}")(handle)
+
+
+def c_strings(texts: Iterable[bytes]) -> Any:
+    return (ctypes.c_char_p * len(items := list(texts)))(*items)
 
 
 class Getters:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from nxrt.abi import api, guard
 from nxrt.abi.api import encode_message, ort, write_word
-from nxrt.abi.generated import STRUCTS, OrtProfilingEventCategory
-from nxrt.abi.structs import Struct
+from nxrt.abi.generated import OrtProfilingEventCategory
+from nxrt.abi.getters import c_strings, released, result_of
+from nxrt.abi.structs import Struct, callback_for
 
 _FIRST_VERSION = 25
 _MAX_SPANS = 1_000_000
@@ -40,7 +41,7 @@ class Trace:
         self._origin = 0
         self._spans: list[Span] = []
         if api.is_available("CreateProfilingEvent"):
-            ep.set("ort_version_supported", _FIRST_VERSION)
+            ep.set_version(_FIRST_VERSION)
             ep.implement("CreateProfiler", self._create, must_finish=True)
 
     def add(self, spans: list[Span]) -> None:
@@ -50,11 +51,8 @@ class Trace:
     def _create(self, ep: int, result: int) -> None:
         """`CreateProfiler`. The first is the session's; those for single runs are refused."""
         if not self._owner:
-            profiler = Struct(
-                "OrtEpProfilerImpl",
-                ort_version_supported=_FIRST_VERSION,
-                Release=_release(self._no_op).address,
-            )
+            profiler = Struct("OrtEpProfilerImpl", Release=_release(self._no_op).address)
+            profiler.set_version(_FIRST_VERSION)
             profiler.implement("StartProfiling", self._start, must_finish=True)
             profiler.implement("EndProfiling", self._end)
             _profilers[profiler.address] = profiler
@@ -68,22 +66,16 @@ class Trace:
 
     def _end(self, this: int, container: int) -> None:
         spans, self._spans, self.is_on = self._spans, [], False
-        event = ctypes.c_void_p()
         for span in spans:
-            start, end = ((moment - self._origin) // 1000 for moment in (span.start, span.end))
-            keys, values = (
-                (ctypes.c_char_p * len(span.details))(*map(_plain, texts))
-                for texts in (span.details, span.details.values())
-            )
-            ort.CreateProfilingEvent(
-                OrtProfilingEventCategory.OrtProfilingEventCategory_KERNEL,
-                *(os.getpid(), span.thread, _plain(span.name), start, end - start),
-                *(keys, values, len(span.details), ctypes.byref(event)),
-            )
-            try:
-                ort.ProfilingEventsContainer_AddEvents(container, ctypes.byref(event), 1)
-            finally:
-                ort.ReleaseProfilingEvent(event)
+            with released("ProfilingEvent", self._event_for(span)) as event:
+                ort.ProfilingEventsContainer_AddEvents(container, (ctypes.c_size_t * 1)(event), 1)
+
+    def _event_for(self, span: Span) -> int:
+        start, end = ((moment - self._origin) // 1000 for moment in (span.start, span.end))
+        keys, values = (c_strings(map(_plain, x)) for x in (span.details, span.details.values()))
+        kind = OrtProfilingEventCategory.OrtProfilingEventCategory_KERNEL
+        header = kind, os.getpid(), span.thread, _plain(span.name), start, end - start
+        return result_of(ort.CreateProfilingEvent, *header, keys, values, len(keys))
 
 
 def _plain(text: str) -> bytes:
@@ -104,5 +96,6 @@ def _release(no_op: int) -> guard.Callback:
 
     atexit.register(disarm)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_profilers))
-    signature = STRUCTS["OrtEpProfilerImpl"]["Release"]
-    return guard.guarded(signature, lambda this: _profilers.pop(this, None), must_finish=True)
+    return callback_for(
+        "OrtEpProfilerImpl", "Release", lambda this: _profilers.pop(this, None), must_finish=True
+    )

@@ -11,15 +11,16 @@ from typing import Any, cast
 
 import numpy as np
 
+from nxrt import system
 from nxrt.abi import external
 from nxrt.abi.api import OrtError, decode, ort
 from nxrt.abi.attributes import read_attribute
 from nxrt.abi.backend import CONTEXT_OP
 from nxrt.abi.context import lend_payload, model_path
-from nxrt.abi.getters import Getters
+from nxrt.abi.getters import Getters, result_of
 from nxrt.abi.obstacles import mark_obstacles
 from nxrt.abi.session_options import SharedInitializers
-from nxrt.abi.values import borrow_tensor, is_on_host, read_type, sub_byte_layout, tensor_layout
+from nxrt.abi.values import borrow_tensor, has_type, is_on_host, read_type, tensor_layout
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph, Initializer, Node, ValueType
@@ -33,7 +34,7 @@ class GraphReader:
 
     def __init__(self, shared: SharedInitializers, may_prepack: bool) -> None:
         self._get, self._shared, self._may_prepack = Getters(), shared, may_prepack
-        self._files, self._folder = external.ExternalFiles(), ""
+        self._map_once, self._folder = functools.cache(system.map_file), ""
         self._is_open = True
 
     def __enter__(self) -> GraphReader:
@@ -144,20 +145,15 @@ class GraphReader:
         ort.Node_GetSubgraphs(node, graphs, count, names)
         return {decode(names[index]): self._read_graph(graphs[index]) for index in range(count)}
 
-    def _check_open(self, name: str) -> None:
-        if not self._is_open:
-            raise RuntimeError(f"the constant {name!r} was read after ORT took its graph back")
-
     def _read_constant(self, name: str, value: int, declared: ValueType) -> Initializer | None:
         def tensor() -> int:
-            self._check_open(name)
-            # Not through the shared out parameter: the compiler may read on several threads.
-            handle = ctypes.c_size_t()
+            if not self._is_open:
+                raise RuntimeError(f"the constant {name!r} was read after ORT took its graph back")
             try:
-                ort.ValueInfo_GetInitializerValue(value, ctypes.byref(handle))
+                # Not through the shared out parameter: the compiler may read on several threads.
+                return result_of(ort.ValueInfo_GetInitializerValue, value)
             except OrtError as error:
                 raise _unreadable(name, value, error) from None
-            return handle.value
 
         # Asking for the tensor maps an external file, so trust a declaration that is complete.
         if not ((declared.dtype or declared.sub_byte) and _is_fixed(declared)):
@@ -173,10 +169,10 @@ class GraphReader:
                 where = name, path, offset, constant.dtype, constant.shape
                 if is_outer:
                     # ORT looks for the tensor in the body alone, and fails.
-                    constant.read = lambda: external.ExternalFiles().view(*where)
+                    constant.read = functools.partial(external.view, system.map_file, *where)
                 if _is_large(constant):
                     # Not ORT's own mapping, which ends with the callback.
-                    constant.share = functools.partial(self._files.view, *where)
+                    constant.share = functools.partial(external.view, self._map_once, *where)
         constant.is_outer = is_outer
         return constant
 
@@ -188,7 +184,7 @@ class GraphReader:
             raise Decline("a tensor of add_initializer that session.disable_prepacking keeps live")
         if not (tensor := self._shared.tensor(name)):
             raise Decline("a tensor of add_initializer, which this release of ORT does not show")
-        if not (is_on_host(tensor) and _has_type(tensor, declared)):
+        if not (is_on_host(tensor) and has_type(tensor, declared)):
             raise Decline("replaced with add_initializer by another type, shape or device")
         constant = _constant(name, lambda: tensor, declared)
         if _is_large(constant):
@@ -203,17 +199,11 @@ def _constant(name: str, tensor: Callable[[], int], declared: ValueType) -> Init
 
     def read() -> Array:
         handle = tensor()
-        if not _has_type(handle, declared):
+        if not has_type(handle, declared):
             raise NxrtError(f"the initializer {name!r} contradicts its declared type or shape")
         return borrow_tensor(handle, dtype, shape)
 
     return Initializer(dtype, shape, read)
-
-
-def _has_type(tensor: int, declared: ValueType) -> bool:
-    if declared.sub_byte:
-        return sub_byte_layout(tensor) == (declared.sub_byte, declared.shape)
-    return tensor_layout(tensor) == (declared.dtype, declared.shape)
 
 
 def _is_large(constant: Initializer) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 from nxrt import system
 from nxrt.abi import backend, fields
 from nxrt.abi.api import OrtError, decode, encode, ort, read_words
-from nxrt.abi.generated import ONNXTensorElementDataType, OrtAllocatorType, OrtMemType
-from nxrt.abi.getters import Getters
+from nxrt.abi.generated import OrtAllocatorType, OrtMemType
+from nxrt.abi.getters import released, result_of
+from nxrt.dtypes import DType
 from nxrt.errors import Decline
 
 _NAME = b"the name of an initializer"
@@ -31,14 +32,10 @@ _FIELDS: dict[str, tuple[Callable[[int], object], Any, int, int]] = {
 
 def read_config(options: int) -> dict[str, str]:
     """The config entries, and the fields that bear on a provider."""
-    pairs, count = ctypes.c_void_p(), ctypes.c_size_t()
     keys, values = ctypes.POINTER(ctypes.c_char_p)(), ctypes.POINTER(ctypes.c_char_p)()
-    ort.GetSessionOptionsConfigEntries(options, ctypes.byref(pairs))
-    try:
-        ort.GetKeyValuePairs(pairs, *map(ctypes.byref, (keys, values, count)))
-        config = {decode(keys[index]): decode(values[index]) for index in range(count.value)}
-    finally:
-        ort.ReleaseKeyValuePairs(pairs)
+    with released("KeyValuePairs", result_of(ort.GetSessionOptionsConfigEntries, options)) as pairs:
+        count = result_of(ort.GetKeyValuePairs, pairs, ctypes.byref(keys), ctypes.byref(values))
+        config = {decode(keys[index]): decode(values[index]) for index in range(count)}
     for key, (_, ctype, default, _) in _FIELDS.items():
         offset = _offset(key)
         config[key] = str(default if offset is None else ctype.from_address(options + offset).value)
@@ -58,11 +55,8 @@ def _offset(key: str) -> int | None:
 @functools.cache
 def cpu_memory_info() -> int:
     """An `OrtMemoryInfo` that lasts as long as the process."""
-    info = ctypes.c_size_t()
-    ort.CreateCpuMemoryInfo(
-        OrtAllocatorType.OrtArenaAllocator, OrtMemType.OrtMemTypeDefault, ctypes.byref(info)
-    )
-    return info.value
+    allocator = OrtAllocatorType.OrtArenaAllocator
+    return result_of(ort.CreateCpuMemoryInfo, allocator, OrtMemType.OrtMemTypeDefault)
 
 
 class SharedInitializers:
@@ -74,7 +68,7 @@ class SharedInitializers:
     """
 
     def __init__(self, options: int) -> None:
-        self._copy = Getters().word(ort.CloneSessionOptions, options)
+        self._copy = result_of(ort.CloneSessionOptions, options)
         self._known: dict[str, bool] = {}
         self._tensors: dict[str, int] = {}
 
@@ -112,22 +106,15 @@ def _refuses_duplicates() -> bool:
     """Whether a copy of the options refuses a name that the original holds."""
     with fields.fresh("SessionOptions") as options:
         is_added = _try_to_add(options, _NAME)
-        copy = Getters().word(ort.CloneSessionOptions, options)
-        try:
+        with released("SessionOptions", result_of(ort.CloneSessionOptions, options)) as copy:
             return is_added and not _try_to_add(copy, _NAME)
-        finally:
-            ort.ReleaseSessionOptions(copy)
 
 
 @functools.cache
 def _placeholder() -> int:
     """An `OrtValue` with no elements, which lasts as long as the process."""
-    value, shape = ctypes.c_size_t(), ctypes.c_int64(0)
-    element = ONNXTensorElementDataType.ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT
-    ort.CreateTensorWithDataAsOrtValue(
-        cpu_memory_info(), None, 0, ctypes.byref(shape), 1, element, ctypes.byref(value)
-    )
-    return value.value
+    info, shape, element = cpu_memory_info(), (ctypes.c_int64 * 1)(0), DType.float32.value
+    return result_of(ort.CreateTensorWithDataAsOrtValue, info, None, 0, shape, 1, element)
 
 
 @functools.cache

@@ -9,8 +9,8 @@ import numpy as np
 
 from nxrt.abi.api import OrtError, ort
 from nxrt.abi.generated import ONNXTensorElementDataType, ONNXType, OrtMemoryInfoDeviceType
-from nxrt.abi.getters import Getters
-from nxrt.dtypes import SUB_BYTE_CODES, Array, DType, SubByte, from_ort_code, onnx_code
+from nxrt.abi.getters import Getters, result_of
+from nxrt.dtypes import SUB_BYTE_CODES, Array, DType, from_ort_code, onnx_code
 from nxrt.graph import DeclaredDim, ValueType
 
 _UNTYPED = ValueType(None, None, "a value of unknown type")
@@ -21,9 +21,7 @@ _NOT_TENSORS: dict[int, ValueType] = {
     ONNXType.ONNX_TYPE_SPARSETENSOR: ValueType(None, None, "a sparse tensor"),
     ONNXType.ONNX_TYPE_OPTIONAL: ValueType(None, None, "an optional value"),
 }
-_ELEMENT_NAMES = {
-    element.value: element.name.rpartition("_")[2].lower() for element in ONNXTensorElementDataType
-}
+_ELEMENT_NAMES = {x.value: x.name.rpartition("_")[2].lower() for x in ONNXTensorElementDataType}
 
 
 def read_type(get: Getters, value_info: int) -> ValueType:
@@ -39,11 +37,10 @@ def read_type(get: Getters, value_info: int) -> ValueType:
     dtype, shape = from_ort_code(code), _read_shape(get, tensor_info)
     if dtype is not None:
         return ValueType(dtype, shape)
-    element = _ELEMENT_NAMES.get(code, f"type {code}")
+    sub_byte = SUB_BYTE_CODES.get(onnx_code(code))
+    element = sub_byte.name if sub_byte else _ELEMENT_NAMES.get(code, f"type {code}")
     article = "an" if element.startswith(("int", "undefined")) else "a"
-    return ValueType(
-        None, shape, f"{article} {element} tensor", SUB_BYTE_CODES.get(onnx_code(code))
-    )
+    return ValueType(None, shape, f"{article} {element} tensor", sub_byte)
 
 
 def _read_shape(get: Getters, tensor_info: int) -> tuple[DeclaredDim, ...] | None:
@@ -69,9 +66,10 @@ def tensor_layout(tensor: int) -> tuple[DType | None, tuple[int, ...]]:
     return from_ort_code(code), shape
 
 
-def sub_byte_layout(tensor: int) -> tuple[SubByte | None, tuple[int, ...]]:
+def has_type(tensor: int, declared: ValueType) -> bool:
     code, shape = _code_and_shape(tensor)
-    return SUB_BYTE_CODES.get(onnx_code(code)), shape
+    element = SUB_BYTE_CODES.get(onnx_code(code)) if declared.sub_byte else from_ort_code(code)
+    return (element, shape) == (declared.sub_byte or declared.dtype, declared.shape)
 
 
 def is_on_host(tensor: int) -> bool:
@@ -85,9 +83,8 @@ def borrow_tensor(tensor: int, dtype: DType, shape: tuple[int, ...]) -> Array:
     if size == 0:
         array: Array = np.empty(shape, dtype.storage)
     else:
-        data = ctypes.c_size_t()
-        ort.GetTensorData(tensor, ctypes.byref(data))
-        memory = memoryview((ctypes.c_char * size).from_address(data.value))
+        address = result_of(ort.GetTensorData, tensor)
+        memory = memoryview((ctypes.c_char * size).from_address(address))
         array = np.ndarray(shape, dtype.storage, memory)
     array.flags.writeable = False
     return array

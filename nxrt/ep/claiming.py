@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 
-from nxrt.abi import context
+from nxrt.abi.obstacles import mark_unsaveable
 from nxrt.compiler.claim.declines import Declines
 from nxrt.compiler.claim.partition import Claims, Declined, find_claims
 from nxrt.graph import Graph, Node
@@ -25,7 +25,7 @@ class Claimer:
         while True:
             claims = find_claims(graph, self._claims_all, refusal)
             claimed = {node for nodes in claims.partitions for node in nodes}
-            if not (self._exports and context.mark_unsaveable(graph, claimed)):
+            if not (self._exports and mark_unsaveable(graph, claimed)):
                 break
         self._declined = self._declines.update(graph, claims)
         for each in claims.declined:

@@ -34,9 +34,9 @@ struct Conditional {
 """
 
 
-def render(functions=None, structs=(), enums=()):
+def render(functions=None, structs=None, enums=None):
     module = {}
-    exec(generate_abi.render(Headers(HEADER), functions or {}, structs, enums), module)
+    exec(generate_abi.render(Headers(HEADER), functions or {}, structs or {}, enums or {}), module)
     return module
 
 
@@ -48,27 +48,27 @@ def test_slots_count_every_member_and_only_listed_functions_are_kept():
     }
 
 
-def test_structs_keep_every_member_in_order():
-    assert list(render(structs=["Shop"])["STRUCTS"]["Shop"].items())[:3] == [
-        ("version", "uint32"),
-        ("Name", "str()"),
-        ("Paint", "status(ptr, int, ptr, size, str)"),
-    ]
+def test_offsets_count_every_member_and_only_listed_ones_are_kept():
+    assert render(structs={"Shop": ["Paint", "Name"]})["STRUCTS"] == {
+        "Shop": {"Name": (8, "str()"), "Paint": (16, "status(ptr, int, ptr, size, str)")}
+    }
 
 
 def test_enums_continue_from_given_values():
-    members = render(enums=["Colour"])["Colour"].__members__
-    assert members == {"RED": 0, "GREEN": 16, "BLUE": 17, "USUAL": 16}
+    members = render(enums={"Colour": ["RED", "BLUE", "UAL"]})["Colour"].__members__
+    assert members == {"RED": 0, "BLUE": 17, "USUAL": 16}
 
 
 @pytest.mark.parametrize(
     ("wanted", "message"),
     [
         ({"functions": {"Shop": ["Hidden"]}}, "Shop has no Hidden"),
-        ({"structs": ["Absent"]}, "no struct Absent"),
-        ({"enums": ["Absent"]}, "no enum Absent"),
-        ({"structs": ["Odd"]}, "unknown type"),
-        ({"structs": ["Conditional"]}, "depends on the preprocessor"),
+        ({"structs": {"Shop": ["Hidden"]}}, "Shop has no Hidden"),
+        ({"enums": {"Colour": ["PINK"]}}, "Colour has no PINK"),
+        ({"structs": {"Absent": []}}, "no struct Absent"),
+        ({"enums": {"Absent": []}}, "no enum Absent"),
+        ({"structs": {"Odd": []}}, "unknown type"),
+        ({"structs": {"Conditional": []}}, "depends on the preprocessor"),
     ],
 )
 def test_the_parser_refuses_to_guess(wanted, message):
@@ -79,7 +79,7 @@ def test_the_parser_refuses_to_guess(wanted, message):
 def test_check_reports_a_difference_and_writes_nothing(tmp_path, monkeypatch, capsys):
     for name, text in zip(generate_abi.HEADERS, [HEADER, ""], strict=True):
         (tmp_path / name).write_text(text)
-    for name, wanted in {"FUNCTIONS": {"Shop": ["Walk"]}, "STRUCTS": [], "ENUMS": []}.items():
+    for name, wanted in {"FUNCTIONS": {"Shop": ["Walk"]}, "STRUCTS": {}, "ENUMS": {}}.items():
         monkeypatch.setattr(generate_abi, name, wanted)
     output = tmp_path / "generated.py"
     arguments = [str(tmp_path), "--output", str(output)]
@@ -92,9 +92,9 @@ def test_check_reports_a_difference_and_writes_nothing(tmp_path, monkeypatch, ca
 
 
 def test_the_generated_module_holds_what_the_script_lists():
-    listed = {table: set(names) for table, names in generate_abi.FUNCTIONS.items()}
-    assert {table: set(names) for table, names in generated.FUNCTIONS.items()} == listed
-    assert list(generated.STRUCTS) == generate_abi.STRUCTS
+    listed = generate_abi.FUNCTIONS | generate_abi.STRUCTS
+    held = generated.FUNCTIONS | generated.STRUCTS
+    assert {x: set(held[x]) for x in held} == {x: set(listed[x]) for x in listed}
 
 
 @pytest.mark.slow
@@ -109,13 +109,17 @@ def test_a_c_compiler_agrees_with_every_offset(real_headers):
         for table, functions in generated.FUNCTIONS.items()
         for name, (slot, _) in functions.items()
     ] + [
-        (struct, member, getattr(structs._layout(struct), member).offset)
+        (struct, member, offset)
         for struct, members in generated.STRUCTS.items()
-        for member in members
+        for member, (offset, _) in members.items()
     ]
     source = '#include <stddef.h>\n#include "onnxruntime_c_api.h"\n' + "".join(
         f'_Static_assert(offsetof(struct {struct}, {member}) == {offset}, "{member}");\n'
         for struct, member, offset in offsets
+    )
+    source += "".join(
+        f'_Static_assert(sizeof(struct {struct}) <= {structs.BYTES // 2}, "{struct}");\n'
+        for struct in generated.STRUCTS
     )
     command = ["cc", "-fsyntax-only", "-I", real_headers, "-x", "c", "-"]
     result = subprocess.run(command, input=source, text=True, capture_output=True)

@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from nxrt.abi.api import ort
+from nxrt.abi.getters import result_of
 from nxrt.errors import NxrtError
-
-
-def result_of(function: Callable[..., object], *arguments: object) -> int:
-    """Calls a function whose last parameter receives a pointer or a size."""
-    result = ctypes.c_size_t()
-    function(*arguments, ctypes.byref(result))
-    return result.value
 
 
 def stream_of(context: int) -> int:

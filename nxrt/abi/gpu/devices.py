@@ -13,8 +13,8 @@ from nxrt.abi.generated import (
     OrtHardwareDeviceType,
     OrtMemoryInfoDeviceType,
 )
+from nxrt.abi.getters import released, result_of
 from nxrt.abi.gpu.backend import NVIDIA, SELECTED_KEY, Gpu, GpuBackend
-from nxrt.abi.gpu.context import result_of
 from nxrt.abi.gpu.ledger import Shared, implement_release
 from nxrt.abi.gpu.streams import Streams
 from nxrt.abi.gpu.transfers import Transfers, ordinal_at
@@ -29,13 +29,10 @@ _BUS_ID_LENGTH = len("0000:00:00.0")
 
 @contextlib.contextmanager
 def _pairs(entries: Mapping[str, str]) -> Iterator[int]:
-    pairs = result_of(ort.CreateKeyValuePairs)
-    try:
+    with released("KeyValuePairs", result_of(ort.CreateKeyValuePairs)) as pairs:
         for key, value in entries.items():
             ort.AddKeyValuePair(pairs, key.encode(), value.encode())
         yield pairs
-    finally:
-        ort.ReleaseKeyValuePairs(pairs)
 
 
 def _is_hardware_of(device: int, gpu: Gpu) -> bool:

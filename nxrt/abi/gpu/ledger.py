@@ -7,9 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from nxrt.abi import guard
-from nxrt.abi.generated import STRUCTS
-from nxrt.abi.structs import Struct
+from nxrt.abi.structs import Struct, callback_for
 
 Item = TypeVar("Item")
 
@@ -54,12 +52,12 @@ class Loans(Generic[Item]):
         self._name, self._destroy = name, destroy
         self._live: dict[int, tuple[Struct, Item]] = {}
         self._callbacks = {
-            member: guard.guarded(
-                STRUCTS[name][member], self._with_item(function), must_finish=member == "GetHandle"
+            member: callback_for(
+                name, member, self._with_item(function), must_finish=member == "GetHandle"
             )
             for member, function in members.items()
         }
-        self._callbacks["Release"] = guard.guarded("void(ptr)", self._release, must_finish=True)
+        self._callbacks["Release"] = callback_for(name, "Release", self._release, must_finish=True)
         self._slots = {member: callback.address for member, callback in self._callbacks.items()}
         atexit.register(self._disarm, no_op)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from nxrt.abi import guard
 from nxrt.abi.api import ort, read_words, write_word
 from nxrt.abi.generated import OrtDeviceMemoryType, OrtMemoryInfoDeviceType, OrtMemType
+from nxrt.abi.getters import result_of
 from nxrt.abi.gpu import context
 from nxrt.abi.gpu.backend import NVIDIA, Direction, Gpu
 from nxrt.abi.gpu.ledger import Shared, implement_release
@@ -16,24 +17,20 @@ from nxrt.abi.values import tensor_layout
 from nxrt.errors import NxrtError
 
 _LAST_OPSET = 2**31 - 1
+_CPU = OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_CPU
+_GPU = OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_GPU
 
 
 def is_host(place: int) -> bool:
     """Whether an `OrtMemoryDevice` is the host's memory."""
-    return bool(
-        ort.MemoryDevice_GetDeviceType(place) == OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_CPU
-        or ort.MemoryDevice_GetMemoryType(place)
-        == OrtDeviceMemoryType.OrtDeviceMemoryType_HOST_ACCESSIBLE
-    )
+    device, memory = ort.MemoryDevice_GetDeviceType(place), ort.MemoryDevice_GetMemoryType(place)
+    return bool(device == _CPU or memory == OrtDeviceMemoryType.OrtDeviceMemoryType_HOST_ACCESSIBLE)
 
 
 def ordinal_at(place: int) -> int | None:
     """The ordinal of the NVIDIA GPU whose memory an `OrtMemoryDevice` is, if any."""
-    if (
-        ort.MemoryDevice_GetDeviceType(place) != OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_GPU
-        or ort.MemoryDevice_GetVendorId(place) != NVIDIA
-        or is_host(place)
-    ):
+    kind = ort.MemoryDevice_GetDeviceType(place), ort.MemoryDevice_GetVendorId(place)
+    if kind != (_GPU, NVIDIA) or is_host(place):
         return None
     return int(ort.MemoryDevice_GetDeviceId(place))
 
@@ -56,18 +53,18 @@ class Transfers:
     @functools.cached_property
     def kernel_registry(self) -> int:
         """Our Memcpy kernels: ORT's own MemcpyFromHost would leave its result on the host."""
-        registry = context.result_of(ort.CreateKernelRegistry)
+        registry = result_of(ort.CreateKernelRegistry)
         for op_type, mark_host_side, kind in (
             (b"MemcpyFromHost", ort.KernelDefBuilder_SetInputMemType, "OrtMemTypeCPUInput"),
             (b"MemcpyToHost", ort.KernelDefBuilder_SetOutputMemType, "OrtMemTypeCPUOutput"),
         ):
-            builder = context.result_of(ort.CreateKernelDefBuilder)
+            builder = result_of(ort.CreateKernelDefBuilder)
             ort.KernelDefBuilder_SetOperatorType(builder, op_type)
             ort.KernelDefBuilder_SetDomain(builder, b"")
             ort.KernelDefBuilder_SetSinceVersion(builder, 1, _LAST_OPSET)
             ort.KernelDefBuilder_SetExecutionProvider(builder, self._provider_name.encode())
             mark_host_side(builder, 0, OrtMemType[kind])
-            definition = context.result_of(ort.KernelDefBuilder_Build, builder)
+            definition = result_of(ort.KernelDefBuilder_Build, builder)
             ort.KernelRegistry_AddKernel(registry, definition, self._create_kernel.address, None)
             ort.ReleaseKernelDef(definition)
             ort.ReleaseKernelDefBuilder(builder)

@@ -39,8 +39,10 @@ class Stub:
 
 
 def load_stub() -> Stub:
-    image = _host_image()
-    failures = []
+    build = _BUILDERS.get(system.host())
+    if build is None or POINTER_SIZE != 8:
+        raise system.unsupported()
+    image, failures = build(), []
     # A file in memory serves where the cache folder is read-only, full or mounted noexec.
     for store in (_store_in_cache, system.file_in_memory):
         try:
@@ -51,13 +53,6 @@ def load_stub() -> Stub:
         f"nxrt cannot load its loader stub ({'; '.join(failures)}). "
         "Set NXRT_CACHE_DIR to a private, writable folder that allows execution."
     )
-
-
-def _host_image() -> bytes:
-    build = _BUILDERS.get(system.host())
-    if build is None or POINTER_SIZE != 8:
-        raise system.unsupported()
-    return build()
 
 
 def _store_in_cache(image: bytes) -> str:

@@ -13,47 +13,42 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 CREATE_SYMBOL, RELEASE_SYMBOL = "CreateEpFactories", "ReleaseEpFactory"
 SLOT_SYMBOL = "NxrtCreateEpFactoriesSlot"
 CUSTOM_OPS_SYMBOL, CUSTOM_OPS_SLOT_SYMBOL = "RegisterCustomOps", "NxrtRegisterCustomOpsSlot"
 EMPTY_SLOT_MESSAGE = b"call nxrt.get_library_path() in the process that registers this library\0"
 
+_JUMP_UNLESS_NULL = (
+    b"\x48\x85\xc0"  # test rax, rax
+    b"\x74\x02"  # jz over the jump
+    b"\xff\xe0"  # jmp rax
+)
+_SYSTEM_V_FAILURE = (
+    b"\x50"  # push rax, to align the stack
+    b"\xbf\x01\0\0\0"  # mov edi, 1
+    b"\xff\x16"  # call [rsi], which is api_base->GetApi
+    b"\x59"  # pop rcx
+    b"\xbf\x01\0\0\0"  # mov edi, ORT_FAIL
+    b"\x48\x8d\x35"  # lea rsi, [message]
+)
+_WINDOWS_FAILURE = (
+    b"\x48\x83\xec\x28"  # sub rsp, 40, for alignment and the callee's four spare words
+    b"\xb9\x01\0\0\0"  # mov ecx, 1
+    b"\xff\x12"  # call [rdx], which is api_base->GetApi
+    b"\x48\x83\xc4\x28"  # add rsp, 40
+    b"\xb9\x01\0\0\0"  # mov ecx, ORT_FAIL
+    b"\x48\x8d\x15"  # lea rdx, [message]
+)
 
-def _system_v_create(slot: int, message: int) -> bytes:
-    return b"".join(
-        [
-            b"\x48\x8b\x05" + struct.pack("<i", slot - 7),  # mov rax, [slot]
-            b"\x48\x85\xc0",  # test rax, rax
-            b"\x74\x02",  # jz over the jump
-            b"\xff\xe0",  # jmp rax
-            b"\x50",  # push rax, to align the stack
-            b"\xbf\x01\0\0\0",  # mov edi, 1
-            b"\xff\x16",  # call [rsi], which is api_base->GetApi
-            b"\x59",  # pop rcx
-            b"\xbf\x01\0\0\0",  # mov edi, ORT_FAIL
-            b"\x48\x8d\x35" + struct.pack("<i", message - 35),  # lea rsi, [message]
-            b"\xff\x20",  # jmp [rax], which is api->CreateStatus
-        ]
-    )
 
-
-def _windows_create(slot: int, message: int) -> bytes:
-    return b"".join(
-        [
-            b"\x48\x8b\x05" + struct.pack("<i", slot - 7),  # mov rax, [slot]
-            b"\x48\x85\xc0",  # test rax, rax
-            b"\x74\x02",  # jz over the jump
-            b"\xff\xe0",  # jmp rax
-            b"\x48\x83\xec\x28",  # sub rsp, 40, for alignment and the callee's four spare words
-            b"\xb9\x01\0\0\0",  # mov ecx, 1
-            b"\xff\x12",  # call [rdx], which is api_base->GetApi
-            b"\x48\x83\xc4\x28",  # add rsp, 40
-            b"\xb9\x01\0\0\0",  # mov ecx, ORT_FAIL
-            b"\x48\x8d\x15" + struct.pack("<i", message - 41),  # lea rdx, [message]
-            b"\xff\x20",  # jmp [rax], which is api->CreateStatus
-        ]
-    )
+def _x86_64_create(failure: bytes, slot: int, message: int) -> bytes:
+    """An address is an instruction's last four bytes, and counts from that instruction's end."""
+    code = b"\x48\x8b\x05" + struct.pack("<i", slot - 7)  # mov rax, [slot]
+    code += _JUMP_UNLESS_NULL + failure
+    code += struct.pack("<i", message - len(code) - 4)
+    return code + b"\xff\x20"  # jmp [rax], which is api->CreateStatus
 
 
 def _aarch64_create(slot: int, message: int) -> bytes:
@@ -82,8 +77,8 @@ class Code:
 
 
 _X86_64_RETURN_NULL = b"\x31\xc0\xc3"  # xor eax, eax; ret
-X86_64 = Code(_system_v_create, _X86_64_RETURN_NULL)
-X86_64_WINDOWS = Code(_windows_create, _X86_64_RETURN_NULL)
+X86_64 = Code(partial(_x86_64_create, _SYSTEM_V_FAILURE), _X86_64_RETURN_NULL)
+X86_64_WINDOWS = Code(partial(_x86_64_create, _WINDOWS_FAILURE), _X86_64_RETURN_NULL)
 AARCH64 = Code(_aarch64_create, b"\0\0\x80\xd2\xc0\x03\x5f\xd6")  # mov x0, 0; ret
 
 
