@@ -119,5 +119,8 @@ class Graph:
             for body in node.bodies.values():
                 yield from body.all_graphs()
 
+    def all_nodes(self) -> Iterator[Node]:
+        return (node for graph in self.all_graphs() for node in graph.nodes)
+
     def all_constants(self) -> list[Initializer]:
         return [constant for graph in self.all_graphs() for constant in graph.constants.values()]

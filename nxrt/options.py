@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from nxrt.custom_ops import needs_nxrt
 from nxrt.errors import NxrtError
-from nxrt.graph import Graph, Node
+from nxrt.graph import Node
 from nxrt.target import LEVELS
 
 DISABLE_FALLBACK_KEY = "session.disable_cpu_ep_fallback"
@@ -85,8 +85,8 @@ class Options:
             return f"{node.op_type} is not in the option include_ops: add it there"
         if self.exclude_ops and not self.exclude_ops.isdisjoint(names_of(node)):
             return f"{node.op_type} is in the option exclude_ops: remove it there"
-        bodies = (value for value in node.attributes.values() if isinstance(value, Graph))
-        inner = (self.refusal(x) for body in bodies for x in body.nodes if not x.assigned_to)
+        nodes = (each for body in node.bodies.values() for each in body.nodes)
+        inner = (self.refusal(each) for each in nodes if not each.assigned_to)
         return next((f"in its body, {reason}" for reason in inner if reason), None)
 
     @classmethod

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from nxrt.abi.profiler import Trace
 from nxrt.graph import Graph, Node
+from nxrt.system import Draft
 
 CONTEXT_OP = "com.microsoft", "EPContext"
 METADATA_PREFIX = "ep_compatibility_info."
@@ -40,17 +41,14 @@ class ContextNode:
     attributes: Mapping[str, int | str | memoryview]
 
 
-class Export(Protocol):
+@dataclass(frozen=True)
+class Export:
     """A compiled model that is being written: a provider's attribute `export`, after `compile`."""
 
     nodes: list[ContextNode]
     compatibility: str
-
-    def commit(self) -> None:
-        """Puts the side file in place, just before ORT saves the model."""
-
-    def discard(self) -> None:
-        """Removes whatever has not been committed."""
+    side_file: Draft | None
+    """It is committed just before ORT saves the model. None if the archive is embedded."""
 
 
 class Compiled(Protocol):

@@ -65,8 +65,8 @@ class Ep:
         """Drops the weights now: the callbacks tie this object into a cycle."""
         self._logger = 0
         self._fused.clear()
-        if export := self._export:
-            export.discard()
+        if self._export and self._export.side_file:
+            self._export.side_file.discard()
         self._provider = None
         self._shared.close()
 
@@ -172,8 +172,8 @@ class Ep:
         export.nodes.clear()  # ORT has its own copy of an embedded archive.
 
     def _commit(self) -> None:
-        if self._export:
-            self._export.commit()
+        if self._export and self._export.side_file:
+            self._export.side_file.commit()
 
     @system.undisturbed()
     def _create_state(self, info: int, context: int, result: int) -> None:

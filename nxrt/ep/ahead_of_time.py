@@ -119,7 +119,7 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
 
 def _judge_archives(model: onnx.ModelProto, path: str) -> Iterator[Compatibility]:
     """The verdict on each archive itself, since the model's metadata could be out of date."""
-    from nxrt.epcontext.nodes import MissingSideFile, archive_in
+    from nxrt.epcontext.loading import MissingSideFile, archive_in
     from nxrt.epcontext.reader import StoredModel
 
     payloads = {

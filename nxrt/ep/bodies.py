@@ -21,12 +21,10 @@ from nxrt.graph import Graph, Initializer, Node
 WAIT_KEY = "nxrt.bodies_wait"
 """If this config entry is "1", no body is claimed before the main graph has been seen."""
 CLAIMED_TOO_SOON = "nxrt has claimed nodes inside the body of a function"
+_SEARCHES = "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"
 _KERNELS_WITH_BODIES = {
     *(("", name) for name in ("If", "Loop", "Scan")),
-    *(
-        ("com.microsoft", x)
-        for x in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
-    ),
+    *(("com.microsoft", name) for name in _SEARCHES),
 }
 
 
@@ -51,12 +49,6 @@ def _copied(constant: Initializer) -> Initializer:
     return dataclasses.replace(constant, read=lambda: values, share=share)
 
 
-def _owned(graph: Graph) -> Graph:
-    for each in graph.all_graphs():
-        each.constants = {name: _copied(constant) for name, constant in each.constants.items()}
-    return graph
-
-
 class Bodies:
     def __init__(self, waits: bool = False) -> None:
         self._waits = waits
@@ -70,8 +62,7 @@ class Bodies:
             self._waits = False
         if graph.parent_op is None or graph.parent_op in _KERNELS_WITH_BODIES:
             return self._waits
-        nodes = (node for each in graph.all_graphs() for node in each.nodes)
-        if any(node.assigned_to and node.op_type in self._fused for node in nodes):
+        if any(node.assigned_to and node.op_type in self._fused for node in graph.all_nodes()):
             raise NxrtError(
                 f"{CLAIMED_TOO_SOON}, {graph.parent_op[1]}, that ORT did not show in time. Use "
                 f"nxrt.session, or set the session's config entry {WAIT_KEY} to 1"
@@ -79,8 +70,10 @@ class Bodies:
         return True
 
     def defer(self, graph: Graph, compute: int, build: Callable[[Graph], Compiled]) -> Compiled:
+        for each in graph.all_graphs():
+            each.constants = {name: _copied(constant) for name, constant in each.constants.items()}
         name, fused = graph.name, self._fused
-        fused[name] = _owned(graph)
+        fused[name] = graph
         return _Deferred(compute, lambda: build(fused.pop(name)))
 
     def restore(self, graph: Graph) -> Graph:

@@ -26,15 +26,8 @@ from nxrt.options import Options, given_options
 from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.runtime.slots import RunSlots
 
-_NOT_SHAPING = {
-    "claim",
-    "include_ops",
-    "exclude_ops",
-    "cpu",
-    "cores",
-    "stored_code",
-    "replacements",
-}
+_CHOOSING_NODES = {"claim", "include_ops", "exclude_ops", "replacements"}
+_NOT_SHAPING = _CHOOSING_NODES | {"cpu", "cores", "stored_code"}
 """Any other option may change a program, so a compiled model records it."""
 
 
@@ -63,9 +56,9 @@ class CpuDevice:
         loaded = self._load(stored, user_ops) if stored else {}
         parts = [loaded.get(graph) or self._from_source(graph) for graph in graphs]
         if self._exports:
-            from nxrt.epcontext.export import Export
+            from nxrt.epcontext.export import export
 
-            self.export = Export(parts, self.target, self._shaping, self._config)
+            self.export = export(parts, self.target, self._shaping, self._config)
         return list(map(self._link, graphs, parts))
 
     def _target_for(self, cpu: str | None) -> target.Target:

@@ -57,10 +57,8 @@ def force_float32(graph: Graph, config: Config) -> bool:
     """Obeys `mlas.qnbit.force_fp32`, in place. Tells whether that changed a node."""
     if config.get("mlas.qnbit.force_fp32") != "1":
         return False
-    nodes = (node for each in graph.all_graphs() for node in each.nodes)
-    rounding = [
-        x for x in nodes if x.op_type == "MatMulNBits" and x.attributes.get("accuracy_level")
-    ]
+    products = (node for node in graph.all_nodes() if node.op_type == "MatMulNBits")
+    rounding = [node for node in products if node.attributes.get("accuracy_level")]
     for node in rounding:
         node.attributes = node.attributes | {"accuracy_level": 0}
     return bool(rounding)

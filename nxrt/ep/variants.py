@@ -71,21 +71,17 @@ class Variant:
         self.address: int = self.header.ctypes.data
 
 
-def _words(address: int, count: int) -> list[int]:
-    return list((ctypes.c_int64 * count).from_address(address)) if count else []
-
-
 def _read_feed(entry: int, dtype: DType | None) -> Feed:
     from nxrt.compiler.lowering import Feed
 
     assert dtype is not None
-    words, width = _words(entry, Fed.WORDS), dtype.itemsize
+    words, width = api.read_words(entry, Fed.WORDS), dtype.itemsize
 
     def element(index: int) -> int:
         raw = ctypes.string_at(words[Fed.DATA] + index * width, width)
         return int.from_bytes(raw, "little", signed=True)
 
-    return Feed(tuple(_words(words[Fed.SHAPE], words[Fed.RANK])), element)
+    return Feed(tuple(api.read_words(words[Fed.SHAPE], words[Fed.RANK])), element)
 
 
 def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
@@ -173,10 +169,9 @@ class Partition:
         elif event == Event.OUT_OF_MEMORY and c < Slot.WORKSPACE:
             raise error_in(self.graph, f"cannot allocate {b:,} bytes")
         elif event == Event.OUT_OF_MEMORY:
+            depth = (c - Slot.WORKSPACE) // 2
             with self._lock:
-                raise planner_for(self._unit).no_workspace(
-                    self._feeds(a), (c - Slot.WORKSPACE) // 2, b
-                )
+                raise planner_for(self._unit).no_workspace(self._feeds(a), depth, b)
         elif event == Event.TERMINATED:
             # In ORT's words, which callers match.
             raise error_in(self.graph, "Exiting due to terminate flag being set to true.")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from nxrt.abi.backend import MODEL_PATH_KEY, ContextNode
+from nxrt.abi.backend import MODEL_PATH_KEY, ContextNode, Export
 from nxrt.compiler.unit import Part
+from nxrt.epcontext.compatibility import Info
 from nxrt.epcontext.files import files_of, spare
 from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
@@ -21,77 +21,56 @@ MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)
 """An ONNX file must stay under 2 GiB."""
 
 
-class Export:
-    """Writes the archive. A side file is a draft until `commit`, just before ORT saves."""
+def export(
+    parts: Sequence[Part], target: Target, options: Mapping[str, str], config: Mapping[str, str]
+) -> Export:
+    """Writes the archive, and describes the nodes that stand for its partitions."""
+    side_file = _side_file_for(config)
+    for output in config.get("ep.context_file_path"), side_file:
+        if output and os.path.exists(output) and config.get(MODEL_PATH_KEY):
+            spare(files_of(config[MODEL_PATH_KEY]), output)
+    prefix = config.get("ep.context_node_name_prefix", "")
+    named = {f"{prefix}nxrt_{number}": part for number, part in enumerate(parts)}
 
-    def __init__(
-        self,
-        parts: Sequence[Part],
-        target: Target,
-        options: Mapping[str, str],
-        config: Mapping[str, str],
-    ) -> None:
-        self._side_file = _side_file_for(config)
-        for output in config.get("ep.context_file_path"), self._side_file:
-            if output and os.path.exists(output) and config.get(MODEL_PATH_KEY):
-                spare(files_of(config[MODEL_PATH_KEY]), output)
-        self._draft: Draft | None = None
-        prefix = config.get("ep.context_node_name_prefix", "")
-        named = {f"{prefix}nxrt_{number}": part for number, part in enumerate(parts)}
-        with self._opened() as file:
-            writer = ModelWriter(file, target)
-            for name, part in named.items():
-                writer.add(name, part.unit, part.first.program if part.first else None)
-            identity, info = writer.finish(options)
-            payload = self._payload(file)
-        self.compatibility = str(info)
-        self.nodes = []
-        for number, (name, part) in enumerate(named.items()):
-            is_main = self._side_file is not None or number == 0
-            attributes: dict[str, int | str | memoryview] = {
-                "main_context": int(is_main),
-                "embed_mode": int(self._side_file is None),
-                "partition_name": name,
-                "notes": identity,
-                "ep_sdk_version": info.release,
-                "hardware_architecture": info.cpu,
-            }
-            if is_main:
-                attributes["ep_cache_context"] = payload
-            self.nodes.append(ContextNode(part.inputs, part.outputs, attributes))
+    def write(file: BinaryIO) -> tuple[str, Info]:
+        writer = ModelWriter(file, target)
+        for name, part in named.items():
+            writer.add(name, part.unit, part.first.program if part.first else None)
+        return writer.finish(options)
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
-        if self._side_file is None:
-            yield io.BytesIO()
-            return
-        if self._side_file.is_dir():
-            raise NxrtError(f"cannot write {self._side_file}: a folder is in the way")
-        self._draft = Draft(self._side_file)
-        try:
-            with self._draft.open() as file:
-                yield file
-        except OSError as error:
-            raise NxrtError(f"cannot write {self._side_file}: {error.strerror}") from None
-
-    def _payload(self, file: BinaryIO) -> memoryview:
-        if self._side_file is not None:
-            return memoryview(bytearray(os.fsencode(self._side_file.name)))
-        assert isinstance(file, io.BytesIO)
-        if len(content := file.getbuffer()) > MAX_EMBEDDED_BYTES:
+    if side_file is None:
+        identity, info = write(memory := io.BytesIO())
+        draft, payload = None, memory.getbuffer()
+        if len(payload) > MAX_EMBEDDED_BYTES:
             raise NxrtError(
-                f"{len(content):,} bytes of weights and code are too many to embed in a model. "
+                f"{len(payload):,} bytes of weights and code are too many to embed in a model. "
                 "Compile to a file, without embedding"
             )
-        return content
+    elif side_file.is_dir():
+        raise NxrtError(f"cannot write {side_file}: a folder is in the way")
+    else:
+        draft, payload = Draft(side_file), memoryview(bytearray(os.fsencode(side_file.name)))
+        try:
+            with draft.open() as file:
+                identity, info = write(file)
+        except OSError as error:
+            raise NxrtError(f"cannot write {side_file}: {error.strerror}") from None
 
-    def commit(self) -> None:
-        if self._draft:
-            self._draft.commit()
-
-    def discard(self) -> None:
-        if self._draft:
-            self._draft.discard()
+    nodes = []
+    for number, (name, part) in enumerate(named.items()):
+        is_main = side_file is not None or number == 0
+        attributes: dict[str, int | str | memoryview] = {
+            "main_context": int(is_main),
+            "embed_mode": int(side_file is None),
+            "partition_name": name,
+            "notes": identity,
+            "ep_sdk_version": info.release,
+            "hardware_architecture": info.cpu,
+        }
+        if is_main:
+            attributes["ep_cache_context"] = payload
+        nodes.append(ContextNode(part.inputs, part.outputs, attributes))
+    return Export(nodes, str(info), draft)
 
 
 def _side_file_for(config: Mapping[str, str]) -> Path | None:

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
+
+import numpy as np
 
 from nxrt.abi.backend import MODEL_PATH_KEY, NAME_KEY
 from nxrt.compiler.unit import Planned, Unit
+from nxrt.dtypes import Array
 from nxrt.epcontext.archive import damaged
 from nxrt.epcontext.compatibility import Compatibility, Info
-from nxrt.epcontext.nodes import Archives
 from nxrt.epcontext.reader import StoredModel
 from nxrt.epcontext.seals import check_seal, inputs_of
 from nxrt.errors import NxrtError
-from nxrt.graph import Graph
+from nxrt.graph import Graph, Initializer, Node
 from nxrt.options import OptionError, Options
+from nxrt.system import map_file
 
 FAIL_ON_SUBOPTIMAL_KEY = "session.fail_on_suboptimal_compiled_model"
+
+
+class MissingSideFile(NxrtError):
+    """The side file does not exist. A caller may be able to download it, and try again."""
 
 
 class Loader:
@@ -26,18 +35,37 @@ class Loader:
     def __init__(self, fused: Sequence[Graph], config: Mapping[str, str]) -> None:
         path = config.get(MODEL_PATH_KEY) or config.get("ep.context_file_path", "")
         stored_code = Options.from_session_config(config, config[NAME_KEY]).stored_code
-        self._archives = Archives((graph.nodes[0] for graph in fused), path, stored_code)
+        self._models: dict[object, StoredModel] = {}
+        """By their identity, which each node has as its attribute `notes`."""
+        for graph in fused:
+            self._open(graph.nodes[0], path, stored_code)
         for graph in fused:
             check_seal(graph)
         self.options: dict[str, str] = {}
         """The options that shaped the stored code, as far as this release knows them."""
-        for model in self._archives.models:
+        for model in self._models.values():
             _enforce(model.compatibility, config.get(FAIL_ON_SUBOPTIMAL_KEY) == "1")
             self.options |= _known_options(model)
 
+    def _open(self, node: Node, model_path: str, stored_code: str) -> None:
+        identity = node.attributes.get("notes")
+        if identity in self._models or not node.attributes.get("main_context", 1):
+            return
+        if not isinstance(payload := node.attributes.get("ep_cache_context"), Initializer):
+            raise damaged(f"{node.label} has no ep_cache_context")
+        content = archive_in(payload.read(), node.attributes.get("embed_mode", 1), model_path)
+        model = self._models[identity] = StoredModel(content, stored_code)
+        if model.identity != identity:
+            raise damaged(f"{node.label} and its data come from different compiles")
+
+    def _behind(self, node: Node) -> StoredModel:
+        if (identity := node.attributes.get("notes")) not in self._models:
+            raise damaged(f"the node that holds the data of {node.label} is missing")
+        return self._models[identity]
+
     def stored_level(self, fused: Graph, shaping: Mapping[str, str]) -> str | None:
         """The CPU level of the node's code, if it is trusted, and valid here with these options."""
-        model = self._archives.behind(fused.nodes[0])
+        model = self._behind(fused.nodes[0])
         usable = Info.parse(model.info).usable_target
         is_same = Options.parse(_known_options(model)) == Options.parse(shaping)
         return usable.name if model.is_trusted and usable and is_same else None
@@ -45,7 +73,7 @@ class Loader:
     def source(self, fused: Graph) -> Graph:
         """The graph that the node stands for, less any outputs that ORT has optimised away."""
         [node] = fused.nodes
-        graph = self._archives.behind(node).graph(_name_of(fused))
+        graph = self._behind(node).graph(_name_of(fused))
         for ours, theirs in (graph.inputs, inputs_of(node)), (graph.outputs, node.outputs):
             dtypes = [fused.types[name].dtype if name else None for name in theirs]
             if dtypes != [graph.types[name].dtype for name in ours]:
@@ -66,7 +94,7 @@ class Loader:
 
         Gives the program if there is one, and the executor's symbols.
         """
-        model = self._archives.behind(fused.nodes[0])
+        model = self._behind(fused.nodes[0])
         executor, program = model.executor, model.restore(_name_of(fused), unit)
         return Planned(program) if program else None, executor
 
@@ -95,3 +123,40 @@ def _enforce(found: Compatibility, must_be_optimal: bool) -> None:
             f"the compiled model is not optimal: {found.reason}. "
             f"Compile it again on this machine with nxrt.compile, or unset {FAIL_ON_SUBOPTIMAL_KEY}"
         )
+
+
+def archive_in(payload: Array, embed_mode: int, model_path: str) -> Array:
+    """The archive's bytes: `payload` itself if embedded, or else the side file that it names."""
+    return payload if embed_mode else _map(_side_file(os.fsdecode(payload.tobytes()), model_path))
+
+
+def _side_file(name: str, model_path: str) -> Path:
+    if not model_path:
+        raise NxrtError(
+            f"the compiled model keeps its data in {name!r:.200}, and was loaded from memory. "
+            "Load it by path, or give its path as the session config entry ep.context_file_path"
+        )
+    model, relative = Path(model_path), PurePath(name)
+    if "\0" not in name and not relative.is_absolute() and ".." not in relative.parts:
+        path = Path(os.path.realpath(model.parent / relative))
+        # A download cache may link the model and its side file into one other folder.
+        folders = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
+        if any(map(path.is_relative_to, folders)):
+            return path
+    raise NxrtError(
+        f"the compiled model's side file {name!r:.200} lies outside the model's folder. "
+        "Keep the two files together, under the names that they were compiled with"
+    )
+
+
+def _map(path: Path) -> Array:
+    """Maps the file read-only and shared, so that worker processes share its pages."""
+    try:
+        if path.exists() and not path.is_file():
+            raise NxrtError(f"the compiled model's side file {path} is not a regular file")
+        return np.frombuffer(map_file(path), np.uint8)
+    except OSError as error:
+        raise (MissingSideFile if isinstance(error, FileNotFoundError) else NxrtError)(
+            f"cannot read the compiled model's side file {path} ({error.strerror}). "
+            "Copy it along with the model"
+        ) from None

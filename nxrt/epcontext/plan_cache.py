@@ -32,8 +32,7 @@ FEWEST_NODES = 80
 
 def cached(unit: Unit, plan: Callable[[], Planned | None]) -> Planned | None:
     """`plan()`, or what that gave for the same unit in an earlier process."""
-    size = sum(len(graph.nodes) for graph in unit.graph.all_graphs())
-    if size < FEWEST_NODES or unit.keeps_plans or user_ops(unit.graph):
+    if len(list(unit.graph.all_nodes())) < FEWEST_NODES or unit.keeps_plans or user_ops(unit.graph):
         return plan()
     name, lent = _identify(unit)
     if (entry := store.read(name)) and (planned := _read(entry, lent, unit)):

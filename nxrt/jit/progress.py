@@ -6,9 +6,6 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 _SHOWN_AFTER_SECONDS = 1.0
 _PAUSE_SECONDS = 2.0
@@ -19,21 +16,14 @@ _started = _ended = -_PAUSE_SECONDS
 _done = 0
 
 
-def _is_watched() -> bool:
-    stream = sys.stderr
-    return stream is not None and (
-        type(stream).__module__.startswith("ipykernel") or stream.isatty()
-    )
-
-
 def _show(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # A closed or odd stream.
-        if _is_watched():
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # A missing or closed stream.
+        if type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty():
             print(f"\r{text:{_WIDTH}}\r", end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def counting(kernels: Sequence[Item]) -> Iterator[Iterator[Item]]:
+def counting(kernels: Sequence[str]) -> Iterator[Iterator[str]]:
     """Gives an iterator over the kernels that prints a progress line, wiped at the end."""
     global _started, _done
     is_shown = False
@@ -41,7 +31,7 @@ def counting(kernels: Sequence[Item]) -> Iterator[Iterator[Item]]:
         _started, _done = time.monotonic(), 0
     total = _done + len(kernels)
 
-    def each() -> Iterator[Item]:
+    def each() -> Iterator[str]:
         global _ended, _done
         nonlocal is_shown
         for kernel in kernels:

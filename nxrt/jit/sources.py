@@ -43,15 +43,11 @@ def imported_by(module: str) -> frozenset[str]:
         if match is None:
             continue
         package = (match[1] or b"").decode()
-        for name in re.sub(r"#.*| as \w+", "", (match[2] or match[3]).decode()).split(","):
-            path = f"{package}.{name.strip()}".strip(".")
-            if name.strip():
-                found.add(path if _is_module(path) else package)
+        names = re.sub(r"#.*| as \w+", "", (match[2] or match[3]).decode()).split(",")
+        for name in filter(None, map(str.strip, names)):
+            parent, _, child = (path := f"{package}.{name}".strip(".")).rpartition(".")
+            found.add(path if child in _children(parent) else package)
     return frozenset(found - {""})
-
-
-def _is_module(path: str) -> bool:
-    return path.rpartition(".")[2] in _children(path.rpartition(".")[0])
 
 
 @functools.cache

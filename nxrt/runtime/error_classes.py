@@ -35,8 +35,8 @@ _ABOUT_MEMORY = "overflows 64 bits|cannot allocate|too large"
 
 def classified(message: str, graph: Graph) -> NxrtError:
     """The error for a message, classed by the last node that it names: the innermost one."""
-    nodes = (node for each in graph.all_graphs() for node in each.nodes)
-    ends = {x: message.rfind(x.label) + len(x.label) for x in nodes if x.label in message}
+    named = (node for node in graph.all_nodes() if node.label in message)
+    ends = {node: message.rfind(node.label) + len(node.label) for node in named}
     if ends and not re.search(_ABOUT_MEMORY, message):
         # One label may be the end of another, so the longer wins.
         node = max(ends, key=lambda x: (ends[x], len(x.label)))

@@ -12,12 +12,12 @@ kernel context points to its run's flag, and the executor finds that word by com
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import logging
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
@@ -54,16 +54,11 @@ define i64 @nxrt_exchange(ptr %word, i64 %value) {{
     ret i64 %old
 }}"""
 
+_Exchange = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)
 _watch = (ctypes.c_int64 * len(Watch))()
 WATCH_ADDRESS = ctypes.addressof(_watch)
 _shrinkers: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
 """By the address of a session's `OrtEp`."""
-
-
-@dataclass(frozen=True)
-class _Functions:
-    members: dict[str, int]
-    exchange: Callable[[int, int], int]
 
 
 def _shrink(provider: int, devices: int) -> None:
@@ -72,7 +67,8 @@ def _shrink(provider: int, devices: int) -> None:
 
 
 @functools.cache
-def _create() -> _Functions:
+def _create() -> dict[str, int]:
+    """The address of each function. That of `OnRunStart` is 0 if the flag cannot be found."""
     with fields.fresh("RunOptions") as options:
         offset = fields.offset_of(options, api.ort.RunOptionsSetTerminate, ctypes.c_uint8, 0, 1)
     if offset is None:
@@ -97,26 +93,23 @@ def _create() -> _Functions:
     code = machine.emit_object(llvm.parse_assembly(source, llvm.create_context()))
     start = loader.load("nxrt_on_run_start", code)
     end, swap = map(loader.further_address, ("nxrt_on_run_end", "nxrt_exchange"))
-    members = {"OnRunEnd": end} | ({"OnRunStart": start} if offset is not None else {})
-    return _Functions(members, ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(swap))
+    return {"OnRunStart": 0 if offset is None else start, "OnRunEnd": end, "exchange": swap}
 
 
-def _functions() -> _Functions:
-    if _create.cache_info().currsize:
-        return _create()
-    with exclusive():
-        return _create()
+def _address(name: str) -> int:
+    with contextlib.nullcontext() if _create.cache_info().currsize else exclusive():
+        return _create()[name]
 
 
 def exchange(address: int, value: int) -> int:
     """An atomic exchange with a full memory barrier, for a word that native runs read."""
-    return _functions().exchange(address, value)
+    return int(_Exchange(_address("exchange"))(address, value))
 
 
 def install(ep: Struct, release_memory: Callable[[], None]) -> None:
     """Sets the run hooks of an `OrtEp`. `release_memory` is a bound method, held weakly."""
-    for member, function in _functions().members.items():
-        ep.set(member, function)
+    for member in "OnRunStart", "OnRunEnd":
+        ep.set(member, _address(member))
     address = ep.address
     if address not in _shrinkers:
         weakref.finalize(ep, _shrinkers.pop, address).atexit = False

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from nxrt.abi.backend import Backend
+from nxrt.abi.gpu.pool import Pool
 
 NVIDIA = 0x10DE
 """The PCI vendor, by which ORT tells kinds of device memory apart."""
@@ -16,19 +17,6 @@ SELECTED_KEY = "nxrt.selected_gpu"
 Direction = Literal["upload", "download", "within"]
 
 
-class Memory(Protocol):
-    def allocate(self, size: int) -> int:
-        """The address of a block from the pool, or 0 if there is no room."""
-
-    def reserve(self, size: int) -> int:
-        """As `allocate`, for a long-lived block, which is neither rounded up nor pooled."""
-
-    def free(self, address: int) -> None: ...
-
-    def trim(self) -> None:
-        """Returns idle blocks to the driver."""
-
-
 class Gpu(Protocol):
     """One device. Streams and events are the driver's handles, and stream 0 is the default."""
 
@@ -36,9 +24,7 @@ class Gpu(Protocol):
     name: str
     bus_id: str
     is_simulated: bool
-
-    @property
-    def memory(self) -> Memory: ...
+    memory: Pool
 
     def copy(self, direction: Direction, to: int, source: int, size: int, stream: int) -> None: ...
 

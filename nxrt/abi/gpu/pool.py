@@ -27,6 +27,7 @@ class Pool:
         """The size class of each block that is handed out, or None if it is not to be pooled."""
 
     def allocate(self, size: int) -> int:
+        """The address of a block, or 0 if there is no room."""
         size = _size_class(size)
         try:
             address = self._idle[size].pop()
@@ -37,6 +38,7 @@ class Pool:
         return address
 
     def reserve(self, size: int) -> int:
+        """As `allocate`, for a long-lived block, which is neither rounded up nor pooled."""
         if not 0 < size < 2**63:
             return 0
         if not (address := self._obtain(size)):
@@ -54,6 +56,7 @@ class Pool:
                 self._idle[size].append(address)
 
     def trim(self) -> None:
+        """Returns idle blocks to the driver."""
         for blocks in list(self._idle.values()):
             with contextlib.suppress(IndexError):
                 while True:

@@ -26,7 +26,6 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.runtime.cuda.device import Device
 from nxrt.runtime.cuda.driver import DriverError
-from nxrt.runtime.cuda.overlaps import inputs_to_copy
 from nxrt.runtime.error_classes import classified
 from nxrt.shape.guards import NeedsValue
 
@@ -157,7 +156,7 @@ class CudaPartition:
             return address
 
         try:
-            for position in inputs_to_copy(self.graph, tensors, binding.byte_sizes):
+            for position in _inputs_to_copy(self.graph, tensors, binding.byte_sizes):
                 bound, size = tensors[position], binding.byte_sizes[position]
                 tensors[position] = borrow(size, f"a copy of {self.graph.inputs[position]!r}")
                 device.copy("within", tensors[position], bound, size, stream)
@@ -173,3 +172,29 @@ class CudaPartition:
             finally:
                 for address in borrowed:
                     device.memory.free(address)
+
+
+def _inputs_to_copy(graph: Graph, addresses: Sequence[int], sizes: Sequence[int]) -> set[int]:
+    """The inputs that are unaligned or overlap an output, since kernels trust their addresses.
+
+    Both lists have the inputs first, and then the outputs.
+    """
+    names, inputs = (*graph.inputs, *graph.outputs), len(graph.inputs)
+    unsafe: set[int] = set()
+    unfinished: list[tuple[int, int]] = []
+    for start, position in sorted((a, i) for i, a in enumerate(addresses) if sizes[i]):
+        dtype = graph.types[names[position]].dtype
+        if dtype and start % dtype.itemsize:
+            if position >= inputs:
+                raise NxrtError(f"the output {names[position]!r} is bound to unaligned GPU memory")
+            unsafe.add(position)
+        unfinished = [span for span in unfinished if span[0] > start]
+        for _, other in unfinished:
+            first, second = sorted((position, other))
+            if first >= inputs:
+                pair = f"{names[first]!r} and {names[second]!r}"
+                raise NxrtError(f"the outputs {pair} are bound to overlapping memory")
+            if second >= inputs:
+                unsafe.add(first)
+        unfinished.append((start + sizes[position], position))
+    return unsafe

@@ -21,11 +21,9 @@ def folder() -> Path | None:
 @functools.cache
 def releases() -> tuple[str, ...]:
     """The names of the packages' metadata folders: importlib.metadata is slow to import."""
-    packages = folder()
-    found = (
-        (path.name for pattern in _PACKAGES for path in packages.glob(pattern)) if packages else ()
-    )
-    return tuple(sorted(found))
+    if (packages := folder()) is None:
+        return ()
+    return tuple(sorted(path.name for pattern in _PACKAGES for path in packages.glob(pattern)))
 
 
 def major() -> int:

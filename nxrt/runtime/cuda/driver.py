@@ -86,15 +86,8 @@ class Driver:
 
 
 def number_from(function: Any, *arguments: object) -> int:
-    """Calls a function whose first parameter receives an int."""
-    result = c_int()
-    function(ctypes.byref(result), *arguments)
-    return result.value
-
-
-def handle_from(function: Any, *arguments: object) -> int:
-    """Calls a function whose first parameter receives a handle or an address."""
-    result = c_uint64()
+    """Calls a function whose first parameter receives a handle, an address or a count."""
+    result = c_uint64()  # An `int` fills its low half.
     function(ctypes.byref(result), *arguments)
     return result.value
 

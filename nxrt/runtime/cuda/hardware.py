@@ -12,14 +12,14 @@ import numpy as np
 
 from nxrt import geometry
 from nxrt.abi.gpu.backend import Direction
+from nxrt.abi.gpu.pool import Pool
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.jit.cuda import cache, toolkit
 from nxrt.program import Kernel
 from nxrt.runtime.cuda import driver
 from nxrt.runtime.cuda.device import Grid
-from nxrt.runtime.cuda.driver import Driver, DriverError, handle_from, number_from, text_from
-from nxrt.runtime.cuda.pool import Pool
+from nxrt.runtime.cuda.driver import Driver, DriverError, number_from, text_from
 
 _OLDEST_CAPABILITY = 7, 5
 
@@ -80,7 +80,7 @@ class HardwareDevice:
 
     @functools.cached_property
     def _context(self) -> int:
-        return handle_from(self._api.cuDevicePrimaryCtxRetain, self._device)
+        return number_from(self._api.cuDevicePrimaryCtxRetain, self._device)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[Driver]:
@@ -91,7 +91,7 @@ class HardwareDevice:
         try:
             yield self._api
         finally:
-            handle_from(self._api.cuCtxPopCurrent_v2)
+            number_from(self._api.cuCtxPopCurrent_v2)
 
     def _destroy(self, function: Any, handle: int) -> None:
         """This fails only in a context that is lost, and all that was in it is gone anyway."""
@@ -101,7 +101,7 @@ class HardwareDevice:
     def _allocate(self, size: int) -> int:
         try:
             with self._current() as api:
-                return handle_from(api.cuMemAlloc_v2, size)
+                return number_from(api.cuMemAlloc_v2, size)
         except DriverError as error:
             if error.code != driver.OUT_OF_MEMORY:
                 raise
@@ -114,7 +114,7 @@ class HardwareDevice:
     def create_stream(self) -> int:
         """A blocking stream: it waits for what other libraries put on the default one."""
         with self._current() as api:
-            return handle_from(api.cuStreamCreate, 0)
+            return number_from(api.cuStreamCreate, 0)
 
     def destroy_stream(self, stream: int) -> None:
         self._destroy(self._api.cuStreamDestroy_v2, stream)
@@ -125,7 +125,7 @@ class HardwareDevice:
 
     def create_event(self) -> int:
         with self._current() as api:
-            return handle_from(api.cuEventCreate, driver.EVENT_DISABLE_TIMING)
+            return number_from(api.cuEventCreate, driver.EVENT_DISABLE_TIMING)
 
     def destroy_event(self, event: int) -> None:
         self._destroy(self._api.cuEventDestroy_v2, event)
@@ -146,9 +146,9 @@ class HardwareDevice:
         if kernel not in self._functions:
             self._images.append(image := cache.cubin(kernel, self.capability))
             with self._current() as api:
-                module = handle_from(api.cuModuleLoadData, image)
+                module = number_from(api.cuModuleLoadData, image)
                 entry = cache.entry_name(kernel).encode()
-                self._functions[kernel] = handle_from(api.cuModuleGetFunction, module, entry)
+                self._functions[kernel] = number_from(api.cuModuleGetFunction, module, entry)
         return self._functions[kernel]
 
     def listings(self, kernel: Kernel) -> list[str]:

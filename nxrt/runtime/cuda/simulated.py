@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from nxrt.abi.gpu.backend import Direction
+from nxrt.abi.gpu.pool import Pool
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.geometry import SIMULATED
 from nxrt.program import Kernel
 from nxrt.runtime.cuda.device import Grid
-from nxrt.runtime.cuda.pool import Pool
 from nxrt.system import reserve_addresses
 
 CAPACITY = 1 << 30
