@@ -42,11 +42,9 @@ class Kernel:
     foreign: Foreign | None = None
 
     @property
-    def modules(self) -> tuple[str, ...]:
-        """These and what they import are the source files that shape the code."""
-        if not self.spec:
-            return ("nxrt.kernels.generated",)
-        return self.spec.__module__, self.spec.implementation.partition(":")[0]
+    def module(self) -> str:
+        """This and what it imports are the source files that shape the code."""
+        return self.spec.__module__ if self.spec else "nxrt.kernels.generated"
 
     def build(self, target: Any) -> Any:
         return self.spec.unbound(**dict(self.options)).build(target)

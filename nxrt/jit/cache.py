@@ -19,7 +19,7 @@ def is_storable(kernel: Kernel) -> bool:
 
 
 def symbol_of(kernel: Kernel, target: Target) -> str:
-    toolchain = sources.digest("nxrt.jit.build", *kernel.modules)
+    toolchain = sources.digest("nxrt.jit.build", kernel.module)
     digest = hashlib.sha256(repr((kernel, target, toolchain)).encode()).hexdigest()
     return f"nxrt_{kernel.name[:64]}_{digest[:40]}"
 
@@ -42,7 +42,7 @@ def _compile(kernel: Kernel, symbol: str, target: Target) -> bytes:
     from nxrt.jit import build
 
     code: bytes = build.object_code(optimized_module(kernel, target), target)
-    if sources.are_unchanged("nxrt.jit.build", *kernel.modules):
+    if sources.are_unchanged("nxrt.jit.build", kernel.module):
         store.write(symbol, code)
     return code
 

@@ -3,28 +3,35 @@
 from typing import Annotated
 
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import InOut, Size, Spec
+from nxrt.kernels.specs import Function, InOut, Size, Spec
+from nxrt.target import Target
 
 
 class Compute(Spec):
     """What ORT calls to run a partition."""
 
-    implementation = "nxrt.runtime.executor:compute"
-    is_factory = False
     framed = False
     this: Size
     state: Annotated[InOut, DType.int64]
     context: Size
 
+    def build(self, target: Target) -> Function:
+        from nxrt.runtime.executor import compute
+
+        return compute
+
 
 class RunTask(Spec):
     """What ORT's threads call, once for each task of a wave."""
 
-    implementation = "nxrt.runtime.executor:run_task"
-    is_factory = False
     framed = False
     wave: Annotated[InOut, DType.int64]
     task: Size
+
+    def build(self, target: Target) -> Function:
+        from nxrt.runtime.executor import run_task
+
+        return run_task
 
 
 EXECUTOR = Compute.unbound().kernel(), RunTask.unbound().kernel()

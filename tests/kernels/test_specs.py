@@ -1,10 +1,10 @@
 """The descriptions of hand-written kernels: what they refuse, and what the cache's key covers."""
 
 import dataclasses
-import importlib.util
+import importlib
 import inspect
 import pkgutil
-from pathlib import Path
+import re
 
 import pytest
 
@@ -23,9 +23,7 @@ SPECS = [
     spec
     for module in (*map(importlib.import_module, MODULES), entry_points)
     for spec in vars(module).values()
-    if inspect.isclass(spec)
-    and spec.__module__ == module.__name__
-    and "implementation" in vars(spec)
+    if inspect.isclass(spec) and spec.__module__ == module.__name__ and "build" in vars(spec)
 ]
 
 
@@ -104,10 +102,9 @@ def test_an_updated_output_must_have_been_filled():
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.__name__)
 def test_the_key_covers_the_description_and_its_kernel(spec):
-    module, _, function = spec.implementation.partition(":")
-    assert f"\ndef {function}(" in Path(importlib.util.find_spec(module).origin).read_text("utf-8")
+    [module] = re.findall(r"from (\S+) import", inspect.getsource(spec.build))
     kernel = spec.unbound().kernel()
-    assert {specs.__name__, spec.__module__, module} <= set(sources.reached_from(*kernel.modules))
+    assert {specs.__name__, spec.__module__, module} <= set(sources.reached_from(kernel.module))
 
 
 def test_descriptions_import_no_numba():

@@ -16,7 +16,7 @@ def entry_name(kernel: Kernel) -> str:
 
 def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     """The kernel's machine code. Not PTX, which a driver older than the compiler refuses."""
-    modules = "nxrt.kernels.cuda.build", *kernel.modules
+    modules = "nxrt.kernels.cuda.build", kernel.module
     recipe = repr((kernel, capability, sources.digest(*modules), toolkit.releases()))
     name = f"{entry_name(kernel)}_{hashlib.sha256(recipe.encode()).hexdigest()[:40]}"
     image = store.read(name)

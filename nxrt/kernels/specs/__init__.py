@@ -11,7 +11,6 @@ name. The kernel gets its arguments as a named tuple of int64s and pointers:
 
 from __future__ import annotations
 
-import pkgutil
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from nxrt.shape.dim import Dim
     from nxrt.target import Target
 
+Function = Callable[..., Any]
 _Given = TypeVar("_Given", contravariant=True)
 
 
@@ -53,10 +53,6 @@ Scratch = Annotated[Any, "scratch", "dtype"]
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
 class Spec:
-    implementation: ClassVar[str]
-    """`module:function`, which is imported only to build the kernel. The cache's key covers it."""
-    is_factory: ClassVar[bool] = True
-    """Whether `function(spec, target)` gives the kernel. If not, it is the kernel."""
     errors: ClassVar[tuple[str, ...]] = ()
     framed: ClassVar[bool] = True
     """If not, the kernel has no `start` and `stop`, and its arguments are those of a C function."""
@@ -72,9 +68,9 @@ class Spec:
         """With None for every argument. That is enough for `build` and `kernel`."""
         return cls(**dict.fromkeys(cls._marks) | options)
 
-    def build(self, target: Any) -> Callable[..., Any]:
-        function = pkgutil.resolve_name(self.implementation)
-        return function(self, target) if self.is_factory else function
+    def build(self, target: Any) -> Function:
+        """Imports the kernel, and specializes it. The cache's key follows that import."""
+        raise NotImplementedError
 
     def work(self, target: Target) -> tuple[Dim, Dim]:
         """How many independent items there are, and roughly the cycles that each takes."""

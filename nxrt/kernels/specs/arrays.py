@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import Hint, In, Indices, InOut, Out, Scratch, Size, Spec
+from nxrt.kernels.specs import Function, Hint, In, Indices, InOut, Out, Scratch, Size, Spec
 from nxrt.shape.dim import Dim, ceil_divide, less, minimum
 from nxrt.target import Target
 
@@ -11,7 +11,6 @@ from nxrt.target import Target
 class TopIndices(Spec):
     """An item is a row. It tests `block` elements against its threshold at once."""
 
-    implementation = "nxrt.kernels.cpu.topk:top_indices"
     block = 16
     dtype: DType
     largest: bool
@@ -30,11 +29,15 @@ class TopIndices(Spec):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.rows * less(0, self.count), self.length // 2 + 200 * self.count
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.topk import top_indices
+
+        return top_indices(self, target)
+
 
 class Scatter(Spec):
     """An item is one band of the `length` rows, for one group of `count` updates."""
 
-    implementation = "nxrt.kernels.cpu.scatter:scatter"
     errors = ("an index is out of range",)
     dtype: DType
     combine: str
@@ -52,11 +55,15 @@ class Scatter(Spec):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.groups * self.bands, self.count * (self.width // 2 + 4) // self.bands + 4
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.scatter import scatter
+
+        return scatter(self, target)
+
 
 class Unpool(Spec):
     """One item, so that the thread that writes the zeros still has them in its cache."""
 
-    implementation = "nxrt.kernels.cpu.scatter:unpool"
     errors = Scatter.errors
     dtype: DType
 
@@ -69,11 +76,15 @@ class Unpool(Spec):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return 1, 2 * self.count + self.length // 4
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.scatter import unpool
+
+        return unpool(self, target)
+
 
 class ScanRows(Spec):
     """An item is `block` of the `lines` rows."""
 
-    implementation = "nxrt.kernels.cpu.cumulative:scan_rows"
     block = 8
     dtype: DType
     operation: str
@@ -90,17 +101,24 @@ class ScanRows(Spec):
         items = self.matrices * ceil_divide(self.lines, self.block) * less(0, self.length)
         return items, self.length * minimum(self.lines, self.block)
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.cumulative import scan_rows
+
+        return scan_rows(self, target)
+
 
 class ScanColumns(ScanRows):
     """An item is `block` of the `lines` columns of one matrix."""
 
-    implementation = "nxrt.kernels.cpu.cumulative:scan_columns"
     block = 512
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.cumulative import scan_columns
+
+        return scan_columns(self, target)
 
 
 class Count(Spec):
-    implementation = "nxrt.kernels.cpu.cumulative:count"
-    is_factory = False
     dtype: DType
 
     y: Out
@@ -110,11 +128,15 @@ class Count(Spec):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return 1, 4 * self.length
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.cumulative import count
+
+        return count
+
 
 class Determinant(Spec):
     """An item is a matrix, which the elimination overwrites."""
 
-    implementation = "nxrt.kernels.cpu.determinant:determinant"
     dtype: DType
 
     matrices: InOut
@@ -125,11 +147,15 @@ class Determinant(Spec):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.batch, self.size * self.size * (self.size // 16 + 8)
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.determinant import determinant
+
+        return determinant(self, target)
+
 
 class Fourier(Spec):
     """An item is `block` rows, where `block` is the lesser of `rows` and `most_rows`."""
 
-    implementation = "nxrt.kernels.cpu.fourier:fourier"
     most_rows = 8
     dtype: DType
 
@@ -149,6 +175,11 @@ class Fourier(Spec):
 
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return ceil_divide(self.rows, self.most_rows), 12 * self.length * self.block
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.fourier import fourier
+
+        return fourier(self, target)
 
 
 class Regions(Spec):
@@ -171,16 +202,24 @@ class Regions(Spec):
 
 
 class AlignRegions(Regions):
-    implementation = "nxrt.kernels.cpu.regions:align_regions"
     largest: bool
     first: In
     size: In
     samples: In
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.regions import align_regions
+
+        return align_regions(self, target)
+
 
 class MaxRegions(Regions):
-    implementation = "nxrt.kernels.cpu.regions:max_regions"
     top: Indices
     bottom: Indices
     left: Indices
     right: Indices
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.regions import max_regions
+
+        return max_regions(self, target)

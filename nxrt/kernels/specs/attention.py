@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import Callback, Hint, In, Indices, InOut, Out, Size, Spec, Table
+from nxrt.kernels.specs import Callback, Function, Hint, In, Indices, InOut, Out, Size, Spec, Table
 from nxrt.shape.dim import Dim, ceil_divide, minimum
 from nxrt.target import Target
 
@@ -36,17 +36,19 @@ class _Attention(Spec):
 class Decoding(_Attention):
     """An item is one query. Each key and each value is contiguous."""
 
-    implementation = "nxrt.kernels.cpu.attention.decoding:decoding"
-
     def work(self, target: Target) -> tuple[Dim, Dim]:
         per_key = 8 + 2 * (self.depth + self.channels) // target.lanes(self.dtype)
         return self.batch * self.queries, (self.keys + 8) * per_key
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.attention.decoding import decoding
+
+        return decoding(self, target)
 
 
 class Attention(_Attention):
     """An item is `block_queries` queries, in panels that are `vectors` wide."""
 
-    implementation = "nxrt.kernels.cpu.attention.tiled:attention"
     vectors: int
     k_step: Size  # between the elements of a key
     v_step: Size
@@ -57,11 +59,15 @@ class Attention(_Attention):
         items = self.batch * ceil_divide(self.queries, self.block_queries)
         return items, terms // (2 * target.lanes(self.dtype))
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.attention.tiled import attention
+
+        return attention(self, target)
+
 
 class RaggedAttention(Spec):
     """An item is a tile of the queries of one sequence that share a key head."""
 
-    implementation = "nxrt.kernels.cpu.attention.ragged:ragged_attention"
     tile_rows, dtype = 64, DType.float32
     cache_type: DType
     paged: bool
@@ -97,11 +103,15 @@ class RaggedAttention(Spec):
         rows = self.tokens * self.group // self.tiles + 4
         return self.heads * self.tiles, (keys + 8) * (self.depth + self.channels + 24) * rows // 16
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.attention.ragged import ragged_attention
+
+        return ragged_attention(self, target)
+
 
 class ExtendCache(Spec):
     """An item is `block` rows of one head."""
 
-    implementation = "nxrt.kernels.cpu.attention.cache:extend_cache"
     block = 256
     dtype: DType
     grows: bool  # if not, `present` starts as a copy of the past, and `past` is only an address
@@ -123,12 +133,15 @@ class ExtendCache(Spec):
         rows = minimum(self.used if self.grows else self.tokens, self.block)
         return self.batch * self.heads * ceil_divide(self.used, self.block), rows * self.width // 2
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.attention.cache import extend_cache
+
+        return extend_cache(self, target)
+
 
 class FillSlots(Spec):
     """An item is a head, so that of two tokens with one slot the last wins."""
 
-    implementation = "nxrt.kernels.cpu.attention.cache:fill_slots"
-    is_factory = False
     dtype: DType
 
     cache: InOut
@@ -141,12 +154,15 @@ class FillSlots(Spec):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.heads, self.tokens * (self.width // 4 + 8)
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.attention.cache import fill_slots
+
+        return fill_slots
+
 
 class Owners(Spec):
     """An item is a sequence."""
 
-    implementation = "nxrt.kernels.cpu.attention.cache:owners"
-    is_factory = False
     out: Annotated[Out, DType.int64]
     offsets: Indices
     batch: Hint
@@ -154,3 +170,8 @@ class Owners(Spec):
 
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.batch, self.tokens // self.batch + 4
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.attention.cache import owners
+
+        return owners

@@ -1,11 +1,13 @@
 """The CUDA kernels. An item is a block of threads, and scratch space is its shared memory.
 
-They touch global memory only through generated functions, which a factory gets for a target.
+They touch global memory only through generated functions, which `build` gets in place of a target.
 The arguments of those functions follow the kernel's own in `args`.
 """
 
+from typing import Any
+
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import Hint, Size, Spec
+from nxrt.kernels.specs import Function, Hint, Size, Spec
 from nxrt.shape.dim import Dim, ceil_divide, minimum
 
 
@@ -20,7 +22,6 @@ class CudaSpec(Spec):
 class Elements(CudaSpec):
     """`put(i, compute(i))`. Neighbouring threads take neighbouring elements, `each` in turn."""
 
-    implementation = "nxrt.kernels.cuda.loops:elements"
     each: int
     dtype: DType
     count: Size
@@ -28,17 +29,26 @@ class Elements(CudaSpec):
     def blocks(self) -> Dim:
         return ceil_divide(self.count, self.threads * self.each)
 
+    def build(self, generated: Any) -> Function:
+        from nxrt.kernels.cuda.loops import elements
+
+        return elements(self, generated)
+
 
 class Rows(CudaSpec):
     """`run_row(i)`. `lanes` threads reduce a row together, and then write it."""
 
-    implementation = "nxrt.kernels.cuda.loops:rows"
     lanes: int
     count: Size
     length: Hint
 
     def blocks(self) -> Dim:
         return ceil_divide(self.count, self.threads // self.lanes) * minimum(self.length, 1)
+
+    def build(self, generated: Any) -> Function:
+        from nxrt.kernels.cuda.loops import rows
+
+        return rows(self, generated)
 
 
 class _Product(CudaSpec):
@@ -58,18 +68,21 @@ class _Product(CudaSpec):
 class FewRows(_Product):
     """A block takes `each` rows by `width` columns, and its threads share out the depth."""
 
-    implementation = "nxrt.kernels.cuda.matmul:few_rows"
     width: int
 
     def blocks(self) -> Dim:
         strips = ceil_divide(self.rows, self.each) * ceil_divide(self.columns, self.width)
         return self.batch * strips
 
+    def build(self, generated: Any) -> Function:
+        from nxrt.kernels.cuda.matmul import few_rows
+
+        return few_rows(self, generated)
+
 
 class Tiled(_Product):
     """`side` by `side` threads keep `each` by `each` sums apiece, over slabs in shared memory."""
 
-    implementation = "nxrt.kernels.cuda.matmul:tiled"
     side: int
     slab_depth: int
     left_along_depth: bool
@@ -79,11 +92,15 @@ class Tiled(_Product):
         tile = self.side * self.each
         return self.batch * ceil_divide(self.rows, tile) * ceil_divide(self.columns, tile)
 
+    def build(self, generated: Any) -> Function:
+        from nxrt.kernels.cuda.matmul import tiled
+
+        return tiled(self, generated)
+
 
 class Attention(CudaSpec):
     """A warp of `lanes` threads takes `each` queries, and a lane one key of the block's tile."""
 
-    implementation = "nxrt.kernels.cuda.attention:attention"
     lanes: int
     each: int
     room: int  # a multiple of `lanes` that bounds `width`
@@ -99,3 +116,8 @@ class Attention(CudaSpec):
     def blocks(self) -> Dim:
         strips = ceil_divide(self.queries, self.threads // self.lanes * self.each)
         return self.batch * strips * minimum(self.width, 1)
+
+    def build(self, generated: Any) -> Function:
+        from nxrt.kernels.cuda.attention import attention
+
+        return attention(self, generated)

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import Callback, Hint, In, Out, Prefetched, Size, Spec, Table
+from nxrt.kernels.specs import Callback, Function, Hint, In, Out, Prefetched, Size, Spec, Table
 from nxrt.shape.dim import Dim, ceil_divide, clamp, minimum
 from nxrt.target import Target, depth_group
 
@@ -34,7 +34,6 @@ class Matmul(Gemm):
     each line of a convolution's window. The tables of batches and rows are for `offset_at`.
     """
 
-    implementation = "nxrt.kernels.cpu.gemm.matmul:matmul"
     left: DType
     right: DType
     dtype: DType  # of the sums
@@ -68,11 +67,15 @@ class Matmul(Gemm):
         cycles = rows * self.block_columns * steps // (2 * target.lanes(self.dtype))
         return self.batch * self.blocks(), cycles
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.matmul import matmul
+
+        return matmul(self, target)
+
 
 class Blockwise(Gemm):
     """`a @ b`, where `b` is panels of 32-bit words of codes, with a scale and zero per block."""
 
-    implementation = "nxrt.kernels.cpu.gemm.blockwise:blockwise"
     left: DType  # float32, or int8 as `RoundRuns` writes it
     code: str
     bits: int
@@ -96,11 +99,15 @@ class Blockwise(Gemm):
         per_cycle = target.lanes(DType.float32) * (4 if self.left is DType.int8 else 2)
         return self.blocks(), terms // per_cycle
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.blockwise import blockwise
+
+        return blockwise(self, target)
+
 
 class RoundRuns(Spec):
     """An item is `size` floats, which become `size` int8s, their scale and their scaled sum."""
 
-    implementation = "nxrt.kernels.cpu.gemm.blockwise:round_runs"
     size: int
     per_byte: int  # how many codes a byte of the weights holds
 
@@ -111,11 +118,15 @@ class RoundRuns(Spec):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.runs, self.size
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.blockwise import round_runs
+
+        return round_runs(self, target)
+
 
 class Winograd(Gemm):
     """A 3 x 3 convolution of a channels-last image. A row is a tile, and a column a filter."""
 
-    implementation = "nxrt.kernels.cpu.gemm.winograd:winograd"
     dtype = DType.float32
     outputs: int  # the side of the square of results that one tile gives
     out_of_memory: int  # the number of that error
@@ -138,3 +149,8 @@ class Winograd(Gemm):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         terms = (self.outputs + 2) ** 2 * self.block_rows * self.block_columns * self.channels
         return self.blocks(), terms // (2 * target.lanes(self.dtype))
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.gemm.winograd import winograd
+
+        return winograd(self, target)

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import Hint, In, Indices, InOut, Out, Scratch, Size, Spec
+from nxrt.kernels.specs import Function, Hint, In, Indices, InOut, Out, Scratch, Size, Spec
 from nxrt.shape.dim import Dim, ceil_divide, clamp
 from nxrt.target import Target
 
@@ -14,7 +14,6 @@ class Recurrence(Spec):
     A panel is 16 hidden units. All but `y` and `inputs` are padded to whole panels.
     """
 
-    implementation = "nxrt.kernels.cpu.recurrent.rnn:recurrence"
     panel, block_rows = 16, 24
     dtype: DType
     cell: str
@@ -55,6 +54,11 @@ class Recurrence(Spec):
         cycles = self.task_panels * self.panel_products(self.batch, self.gates, self.hidden) // 12
         return self.directions * ceil_divide(self.batch, self.block_rows) * parts, cycles
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.recurrent.rnn import recurrence
+
+        return recurrence(self, target)
+
 
 class _LinearRecurrence(Spec):
     """An item is `block` value channels of one head's state, through one whole sequence."""
@@ -80,7 +84,6 @@ class _LinearRecurrence(Spec):
 
 
 class LinearAttention(_LinearRecurrence):
-    implementation = "nxrt.kernels.cpu.recurrent.linear_attention:linear_attention"
     gated: bool
 
     present: Out
@@ -96,9 +99,13 @@ class LinearAttention(_LinearRecurrence):
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.items(), 10 * (self.tokens + 2) * self.depth
 
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.recurrent.linear_attention import linear_attention
+
+        return linear_attention(self, target)
+
 
 class DeltaNet(_LinearRecurrence):
-    implementation = "nxrt.kernels.cpu.recurrent.delta_net:delta_net"
     per_key: bool  # whether `decay` has a factor for each key channel, rather than for each head
     records: bool
 
@@ -109,3 +116,8 @@ class DeltaNet(_LinearRecurrence):
 
     def work(self, target: Target) -> tuple[Dim, Dim]:
         return self.items(), (self.tokens // self.batch + 1) * self.block * (self.depth // 3 + 8)
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.recurrent.delta_net import delta_net
+
+        return delta_net(self, target)
