@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,37 +39,104 @@ class StatusError(NxrtError):
         self.code = code
 
 
+class Binding:
+    """The functions of one copy of ORT.
+
+    A process may have two: Python's binding holds one, and onnxruntime-genai loads
+    `libonnxruntime.so`. Each has its own globals, so an object goes only to the copy that made it.
+    """
+
+    def __init__(self) -> None:
+        self.addresses: dict[str, int] = {}
+        self.functions: dict[str, Callable[..., Any]] = {}
+
+    def run(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Calls `function`, in which `ort` then stands for this copy."""
+        context = contextvars.copy_context()
+        context.run(_chosen.set, self)
+        return context.run(function, *arguments)
+
+    def add_table(self, table: str, address: int) -> None:
+        for name in FUNCTIONS[table]:
+            if name not in NEWER_FUNCTIONS or NEWER_FUNCTIONS[name] <= self._served_version():
+                self.add_function(table, address, name)
+
+    def _served_version(self) -> int:
+        """ORT's minor version. Probing `GetApi` for it would print an error."""
+        return int(self.functions["GetVersionString"]().split(b".")[1])
+
+    def add_function(self, table: str, address: int, name: str) -> None:
+        slot, signature = FUNCTIONS[table][name]
+        result, parameters = split_signature(signature)
+        [found] = read_words(address + slot * POINTER_SIZE, 1)
+        # Most calls take nanoseconds, and keep the GIL. ParallelFor may call back on any thread.
+        prototype = ctypes.CFUNCTYPE if name == "KernelContext_ParallelFor" else ctypes.PYFUNCTYPE
+        function = prototype(C_TYPES[result], *map(C_TYPES.__getitem__, parameters))(found)
+        if result == "status" and name != "CreateStatus":
+            function.__name__ = name  # type: ignore[attr-defined]
+            function.errcheck = _check_status
+        self.addresses[name], self.functions[name] = found, function
+
+
 class _Functions:
     """ORT's functions by name. One that returns an `OrtStatus` raises OrtError instead."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if function := current().functions.get(name):
+            return function
         raise _missing(name)
 
 
 ort = _Functions()
-_addresses: dict[str, int] = {}
+_bindings: dict[int, Binding] = {}
+"""By the address of each copy's `OrtApiBase`."""
+_chosen: contextvars.ContextVar[Binding | None] = contextvars.ContextVar("chosen", default=None)
 
 create_status = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)({}.__setitem__)
 """ORT's `CreateStatus`. Callbacks capture it early: it returns NULL until `bind` patches it."""
 
 
-def bind(api_base: int) -> None:
+def current() -> Binding:
+    """The copy of ORT that this code serves: by default the first that was bound."""
+    return _chosen.get() or next(iter([*_bindings.values()]), None) or Binding()
+
+
+def staying_with_copy(function: Callable[..., object]) -> Callable[..., object]:
+    """For a callback: whenever it is called, it serves the copy of ORT that is current now."""
+    if len(_bindings) < 2:
+        return function
+    return functools.partial(current().run, function)
+
+
+def bind(api_base: int) -> Binding:
     """Looks up ORT's functions, given its `OrtApiBase`."""
-    _bind_table("OrtApiBase", api_base)
-    # Every ORT serves version 1, which is enough to report a refusal.
-    _bind_function("OrtApi", ort.GetApi(1), "CreateStatus")
-    write_word(ctypes.addressof(create_status), _addresses["CreateStatus"])
-    api = ort.GetApi(API_VERSION)
-    if not api:
-        raise too_old(decode(ort.GetVersionString()))
-    _bind_table("OrtApi", api)
-    _bind_table("OrtEpApi", ort.GetEpApi())
-    _bind_table("OrtModelEditorApi", ort.GetModelEditorApi())
+    if api_base not in _bindings:
+        binding = _bindings.setdefault(api_base, _look_up(api_base))
+        if len(_bindings) == 1:
+            vars(ort).update(binding.functions)  # Far faster than `__getattr__`.
+    if len(_bindings) > 1:
+        vars(ort).clear()
+    return _bindings[api_base]
+
+
+def _look_up(api_base: int) -> Binding:
+    binding = Binding()
+    functions = binding.functions
+    binding.add_table("OrtApiBase", api_base)
+    # Every ORT serves version 1, which is enough to report a refusal. A status is plain memory.
+    binding.add_function("OrtApi", functions["GetApi"](1), "CreateStatus")
+    write_word(ctypes.addressof(create_status), binding.addresses["CreateStatus"])
+    if not (api := functions["GetApi"](API_VERSION)):
+        raise too_old(decode(functions["GetVersionString"]()))
+    binding.add_table("OrtApi", api)
+    binding.add_table("OrtEpApi", functions["GetEpApi"]())
+    binding.add_table("OrtModelEditorApi", functions["GetModelEditorApi"]())
+    return binding
 
 
 def is_available(name: str) -> bool:
     """Whether the registered ORT has a function that the oldest supported one lacks."""
-    return name in _addresses
+    return name in current().addresses
 
 
 def too_old(version: str) -> NxrtError:
@@ -79,9 +148,9 @@ def too_old(version: str) -> NxrtError:
 
 def function_address(name: str) -> int:
     """The address of a function of ORT's, which is known once the library is registered."""
-    if name not in _addresses:
+    if not is_available(name):
         raise _missing(name)
-    return _addresses[name]
+    return current().addresses[name]
 
 
 def split_signature(signature: str) -> tuple[str, list[str]]:
@@ -122,35 +191,11 @@ def take_message(status: int) -> str:
 
 
 def _missing(name: str) -> Exception:
-    if name in NEWER_FUNCTIONS and _addresses:
+    if name in NEWER_FUNCTIONS and _bindings:
         return NxrtError(f"ORT has {name} from version 1.{NEWER_FUNCTIONS[name]}")
     if any(name in table for table in FUNCTIONS.values()):
         return NxrtError(f"ORT's {name} is not available before nxrt is registered")
     return AttributeError(f"{name} is not listed in scripts/generate_abi.py")
-
-
-def _bind_table(table: str, address: int) -> None:
-    for name in FUNCTIONS[table]:
-        if name not in NEWER_FUNCTIONS or NEWER_FUNCTIONS[name] <= _served_version():
-            _bind_function(table, address, name)
-
-
-def _served_version() -> int:
-    """ORT's minor version. Probing `GetApi` for it would print an error."""
-    return int(ort.GetVersionString().split(b".")[1])
-
-
-def _bind_function(table: str, address: int, name: str) -> None:
-    slot, signature = FUNCTIONS[table][name]
-    result, parameters = split_signature(signature)
-    [_addresses[name]] = read_words(address + slot * POINTER_SIZE, 1)
-    # Most calls take nanoseconds, so they keep the GIL. ParallelFor may call back on any thread.
-    prototype = ctypes.CFUNCTYPE if name == "KernelContext_ParallelFor" else ctypes.PYFUNCTYPE
-    function = prototype(C_TYPES[result], *map(C_TYPES.__getitem__, parameters))(_addresses[name])
-    if result == "status" and name != "CreateStatus":
-        function.__name__ = name  # type: ignore[attr-defined]
-        function.errcheck = _check_status
-    setattr(ort, name, function)
 
 
 def _check_status(status: Any, function: Any, arguments: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
 
 from nxrt.abi import api, context, guard
@@ -30,7 +31,8 @@ class Library:
     def __init__(self, backends: Sequence[Backend]) -> None:
         self._stub = stub = load_stub()
         self.path = stub.path
-        self._factories = [Factory(backend, stub.no_op) for backend in backends]
+        self._backends = backends
+        self._factories_of: dict[api.Binding, list[Factory]] = {}
         self._entry = guard.guarded(_ENTRY_SIGNATURE, self._create_factories, must_finish=True)
         # Sessions outlive both unregistration and the clearing of modules at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -39,20 +41,30 @@ class Library:
     @functools.cached_property
     def editor(self) -> OptionsEditor:
         """Adds the CPU provider to `SessionOptions`, even if the library is not registered."""
-        return OptionsEditor(self._stub, self._factories[0].vtable.address, self._is_own_domain)
+        return OptionsEditor(
+            self._stub, lambda: self._factories()[0].vtable.address, self._is_own_domain
+        )
+
+    def _factories(self) -> list[Factory]:
+        """Each copy of ORT has its own, whose callbacks call that copy."""
+        if (binding := api.current()) not in self._factories_of:
+            made = [Factory(backend, self._stub.no_op) for backend in self._backends]
+            self._factories_of.setdefault(binding, made)
+        return self._factories_of[binding]
 
     def _is_own_domain(self, domain: int) -> bool:
-        return any(domain in factory.domains for factory in self._factories)
+        owners = itertools.chain(*self._factories_of.values())
+        return any(domain in factory.domains for factory in owners)
 
     def _create_factories(
         self, name: int, api_base: int, logger: int, factories: int, capacity: int, count: int
     ) -> None:
-        api.bind(api_base)
-        if capacity < len(self._factories):
+        ours = api.bind(api_base).run(self._factories)
+        if capacity < len(ours):
             raise NxrtError(f"ORT has room for only {capacity} of nxrt's providers")
-        for index, factory in enumerate(self._factories):
+        for index, factory in enumerate(ours):
             write_word(factories, factory.vtable.address, index)
-        write_word(count, len(self._factories))
+        write_word(count, len(ours))
 
 
 class Factory:

@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nxrt.abi import api
 from nxrt.abi.api import C_TYPES, StatusError, create_status, encode_message, split_signature
 from nxrt.abi.generated import OrtErrorCode
 from nxrt.abi.interrupts import (
@@ -31,6 +32,7 @@ _FRAMES_SHOWN = 8
 _MESSAGE_BYTES = 2000
 """ORT cuts a longer message at its end, where the cause is, and even inside a character."""
 _INTERRUPTED = b"nxrt was interrupted"
+_EXHAUSTED = b"nxrt reached Python's recursion limit, or ran out of memory"
 _IGNORED = "nxrt failed while a session was created, so ORT may run the model without it: %s"
 
 
@@ -70,7 +72,7 @@ def guarded(
     must be short and repeatable. With `may_be_ignored`, ORT may answer the status by going on
     without nxrt, so the cause is logged too.
     """
-    kind = split_signature(signature)[0]
+    function, kind = api.staying_with_copy(function), split_signature(signature)[0]
     returns_status, returns_result = kind == "status", kind not in ("status", "void")
 
     def failure(message: bytes, code: int = OrtErrorCode.ORT_FAIL) -> Iterator[int | None]:
@@ -97,6 +99,8 @@ def guarded(
 
     # Ready beforehand, for a second Ctrl-C that arrives during `recover`.
     last_resort = zip(failure(_INTERRUPTED), lazy_calls(_thread.interrupt_main), strict=False)
+    # And for a `recover` that itself runs out of stack or memory, which is no Ctrl-C.
+    exhausted = failure(_EXHAUSTED)
 
     @without_entry_check
     def entry(*arguments: int) -> Any:
@@ -109,6 +113,9 @@ def guarded(
             # A call to `next` would end in a check for signals, and raise what it had postponed.
             for result, _ in ending:
                 return result
+        except (RecursionError, MemoryError):
+            for result in exhausted:
+                return result
         except BaseException:
             pass  # Freeing its frames may run finalizers, which would swallow a postponed Ctrl-C.
         for result, _ in last_resort:
@@ -116,6 +123,12 @@ def guarded(
         return None
 
     return Callback(signature, entry)
+
+
+def require_stack(frames: int = 50) -> None:
+    """Raises RecursionError now, for no guard can catch the one at a callback's very entry."""
+    if frames:
+        require_stack(frames - 1)
 
 
 def describe(error: Exception) -> str:

@@ -17,6 +17,7 @@ from nxrt.abi.backend import Backend
 from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
+from nxrt.abi.private import OptionsEditor
 from nxrt.abi.profiler import Trace
 from nxrt.ep import bodies, settings
 from nxrt.ep.provider import Device, Provider
@@ -153,19 +154,35 @@ def reference_session(source: str | bytes, options: ort.SessionOptions) -> ort.I
 
 
 @contextmanager
-def explaining_declines() -> Iterator[None]:
-    """Adds nxrt's reasons to ORT's complaint that nodes were left to it."""
+def new_providers() -> Iterator[list[Any]]:
+    """Gives a list that gains each provider that ORT creates meanwhile, and is emptied after."""
     providers: list[Any] = []
     token = _new_providers.set(providers)
     try:
-        yield
-    except Exception as error:
-        if providers and any(complaint in str(error) for complaint in _COMPLAINTS):
-            raise type(error)(f"{error}\n{_list_declines(providers[-1].declined)}") from None
-        raise
+        yield providers
     finally:
         _new_providers.reset(token)
         providers.clear()
+
+
+@contextmanager
+def explaining_declines() -> Iterator[None]:
+    """Adds nxrt's reasons to ORT's complaint that nodes were left to it."""
+    with new_providers() as providers:
+        try:
+            yield
+        except Exception as error:
+            if providers and any(complaint in str(error) for complaint in _COMPLAINTS):
+                raise type(error)(f"{error}\n{_list_declines(providers[-1].declined)}") from None
+            raise
+
+
+@contextmanager
+def options_editor() -> Iterator[OptionsEditor]:
+    """The editor of `SessionOptions`, for one thread at a time."""
+    _require_recent_ort()
+    with system.delaying_forks(), _lock:
+        yield _get_library().editor
 
 
 @contextmanager
@@ -213,11 +230,11 @@ def _create_session(
 ) -> ort.InferenceSession:
     import onnxruntime as ort
 
-    options = ort.SessionOptions() if sess_options is None else _copy_options(sess_options, source)
+    options = ort.SessionOptions() if sess_options is None else copy_options(sess_options, source)
     if options.optimized_model_filepath:
-        _save_optimized(source, _copy_options(options, source), sess_options)
+        _save_optimized(source, copy_options(options, source), sess_options)
         options.optimized_model_filepath = ""
-    if _config_entry(options, settings.MAX_SHAPES_KEY):
+    if config_entry(options, settings.MAX_SHAPES_KEY):
         # A hint for planning GPU memory, with which ORT accepts no fused node.
         options.add_session_config_entry(settings.MAX_SHAPES_KEY, "")
     add_providers(options, provider_options, strict, ep_name)
@@ -231,13 +248,13 @@ def add_providers(
     _require_recent_ort()
     fallback = _devices(_CPU_EP_NAME)[:1]
     if ep_name == _EP_NAME:
-        with system.delaying_forks(), _lock:
-            _get_library().editor.add_provider(options, given)
+        with options_editor() as editor:
+            editor.add_provider(options, given)
     else:
         # ORT finds a GPU's allocator and data transfer only in its environment.
         register()
         options.add_provider_for_devices([_choose_device(ep_name, given.get("device_id"))], given)
-    if _config_entry(options, DISABLE_FALLBACK_KEY) == "1":
+    if config_entry(options, DISABLE_FALLBACK_KEY) == "1":
         return
     if strict:
         options.add_session_config_entry(DISABLE_FALLBACK_KEY, "1")
@@ -249,12 +266,24 @@ def add_providers(
 def _open(
     source: str | bytes, copy: ort.SessionOptions, original: ort.SessionOptions | None
 ) -> ort.InferenceSession:
-    import onnxruntime as ort
+    # Not `ort.InferenceSession`, which a user may have replaced with a call of `session`.
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    made = with_remedies(lambda: InferenceSession(source, copy, enable_fallback=0), copy, original)
+    # They may be all that keeps the tensors of `add_initializer` alive.
+    made._nxrt_given_options = original
+    return made
+
+
+def with_remedies(
+    create: Callable[[], Any], copy: ort.SessionOptions, original: ort.SessionOptions | None
+) -> Any:
+    """Calls `create`, and again after each failure that a change to `copy` can cure."""
 
     def copy_custom_ops() -> bool:
         """The ops of `register_custom_ops_library` are the one thing that the copy lacks."""
-        with _lock:
-            return original is not None and _get_library().editor.copy_custom_ops(original, copy)
+        with options_editor() as editor:
+            return original is not None and editor.copy_custom_ops(original, copy)
 
     def let_bodies_wait() -> bool:
         copy.add_session_config_entry(bodies.WAIT_KEY, "1")
@@ -263,15 +292,11 @@ def _open(
     remedies = {_UNKNOWN_OP: copy_custom_ops, bodies.CLAIMED_TOO_SOON: let_bodies_wait}
     while True:
         try:
-            made = ort.InferenceSession(source, copy, enable_fallback=0)
+            return create()
         except Exception as error:
             complaint = next((each for each in remedies if each in str(error)), None)
             if complaint is None or not remedies.pop(complaint)():
                 raise
-        else:
-            # They may be all that keeps the tensors of `add_initializer` alive.
-            made._nxrt_given_options = original
-            return made
 
 
 def _save_optimized(
@@ -281,14 +306,14 @@ def _save_optimized(
     path = options.optimized_model_filepath
     if isinstance(source, str) and os.path.exists(path) and os.path.samefile(path, source):
         raise OptionError(f"optimized_model_filepath is the model itself, {path}: choose another")
-    weights = _config_entry(options, "session.optimized_model_external_initializers_file_name")
+    weights = config_entry(options, "session.optimized_model_external_initializers_file_name")
     for output in filter(
         os.path.isfile, (path, os.path.join(os.path.dirname(path), weights or ""))
     ):
         spare(files_of(source), output)
     options.enable_profiling = False
     for key in DISABLE_FALLBACK_KEY, "ep.context_enable":
-        if _config_entry(options, key) == "1":
+        if config_entry(options, key) == "1":
             options.add_session_config_entry(key, "0")
     options.add_provider_for_devices(_devices(_CPU_EP_NAME)[:1], {})
     try:
@@ -298,11 +323,11 @@ def _save_optimized(
         raise type(error)(f"{cause}: {error}") from None
 
 
-def _copy_options(options: ort.SessionOptions, source: str | bytes) -> ort.SessionOptions:
+def copy_options(options: ort.SessionOptions, source: str | bytes) -> ort.SessionOptions:
     """Python cannot clone SessionOptions, but a session hands out a copy of its own."""
     from onnxruntime.capi import _pybind_state
 
-    takes_onnx = _config_entry(options, "session.load_model_format") != "ORT"
+    takes_onnx = config_entry(options, "session.load_model_format") != "ORT"
     model = _EMPTY_MODEL if takes_onnx else source
     with _lock:
         # A session that profiles opens its file at once.
@@ -317,7 +342,7 @@ def _copy_options(options: ort.SessionOptions, source: str | bytes) -> ort.Sessi
     return copy
 
 
-def _config_entry(options: ort.SessionOptions, key: str) -> str | None:
+def config_entry(options: ort.SessionOptions, key: str) -> str | None:
     try:
         return str(options.get_session_config_entry(key))
     except RuntimeError:
