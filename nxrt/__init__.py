@@ -3,18 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nxrt import system
 from nxrt._version import VERSION
-from nxrt.ep.sessions import (
-    get_ep_name,
-    get_ep_names,
-    get_library_path,
-    register,
-    session,
-    unregister,
-)
 
 if TYPE_CHECKING:
+    from nxrt.activation.switch import disable, enable
     from nxrt.ep.ahead_of_time import compatibility, compile, public_key
+    from nxrt.ep.sessions import (
+        get_ep_name,
+        get_ep_names,
+        get_library_path,
+        register,
+        session,
+        unregister,
+    )
     from nxrt.extend.plugins import get_include, load_plugin
     from nxrt.extend.python import elementwise, kernel
     from nxrt.tools.benchmarking import bench
@@ -30,7 +32,9 @@ __all__ = [
     "check",
     "compatibility",
     "compile",
+    "disable",
     "elementwise",
+    "enable",
     "explain",
     "get_ep_name",
     "get_ep_names",
@@ -45,8 +49,16 @@ __all__ = [
     "unregister",
 ]
 
-# These are imported on first use, which keeps `import nxrt` light.
+# These are imported on first use, which keeps `import nxrt` and `nxrt exec` light.
 _MODULES = {
+    "get_ep_name": "nxrt.ep.sessions",
+    "get_ep_names": "nxrt.ep.sessions",
+    "get_library_path": "nxrt.ep.sessions",
+    "register": "nxrt.ep.sessions",
+    "session": "nxrt.ep.sessions",
+    "unregister": "nxrt.ep.sessions",
+    "enable": "nxrt.activation.switch",
+    "disable": "nxrt.activation.switch",
     "compatibility": "nxrt.ep.ahead_of_time",
     "compile": "nxrt.ep.ahead_of_time",
     "public_key": "nxrt.ep.ahead_of_time",
@@ -64,7 +76,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'nxrt' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    with system.delaying_forks():  # A child would wait for ever for the module's import lock.
+        globals()[name] = found = getattr(importlib.import_module(_MODULES[name]), name)
+    return found
 
 
 def __dir__() -> list[str]:

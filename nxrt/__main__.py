@@ -1,7 +1,18 @@
-"""`python -m nxrt` is the `nxrt` command."""
+"""The `nxrt` command, which `python -m nxrt` runs too."""
 
 import sys
 
-from nxrt.tools.cli import main
 
-sys.exit(main())
+def main() -> int:
+    # `exec` starts other programs, and must not make them wait for NumPy and the compiler.
+    if sys.argv[1:2] == ["exec"]:
+        from nxrt.activation import command
+
+        return command.main(sys.argv[2:])
+    from nxrt.tools import cli
+
+    return cli.main()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

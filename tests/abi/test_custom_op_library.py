@@ -46,9 +46,10 @@ def test_the_callers_custom_ops_run_beside_nxrt(real_headers, tmp_path):
         options = ort.SessionOptions()
         options.register_custom_ops_library({str(library)!r})
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        for _ in range(2):
-            session = nxrt.session(model, options)
+        nxrt.enable()
+        for create in [nxrt.session, ort.InferenceSession] * 2:
+            session = create(model.SerializeToString(), options)
             names = {{part.ep_name for part in session.get_provider_graph_assignment_info()}}
             print(nxrt.get_ep_name() in names, session.run(None, {{"x": fake.X}})[0])
     """)
-    assert output.splitlines() == ["True [7.]"] * 2
+    assert output.splitlines() == ["True [7.]"] * 4

@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
+from nxrt.activation import command
 from nxrt.epcontext.files import OutputError, files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import OptionError
@@ -23,6 +24,8 @@ _ORT_INPUT_ERRORS = "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoSuc
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if (words := sys.argv[1:] if argv is None else argv) and words[0] == "exec":
+        return command.main(words[1:])
     arguments = parser().parse_args(argv)
     try:
         _check_outputs(arguments)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nxrt._version import VERSION
+from nxrt.activation.command import PURPOSE as EXEC_PURPOSE
 from nxrt.tools.report.base import SUFFIXES
 from nxrt.tools.report.wording import visible
 
@@ -35,6 +36,7 @@ def parser() -> argparse.ArgumentParser:
         )
         return added
 
+    commands.add_parser("exec", help=EXEC_PURPOSE)  # It has a parser of its own.
     explain = command("explain", "show what nxrt claims, and why it declines the rest", _model)
     _repeated(explain, ("--dim",), _dimension, "NAME=SIZE", "a size at which to give workspaces")
     explain.add_argument("--steps", action="store_true", help="list each partition's steps")

@@ -46,6 +46,19 @@ def mixed_session():
     return session
 
 
+@pytest.mark.parametrize("by_name", [False, True][: 1 + (ORT_RELEASE > 24)])
+def test_a_gpu_that_a_package_chose_keeps_its_place_under_enable(by_name):
+    options, devices, left = session_options(1), ep_devices(), {"exclude_ops": "Add"}
+    providers = [(cuda.EP_NAME, left), "CPUExecutionProvider"] if by_name else None
+    if not by_name:
+        options.add_provider_for_devices(devices[:1], left)
+    model = parse("g (float[n] x) => (float[n] y) { a = Neg(x)  y = Add(a, a) }")
+    with nxrt.enable():
+        session = ort.InferenceSession(model.SerializeToString(), options, providers)
+    assert assignment(session) == {cuda.EP_NAME: [["Neg"]], nxrt.get_ep_name(): [["Add"]]}
+    assert session.run(None, {"x": np.float32([1, -2])})[0].tolist() == [-2, 4]
+
+
 def test_each_gpu_is_one_device():
     devices = ep_devices()
     assert cuda.missing() == []

@@ -1,0 +1,200 @@
+"""The adapter for `onnxruntime.InferenceSession`.
+
+It replaces the one method that creates the native session, for the constructor, for
+`set_providers` and for ORT's own fallback. The class stays the same object, so earlier imports and
+subclasses are covered. That method now does:
+
+    try:    create the session from a copy of its options, with nxrt among the providers
+    except: create it as the package asked; if that works, warn
+
+Whatever else nxrt keeps lies on the native session, which packages leave out when they pickle.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from onnxruntime.capi import _pybind_state as binding
+from onnxruntime.capi import onnxruntime_inference_collection as collection
+
+from nxrt import system
+from nxrt.activation import providers, settings
+from nxrt.activation.outcomes import Outcome
+from nxrt.activation.providers import CPU, NXRT
+from nxrt.ep import sessions
+
+_CUDA = "CUDAExecutionProvider"
+_TENSORRT = {"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"}
+_Native: Any = binding.InferenceSession
+
+Create = Callable[..., None]
+
+
+def replacements() -> Iterator[tuple[Any, str, Any]]:
+    owner = collection.InferenceSession
+    original = owner._create_inference_session
+
+    @functools.wraps(original)
+    def create(self: Any, providers: Any, provider_options: Any, *rest: Any, **named: Any) -> None:
+        def create_with(*provider_arguments: Any) -> None:
+            original(self, *provider_arguments, *rest, **named)
+
+        chosen = settings.current()
+        if chosen is None or _is_called_by_nxrt():
+            return create_with(providers, provider_options)
+        return _create(self, create_with, (providers, provider_options), chosen)
+
+    yield owner, "_create_inference_session", create
+    yield binding, "InferenceSession", NativeSession
+    if (chosen := settings.current()) and chosen.capture:
+        from nxrt.activation.bound_inputs import RecordingBinding
+
+        yield binding, "SessionIOBinding", RecordingBinding
+
+
+def _is_called_by_nxrt() -> bool:
+    """nxrt's own sessions stay as they are, or `nxrt.check` would compare nxrt with itself."""
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe(2))
+    )
+    return any(str(name).startswith("nxrt.") for name in callers)
+
+
+def _create(
+    session: Any, create: Create, asked: tuple[Any, Any], chosen: settings.Settings
+) -> None:
+    """`create(providers, provider_options)` is ORT's method. `asked` are those two arguments."""
+    available = [*binding.get_available_providers(), NXRT]
+    named = None
+    with contextlib.suppress(ValueError):
+        normalized = collection.check_and_normalize_provider_args(*asked, available)
+        named = dict(zip(*normalized, strict=True))
+    if named is None:
+        return create(*asked)  # ORT now raises that error, and prepares its own fallback.
+    others = [(name, options) for name, options in named.items() if name != NXRT]
+    source, given = session._model_path or session._model_bytes, session._sess_options
+    outcome = Outcome(source, chosen)
+    try:
+        with system.delaying_forks(), sessions.new_providers() as made:
+            _create_on_nxrt(session, create, named, others, chosen)
+            outcome.served(made[-1:])
+    except Exception as error:
+        cause: str | None = str(error)
+    else:
+        cause = None
+    if cause is not None:
+        session._sess_options = given
+        # If ORT fails too, its error is the one that the package knows.
+        create(others, None)
+        outcome.left_to_ort(cause)
+    if isinstance(native := session._sess, NativeSession):
+        if cause is None:
+            native.fallback = _Fallback(session, given, others, outcome)
+        if chosen.capture:
+            from nxrt.activation.capture import Capture
+
+            native.capture = Capture(chosen.capture, source, outcome.model)
+    return None
+
+
+def _create_on_nxrt(
+    session: Any,
+    create: Create,
+    named: providers.Providers,
+    others: list[Any],
+    chosen: settings.Settings,
+) -> None:
+    source, given = session._model_path or session._model_bytes, session._sess_options
+    copy = providers.with_nxrt(given, source, named, chosen.options)
+    if copy is None:
+        return create(None, None)
+    if saved_path := copy.optimized_model_filepath:
+        # ORT saves no graph that holds fused nodes, so a session without nxrt writes the file.
+        create(others, None)
+        copy.optimized_model_filepath = ""
+    available = binding.get_available_providers()
+    session._register_ep_custom_ops(copy, [*named], [*named.values()], available)
+
+    def create_from_copy() -> None:
+        session._sess_options = copy
+        create(None, None)
+
+    sessions.with_remedies(create_from_copy, copy, given)
+    session._sess_options.optimized_model_filepath = saved_path
+    if _CUDA in named and _TENSORRT & {*named} & {*available}:
+        session._fallback_providers = [_CUDA, CPU]  # ORT's rule, for which it now lacked the names.
+    return None
+
+
+class _Fallback:
+    """The same model on ORT alone, for a run that fails on nxrt. It is loaded at the first."""
+
+    def __init__(self, session: Any, given: Any, others: list[Any], outcome: Outcome) -> None:
+        self._arguments, self._outcome = (outcome.source, given, others), outcome
+        self._reported: list[str] = session._providers
+        """The list that `get_providers` returns."""
+        self._loading, self._native = system.RunLock(), None
+
+    def load(self) -> Any:
+        with self._loading.lock:
+            if self._native is None:
+                self._native = collection.InferenceSession(
+                    *self._arguments, enable_fallback=0
+                )._sess
+            return self._native
+
+    def announce(self, failure: Exception) -> None:
+        self._reported[:] = [name for name in self._reported if name != NXRT]
+        self._outcome.moved_to_ort(str(failure))
+
+
+class NativeSession(_Native):  # type: ignore[misc]
+    """ORT's native session, which moves to ORT for good if a run fails on nxrt and not there."""
+
+    fallback: _Fallback | None = None
+    capture: Any = None
+    _successor: Any = None
+
+    def run(self, names: Any, feeds: Any, options: Any) -> Any:
+        return self._call(_Native.run, feeds, names, feeds, options)
+
+    def run_with_ort_values(self, feeds: Any, *rest: Any) -> Any:
+        return self._call(_Native.run_with_ort_values, feeds, feeds, *rest)
+
+    def run_async(self, names: Any, feeds: Any, *rest: Any) -> Any:
+        return self._call(_Native.run_async, feeds, names, feeds, *rest)
+
+    def run_with_iobinding(self, bound: Any, *rest: Any) -> Any:
+        return self._call(_Native.run_with_iobinding, getattr(bound, "feeds", None), bound, *rest)
+
+    def run_with_ortvaluevector(self, options: Any, names: Any, values: Any, *rest: Any) -> Any:
+        feeds = self.capture and {name: values[index] for index, name in enumerate(names)}
+        return self._call(_Native.run_with_ortvaluevector, feeds, options, names, values, *rest)
+
+    def _call(self, method: Any, feeds: Any, *arguments: Any) -> Any:
+        # Copied before the run, whose outputs may be bound to the same memory.
+        inputs = self.capture and self.capture.copy_inputs(feeds, self.inputs_meta)
+        try:
+            result = method(self._successor or self, *arguments)
+        except Exception as failure:
+            if self.fallback is None or not _is_from_nxrt(failure):
+                raise
+            try:
+                result = method(successor := self.fallback.load(), *arguments)
+            except Exception:
+                raise failure from None  # The inputs are to blame, so the session stays on nxrt.
+            self._successor = successor
+            self.fallback.announce(failure)
+        if inputs:
+            self.capture.save_inputs(inputs)
+        return result
+
+
+def _is_from_nxrt(failure: Exception) -> bool:
+    """ORT names the failing node, and a fused node's name begins with its provider's."""
+    return NXRT in str(failure) and "terminate flag" not in str(failure)
