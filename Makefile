@@ -5,8 +5,10 @@ GUARDED_OPS := attention group_query index_properties math_properties ordered pr
 OLDEST_ORT := 1.24.1
 # Models are exported in an environment of their own: transformers rules out the `hub` extra.
 export NXRT_EXPORT_PYTHON ?= .venv-export/bin/python
+# So are the packages that nxrt is tried on, which need older releases of both.
+export NXRT_PACKAGES_PYTHON ?= .venv-packages/bin/python
 
-.PHONY: demo test test-oldest-ort test-full test-guarded matrix lint bench
+.PHONY: demo test test-oldest-ort test-full test-guarded matrix lint bench bench-packages
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -20,13 +22,15 @@ test-oldest-ort: OLD := PYTHONPATH=.venv/oldest-ort
 test-oldest-ort: .venv/.installed-dev .venv/oldest-ort
 	$(OLD) $(BIN)/python -c "import onnxruntime as ort; assert ort.__version__ == '$(OLDEST_ORT)'"
 	$(OLD) $(BIN)/pytest -n 2 -m "not slow" tests/test_api.py tests/abi/test_reader.py \
-		tests/epcontext/test_compatibility.py tests/ops/test_control.py
+		tests/epcontext/test_compatibility.py tests/ops/test_control.py \
+		tests/activation/test_enable.py
 
 # For example: make matrix ARGS="--python 3.13 --ort newest tests/ops"
 matrix: .venv/.installed-dev
 	$(BIN)/python scripts/matrix.py $(ARGS)
 
-test-full: test test-guarded .venv/.installed-browser .venv/.installed-dask .venv/.installed-hub $(NXRT_EXPORT_PYTHON)
+test-full: test test-guarded .venv/.installed-browser .venv/.installed-dask .venv/.installed-hub \
+		$(NXRT_EXPORT_PYTHON) $(NXRT_PACKAGES_PYTHON)
 	$(BIN)/pytest -n 2 -m slow
 
 # The tests that run kernels at odd sizes, with every buffer hard against a page that faults.
@@ -44,12 +48,20 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-bench $(NXRT_EXPORT_PYTHON)
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-packages: $(NXRT_PACKAGES_PYTHON) $(NXRT_EXPORT_PYTHON)
+	$(NXRT_PACKAGES_PYTHON) -m benchmarks.packages $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv-export/bin/python:
 	$(PYTHON) -m venv .venv-export
 	$@ -m pip install --quiet --disable-pip-version-check ".[export]" || { rm -r .venv-export; false; }
+
+.venv-packages/bin/python:
+	$(PYTHON) -m venv .venv-packages
+	$@ -m pip install --quiet --disable-pip-version-check --editable ".[packages]" \
+		|| { rm -r .venv-packages; false; }
 
 .venv/oldest-ort: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ \

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,10 +22,10 @@ def from_hub(repository: str, filename: str) -> Path:
         return Path(hf_hub_download(repository, filename))
 
 
-def _export_once(path: Path, script: Path, *arguments: str | Path) -> Path:
+def _export_once(path: Path, *arguments: str | Path) -> Path:
     if not path.exists():
         python = os.environ.get(EXPORT_PYTHON, sys.executable)
-        export = subprocess.run([python, script, *arguments], capture_output=True, text=True)
+        export = subprocess.run([python, *arguments], capture_output=True, text=True)
         if export.returncode != 0:
             cause = export.stderr.strip().rpartition("\n")[2]
             raise RuntimeError(
@@ -50,11 +51,23 @@ def exported_decoder(weights: str) -> Path:
     return _export_once(folder / f"{weights}.onnx", script, folder)
 
 
-def cached(name: str, write: Callable[[Path], None]) -> Path:
-    """The model that `write` makes, on first use."""
-    path = _folder() / f"{name}.onnx"
+def genai_model() -> Path:
+    """The folder of SmolLM2 in int4, as onnxruntime-genai's own builder writes it."""
+
+    def write(path: Path) -> None:
+        model = "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu"
+        with tempfile.TemporaryDirectory() as downloads:
+            rest = "-o", path, "-c", downloads, "--extra_options", "hf_token=false"
+            _export_once(path, "-m", "onnxruntime_genai.models.builder", *model, *rest)
+
+    return cached("smollm2-genai", write, suffix="")
+
+
+def cached(name: str, write: Callable[[Path], None], suffix: str = ".onnx") -> Path:
+    """The file or folder that `write` makes, on first use."""
+    path = _folder() / f"{name}{suffix}"
     if not path.exists():
-        draft = path.with_suffix(f".{os.getpid()}.onnx")
+        draft = path.with_suffix(f".{os.getpid()}{suffix}")
         write(draft)
         draft.replace(path)
     return path

@@ -1,0 +1,1 @@
+"""Real packages that create their own sessions, each used as its manual says."""
