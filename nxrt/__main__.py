@@ -2,12 +2,12 @@
 
 import sys
 
+from nxrt.activation import command
+
 
 def main() -> int:
     # `exec` starts other programs, and must not make them wait for NumPy and the compiler.
     if sys.argv[1:2] == ["exec"]:
-        from nxrt.activation import command
-
         return command.main(sys.argv[2:])
     from nxrt.tools import cli
 

@@ -20,7 +20,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 import platformdirs
 
@@ -428,9 +428,16 @@ def call_parking_at_exit(function: Callable[..., object], arguments: tuple[int, 
         _libc_with_gil._pthread_cleanup_pop(record, 0)
 
 
-# The benchmark's worker processes
+# Other processes
 
 _PR_SET_PDEATHSIG = 1
+
+
+def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Runs `command` in place of this process, with the signals that Python ignores restored."""
+    for number in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], command, environment)
 
 
 def become_worker() -> None:

@@ -59,7 +59,8 @@ def test_an_import_in_a_function_keeps_something_heavy_unloaded():
     needless = [
         f"{FILES[module].relative_to(ROOT)}:{line} imports {name}"
         for module, name, line in deferred
-        if not HEAVY & (loaded_by(name) - loaded_by(module))
+        if not (HEAVY | {"numpy"}) & (loaded_by(name) - loaded_by(module))
+        and not module.endswith(".sitecustomize")  # It runs in processes that never use nxrt.
     ]
     assert needless == []
 

@@ -11,7 +11,6 @@ import argparse
 import os
 import re
 import shutil
-import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -72,10 +71,8 @@ def _execute(arguments: argparse.Namespace) -> int:
         settings.VARIABLE: settings.Settings(outer.options | options, report, capture).to_json(),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
-    for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
-        signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, environment)
+        system.replace_process(command, environment)
     except OSError as error:
         _say(f"cannot run {name!r}: {error.strerror}")
         return _CANNOT_RUN

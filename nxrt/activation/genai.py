@@ -13,18 +13,16 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnxruntime_genai as og
 
 from nxrt import system
 from nxrt.activation import settings
+from nxrt.activation.capture import Capture, reporting_failure
 from nxrt.activation.outcomes import Outcome
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
-
-if TYPE_CHECKING:
-    from nxrt.activation.capture import Capture
 
 _Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 _Recipes = weakref.WeakKeyDictionary[Any, list[_Call]]
@@ -110,8 +108,6 @@ def _config_with_nxrt(calls: list[_Call], options: Mapping[str, str]) -> Any:
 
 
 def _capture_files(model: Any, folder: Path, target: str) -> None:
-    from nxrt.activation.capture import Capture, reporting_failure
-
     with reporting_failure(str(folder)):
         parts = json.loads((folder / "genai_config.json").read_bytes())["model"]
         for role, part in parts.items():
@@ -141,8 +137,6 @@ def _capturing(append: Callable[..., None]) -> Any:
         capture, path = _captures.get(generator, (None, ""))
         if capture and capture.wants_inputs:
             import onnx
-
-            from nxrt.activation.capture import reporting_failure
 
             with reporting_failure(path):
                 names = [x.name for x in onnx.load(path, load_external_data=False).graph.input]

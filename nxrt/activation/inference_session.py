@@ -24,6 +24,8 @@ from onnxruntime.capi import onnxruntime_inference_collection as collection
 
 from nxrt import system
 from nxrt.activation import providers, settings
+from nxrt.activation.bound_inputs import RecordingBinding
+from nxrt.activation.capture import Capture
 from nxrt.activation.outcomes import Outcome
 from nxrt.activation.providers import CPU, NXRT
 from nxrt.ep import sessions
@@ -52,8 +54,6 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
     yield owner, "_create_inference_session", create
     yield binding, "InferenceSession", NativeSession
     if (chosen := settings.current()) and chosen.capture:
-        from nxrt.activation.bound_inputs import RecordingBinding
-
         yield binding, "SessionIOBinding", RecordingBinding
 
 
@@ -96,8 +96,6 @@ def _create(
         if cause is None:
             native.fallback = _Fallback(session, given, others, outcome)
         if chosen.capture:
-            from nxrt.activation.capture import Capture
-
             native.capture = Capture(chosen.capture, source, outcome.model)
     return None
 
