@@ -244,3 +244,17 @@ def test_the_callers_options_are_never_taken_for_a_copy(monkeypatch):
     with pytest.raises(NxrtError, match="gives no copy of SessionOptions"):
         nxrt.session(fake.NEGATE, options := ort.SessionOptions())
     assert not options.has_providers()
+
+
+def test_providers_that_cannot_be_found_in_the_options_leave_the_model_to_ort(monkeypatch, caplog):
+    options = ort.SessionOptions()
+    options.add_provider("AzureExecutionProvider", {})
+    with sessions.options_editor() as editor:
+        monkeypatch.delitem(vars(editor), "_providers_offset", raising=False)
+    private._domains_offset()
+    monkeypatch.setattr(private, "_vectors_begun", lambda *arguments: {})
+    with nxrt.enable():
+        session = ort.InferenceSession(SUM.SerializeToString(), options)
+    assert session.get_providers() == ["AzureExecutionProvider", "CPUExecutionProvider"]
+    assert_close(session.run(None, {"x": X}), [X + OLD])
+    assert "cannot find the providers" in caplog.text
