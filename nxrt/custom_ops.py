@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,16 @@ class Schema:
 
 class Extension(ABC):
     _schema: Schema
+    _reference: Callable[..., Any] | None = None
+    """A NumPy function that gives the op's outputs, for `nxrt.check`."""
 
     @abstractmethod
     def _for_session(self, shared: dict[Hashable, Any]) -> UserLowering:
         """Freezes the definition for one session. `shared` is a cache for that session's ops."""
+
+    def _digest(self) -> str:
+        """A hash of the definition, equal in every process. Empty if its code is never stored."""
+        return ""
 
     def _register(self) -> None:
         _defined[self._schema.domain, self._schema.op_type] = self

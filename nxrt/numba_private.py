@@ -10,11 +10,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import llvmlite
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 from llvmlite import ir
@@ -32,12 +33,14 @@ _require_release("Numba", numba.__version__, "0.68")
 _require_release("llvmlite", llvmlite.__version__, "0.50")  # Tracing uses its `IRBuilder._insert`.
 
 from numba import cloudpickle
-from numba.core import analysis, cgutils, compiler, config, ir_utils, types
+from numba.core import analysis, cgutils, compiler, config, imputils, ir_utils, types
 from numba.core import ir as numba_ir
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import default_manager
+from numba.core.environment import lookup_environment
 from numba.core.registry import cpu_target
+from numba.core.typing import templates
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.np import arrayobj, numpy_support
 
@@ -48,6 +51,7 @@ declare_function = cgutils.get_or_insert_function
 pickle_by_value = cloudpickle.dumps
 
 _WORD = ir.IntType(64)
+_OWN_CODE = "numba.", "nxrt."
 _DEBUG_SETTINGS = "BOUNDSCHECK", "DEBUG_JIT", "DEBUGINFO_DEFAULT", "EXTEND_VARIABLE_LIFETIMES"
 
 # Compiling nxrt's kernels
@@ -195,18 +199,40 @@ def make_array(
 
 
 def call_catching(
-    context: Any, builder: Any, dispatcher: Any, kinds: Any, arguments: Any, handler: int
+    context: Any, builder: Any, dispatcher: Any, kinds: Any, arguments: Any, handler: str, note: str
 ) -> Any:
-    """Emits a call, as an int64 expression. `handler` is an `int64 (*)(PyObject *)`.
+    """Emits a call, as an int64 expression. `handler` names an `int64 f(char *, PyObject *)`.
 
-    try: dispatcher(*arguments); result = 0
-    except error: with the GIL, result = handler(error)
+        try: dispatcher(*arguments); result = 0
+        except: with the GIL, result = handler(note, raised)
+
+    `raised` is an exception, or for a `raise` statement a pair: the pickle of (class, arguments,
+    (function, file, line)), and None or the values of the arguments that are `ir.Value`s there.
+    Unpickling is left to the handler, so that simple code needs none of Numba's C helpers.
     """
     callee, python = dispatcher.overloads[kinds], context.get_python_api(builder)
+    pointer = python.pyobj
 
-    def call(name: str, *arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])
-        builder.call(declare_function(builder.module, kind, name), arguments)
+    def call(name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [x.type for x in arguments])
+        return builder.call(declare_function(builder.module, kind, name), arguments)
+
+    def describe_raise(info: Any) -> Any:
+        fields = cgutils.unpack_tuple(builder, builder.load(info))
+        pickled, size, payload, unwrap, is_dynamic = fields
+        text = python.bytes_from_string_and_size(pickled, builder.sext(size, python.py_ssize_t))
+        values = cgutils.alloca_once_value(builder, python.make_none())
+        if any("__excinfo_unwrap" in x.name for x in callee.library.get_defined_functions()):
+            with builder.if_then(cgutils.is_true(builder, is_dynamic)):
+                unwrap = builder.bitcast(unwrap, ir.FunctionType(pointer, [pointer]).as_pointer())
+                python.decref(builder.load(values))
+                builder.store(builder.call(unwrap, [payload]), values)
+                context.nrt.free(builder, builder.bitcast(info, pointer))
+        # This takes both references. If one is NULL it gives NULL, and leaves the error set.
+        kind = ir.FunctionType(pointer, [pointer], var_arg=True)
+        form = context.insert_const_string(builder.module, "(NN)")
+        build = declare_function(builder.module, kind, "Py_BuildValue")
+        return builder.call(build, [form, text, builder.load(values)])
 
     context.add_linking_libs([callee.library])
     status, _ = context.call_internal_no_propagate(
@@ -215,19 +241,77 @@ def call_catching(
     result = cgutils.alloca_once_value(builder, _WORD(0))
     with cgutils.if_unlikely(builder, status.is_error):
         gil = python.gil_ensure()
-        context.call_conv.raise_error(builder, python, status)
-        slots = [cgutils.alloca_once(builder, python.pyobj) for _ in range(3)]
-        call("PyErr_Fetch", *slots)
-        call("PyErr_NormalizeException", *slots)
-        kind, error, traceback = map(builder.load, slots)
-        with builder.if_then(cgutils.is_not_null(builder, traceback)):
-            call("PyException_SetTraceback", error, traceback)
-        pointer = ir.FunctionType(_WORD, [error.type]).as_pointer()
-        builder.store(builder.call(builder.inttoptr(_WORD(handler), pointer), [error]), result)
-        for reference in (kind, error, traceback):
-            python.decref(reference)
+        kind, raised, traceback = (cgutils.alloca_once_value(builder, pointer(None)) for _ in "123")
+        with builder.if_then(status.is_user_exc):
+            builder.store(describe_raise(status.excinfoptr), raised)
+        with builder.if_then(cgutils.is_null(builder, builder.load(raised))):
+            with builder.if_then(cgutils.is_null(builder, python.err_occurred())):
+                python.err_set_string("PyExc_RuntimeError", "Numba gave no cause")
+            call("PyErr_Fetch", ir.VoidType(), kind, raised, traceback)
+            call("PyErr_NormalizeException", ir.VoidType(), kind, raised, traceback)
+        text = context.insert_const_string(builder.module, note)
+        builder.store(call(handler, _WORD, text, builder.load(raised)), result)
+        for reference in (kind, raised, traceback):
+            python.decref(builder.load(reference))
         python.gil_release(gil)
     return builder.load(result)
+
+
+# Storing users' functions
+
+
+def debug_settings() -> list[str]:
+    """Those of Numba's settings that are on, and that change the code it makes."""
+    return [name for name in (*_DEBUG_SETTINGS, "DEBUG_NRT") if getattr(config, name)]
+
+
+def extended(uses: Collection[object]) -> set[str]:
+    """The names of those `uses` that code outside Numba has implemented, as with `@overload`.
+
+    A use is a user's function, or the name of a library's function or of an attribute. Any
+    operator that is so implemented counts too, since code uses those without a name.
+    """
+    typing, lowering = templates.builtin_registry, imputils.builtin_registry
+    found = [(x.key, x._overload_func) for x in typing.functions if hasattr(x, "_overload_func")]
+    found += [(x._attr, x._overload_func) for x in typing.attributes if hasattr(x, "_attr")]
+    found += [(function, code) for code, function, _ in lowering.functions]
+    found += [(attribute, code) for code, attribute, _ in lowering.getattrs]
+    taken = set()
+    for subject, code in found:
+        name, home = getattr(subject, "__name__", subject), getattr(subject, "__module__", "")
+        # Some of Numba's own come from `exec`, and have no module.
+        is_foreign = not (getattr(code, "__module__", None) or "numba.").startswith(_OWN_CODE)
+        is_used = (isinstance(name, str) and name in uses) or home == "_operator"
+        if (is_foreign and is_used) or (isinstance(subject, FunctionType) and subject in uses):
+            taken.add(name)
+    return taken
+
+
+def detach(module: Any) -> bool:
+    """Makes parsed IR fit for another process. False if it needs an object in this one.
+
+    Each function has a pointer to its `Environment`, which Numba's JIT fills in. Code that reads
+    no constant from there still tests the pointer, so it gets a blank one.
+    """
+    names = [x.name for x in module.global_variables]
+    environments = {x: lookup_environment(x) for x in names if x.startswith("_ZN08NumbaEnv")}
+    if any(x.startswith("numba.dynamic.globals") for x in names) or any(
+        x and x.consts for x in environments.values()
+    ):
+        return False
+    definitions = ir.Module()
+    definitions.triple, definitions.data_layout = module.triple, module.data_layout
+    blank = cgutils.global_constant(definitions, "environment", ir.ArrayType(_WORD, 16)(None))
+    for name in environments:
+        cgutils.global_constant(definitions, name, blank, linkage="weak_odr")
+    module.link_in(llvm.parse_assembly(str(definitions)))
+    return True
+
+
+def export_runtime() -> None:
+    """Tells LLVM's linker of Numba's C helpers and allocator, as a first compile would."""
+    with compiling():
+        cpu_target.target_context.refresh()
 
 
 # Reading users' functions

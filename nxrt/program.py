@@ -6,18 +6,22 @@ import functools
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from nxrt.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from nxrt.target import Target
 
 Parameter = DType | None
 """A pointer to this type, or an int64."""
 
 
 class Foreign(Protocol):
-    """A user's code. It lives only in this process, and is never stored."""
+    """A user's code. `object_code` gives its symbol and code, or None if it cannot be stored."""
 
-    def address(self) -> int: ...
+    def address(self, target: Target) -> int: ...
+    def object_code(self, target: Target) -> tuple[str, bytes] | None: ...
     def source(self) -> str: ...
     def llvm_ir(self) -> str: ...
     def assembly(self) -> str: ...

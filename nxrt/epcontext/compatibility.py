@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import re
@@ -53,12 +54,14 @@ class Info:
     key: str = ""
     signature: str = ""
     """The Ed25519 signature of all the other fields."""
+    user: str = ""
+    """The digest of the definitions of `needs`, if the archive holds their code."""
 
     def __str__(self) -> str:
         needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
         built = f"release={self.release};cpu={self.cpu};cores={self.cores};code={self.code}"
-        signed = {"digest": self.digest, "key": self.key, "signature": self.signature}
-        rest = "".join(f";{name}={value}" for name, value in signed.items() if value)
+        optional = ((name, getattr(self, name)) for name in ("user", "digest", "key", "signature"))
+        rest = "".join(f";{name}={value}" for name, value in optional if value)
         return f"{PREFIX}format={FORMAT};{built};needs={needs}{rest}"
 
     @classmethod
@@ -72,12 +75,14 @@ class Info:
             raise NxrtError("its compatibility string is damaged. Compile the source model again")
         names = filter(None, fields["needs"].split(","))
         needs = tuple(unquote(name, errors="surrogateescape") for name in names)
-        signed = (fields.get(name, "") for name in ("digest", "key", "signature"))
-        return cls(fields["release"], fields["cpu"], cores, fields["code"], needs, *signed)
+        rest = (fields.get(name, "") for name in ("digest", "key", "signature", "user"))
+        return cls(fields["release"], fields["cpu"], cores, fields["code"], needs, *rest)
 
     @classmethod
-    def here(cls, cpu: target.Target, needs: Iterable[str]) -> Info:
-        return cls(VERSION, cpu.name, cpu.cores, code_digest(), tuple(sorted(set(needs))))
+    def here(cls, cpu: target.Target, needs: Iterable[str], holds_users: bool = False) -> Info:
+        needs = tuple(sorted(set(needs)))
+        user = _definitions_digest(needs) if holds_users else ""
+        return cls(VERSION, cpu.name, cpu.cores, code_digest(), needs, user=user)
 
     def signed(self, digest: str) -> Info:
         """A copy, signed with the user's key. If there is no key, it warns and stays unsigned."""
@@ -157,6 +162,15 @@ def _is_defined(need: str) -> bool:
     return not all(_is_built_in(op.function) for op in registry.OPS.get((domain, op_type), []))
 
 
+def _definitions_digest(needs: Iterable[str]) -> str:
+    """Empty unless each of the ops has a definition whose code can be stored."""
+    defined = {"::".join(key): op for key, op in custom_ops.defined().items()}
+    digests = [defined[need]._digest() if need in defined else "" for need in needs]
+    if not (digests and all(digests)):
+        return ""
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
+
+
 def _names(needs: Iterable[str]) -> str:
     return ", ".join(need.removeprefix("::") for need in needs)
 
@@ -194,6 +208,11 @@ def _drawback(
         return f"it holds code for {info.cpu}, and code for {best.name} would be faster here"
     if (cores := target.core_count()) > _CORES_SPREAD * info.cores:
         return f"its work is divided for {info.cores} cores, and this machine has {cores}"
-    if info.needs:
+    if info.needs and not info.user:
         return f"the user-defined code for {_names(info.needs)} is compiled at each load"
+    if info.needs and info.user != _definitions_digest(info.needs):
+        return (
+            f"its code for {_names(info.needs)} is from another definition, or another release "
+            "of Python or NumPy, so the present definition is compiled"
+        )
     return None

@@ -14,7 +14,7 @@ from nxrt.epcontext.programs import read_code
 from nxrt.epcontext.validation import validate
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.jit import loader
+from nxrt.jit import cache, loader
 from nxrt.program import Program
 
 
@@ -62,6 +62,8 @@ class StoredModel:
             code = self._archive.json(self._archive.index["code"])
             blobs = {name: self._archive.blob(span) for name, span in code["kernels"].items()}
             loader.load_all({symbol: blob.tobytes() for symbol, blob in blobs.items()})
+            for symbol, span in code["users"].items():
+                cache.offered[symbol] = self._archive.blob(span).tobytes()
             return tuple(code["executor"])
 
     def restore(self, name: str, unit: Unit) -> Program | None:

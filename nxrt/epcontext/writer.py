@@ -21,7 +21,7 @@ from nxrt.epcontext.graphs import write_graph
 from nxrt.graph import Initializer
 from nxrt.jit import cache
 from nxrt.primitives.tensor import Tensor, walk
-from nxrt.program import Kernel, Program
+from nxrt.program import Foreign, Kernel, Program
 from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.target import Target
 
@@ -48,13 +48,19 @@ class ModelWriter:
         executor = [self._code.symbol(kernel) for kernel in EXECUTOR]
         codes = cache.object_codes(self._code.kernels, self._target)
         kernels = {symbol: self._archive.add(codes[symbol]) for symbol in self._code.kernels}
+        users = [each.object_code(self._target) for each in self._code.foreign]
+        listed: dict[str, Any] = {"kernels": kernels, "executor": executor}
+        listed["users"] = {
+            name: self._archive.add(x) for name, x in dict(filter(None, users)).items()
+        }
         index = {
             "options": dict(options),
             "constants": self._constants.entries,
             "partitions": self._partitions,
-            "code": self._archive.add(to_json({"kernels": kernels, "executor": executor})),
+            "code": self._archive.add(to_json(listed)),
         }
-        info = Info.here(self._target, self._needs).signed(self._archive.digest(index))
+        info = Info.here(self._target, self._needs, holds_users=all(users))
+        info = info.signed(self._archive.digest(index))
         return self._archive.finish({"info": str(info), **index}), info
 
 
@@ -64,15 +70,17 @@ class CodeWriter:
     def __init__(self, archive: Writer, constants: ConstantWriter, target: Target) -> None:
         self._archive, self._constants, self._target = archive, constants, target
         self.kernels: dict[str, Kernel] = {}
+        self.foreign: list[Foreign] = []
         self._symbols: dict[Kernel, str] = {}
 
     def add(self, unit: Unit, program: Program | None) -> Span:
-        """Writes weights and program. With a user's op in it, only nxrt's kernels are written."""
+        """Writes weights and program. With a user's op in it, only its kernels are written."""
         entries = unit.weights.entries
         code = {"weights": [self._weight(key, entries[key]) for key in entries], "program": None}
         if program is not None:
             kernels = [each for each in program.kernels.values() if isinstance(each, Kernel)]
             storable = [self.symbol(each) for each in kernels if cache.is_storable(each)]
+            self.foreign += [each.foreign for each in kernels if each.foreign]
             if len(storable) == len(kernels) and not user_ops(unit.graph):
                 code["program"] = self._program(program, [each.array for each in entries.values()])
         return self._archive.add(to_json(code))

@@ -1,4 +1,4 @@
-"""Puts a call of outside code among the primitives. Python kernels and plugins share this."""
+"""Makes the `call` primitive that runs a user's code, for Python kernels and plugins alike."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Layout:
-    """A frame holds the data of the outputs and inputs, then their shapes, then any extras."""
+    """The kernel's frame: pointers to the outputs and inputs, then to their shapes."""
 
     inputs: tuple[Operand | None, ...]
     outputs: tuple[Operand, ...]
@@ -57,7 +57,7 @@ def call(
     extras: Sequence[int] = (),
     by_rows: Tensor | None = None,
 ) -> list[Tensor]:
-    """With the input `by_rows`, an item is one index of its first axis and of the outputs'."""
+    """With `by_rows`, threads share out the first axis of that input and of the outputs."""
     given = [x for x in inputs if x is not None]
     shapes = [*(shape for _, shape in results), *(x.shape for x in given)]
     items: Dim
@@ -98,7 +98,7 @@ def innermost(error: BaseException) -> TracebackType:
 
 
 def describe(error: BaseException) -> str:
-    """With the line that raised it, if that is known."""
+    """The exception as one line of text, with the file and line that raised it if known."""
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
     if error.__traceback__ is None:
         return text

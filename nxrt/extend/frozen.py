@@ -18,6 +18,8 @@ _LIBRARIES = sys.stdlib_module_names | {"numba", "numpy", "scipy"}
 
 @dataclass(eq=False)
 class Frozen:
+    """A function, with a copy of each global, closure value and default that it reads."""
+
     original: FunctionType
     dispatcher: Any
     """Numba's wrapper around the function, if it had one."""
@@ -33,7 +35,7 @@ class Frozen:
 
 
 @dataclass(eq=False)
-class _Module:
+class FrozenModule:
     """The attributes of a user's module that a function may read."""
 
     name: str
@@ -41,17 +43,27 @@ class _Module:
 
 
 def python_function(value: object) -> Any:
-    """What lies under a decorator of Numba's or nxrt's."""
+    """The function under a decorator of Numba's or nxrt's. Any other value is returned as it is."""
     if type(value).__module__.partition(".")[0] in ("numba", "nxrt"):
         return getattr(value, "py_func", value)
     return value
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of each function or comprehension nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes_in(constant)
+
+
+def _operands(code: CodeType, *opnames: str) -> frozenset[str]:
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname in opnames)
+
+
+def attributes_read(code: CodeType) -> frozenset[str]:
+    return _operands(code, "LOAD_ATTR", "LOAD_METHOD")
 
 
 def _is_library(module: str | None) -> bool:
@@ -72,9 +84,8 @@ class _Freezer:
         function = python_function(wrapped)
         dispatcher = wrapped if hasattr(wrapped, "inspect_types") else None
         frozen = self._seen[id(wrapped)] = Frozen(function, dispatcher)
-        steps = [x for code in _codes(function.__code__) for x in dis.get_instructions(code)]
-        read = {x.argval for x in steps if x.opname == "LOAD_GLOBAL"} & function.__globals__.keys()
-        used = frozenset(x.argval for x in steps if x.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+        read = _operands(function.__code__, "LOAD_GLOBAL") & function.__globals__.keys()
+        used = attributes_read(function.__code__)
         frozen.names = {name: self.value(function.__globals__[name], used) for name in sorted(read)}
         frozen.cells = [self.value(x.cell_contents, used) for x in function.__closure__ or ()]
         frozen.defaults = tuple(self.value(x, used) for x in function.__defaults__ or ())
@@ -103,7 +114,7 @@ class _Freezer:
 
     def _module(self, module: ModuleType, attributes: frozenset[str]) -> Any:
         if (module, attributes) not in self._seen:
-            frozen = self._seen[module, attributes] = _Module(module.__name__, {})
+            frozen = self._seen[module, attributes] = FrozenModule(module.__name__, {})
             for name in sorted(attributes):
                 if hasattr(module, name):
                     frozen.names[name] = self.value(getattr(module, name), attributes)
@@ -128,13 +139,13 @@ class _Itself:
 
 
 def fingerprint(value: Any, seen: list[object] | None = None) -> Any:
-    """Equal only for values that behave alike. A copy of an unknown object equals no other."""
+    """A key for this process's caches. Objects of unknown types compare by identity."""
     seen = [] if seen is None else seen
-    if isinstance(value, Frozen | _Module):
+    if isinstance(value, Frozen | FrozenModule):
         if value in seen:
             return "seen", seen.index(value)
         seen.append(value)
-        if isinstance(value, _Module):
+        if isinstance(value, FrozenModule):
             return value.name, fingerprint(value.names, seen)
         code, parts = value.original.__code__, (*value.cells, *value.defaults)
         read = fingerprint((value.names, value.keyword_defaults, parts), seen)
@@ -156,13 +167,13 @@ def thaw(
     substitute: Callable[[Any], Any] = lambda value: value,
     builtins: dict[str, Any] | None = None,
 ) -> Any:
-    """Builds the function again, with `wrap` around it and each helper, and other values mapped."""
+    """Builds a callable from the copy. `wrap` maps each function, and `substitute` the rest."""
     built: dict[object, Any] = {}
 
     def value(item: Any) -> Any:
         if type(item) is tuple:
             return tuple(map(value, item))
-        if not isinstance(item, Frozen | _Module):
+        if not isinstance(item, Frozen | FrozenModule):
             return substitute(item)
         if item not in built:
             (function if isinstance(item, Frozen) else module)(item)

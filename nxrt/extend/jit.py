@@ -1,11 +1,15 @@
 """Compiles a user's function with Numba, behind an entry that the executor can call.
 
-Unlike nxrt's own kernels it may allocate and raise, so it needs Numba's runtime and is not stored.
+    entry(frame, start, stop):
+        arrays = views of the frame's buffers; sliced ones are cut to rows start to stop
+        try: function(*arrays, *attributes); return 0
+        except: return an error code that stands for the message
+
+Unlike nxrt's own kernels it may allocate and raise, so it goes through all of Numba's pipeline.
 """
 
 from __future__ import annotations
 
-import ctypes
 import inspect
 import itertools
 import re
@@ -14,6 +18,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
@@ -21,13 +26,15 @@ from numba.extending import intrinsic
 
 from nxrt import numba_private
 from nxrt.errors import NxrtError
-from nxrt.extend.calls import Layout, Operand, describe
+from nxrt.extend.calls import Layout, Operand
+from nxrt.extend.digests import Uncovered
 from nxrt.extend.frozen import Frozen, fingerprint, thaw
-from nxrt.runtime import failures
+from nxrt.extend.raised import HANDLER
+from nxrt.jit import build
+from nxrt.target import Target, host
 
 _WORD = ir.IntType(64)
 _ENTRY = types.int64(types.CPointer(types.int64), types.int64, types.int64)
-_POST = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(lambda x: failures.post(describe(x)))
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,12 @@ def _array(context: Any, builder: Any, kind: Any, data: Any, sizes: Any, rows: A
 
 
 def _entry(
-    dispatcher: Any, kinds: Any, layout: Layout, attributes: Sequence[Any], sliced: tuple[int, ...]
+    dispatcher: Any,
+    kinds: Any,
+    origin: str,
+    layout: Layout,
+    attributes: Sequence[Any],
+    sliced: tuple[int, ...],
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, parameters: Any) -> Any:
         frame, *rows = parameters
@@ -124,8 +136,8 @@ def _entry(
             )
         for kind, value in zip(kinds[len(arguments) :], attributes, strict=True):
             arguments.append(numba_private.make_constant(context, builder, kind, value))
-        post = ctypes.cast(_POST, ctypes.c_void_p).value or 0
-        return numba_private.call_catching(context, builder, dispatcher, kinds, arguments, post)
+        call = dispatcher, kinds, arguments
+        return numba_private.call_catching(context, builder, *call, HANDLER, origin)
 
     run = intrinsic(lambda typing, frame, start, stop: (_ENTRY, emit))
     return numba.cfunc(_ENTRY)(lambda frame, start, stop: run(frame, start, stop))
@@ -149,13 +161,14 @@ def _brief(error: Exception) -> str:
 @numba_private.compiling()
 def compile_kernel(
     function: Frozen,
+    origin: str,
     layout: Layout,
     attributes: tuple[Any, ...],
     sliced: tuple[int, ...],
     check_results: Any = None,
 ) -> Compiled:
     """With `check_results`, it is a function of numbers, to be applied to each element."""
-    identity = fingerprint(function)
+    identity = fingerprint(function), origin
     key = identity, layout, fingerprint(attributes), sliced, bool(check_results)
     if identity not in _dispatchers:
         _dispatchers[identity] = _dispatcher(function)
@@ -173,6 +186,20 @@ def compile_kernel(
         signature = (*inputs, *(_array_type(x, readonly=False) for x in layout.outputs), *constants)
         if _result_type(function, dispatcher, signature) != types.none:
             raise NxrtError(f"{function.place} must write into its outputs, and return nothing")
-        entry = _entry(dispatcher, signature, layout, attributes, sliced)
+        entry = _entry(dispatcher, signature, origin, layout, attributes, sliced)
         _compiled[key] = Compiled(entry, dispatcher, signature)
     return _compiled[key]
+
+
+@numba_private.compiling()
+def object_code(compiled: Compiled, symbol: str, target: Target) -> bytes:
+    """An object file that exports the entry as `symbol`, from the IR that Numba has optimised."""
+    if target.triple != host().triple:
+        raise Uncovered("Numba compiles only for this machine's architecture")
+    module = llvm.parse_assembly(compiled.entry.inspect_llvm())
+    if any(x.name.startswith(("llvm.x86.", "llvm.aarch64.")) for x in module.functions):
+        raise Uncovered("it uses an instruction that only this CPU may have")
+    if not numba_private.detach(module):
+        raise Uncovered("its code points into this process, as it does for an array of over 1 MB")
+    module.get_function(compiled.entry.native_name).name = symbol
+    return build.object_code(build.exporting(module, symbol, target), target)

@@ -1,74 +1,32 @@
-"""Lowers the nodes of a Python op, as it was defined when the session was created."""
+"""Lowers a node of a Python op to primitives: traced arithmetic, or a call of compiled code."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nxrt import primitives as p
 from nxrt.custom_ops import Schema
-from nxrt.dtypes import DType
+from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, NxrtError, ShapeError
-from nxrt.extend import calls, sizes, tracing
+from nxrt.extend import calls, interpreted, sizes, tracing
 from nxrt.extend.calls import Layout
-from nxrt.extend.frozen import Frozen, freeze, thaw
+from nxrt.extend.frozen import freeze, thaw
+from nxrt.extend.stored import NumbaCode
 from nxrt.graph import Node
 from nxrt.ops.casts import widen
 from nxrt.primitives import Tensor
 from nxrt.shape.dim import Shape, product
 from nxrt.shape.rules import broadcast_shapes, same_size
 
-if TYPE_CHECKING:
-    from nxrt.extend.jit import Compiled
-
 Inputs = Sequence[Tensor | None]
 
 
-@dataclass(frozen=True, eq=False)
-class _NumbaCode:
-    function: Frozen
-    layout: Layout
-    attributes: tuple[Any, ...]
-    sliced: tuple[int, ...]
-    """The inputs that the threads share out by rows, along with the outputs."""
-    label: str
-    check_results: Callable[[list[bool]], object] | None = None
-
-    @functools.cached_property
-    def _compiled(self) -> Compiled:
-        from nxrt.extend.jit import compile_kernel
-
-        arguments = self.layout, self.attributes, self.sliced, self.check_results
-        try:
-            compiled: Compiled = compile_kernel(self.function, *arguments)
-        except tracing.Fault as error:
-            raise NxrtError(f"{self.label}: {self.function.place}: {error}") from None
-        except NxrtError as error:
-            raise NxrtError(f"{self.label}: {error}") from None
-        return compiled
-
-    def address(self) -> int:
-        return int(self._compiled.entry.address)
-
-    def source(self) -> str:
-        try:
-            return inspect.getsource(self.function.original)
-        except OSError:
-            return f"# The source of {self.function.place} is not available."
-
-    def llvm_ir(self) -> str:
-        return str(self._compiled.dispatcher.inspect_llvm(self._compiled.signature))
-
-    def assembly(self) -> str:
-        return str(self._compiled.dispatcher.inspect_asm(self._compiled.signature))
-
-
-class _PythonLowering:
+class PythonLowering:
     def __init__(self, function: Any, schema: Schema, accepts: frozenset[DType] | None) -> None:
         self._function, self._schema, self._accepts = freeze(function), schema, accepts
         code = self._function.original.__code__
@@ -83,7 +41,7 @@ class _PythonLowering:
             raise Decline(f"{self._name} accepts {accepted}, not {first}: cast its first input")
         types = self._schema.types_for(first)
         wide = [None if x is None else widen(x) for x in inputs]
-        results = self._lower(node, wide, self._attributes(node), [x.compute for x in types])
+        results = self._lower(node, wide, self.attributes(node), [x.compute for x in types])
         return list(map(p.cast, results, types))
 
     def _lower(
@@ -91,7 +49,13 @@ class _PythonLowering:
     ) -> list[Tensor]:
         raise NotImplementedError
 
-    def _attributes(self, node: Node) -> dict[str, Any]:
+    def interpret(
+        self, inputs: Sequence[Array | None], attributes: dict[str, Any], types: list[DType]
+    ) -> list[Array]:
+        """The outputs that the undecorated function gives in the interpreter."""
+        raise NotImplementedError
+
+    def attributes(self, node: Node) -> dict[str, Any]:
         """The node's attributes and the function's defaults, in the order of its parameters."""
         values = self._function.keyword_defaults | calls.attribute_values(node)
         for name in sorted(values.keys() - self._keywords):
@@ -101,7 +65,7 @@ class _PythonLowering:
         return {name: values[name] for name in self._keywords}
 
 
-class OverElements(_PythonLowering):
+class OverElements(PythonLowering):
     def _lower(
         self, node: Node, inputs: Inputs, attributes: dict[str, Any], types: list[DType]
     ) -> list[Tensor]:
@@ -123,9 +87,19 @@ class OverElements(_PythonLowering):
         results = [(dtype, flat) for dtype in types]
         layout, values = Layout.of(inputs, results), tuple(attributes.values())
         sliced = tuple(range(len(inputs)))
-        code = _NumbaCode(self._function, layout, values, sliced, node.label, check)
+        code = NumbaCode(self._function, self._schema, layout, values, sliced, node.label, check)
         outputs = calls.call(self._name, code, inputs, results, by_rows=inputs[0])
         return [p.reshape(x, shape) for x in outputs]
+
+    def interpret(
+        self, inputs: Sequence[Array | None], attributes: dict[str, Any], types: list[DType]
+    ) -> list[Array]:
+        results = interpreted.over_elements(self._function, inputs, attributes, len(types))
+        return [
+            # Through a wide type, so that an integer wraps as it does in compiled code.
+            np.array(x.tolist()).reshape(x.shape).astype(dtype.storage)
+            for x, dtype in zip(results, types, strict=True)
+        ]
 
     def _check_results(self, types: list[DType], are_floats: list[bool]) -> list[DType]:
         if len(are_floats) != len(types):
@@ -138,7 +112,7 @@ class OverElements(_PythonLowering):
         return types
 
 
-class OverArrays(_PythonLowering):
+class OverArrays(PythonLowering):
     def __init__(
         self,
         function: Any,
@@ -154,13 +128,21 @@ class OverArrays(_PythonLowering):
         self, node: Node, inputs: Inputs, attributes: dict[str, Any], types: list[DType]
     ) -> list[Tensor]:
         given = [None if x is None else x.shape for x in inputs]
-        first = given[0] or ()
-        shapes = self._shapes(given, attributes, len(types)) or [first] * len(types)
+        shapes = self._shapes(given, attributes, len(types))
         results, values = list(zip(types, shapes, strict=True)), tuple(attributes.values())
         sliced = self._sliced(given, shapes, values) if self._parallel else ()
-        code = _NumbaCode(self._function, Layout.of(inputs, results), values, sliced, node.label)
+        layout = Layout.of(inputs, results)
+        code = NumbaCode(self._function, self._schema, layout, values, sliced, node.label)
         by_rows = inputs[sliced[0]] if sliced else None
         return calls.call(self._name, code, inputs, results, by_rows=by_rows)
+
+    def interpret(
+        self, inputs: Sequence[Array | None], attributes: dict[str, Any], types: list[DType]
+    ) -> list[Array]:
+        given = [None if x is None else x.shape for x in inputs]
+        shapes: list[Any] = self._shapes(given, attributes, len(types))
+        results = list(zip(types, shapes, strict=True))
+        return interpreted.over_arrays(self._function, inputs, attributes, results)
 
     def _sliced(
         self, given: Sequence[Shape | None], outputs: Sequence[Shape], attributes: Sequence[Any]
@@ -194,9 +176,9 @@ class OverArrays(_PythonLowering):
 
     def _shapes(
         self, given: Sequence[Shape | None], attributes: dict[str, Any], count: int
-    ) -> list[Shape] | None:
+    ) -> list[Shape]:
         if self._rule is None:
-            return None
+            return [given[0] or ()] * count
         found = inspect.getfullargspec(self._rule)
         named = [*found.args[len(given) :], *found.kwonlyargs]
         wanted = {k: x for k, x in attributes.items() if found.varkw or k in named}

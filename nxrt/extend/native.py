@@ -1,4 +1,4 @@
-"""Reads a plugin's structs with care, and releases what it created."""
+"""Validates the structs that a plugin hands over, and releases its objects in order."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _size_at(address: int | None) -> int:
 
 
 def read(kind: str, address: int | None) -> Any:
-    """Nothing beyond `struct_size` is touched unless that covers the whole struct."""
+    """The struct at `address`, once its `struct_size` and its function pointers are checked."""
     if not address:
         raise PluginError(f"its {kind} is NULL")
     if (size := _size_at(address)) < (needed := ctypes.sizeof(STRUCTS[kind])):
@@ -44,7 +44,7 @@ def read(kind: str, address: int | None) -> Any:
 
 
 def outcome(status: Any) -> tuple[Code, str]:
-    """A status that cannot be understood counts as an error."""
+    """The code and the message of an `NxrtStatus`. A malformed one counts as an error."""
     try:
         message = read("NxrtStatus", ctypes.addressof(status)).message.decode(errors="replace")
     except PluginError as error:

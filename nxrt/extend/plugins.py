@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +26,21 @@ def get_include() -> str:
     return str(Path(__file__).parent.parent / "include")
 
 
-def load_plugin(path: str | os.PathLike[str]) -> Plugin:
+def load_plugin(
+    path: str | os.PathLike[str], *, references: Mapping[str, Callable[..., Any]] | None = None
+) -> Plugin:
     """Loads a native library. Sessions that are created afterwards can use its ops.
 
+    `references` has NumPy functions for `nxrt.check`, each by its op's type or `domain.type`.
     A library runs with all the rights of the process: load only one that you trust.
     """
-    return Plugin(os.path.abspath(os.fsdecode(path)))
+    return Plugin(os.path.abspath(os.fsdecode(path)), references)
 
 
 class Plugin:
     """A loaded library. When unpickled, it loads the same path."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, references: Mapping[str, Any] | None = None) -> None:
         self.path = path
         try:
             ops = _Library(path).ops()
@@ -48,6 +51,15 @@ class Plugin:
             raise PluginError(f"cannot load the plugin {path}: {cause}")
         self.ops = tuple(op._schema.name for op in ops)
         """Their names, as `domain.type`."""
+        for name, reference in (references or {}).items():
+            named = [op for op in ops if name in (op._schema.name, op._schema.op_type)]
+            if not (named and callable(reference)):
+                raise PluginError(
+                    f"references must map ops of {path} to functions, which {name!r} does not: "
+                    f"its ops are {', '.join(self.ops)}"
+                )
+            for op in named:
+                op._reference = reference
         self._ops = weakref.WeakSet(ops)
         for op in ops:
             op._register()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import pickle
@@ -13,7 +14,7 @@ import numpy as np
 
 from nxrt.custom_ops import Extension, Schema
 from nxrt.dtypes import DType
-from nxrt.extend.frozen import python_function
+from nxrt.extend.frozen import freeze, python_function
 from nxrt.graph import UserLowering
 
 _TYPES = {str(dtype): dtype for dtype in DType if not dtype.is_float8}
@@ -23,10 +24,13 @@ _Parameter = inspect.Parameter
 class PythonOp(Extension):
     """A decorated function. It can still be called, and it registers itself when unpickled."""
 
-    def __init__(self, function: Any, schema: Schema, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Any, schema: Schema, settings: Mapping[str, Any], reference: Any = None
+    ) -> None:
         self.py_func = python_function(function)
         functools.update_wrapper(self, self.py_func, updated=())
         self._function, self._schema, self._settings = function, schema, settings
+        self._reference = reference
         self._register()
 
     def __call__(self, *arguments: Any, **attributes: Any) -> Any:
@@ -38,7 +42,21 @@ class PythonOp(Extension):
     def __reduce__(self) -> tuple[Any, ...]:
         from nxrt.numba_private import pickle_by_value
 
-        return _arrive, (pickle_by_value((self._function, self._schema, self._settings)),)
+        try:
+            reference = pickle_by_value(self._reference)
+        except Exception:  # A worker needs no reference in order to run the op.
+            reference = pickle.dumps(None)
+        definition = pickle_by_value((self._function, self._schema, self._settings))
+        return _arrive, (definition, reference)
+
+    def _digest(self) -> str:
+        from nxrt.extend.digests import Uncovered, digest_of
+
+        try:
+            form = repr(self._schema), self._settings.get("parallel")
+            return digest_of(freeze(self._function), form).text
+        except Uncovered:
+            return ""
 
     def _for_session(self, shared: dict[Hashable, Any]) -> UserLowering:
         from nxrt.extend import lowerings
@@ -47,20 +65,29 @@ class PythonOp(Extension):
         return kind(self._function, self._schema, **self._settings)
 
 
-def _arrive(pickled: bytes) -> PythonOp:
-    return PythonOp(*pickle.loads(pickled))
+def _arrive(definition: bytes, reference: bytes) -> PythonOp:
+    op = PythonOp(*pickle.loads(definition))
+    with contextlib.suppress(ImportError):  # Nor does it need the reference's libraries.
+        op._reference = pickle.loads(reference)
+    return op
 
 
 def elementwise(
-    domain: str, op_type: str, *, dtypes: Any = None, accepts: Any = None
+    domain: str,
+    op_type: str,
+    *,
+    dtypes: Any = None,
+    accepts: Any = None,
+    reference: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[..., Any]], PythonOp]:
     """Defines an op by a function of numbers. It broadcasts, and fuses with its neighbours.
 
     Positional parameters are inputs, and keyword-only ones are attributes. `dtypes` is the
     output's type, or a list for several outputs; None is the type of the first input.
-    `accepts` limits the types of the first input.
+    `accepts` limits the types of the first input. `reference` is a NumPy function for `nxrt.check`:
+    it takes the inputs as arrays and any attributes that it names, and returns the outputs.
     """
-    return _decorator(domain, op_type, dtypes, accepts, {})
+    return _decorator(domain, op_type, dtypes, accepts, reference, {})
 
 
 def kernel(
@@ -71,6 +98,7 @@ def kernel(
     dtypes: Any = None,
     accepts: Any = None,
     parallel: bool | str | Collection[str] = False,
+    reference: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[..., Any]], PythonOp]:
     """Defines an op by a function over arrays that Numba can compile.
 
@@ -84,14 +112,23 @@ def kernel(
         raise TypeError(f"shape must be a function of the inputs' shapes, not {shape!r}")
     names = [parallel] if isinstance(parallel, str) else parallel
     sliced = tuple(names) if isinstance(names, Collection) else bool(names)
-    return _decorator(domain, op_type, dtypes, accepts, {"shape": shape, "parallel": sliced})
+    return _decorator(
+        domain, op_type, dtypes, accepts, reference, {"shape": shape, "parallel": sliced}
+    )
 
 
 def _decorator(
-    domain: str, op_type: str, dtypes: Any, accepts: Any, settings: Mapping[str, Any]
+    domain: str,
+    op_type: str,
+    dtypes: Any,
+    accepts: Any,
+    reference: Any,
+    settings: Mapping[str, Any],
 ) -> Callable[[Callable[..., Any]], PythonOp]:
     if not (isinstance(domain, str) and isinstance(op_type, str) and op_type.isidentifier()):
         raise TypeError("give a domain and an op type, such as 'my.ops' and 'SoftClip'")
+    if not (reference is None or callable(reference)):
+        raise TypeError(f"reference must be a function of NumPy arrays, not {reference!r}")
     outputs = tuple(None if x is None else _dtype(x) for x in _listed(dtypes))
     accepted = None if accepts is None else frozenset(map(_dtype, _listed(accepts)))
 
@@ -110,7 +147,7 @@ def _decorator(
                     f"choose from {', '.join(inputs)}"
                 )
         schema = Schema("" if domain == "ai.onnx" else domain, op_type, count, outputs)
-        return PythonOp(function, schema, {**settings, "accepts": accepted})
+        return PythonOp(function, schema, {**settings, "accepts": accepted}, reference)
 
     return decorate
 

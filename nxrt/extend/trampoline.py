@@ -1,4 +1,10 @@
-"""The few instructions between the executor and a plugin's `execute`. They need no Numba."""
+"""The adapter from the executor's calling convention to a plugin's `execute`. It needs no Numba.
+
+entry(frame, start, stop):
+    build an NxrtTensor on the stack for each input and output
+    status = execute(kernel, inputs, outputs)
+    return 0 if the status is OK, else an error code that stands for its message
+"""
 
 from __future__ import annotations
 
@@ -15,6 +21,7 @@ from nxrt.extend.calls import Layout
 from nxrt.extend.contract import STRUCTS, Code
 from nxrt.jit import loader
 from nxrt.runtime import failures
+from nxrt.target import Target
 
 _WORD = ir.IntType(64)
 _STATUS, _TENSOR = STRUCTS["NxrtStatus"], STRUCTS["NxrtTensor"]
@@ -77,7 +84,7 @@ class Trampoline:
 
     @staticmethod
     def extras(execute: int, kernel: int) -> tuple[int, ...]:
-        """The end of its frame. With no address in the code, equal layouts share it."""
+        """The frame's last words. The code holds no address, so equal layouts can share it."""
         return execute, kernel, ctypes.cast(_POST, ctypes.c_void_p).value or 0
 
     @property
@@ -92,7 +99,10 @@ class Trampoline:
         )
         return getattr(machine, method)(llvm.parse_assembly(self.llvm_ir()))
 
-    def address(self) -> int:
+    def object_code(self, target: Target) -> None:
+        """It is not stored: LLVM emits it in about a millisecond."""
+
+    def address(self, target: Target) -> int:
         if not loader.is_loaded(self._symbol):
             loader.load(self._symbol, self._emit("emit_object"))
         return loader.address(self._symbol)

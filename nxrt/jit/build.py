@@ -106,8 +106,12 @@ def optimized_module(
     with tracing_for(target):
         lowered = numba_private.Lowered(function, kinds, symbol)
     _define_entry(lowered, symbol, direct, framed, target)
+    return exporting(lowered.link(), symbol, target)
 
-    module, machine = lowered.link(), _machine(target)
+
+def exporting(module: Any, symbol: str, target: Target) -> Any:
+    """`module`, optimised for `target`, with every definition but `symbol` made private."""
+    machine = _machine(target)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     for item in (*module.functions, *module.global_variables):
         if not item.is_declaration and item.name != symbol:

@@ -13,6 +13,9 @@ from nxrt.jit.store import summary as summary
 from nxrt.program import Kernel
 from nxrt.target import Target
 
+offered: dict[str, bytes] = {}
+"""The code of users' kernels that trusted compiled models have brought, by symbol."""
+
 
 def is_storable(kernel: Kernel) -> bool:
     return kernel.foreign is None
@@ -82,7 +85,7 @@ def addresses(kernels: Iterable[Kernel | str], target: Target) -> dict[Kernel | 
         if isinstance(kernel, str):
             symbols[kernel] = kernel
         elif kernel.foreign:
-            foreign[kernel] = kernel.foreign.address()
+            foreign[kernel] = kernel.foreign.address(target)
         else:
             symbol = symbols[kernel] = symbol_of(kernel, target)
             if not loader.is_loaded(symbol):

@@ -20,6 +20,8 @@ _ELF_HEADER = struct.Struct("<40sQ12sH")
 _NO_BITS, _WRITE_ALLOCATE = 8, 3
 _SPARE_SECTION = struct.pack("<4xIQ16xQ8xQ8x", _NO_BITS, _WRITE_ALLOCATE, 2048, 8)
 
+_SECTION, _SYMBOL, _SYMBOL_TABLE = struct.Struct("<4xI16xQQI20x"), struct.Struct("<I2xH16x"), 2
+
 _addresses: dict[str, int] = {}
 
 
@@ -53,6 +55,21 @@ def _with_spare_data(code: bytes) -> bytes:
     header = _ELF_HEADER.pack(identity, end, fields, count + 1)
     sections = code[table : table + count * len(_SPARE_SECTION)]
     return (header + code[len(header) :]).ljust(end, b"\0") + sections + _SPARE_SECTION
+
+
+def unresolved(code: bytes) -> list[str]:
+    """The ELF object's imports that this process lacks. Loading it would abort on the first."""
+    _, table, _, count = _ELF_HEADER.unpack_from(code)
+    sections = list(_SECTION.iter_unpack(code[table : table + count * _SECTION.size]))
+    names = []
+    for _, start, size, link in (x for x in sections if x[0] == _SYMBOL_TABLE):
+        strings = code[sections[link][1] :]
+        symbols = _SYMBOL.iter_unpack(code[start : start + size])
+        places = [place for place, section in symbols if place and not section]
+        names += [strings[x : strings.index(0, x)].decode() for x in places]
+    with exclusive():
+        _engine()  # Creating it makes the process's own symbols visible.
+        return [x for x in names if x != "_GLOBAL_OFFSET_TABLE_" and not llvm.address_of_symbol(x)]
 
 
 def is_loaded(symbol: str) -> bool:
