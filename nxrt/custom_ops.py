@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,23 @@ _defined: dict[tuple[str, str], Extension] = {}
 
 def defined() -> dict[tuple[str, str], Extension]:
     return dict(_defined)
+
+
+@contextmanager
+def in_force(*ops: Extension) -> Iterator[None]:
+    """Meanwhile these define their ops, even if they have been replaced or unregistered."""
+    before = {
+        key: _defined.get(key) for key in ((x._schema.domain, x._schema.op_type) for x in ops)
+    }
+    try:
+        for op in ops:
+            op._register()
+        yield
+    finally:
+        for key, previous in before.items():
+            _defined.pop(key, None)
+            if previous is not None:
+                previous._register()
 
 
 def new_schemas() -> list[Schema]:

@@ -240,7 +240,7 @@ def call_catching(
     )
     result = cgutils.alloca_once_value(builder, _WORD(0))
     with cgutils.if_unlikely(builder, status.is_error):
-        gil = python.gil_ensure()
+        gil = call("PyGILState_Ensure", ir.IntType(32))
         kind, raised, traceback = (cgutils.alloca_once_value(builder, pointer(None)) for _ in "123")
         with builder.if_then(status.is_user_exc):
             builder.store(describe_raise(status.excinfoptr), raised)
@@ -253,7 +253,7 @@ def call_catching(
         builder.store(call(handler, _WORD, text, builder.load(raised)), result)
         for reference in (kind, raised, traceback):
             python.decref(builder.load(reference))
-        python.gil_release(gil)
+        call("PyGILState_Release", ir.VoidType(), gil)
     return builder.load(result)
 
 

@@ -60,4 +60,4 @@ def _view(operand: Operand, data: int, sizes: int) -> Array:
     shape, dtype = read_words(sizes, operand.rank), operand.dtype.storage
     if not (size := math.prod(shape) * dtype.itemsize):
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(data))
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(data)))

@@ -111,7 +111,8 @@ class _Walk:
         return self._named(value, attributes)
 
     def _function(self, frozen: Frozen) -> Any:
-        code, options = frozen.original.__code__, ()
+        code = frozen.original.__code__
+        options: tuple[Any, ...] = ()
         self.uses.update((frozen.original,), *(x.co_names for x in codes_in(code)))
         if frozen.dispatcher is not None:
             from nxrt import numba_private

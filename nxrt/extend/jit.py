@@ -191,14 +191,24 @@ def compile_kernel(
     return _compiled[key]
 
 
+def _is_available(function: str, target: Target) -> bool:
+    """Numba's IR has been prepared for this CPU, which puts a few of its intrinsics into it."""
+    if function.startswith("llvm.aarch64."):
+        return bool(re.match(r"llvm\.aarch64\.(neon\.(ld|st|tbl)|(ld|st)\w?xr|clrex)", function))
+    if not function.startswith("llvm.x86."):
+        return True
+    family = "avx512bw" if ".avx512.psad." in function else function.split(".")[2]
+    return family in ("atomic", "sse", "sse2", *target.features)
+
+
 @numba_private.compiling()
 def object_code(compiled: Compiled, symbol: str, target: Target) -> bytes:
     """An object file that exports the entry as `symbol`, from the IR that Numba has optimised."""
     if target.triple != host().triple:
         raise Uncovered("Numba compiles only for this machine's architecture")
-    module = llvm.parse_assembly(compiled.entry.inspect_llvm())
-    if any(x.name.startswith(("llvm.x86.", "llvm.aarch64.")) for x in module.functions):
-        raise Uncovered("it uses an instruction that only this CPU may have")
+    module = llvm.parse_assembly(text := compiled.entry.inspect_llvm())
+    if "<vscale x " in text or not all(_is_available(x.name, target) for x in module.functions):
+        raise Uncovered(f"Numba has chosen instructions that {target.name} may lack")
     if not numba_private.detach(module):
         raise Uncovered("its code points into this process, as it does for an array of over 1 MB")
     module.get_function(compiled.entry.native_name).name = symbol

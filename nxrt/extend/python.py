@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import pickle
@@ -48,6 +49,19 @@ class PythonOp(Extension):
             reference = pickle.dumps(None)
         definition = pickle_by_value((self._function, self._schema, self._settings))
         return _arrive, (definition, reference)
+
+    @property
+    def _inputs(self) -> tuple[str, ...]:
+        return tuple(self.py_func.__code__.co_varnames[: self._schema.input_count])
+
+    @property
+    def _required_inputs(self) -> tuple[str, ...]:
+        positional = self.py_func.__code__.co_argcount
+        return self._inputs[: max(positional - len(self.py_func.__defaults__ or ()), 1)]
+
+    def _define_as(self, domain: str, op_type: str) -> PythonOp:
+        schema = dataclasses.replace(self._schema, domain=domain, op_type=op_type)
+        return PythonOp(self._function, schema, self._settings, self._reference)
 
     def _digest(self) -> str:
         from nxrt.extend.digests import Uncovered, digest_of

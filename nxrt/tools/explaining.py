@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from nxrt import graph
+from nxrt.abi.backend import is_context
 from nxrt.compiler.claim.declines import key_of
 from nxrt.ep import sessions
 from nxrt.options import Options, as_text, names_of
@@ -21,19 +23,33 @@ from nxrt.tools.models import (
     opening,
     session_options,
 )
-from nxrt.tools.plans import Step, Value, plan_of
+from nxrt.tools.plans import Value, derived_dims, plan_of
 from nxrt.tools.reasons import advised, without_names
 from nxrt.tools.report import picture
 from nxrt.tools.report.base import Report
-from nxrt.tools.report.document import Block, Cell, Code, Facts, Folded, Heading, Table, Text
+from nxrt.tools.report.document import (
+    Block,
+    Cell,
+    Code,
+    Facts,
+    Folded,
+    Heading,
+    Link,
+    Table,
+    Text,
+    Verbatim,
+    new_anchor,
+)
 from nxrt.tools.report.folding import Placed
 from nxrt.tools.report.wording import byte_size, clip, counted, fact, one_line, shorten, tally
+from nxrt.tools.steps import Step
 
 if TYPE_CHECKING:
     import onnxruntime as ort
 
 _ROWS_SHOWN = 20
-_KERNELS_SHOWN = 12
+_STEPS_SHOWN = 40
+_ALIKE_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -46,6 +62,8 @@ class Node:
 @dataclass(frozen=True)
 class DeclinedNode(Node):
     reason: str
+    cause: str | None = None
+    """The name of the declined node that this one follows from, or None for a root cause."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,6 +78,8 @@ class Partition(Report):
     """None if they depend on the value of an input, so that a run plans them, and for a GPU."""
     workspace_bytes: int | str | None
     """For intermediate results: a number, or a formula over the free dimensions."""
+    flops: int | None = None
+    """The floating-point operations of one run, if the sizes are known."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -69,6 +89,7 @@ class Partition(Report):
             "steps": self.steps
             and [{"name": x.name, "nodes": x.nodes, "op_types": x.op_types} for x in self.steps],
             "workspace_bytes": self.workspace_bytes,
+            "flops": self.flops,
         }
 
     @property
@@ -85,15 +106,21 @@ class Partition(Report):
             yield Text("No steps to show: they depend on the value of an input, or run on a GPU.")
             return
         yield Text(f"Workspace: {_workspace_text(self.workspace_bytes)}", "faint")
-        yield Table(
-            (">Step", "Kernels", "Ops", "From node"),
-            [
-                [str(i), clip(x.name, 80), tally(x.op_types), _example(x.nodes)]
-                for i, x in enumerate(self.steps)
-            ],
-        )
+        anchors = [new_anchor() for _ in self.steps[:_STEPS_SHOWN]]
+        names: list[Cell] = [clip(x.name, 80) for x in self.steps]
+        names[:_STEPS_SHOWN] = map(Link, map(str, names), anchors)
+        rows = [
+            [str(i), name, tally(x.op_types), _example(x.nodes)]
+            for i, (x, name) in enumerate(zip(self.steps, names, strict=True))
+        ]
+        yield Table((">Step", "Kernels", "Ops", "From node"), rows)
         if graphical:
-            yield from _generated_code(self.steps)
+            for number, (step, anchor) in enumerate(zip(self.steps, anchors, strict=False)):
+                generated = [Code(kernel.source) for kernel in step._kernels if kernel.source]
+                summary = f"Step {number}: {clip(step.name, 80)}"
+                yield Folded(summary, [*step._summary(), *generated], anchor)
+            hint = f"partitions[{self.index}].steps[i] shows any step with its IR and assembly."
+            yield Text(hint, "faint")
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,6 +134,8 @@ class Explanation(Report):
     """Why a real session would fail, such as a declined node that ORT cannot run either."""
     _placed: list[Placed] = field(repr=False)
     _unmatched: list[str] = field(repr=False)
+    _roots: list[int] = field(repr=False)
+    """For each declined node, the position of its root cause. Names need not be unique."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -140,8 +169,12 @@ class Explanation(Report):
         if graphical and self._placed:
             yield from picture.draw(self._placed)
         if self.declined:
-            yield Heading("Left to ORT, by reason")
-            yield from _capped(_declines_table(self.declined), "reason", graphical)
+            yield Heading("Left to ORT, by root cause")
+            causes = [list(_cause(*x, graphical)) for x in _by_cause(self.declined, self._roots)]
+            yield from (block for cause in causes[:_ROWS_SHOWN] for block in cause)
+            if rest := [block for cause in causes[_ROWS_SHOWN:] for block in cause]:
+                more = counted(len(causes) - _ROWS_SHOWN, "more cause")
+                yield Folded(more, rest) if graphical else Text(more, "faint")
         if self.partitions:
             yield Heading("Partitions")
             yield from _capped(_partitions_table(self.partitions), "partition", graphical)
@@ -159,21 +192,26 @@ def explain(
 ) -> Explanation:
     """Takes the arguments of `nxrt.session`, and reports on that session. Compiles no kernel.
 
-    With the sizes in `dims`, a workspace is a number instead of a formula.
+    With the sizes in `dims`, shapes, step names and workspaces have numbers instead of formulas.
     """
     providers: list[DryProvider] = []
     partitions: list[Partition] = []
     members: list[list[graph.Node]] = []
+    sizes = {name: size for name, size in (dims or {}).items() if isinstance(size, Integral)}
+
+    def derive_sizes(whole: graph.Graph) -> None:
+        if sizes and not any(is_context(node, sessions.get_ep_name()) for node in whole.nodes):
+            sizes.update(derived_dims(whole, sizes))
 
     def add_partition(fused: graph.Graph) -> None:
         nodes = [Node(node.name, node.op_type, node.domain) for node in fused.nodes]
         target = None if options.get("device") == "cuda" else providers[-1].device.target
-        plan = plan_of(fused, target, dims or {})
+        plan = plan_of(fused, target, sizes)
         partitions.append(Partition(len(partitions), nodes, **vars(plan)))
         members.append(fused.nodes)
 
     def wrap(real: object) -> DryProvider:
-        providers.append(DryProvider(real, add_partition))
+        providers.append(DryProvider(real, add_partition, derive_sizes))
         return providers[-1]
 
     failure = None
@@ -186,17 +224,27 @@ def explain(
             raise
         failure = one_line(str(error).partition("\nnxrt declined:")[0])
     left = providers[-1].declined if providers else []
+    reasons, positions = advised(left), {each.node: i for i, each in enumerate(left)}
     declined = [
-        DeclinedNode(x.node.name, x.node.op_type, x.node.domain, reason)
-        for x, reason in zip(left, advised(left), strict=True)
+        DeclinedNode(
+            x.node.name,
+            x.node.op_type,
+            x.node.domain,
+            y.text,
+            (y.cause.name or y.cause.label) if y.cause else None,
+        )
+        for x, y in zip(left, reasons, strict=True)
     ]
+    roots = [positions[y.cause or x.node] for x, y in zip(left, reasons, strict=True)]
     placed = [Placed(node, index) for index, nodes in enumerate(members) for node in nodes]
     placed += [Placed(x.node, None, y.reason) for x, y in zip(left, declined, strict=True)]
     unmatched = _unmatched(options, [each.node for each in placed])
     placed = [each for each in placed if key_of(each.node) not in providers[-1].in_bodies]
     inputs = model_files(model)
+    for step in (step for partition in partitions for step in partition.steps or ()):
+        step._made_from(inputs)
     partitions = [partition._made_from(inputs) for partition in partitions]
-    found = Explanation(model_name(model), partitions, declined, failure, placed, unmatched)
+    found = Explanation(model_name(model), partitions, declined, failure, placed, unmatched, roots)
     return found._made_from(inputs)
 
 
@@ -217,20 +265,36 @@ def _ops_text(op_types: Sequence[str]) -> str:
     return op_types[0] if len(set(op_types)) == 1 else tally(op_types, limit=3, by_count=True)
 
 
-def _declines_table(declined: Sequence[DeclinedNode]) -> Table:
-    groups: dict[str, list[DeclinedNode]] = defaultdict(list)
-    for node in declined:
-        groups[without_names(node.reason)].append(node)
-    rows: list[list[Cell]] = [
-        [
-            f"{len(nodes):,}",
-            _ops_text([node.op_type for node in nodes]),
-            nodes[0].reason if len({node.reason for node in nodes}) == 1 else reason,
-            _example([node.name for node in nodes]),
-        ]
-        for reason, nodes in sorted(groups.items(), key=lambda group: -len(group[1]))
-    ]
-    return Table((">Nodes", "Ops", "Reason", "First node"), rows)
+Nodes = list[DeclinedNode]
+
+
+def _by_cause(declined: Nodes, roots: Sequence[int]) -> list[tuple[Nodes, Nodes]]:
+    """Root causes that differ only in names, each group with the nodes that follow from it."""
+    groups: dict[str, tuple[Nodes, Nodes]] = defaultdict(lambda: ([], []))
+    for position, (node, root) in enumerate(zip(declined, roots, strict=True)):
+        groups[without_names(declined[root].reason)][root != position].append(node)
+    return sorted(groups.values(), key=lambda group: -sum(map(len, group)))
+
+
+def _cause(roots: Nodes, followers: Nodes, graphical: bool) -> Iterator[Block]:
+    ops = _ops_text([node.op_type for node in roots])
+    named = (" from " if roots[1:] else " ") + repr(roots[0].name) if roots[0].name else ""
+    if len({node.op_type for node in roots}) == 1:
+        head = f"{counted(len(roots), f'{ops} node')}{named}"
+    else:
+        head = f"{counted(len(roots), 'node')} ({ops}){named}"
+    if followers:
+        ops = _ops_text([node.op_type for node in followers])
+        head += f", and {len(followers):,} more as a result ({ops})"
+    yield Text(head, "strong")
+    # A follower's advice can be a second remedy, such as to declare the root's output.
+    remedies = (x.reason for x in followers if not x.reason.startswith(("'", '"')))
+    own = list(dict.fromkeys(x.reason for x in roots))
+    others = [x for x in dict.fromkeys(remedies) if x not in own]
+    yield from map(Verbatim, own[:_ALIKE_SHOWN] + others[:_ALIKE_SHOWN])
+    if rest := own[_ALIKE_SHOWN:] + others[_ALIKE_SHOWN:]:
+        more = f"{len(rest):,} more like these"
+        yield Folded(more, list(map(Verbatim, rest))) if graphical else Verbatim(f"({more})")
 
 
 def _partitions_table(partitions: Sequence[Partition]) -> Table:
@@ -266,16 +330,3 @@ def _workspace_text(size: int | str | None) -> str:
 def _folded(partition: Partition) -> Folded:
     summary = f"{partition._title}: inputs, outputs, steps and code"
     return Folded(summary, list(partition._blocks(graphical=True)))
-
-
-def _generated_code(steps: Sequence[Step]) -> Iterator[Block]:
-    """The source of the generated kernels. Showing hand-written ones would import Numba."""
-    users: dict[str, list[int]] = defaultdict(list)
-    for number, step in enumerate(steps):
-        if source := "\n\n".join(kernel.source for kernel in step._kernels if kernel.source):
-            users[source].append(number)
-    for source, numbers in list(users.items())[:_KERNELS_SHOWN]:
-        which = f"step{'s' * (len(numbers) > 1)} {clip(', '.join(map(str, numbers)), 60)}"
-        yield Folded(f"Generated Python of {which}", [Code(source)])
-    if len(users) > _KERNELS_SHOWN:
-        yield Text("For the other steps, read `partition.steps[i].source`.", "faint")

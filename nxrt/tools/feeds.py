@@ -79,6 +79,8 @@ class Encoded:
 class Inputs:
     values: dict[str, Any]
     generated: list[str]
+    sizes: dict[str, int]
+    """Of the free dimensions, by name."""
 
     def __str__(self) -> str:
         shown = [
@@ -149,7 +151,7 @@ def complete(
     generator = np.random.default_rng(0)
     wanted = (x for x in required.values() if not (x.name in given or x.is_optional))
     drawn = {declared.name: _draw(declared, sizes, generator) for declared in wanted}
-    return Inputs(given | drawn, list(drawn))
+    return Inputs(given | drawn, list(drawn), sizes)
 
 
 def random_array(shape: tuple[int, ...], dtype: np.dtype[Any], generator: Any) -> Array:

@@ -134,10 +134,19 @@ def _check_contents(path: str) -> None:
 
 
 class DryProvider:
-    """Claims as the real provider does, but compiles nothing. Its session cannot run."""
+    """Claims as the real provider does, but compiles nothing. Its session cannot run.
 
-    def __init__(self, provider: Any, compiled: Callable[[Graph], None]) -> None:
+    `offered` is called with the main graph, and `compiled` with each partition's.
+    """
+
+    def __init__(
+        self,
+        provider: Any,
+        compiled: Callable[[Graph], None],
+        offered: Callable[[Graph], None] = lambda graph: None,
+    ) -> None:
         self.real, self._compiled = provider, compiled
+        self._offered = offered
         self._refusal = guard.status_callback(_refuse_to_run, 3)
         self._bodies, self._is_in_body = Bodies(), False
         self.saw_main_graph = False
@@ -152,7 +161,10 @@ class DryProvider:
         if graph.is_subgraph:
             self.in_bodies.update(map(key_of, graph.nodes))
         self.saw_main_graph |= not graph.is_subgraph
-        return self.real.claim(self._bodies.restore(graph))
+        groups = self.real.claim(graph := self._bodies.restore(graph))
+        if not graph.is_subgraph:
+            self._offered(graph)
+        return groups
 
     def compile(self, graphs: Sequence[Graph]) -> list[Any]:
         typed = [self.real.with_types(self._bodies.absorb(graph)) for graph in graphs]

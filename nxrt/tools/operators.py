@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nxrt import custom_ops
 from nxrt.dtypes import DType
 from nxrt.ops import registry
 from nxrt.ops.declined import REASONS
@@ -56,7 +57,7 @@ def _row(domain: str, op_type: str, schemas: Sequence[Any]) -> Row:
 
 
 def table() -> list[Row]:
-    """Every op that the installed ONNX defines or nxrt lowers, by domain and name."""
+    """Every op of the installed ONNX, of nxrt and of the user, by domain and name."""
     import onnx.defs
 
     schemas: dict[tuple[str, str], list[Any]] = defaultdict(list)
@@ -64,7 +65,11 @@ def table() -> list[Row]:
         is_known = schema.since_version <= registry.NEWEST_VERSION.get(schema.domain, 0)
         if schema.domain in _SCHEMA_DOMAINS and is_known:
             schemas[schema.domain, schema.name].append(schema)
-    return [_row(*key, schemas[key]) for key in sorted({*schemas, *registry.OPS})]
+    rows = {key: _row(*key, schemas[key]) for key in {*schemas, *registry.OPS}}
+    for key in custom_ops.defined():
+        if key not in rows or rows[key].declined:
+            rows[key] = Row(*key, (1,), ())
+    return [rows[key] for key in sorted(rows)]
 
 
 def describe_types(dtypes: Sequence[str]) -> str:

@@ -1,34 +1,29 @@
-"""The fused steps of a partition, planned but not compiled."""
+"""Plans a partition without compiling it, and puts the sizes in `dims` into its formulas."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 import itertools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from nxrt.compiler.arena import Arena
 from nxrt.compiler.assemble.memory import plan_workspace
-from nxrt.compiler.launch import Wave, closures_in
+from nxrt.compiler.claim.partition import find_claims
+from nxrt.compiler.launch import Wave
+from nxrt.compiler.listing import Listing
 from nxrt.compiler.lowering import lower_graph
 from nxrt.compiler.planner import Planner
 from nxrt.compiler.unit import Unit
 from nxrt.graph import Graph, ValueType
-from nxrt.program import Kernel
 from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim
 from nxrt.target import Target
 from nxrt.tools import work
 from nxrt.tools.report.wording import shape_text
-
-
-class Listing(str):
-    """Code, which a notebook shows as it is instead of in quotes."""
-
-    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
-        printer.text(str(self))  # type: ignore[attr-defined]
+from nxrt.tools.steps import Step, step_of
 
 
 @dataclass(frozen=True)
@@ -44,117 +39,94 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Step:
-    """Kernels that run together, with no barrier between them."""
-
-    name: str
-    nodes: tuple[str, ...]
-    op_types: tuple[str, ...]
-    _kernels: tuple[Kernel, ...] = field(repr=False)
-    _target: Target = field(repr=False)
-
-    @property
-    def source(self) -> str:
-        """The Python of its kernels, both generated and hand-written."""
-        return Listing(
-            "\n\n".join(k.source or _written_source(k, self._target) for k in self._kernels)
-        )
-
-    @property
-    def llvm_ir(self) -> str:
-        """Optimised. Asking for it compiles the kernels."""
-        return Listing(
-            "\n".join(
-                k.foreign.llvm_ir() if k.foreign else str(self._module(k)) for k in self._kernels
-            )
-        )
-
-    @property
-    def assembly(self) -> str:
-        from nxrt.jit import build
-
-        texts = (
-            k.foreign.assembly() if k.foreign else build.assembly(self._module(k), self._target)
-            for k in self._kernels
-        )
-        return Listing("\n".join(texts))
-
-    def _module(self, kernel: Kernel) -> object:
-        from nxrt.jit import cache
-
-        return cache.optimized_module(kernel, self._target)
-
-
-def _written_source(kernel: Kernel, target: Target) -> str:
-    if kernel.foreign:
-        return kernel.foreign.source()
-    function = kernel.build(target)
-    # A nested function comes with the one that specializes it.
-    outermost = function.__qualname__.partition(".")[0]
-    return inspect.getsource(function.__globals__[outermost])
-
-
-@dataclass(frozen=True)
 class Plan:
     inputs: list[Value]
     outputs: list[Value]
     steps: list[Step] | None
     workspace_bytes: int | str | None
+    flops: int | None = None
+
+
+class _Known:
+    """Evaluates symbolic sizes, given some free dimensions by name."""
+
+    def __init__(self, dims: Mapping[str, int]) -> None:
+        self._dims = {_bare(name): int(size) for name, size in dims.items()}
+        self.sizes = work.sizes_given(self._symbol)
+
+    def _symbol(self, atom: Atom) -> int:
+        if _bare(atom.name) not in self._dims:
+            raise work.UnknownSize
+        return self._dims[_bare(atom.name)]
+
+    def shown(self, size: Dim) -> int | str:
+        """A number if `dims` settles it. Otherwise a formula, with what is known put in."""
+        with contextlib.suppress(work.UnknownSize, ZeroDivisionError):
+            return self.sizes(size)
+        with contextlib.suppress(ZeroDivisionError):
+            size = self._partly(size)
+        return size if isinstance(size, int) else _bare(str(size))
+
+    def _partly(self, size: Dim) -> Dim:
+        def value(atom: Atom) -> Dim:
+            with contextlib.suppress(work.UnknownSize):
+                return self.sizes(dim.from_atom(atom))
+            return dim.from_atom(atom)
+
+        if isinstance(size, int) or not self._dims:
+            return size
+        return sum(factor * dim.product(map(value, atoms)) for atoms, factor in size.terms)
+
+    def declared(self, name: str, kind: ValueType) -> Value:
+        labels = [_bare(size) if isinstance(size, str) else size for size in kind.shape or ()]
+        shape = tuple(
+            self._dims.get(f"{name}[{axis}]" if size is None else size, size)  # type: ignore[arg-type]
+            for axis, size in enumerate(labels)
+        )
+        return Value(
+            name, str(kind.dtype or kind.description), None if kind.shape is None else shape
+        )
+
+
+def derived_dims(graph: Graph, dims: Mapping[str, int]) -> dict[str, int]:
+    """`dims`, and the sizes that follow from them, by the names that later partitions use."""
+    claims, known, found = find_claims(graph, take_all=True), _Known(dims), dict(dims)
+    for name, tensor in claims.values.items():
+        labels = claims.types[name].shape if name in claims.types else None
+        for label, size in zip(labels or (), tensor.shape, strict=False):
+            if isinstance(label, str) and isinstance(number := known.shown(size), int):
+                found.setdefault(label, number)
+    return found
 
 
 def plan_of(graph: Graph, target: Target | None, dims: Mapping[str, int]) -> Plan:
     """`target` is None for a GPU, whose steps are not shown."""
-    inputs = [_declared(name, graph.types[name]) for name in graph.inputs]
+    known = _Known(dims)
+    inputs = [known.declared(name, graph.types[name]) for name in graph.inputs]
     unit = Unit(graph, target, Arena(), keeps_plans=True) if target else None
     planned = Planner(unit).plan_ahead() if unit else None
     if target is None or planned is None:
-        return Plan(inputs, [_declared(x, graph.types[x]) for x in graph.outputs], None, None)
-    lowered, waves = lower_graph(graph), planned.waves
+        return Plan(inputs, [known.declared(x, graph.types[x]) for x in graph.outputs], None, None)
     outputs = [
-        Value(name, str(tensor.dtype), tuple(map(_shown, tensor.shape)))
-        for name, tensor in zip(graph.outputs, lowered.outputs, strict=True)
+        Value(name, str(tensor.dtype), tuple(map(known.shown, tensor.shape)))
+        for name, tensor in zip(graph.outputs, lower_graph(graph).outputs, strict=True)
     ]
-    return Plan(inputs, outputs, [_step(wave, target) for wave in waves], _workspace(waves, dims))
+    waves, listing = [work.in_use(wave, known.sizes) for wave in planned.waves], Listing()
+    steps = [step_of(wave, work.describe(wave, known.shown), target, listing) for wave in waves]
+    slots = plan_workspace(planned.waves)
+    workspace = sum(functools.reduce(dim.maximum, slot.byte_sizes) for slot in slots)
+    return Plan(inputs, outputs, steps, known.shown(workspace), _flops(waves, known.sizes))
 
 
-def _step(wave: Wave, target: Target) -> Step:
-    nodes = work.source_nodes(wave)
-    closures = (x for launch in work.launches_in(wave) for x in closures_in(launch.closure))
-    return Step(
-        work.describe(wave, _shown),
-        tuple(node.name or node.label for node in nodes),
-        tuple(node.op_type for node in nodes),
-        tuple(dict.fromkeys(closure.kernel for closure in closures)),
-        target,
-    )
-
-
-def _workspace(waves: Sequence[Wave], dims: Mapping[str, int]) -> int | str:
-    def symbol(atom: Atom) -> int:
-        if _bare(atom.name) not in dims:
-            raise work.UnknownSize
-        return dims[_bare(atom.name)]
-
-    total = sum(functools.reduce(dim.maximum, slot.byte_sizes) for slot in plan_workspace(waves))
+def _flops(waves: list[Wave], sizes: work.Sizes) -> int | None:
     try:
-        return work.sizes_given(symbol)(total)
-    except work.UnknownSize:
-        return _shown(total)
-
-
-def _declared(name: str, declared: ValueType) -> Value:
-    shape = declared.shape and tuple(
-        _bare(size) if isinstance(size, str) else size for size in declared.shape
-    )
-    return Value(name, str(declared.dtype or declared.description), shape)
-
-
-def _shown(size: Dim) -> int | str:
-    return size if isinstance(size, int) else _bare(str(size))
+        return sum(work.flops(launch, sizes) for wave in waves for launch in wave)
+    except (work.UnknownSize, ZeroDivisionError):
+        return None
 
 
 def _bare(formula: str) -> str:
-    """Partitioning wraps each size that it hands on in parentheses."""
+    """Drops the parentheses that partitioning puts around each size that it hands on."""
     formula = re.sub(r"(?<![\w])\(([\w.\[\]]+)\)", r"\1", formula)
     if formula.startswith("(") and formula.endswith(")"):
         depths = itertools.accumulate((c == "(") - (c == ")") for c in formula[:-1])

@@ -7,11 +7,13 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from nxrt.compiler.launch import Wave
-from nxrt.target import core_count
+from nxrt.compiler.listing import Listing
+from nxrt.program import Kernel
+from nxrt.target import Target, core_count
 from nxrt.tools import limits, work
 from nxrt.tools.models import InputError, Model, model_files, model_name
 from nxrt.tools.recording import Samples, record
@@ -20,15 +22,19 @@ from nxrt.tools.report.base import Report
 from nxrt.tools.report.document import (
     Block,
     Cell,
+    Code,
     Facts,
     Figure,
     Folded,
     Heading,
+    Link,
     Meter,
     Table,
     Text,
+    new_anchor,
 )
 from nxrt.tools.report.wording import counted, duration, fact, figure, shorten, tally
+from nxrt.tools.steps import Step, source_of, step_of
 
 _ROWS_SHOWN = 30
 
@@ -45,6 +51,8 @@ class TimedStep:
     seconds: float
     flops: int | None = None
     bytes: int | None = None
+    step: Step | None = field(default=None, repr=False, compare=False)
+    """Its kernels, as `explain` gives them. None for a node that ORT runs."""
 
     @property
     def gflops(self) -> float | None:
@@ -70,8 +78,9 @@ class Profile(Report):
     """In the order in which they run."""
 
     def to_dict(self) -> dict[str, Any]:
-        steps = [asdict(step) | {"gflops": step.gflops, "gbps": step.gbps} for step in self.steps]
-        return asdict(self) | {"steps": steps}
+        keys = [x.name for x in fields(TimedStep) if x.name != "step"] + ["gflops", "gbps"]
+        steps = [{key: getattr(step, key) for key in keys} for step in self.steps]
+        return {x.name: getattr(self, x.name) for x in fields(self)} | {"steps": steps}
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the steps, end to end, for Perfetto or `chrome://tracing`."""
@@ -108,10 +117,11 @@ class Profile(Report):
             yield from self._timeline()
         alike: dict[object, list[TimedStep]] = defaultdict(list)
         for step in self.steps:
-            alike[step.name, step.op_types].append(step)
+            alike[_kind(step)].append(step)
         groups = sorted(alike.values(), key=lambda group: -_merged(group).seconds)
+        anchors = {_kind(group[0]): new_anchor() for group in groups if group[0].step}
         yield Heading("Steps, with equal ones added up")
-        yield self._table(groups[:_ROWS_SHOWN])
+        yield self._table(groups[:_ROWS_SHOWN], anchors)
         if rest := [step for group in groups[_ROWS_SHOWN:] for step in group]:
             yield Text(f"{counted(len(rest), 'more step')}: {duration(_merged(rest).seconds)}")
         yield Text(
@@ -120,8 +130,33 @@ class Profile(Report):
             "faint",
         )
         if graphical:
-            every = self._table([[step] for step in self.steps])
+            every = self._table([[step] for step in self.steps], anchors)
             yield Folded(f"All {counted(len(self.steps), 'step')}, in order", [every])
+            if anchors:
+                yield Folded("The code of each step", list(self._details(groups, anchors)))
+
+    def _details(
+        self, groups: Sequence[Sequence[TimedStep]], anchors: Mapping[Any, str]
+    ) -> Iterator[Block]:
+        """The targets of the rows' links. A hand-written kernel serves many, so it comes once."""
+        positions = {id(timed): position for position, timed in enumerate(self.steps)}
+        shared: dict[str, Folded] = {}
+        for group in groups:
+            if (step := group[0].step) is None:
+                continue
+            blocks = list(step._summary())
+            for kernel in step._kernels:
+                source = source_of(kernel, step._target)
+                if kernel.source or kernel.foreign:
+                    blocks.append(Code(source))
+                    continue
+                title = f"The hand-written kernel {kernel.name}"
+                folded = shared.setdefault(source, Folded(title, [Code(source)], new_anchor()))
+                blocks.append(Link(title, folded.anchor))
+            hint = f"steps[{positions[id(group[0])]}].step shows it with its IR and assembly."
+            title = step.name + f" (the first of {len(group)})" * (len(group) > 1)
+            yield Folded(title, [*blocks, Text(hint, "faint")], anchors[_kind(group[0])])
+        yield from shared.values()
 
     def _timeline(self) -> Iterator[Block]:
         kinds = [step.name.lstrip("0123456789 ").split()[0].rstrip(",") for step in self.steps]
@@ -140,14 +175,14 @@ class Profile(Report):
         yield Heading("The run from left to right: each step's time, and its share of peak GFLOP/s")
         yield Figure(charts.timeline(bars, colours))
 
-    def _table(self, groups: Sequence[Sequence[TimedStep]]) -> Table:
+    def _table(self, groups: Sequence[Sequence[TimedStep]], anchors: Mapping[Any, str]) -> Table:
         total = sum(step.seconds for step in self.steps) or 1.0
         rows: list[list[Cell]] = []
         for group in groups:
             step = _merged(group)
             rows.append(
                 [
-                    Text(step.name),
+                    Link(step.name, anchors[_kind(step)]) if step.step else Text(step.name),
                     tally(step.op_types, limit=5),
                     Text(shorten(next(iter(step.nodes), ""), 24), "faint"),
                     str(len(group)),
@@ -183,7 +218,13 @@ def profile(
     # Before the session exists, since its idle threads spin.
     peaks = limits.fma_peak_gflops(threads), limits.memory_peak_gbps(threads)
     recording = record(model, feeds, dims, threads, runs, options)
-    timed = [(found, _our_step(wave, sizes, found)) for wave, sizes, found in recording.waves]
+    files, listing = model_files(model), Listing()
+    timed = [
+        (found, _our_step(wave, sizes, found, target, listing))
+        for wave, sizes, found, target in recording.waves
+    ]
+    for step in filter(None, (each.step for _, each in timed)):
+        step._made_from(files)
     timed += [
         (found, TimedStep(f"ORT {op_type}", "ort", (name,), (op_type,), found.median))
         for name, op_type, found in recording.ort_nodes
@@ -196,22 +237,28 @@ def profile(
         statistics.median(recording.run_seconds),
         *peaks,
         [step for _, step in sorted(timed, key=lambda pair: pair[0].first_start)],
-    )._made_from(model_files(model))
+    )._made_from(files)
 
 
-def _our_step(wave: Wave, sizes: work.Sizes, samples: Samples) -> TimedStep:
-    nodes = work.source_nodes(wave)
-    names = tuple(node.name or node.label for node in nodes)
-    known = "nxrt", names, tuple(node.op_type for node in nodes), samples.median
-    calls = round(samples.calls / len(samples.seconds))
+def _our_step(
+    wave: Wave, sizes: work.Sizes, samples: Samples, target: Target, listing: Listing
+) -> TimedStep:
+    wave, calls = work.in_use(wave, sizes), round(samples.calls / len(samples.seconds))
+    flops: int | None
+    traffic: int | None
     try:
-        # A step may hold alternative launches. Those that these sizes do not use have no items.
-        wave = [launch for launch in wave if sizes(launch.items)] or wave
         flops = calls * sum(work.flops(launch, sizes) for launch in wave)
         traffic = calls * sum(work.traffic(launch, sizes) for launch in wave)
-        return TimedStep(work.describe(wave, sizes), *known, flops, traffic)
+        name = work.describe(wave, sizes)
     except work.UnknownSize:
-        return TimedStep(work.describe(wave, str), *known)
+        flops, traffic, name = None, None, work.describe(wave, str)
+    step = step_of(wave, name, target, listing)
+    return TimedStep(name, "nxrt", step.nodes, step.op_types, samples.median, flops, traffic, step)
+
+
+def _kind(timed: TimedStep) -> tuple[str, tuple[str, ...], tuple[Kernel, ...]]:
+    """Equal for the steps that one row adds up."""
+    return timed.name, timed.op_types, timed.step._kernels if timed.step else ()
 
 
 def _merged(steps: Sequence[TimedStep]) -> TimedStep:

@@ -23,6 +23,7 @@ from nxrt.ep import sessions
 from nxrt.ep.profiling import TracingProvider, Visit
 from nxrt.ep.variants import Variant
 from nxrt.shape.dim import Atom
+from nxrt.target import Target
 from nxrt.tools import feeds as feeding
 from nxrt.tools import work
 from nxrt.tools.models import claimed_nodes, opening, session_options
@@ -37,7 +38,7 @@ _PAIR = re.compile(r'"(op_name|provider)" : "([^"]*)"')
 
 @dataclass
 class Samples:
-    """A wave of ours or a node of ORT's. It may run many times in a run, as in a loop."""
+    """The timings of one nxrt wave or one ORT node, which a loop may call many times in a run."""
 
     seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """The total in each run."""
@@ -59,7 +60,7 @@ class Samples:
 class Recording:
     inputs: feeding.Inputs
     run_seconds: list[float]
-    waves: list[tuple[Wave, work.Sizes, Samples]]
+    waves: list[tuple[Wave, work.Sizes, Samples, Target]]
     ort_nodes: list[tuple[str, str, Samples]]
     """Each with its name and op type."""
 
@@ -79,7 +80,7 @@ class _Recorder:
 
 
 def _sizes_in(visit: Visit) -> work.Sizes:
-    """Copies the inputs' shapes, and the leading bytes that a control tensor could hold."""
+    """Evaluates symbolic sizes for this run, from copies of its shapes and control inputs."""
     graph, shapes, heads = visit.partition.graph, [], []
     value, kind, shape, rank, data = (ctypes.c_size_t() for _ in range(5))
     for position, name in zip(visit.partition._orders[0].tolist(), graph.inputs, strict=True):
@@ -151,8 +152,9 @@ def _run(session: Any, feeds: Any, runs: int | None, most: int) -> list[tuple[in
 
 def _waves(
     recorder: _Recorder, spans: list[tuple[int, int]]
-) -> list[tuple[Wave, work.Sizes, Samples]]:
+) -> list[tuple[Wave, work.Sizes, Samples, Target]]:
     samples: dict[tuple[Variant, int], Samples] = defaultdict(Samples)
+    targets = {visit.variant: visit.partition.target for visit in recorder.visits}
     starts = [start for start, _ in spans]
     for visit in recorder.visits:
         run = bisect.bisect_right(starts, visit.start) - 1
@@ -160,7 +162,10 @@ def _waves(
             if visit.variant is not None and nanoseconds:
                 offset = (visit.start - starts[run]) / 1e9
                 samples[visit.variant, number].add(run, offset, nanoseconds / 1e9)
-    return [(v.waves[number], recorder.sizes[v], found) for (v, number), found in samples.items()]
+    return [
+        (v.waves[number], recorder.sizes[v], found, targets[v])
+        for (v, number), found in samples.items()
+    ]
 
 
 def _events(trace: bytes) -> list[dict[str, Any]]:

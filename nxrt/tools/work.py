@@ -51,8 +51,16 @@ def describe(wave: Wave, show: Callable[[Dim], object]) -> str:
     return tally((name if name == names[0] else _kind(launch) for name, launch in pairs), limit=3)
 
 
+def in_use(wave: Wave, sizes: Sizes) -> Wave:
+    """A wave may hold alternative launches. This drops those that have no items at these sizes."""
+    try:
+        return [launch for launch in wave if sizes(launch.items)] or wave
+    except (UnknownSize, ZeroDivisionError):
+        return wave
+
+
 def source_nodes(wave: Wave) -> list[Node]:
-    """The nodes that it computes, without those whose results it only reads."""
+    """The ONNX nodes that a wave computes, without those whose results it only reads."""
     found: list[Node] = []
     for launch in _heaviest_first(wave):
         computed = (x for x in _scalars(launch.step) if x.operands or isinstance(x, Tile))
@@ -62,7 +70,7 @@ def source_nodes(wave: Wave) -> list[Node]:
 
 
 def launches_in(wave: Wave) -> Iterator[Launch]:
-    """Those that run a kernel, in the bodies of branches and loops too."""
+    """The launches that run a kernel, including those in the bodies of branches and loops."""
     for launch in wave:
         if launch.nested is None:
             yield launch
@@ -106,7 +114,7 @@ def flops(launch: Launch, sizes: Sizes) -> int:
 
 
 def traffic(launch: Launch, sizes: Sizes) -> int:
-    """The bytes that it must read or write, each once, whether or not a cache holds them."""
+    """A launch's compulsory memory traffic: each byte that it reads or writes, counted once."""
     touched: Counter[Buffer] = Counter()
     for scalar, count in _visits(_scalars(launch.step)):
         if isinstance(scalar, Load):
@@ -124,7 +132,7 @@ def _depth(step: MatMulStep) -> Dim:
 
 
 def _visits(scalars: list[Scalar]) -> Iterator[tuple[Scalar, Dim]]:
-    """How often each is computed. A fold that is cut into portions covers its axes once in all."""
+    """How often each scalar is computed. A reduction that is split still covers its axes once."""
     portions = [(x.over, x.portion[0].axes) for x in scalars if isinstance(x, Fold) and x.portion]
     for scalar in scalars:
         axes = {*scalar.axes, *(scalar.over if isinstance(scalar, Fold) else ())}

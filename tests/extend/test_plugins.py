@@ -12,6 +12,7 @@ import pytest
 import nxrt
 from nxrt.errors import NxrtError
 from nxrt.extend import contract
+from nxrt.tools.cli import main
 from scripts import plugin_header
 from tests import support
 from tests.abi import process
@@ -27,6 +28,27 @@ MODEL.opset_import.append(onnx.helper.make_opsetid("example.plugin", 1))
 def assert_right(session, *shape):
     x = random(*shape)
     assert_close(session.run(None, {"x": x}), [-2 * abs(x).max(1), -abs(x).argmax(1)])
+
+
+def test_check_needs_a_reference_for_a_plugins_op(build):
+    path = build()
+    nxrt.load_plugin(path)
+    found = nxrt.check(MODEL)
+    assert not found and "pass references={'RowPeak': ...} to load_plugin" in " ".join(
+        str(found).split()
+    )
+    nxrt.load_plugin(path, references={"RowPeak": lambda x, scale: (scale * x.max(1), x.argmax(1))})
+    assert nxrt.check(MODEL, dims={"N": 5})
+    nxrt.load_plugin(path, references={"example.plugin.RowPeak": lambda x: (x.max(1), x.argmax(1))})
+    assert nxrt.check(MODEL).first_mismatch.op_type == "RowPeak"
+    with pytest.raises(NxrtError, match="which 'Peak' does not"):
+        nxrt.load_plugin(path, references={"Peak": max})
+
+
+def test_the_command_line_loads_a_plugin(build, tmp_path, capsys):
+    onnx.save(MODEL, model := tmp_path / "m.onnx")
+    assert main(["run", str(model), "--strict", "--import", str(build())]) == 0
+    assert "nxrt ran 4 of 4 nodes" in capsys.readouterr().out
 
 
 def compile_c(source, output, *flags):

@@ -62,6 +62,46 @@ def test_claiming_nothing_proves_nothing():
 
 
 @pytest.mark.parametrize(
+    ("text", "feeds"),
+    [
+        ("g (float[N] x) => (float[N] y) { y = Neg(x) }", {"x": random(0)}),
+        ("g (float[N] x) => (float[N] y) { y = Sqrt(x) }", {"x": -abs(random(3))}),
+        (
+            "g (float[N] x) => (float[N] y, string[2] z) { y = Neg(x) z = Cast<to = 8>(k) }",
+            {"x": random(0)},
+        ),
+        (
+            "g (float[N] x) => (seq(float[N]) y) { a = Neg(x) s = SequenceConstruct(a)"
+            " y = SequenceErase(s) }",
+            {},
+        ),
+    ],
+    ids=["empty", "NaN", "only ORT's has elements", "empty sequence"],
+)
+def test_a_match_needs_something_to_compare(text, feeds):
+    found = nxrt.check(parse(text, k=random(2)), feeds, claim="all")
+    assert found.claimed and all(x.ok for x in found.outputs)
+    assert not found and "Nothing was compared" in str(found) and not found.to_dict()["ok"]
+
+
+def test_a_model_without_outputs_does_not_match():
+    model = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
+    del model.graph.output[:]
+    assert not nxrt.check(model)
+
+
+@models.needs_bodies
+def test_nodes_in_a_branch_count_only_if_it_is_taken():
+    branches = "then_branch = t () => (float[N] p) { p = Neg(x) }"
+    branches += ", else_branch = e () => (float[N] q) { q = Abs(x) }"
+    model = parse(f"g (float[N] x, bool c) => (float[N] y) {{ y = If(c) <{branches}> }}")
+    assert nxrt.check(model, {"c": np.array(True)}, include_ops="Neg")
+    assert "Nothing was compared" in str(
+        nxrt.check(model, {"c": np.array(False)}, include_ops="Neg")
+    )
+
+
+@pytest.mark.parametrize(
     ("actual", "expected", "ok"),
     [
         (np.array([2**60]), np.array([2**60 + 1]), False),

@@ -1,6 +1,7 @@
 """Names from a model stay text, wherever a report goes."""
 
 import ast
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -30,10 +31,11 @@ def reports():
     return [
         explained,
         explained.partitions[0],
+        explained.partitions[0].steps[0],
         nxrt.explain(large),
         nxrt.profile(small, threads=1, runs=1, claim="all"),
         nxrt.check(small, claim="all"),
-        nxrt.bench(small, dims={models.HOSTILE: 2}, threads=1, seconds=0.01, claim="all"),
+        nxrt.bench(small, dims={models.HOSTILE: [2, 9]}, threads=1, seconds=0.01, claim="all"),
     ]
 
 
@@ -57,6 +59,12 @@ def test_in_html(reports):
         assert parsed.tags <= TAGS and not parsed.attributes & {"onerror", "src"}
         assert "<img src=x onerror=alert(1)>\"'&$x$[/][bold]\\x1b" in parsed.text
         assert not set(parsed.text) & {"\x1b", "\u202e"}
+
+
+def test_each_link_has_a_target(reports):
+    for report in reports:
+        page = report._repr_html_()
+        assert set(re.findall('href="#([^"]*)"', page)) <= set(re.findall(' id="([^"]*)"', page))
 
 
 def test_in_a_terminal(reports, monkeypatch):
@@ -97,6 +105,11 @@ def test_in_a_browser(reports, scheme, tmp_path):
         for report in reports:
             show(report)
             assert "<img src=x" in page.inner_text("body")
+
+        show(nxrt.profile(models.layer(), threads=1, runs=1))
+        assert not page.locator("pre:visible").count()
+        page.get_by_role("link", name="matmul 1×8×16").first.click()
+        assert "in memory because" in page.locator("pre:visible").first.inner_text()
 
         large = nxrt.explain(models.chain(2000))
         show(large)

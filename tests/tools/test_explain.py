@@ -1,3 +1,4 @@
+import html
 import json
 import os
 import subprocess
@@ -65,6 +66,35 @@ def test_a_step_shows_its_code():
     assert "def matmul(" in nxrt.explain(models.layer()).partitions[0].steps[0].source
 
 
+def test_a_step_shows_as_html_and_as_text():
+    [step] = nxrt.explain(models.chain(2)).partitions[0].steps
+    page = html.unescape(step._repr_html_())
+    for part in step.listing, step.source, step.llvm_ir, step.assembly:
+        assert max(part.expandtabs().splitlines(), key=len) in page
+    assert "absolute(" in step.listing and step.source.splitlines()[0] in str(step)
+    assert "\n" not in repr(step) and step.to_dict()["assembly"] == step.assembly
+
+
+def test_dims_give_numbers_in_every_partition():
+    text = """g (float[N, M] x) => (float[K, M] y) {
+        a = Concat<axis = 0>(x, x) b = Abs(a) c = Sign(b) y = Neg(c) }"""
+    options = {"exclude_ops": "Sign", "claim": "all"}
+    last = nxrt.explain(parse(text), dims={"N": 3, "M": 5}, **options).partitions[-1]
+    assert (last.steps[0].name, str(last.inputs[0]), last.flops) == ("loop 30", "float32[6, 5]", 30)
+    partly = nxrt.explain(parse(text), dims={"N": 3}, **options).partitions[-1]
+    assert (partly.steps[0].name, partly.outputs[0].shape, partly.flops) == (
+        "loop 6*M",
+        (6, "M"),
+        None,
+    )
+    [step] = nxrt.explain(models.layer(), dims={"N": 5}).partitions[0].steps
+    assert (
+        step.name
+        == "matmul 5×8×16"
+        == nxrt.profile(models.layer(), dims={"N": 5}, runs=1).steps[0].name
+    )
+
+
 def test_explaining_compiles_nothing(tmp_path):
     script = """if True:
         import sys, nxrt
@@ -95,6 +125,55 @@ def test_unknown_ranks_point_back_to_their_cause():
     first, *others = nxrt.explain(parse(text), exclude_ops="Reshape").declined
     assert first.op_type == "Reshape" and len(others) == 2
     assert all("after the declined Reshape node: declare" in x.reason for x in others)
+
+
+def section(report):
+    return str(report).partition("by root cause\n")[2].partition("\n\n")[0].splitlines()
+
+
+def test_hundreds_of_declines_show_as_their_cause_with_names_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    model, name = models.chain(300), "/a/long/module" * 9 + "/Reshape_output_0"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("s", 7, ["R"]))
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    model.graph.node[0].input[0] = name
+    model.graph.node.insert(0, onnx.helper.make_node("Reshape", ["v0", "s"], [name], "first"))
+    found = nxrt.explain(model, exclude_ops="Reshape")
+    assert [x.cause for x in found.declined] == [None] + ["first"] * 300
+    assert "1 Reshape node 'first', and 300 more as a result" in " ".join(section(found))
+    assert len(section(found)) <= 4 and any(f"its output {name!r} in" in x for x in section(found))
+    assert html.escape(repr(name)) in found._repr_html_()
+
+
+def test_an_input_of_unknown_rank_is_the_cause_of_all_that_follows():
+    model = models.chain(30)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.ClearField("shape")
+    head, advice = section(nxrt.explain(model))
+    assert "and 29 more as a result" in head
+    assert advice == "  the rank of 'v0' is unknown: declare its shape in the model"
+
+
+def test_causes_that_differ_in_a_name_each_keep_it():
+    outputs = ", ".join(f"float[] y{i}" for i in range(3))
+    inputs = ", ".join(f"float[] x{i}" for i in range(3))
+    body = " ".join(f"y{i} = Abs(x{i})" for i in range(3))
+    head, *advice = section(nxrt.explain(parse(f"g ({inputs}) => ({outputs}) {{ {body} }}")))
+    assert head.startswith("3 Abs nodes") and sorted(x.split("'")[1] for x in advice) == [
+        "x0",
+        "x1",
+        "x2",
+    ]
+
+
+def test_nodes_that_lose_at_a_border_follow_from_the_node_beyond_it():
+    text = "g (float[1, 8, 64, 64] x) => (float[1, 8, 64, 64] y) {"
+    text += (
+        " a = MaxPool<kernel_shape = [1, 1]>(x) b = Abs(a) y = MaxPool<kernel_shape = [1, 1]>(b) }"
+    )
+    found = nxrt.explain(parse(text), exclude_ops="MaxPool")
+    [follower] = (x for x in found.declined if x.cause)
+    assert follower.op_type == "Abs" and follower.cause.startswith("maxpool")
 
 
 def test_a_session_that_would_fail_is_still_explained():

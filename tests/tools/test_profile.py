@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -98,3 +99,13 @@ def test_nothing_is_traced_unless_asked(monkeypatch):
     x = random(3, 8)
     session = nxrt.session(models.layer(), session_options(), strict=True)
     assert_close(session.run(None, {"x": x}), [models.layer_output(x)])
+
+
+def test_each_row_links_to_its_step():
+    found = nxrt.profile(models.mixed(), threads=1, runs=1, claim="all")
+    assert [x.step is None for x in found.steps] == [x.provider == "ort" for x in found.steps]
+    assert "fabs" in found.steps[-1].step.llvm_ir
+    page = found._repr_html_()
+    links = set(re.findall(r'<a href="#([^"]*)" class="link">loop', page))
+    targets = [page.partition(f'id="{x}"')[2].partition("</details>")[0] for x in links]
+    assert sorted("absolute(" in x for x in targets) == [False, True]

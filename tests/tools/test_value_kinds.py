@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -63,6 +64,27 @@ def test_run_shows_each_kind_of_output(tmp_path, capsys):
         *("a sequence of 1", "a sequence of 1", "a sequence of 2"),
         *("string[1, 3]", "float32[1, 3]", "an empty optional"),
     ]
+
+
+def test_run_saves_each_kind_of_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(OUTPUTS, "m.onnx")
+    np.save("x.npy", X)
+    assert main(["run", "m.onnx", "-i", "x.npy", "--output", "out.npz"]) == 0
+    saved = dict(np.load("out.npz"))
+    np.testing.assert_allclose(saved.pop("texts").astype(np.float32), -X, rtol=1e-6)
+    expected = {"by_number/keys": [0, 1, 2], "by_name/keys": ["a", "b", "c"], "both/0": X}
+    negated = dict.fromkeys(("by_number/values", "by_name/values", "both/1", "some"), -X)
+    np.testing.assert_equal(saved, expected | negated)
+
+
+def test_check_finds_a_fault_behind_a_map():
+    with mock.patch.dict(nxrt.custom_ops._defined):
+        nxrt.elementwise("", "Neg")(lambda x: x)
+        found = nxrt.check(OUTPUTS, claim="all")
+    assert [x.name for x in found.outputs if x.ok] == [
+        "none"
+    ] and found.first_mismatch.op_type == "Neg"
 
 
 @pytest.mark.parametrize("texts", [np.array(["1.5", "-2"]), np.array([b"1.5", b"-2"])])

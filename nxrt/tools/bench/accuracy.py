@@ -6,6 +6,36 @@ from typing import Any
 
 import numpy as np
 
+_TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 3e-2, "float8": 0.15}
+
+
+def tolerance_of(dtype: str) -> float:
+    """The relative L2 error that rounding can explain. Other types must be equal."""
+    return next((bound for name, bound in _TOLERANCES.items() if dtype.startswith(name)), 0.0)
+
+
+def strict_error(output: Any, expected: Any) -> float:
+    """The relative L2 error of one value. It is infinite if types differ, and 0 only if equal."""
+    ours, theirs = leaves(output), leaves(expected)
+    if [(x.dtype, x.shape) for x in ours] != [(x.dtype, x.shape) for x in theirs]:
+        return math.inf
+    errors = list(map(_tensor_error, ours, theirs))
+    # Large integers that differ can be equal as floats.
+    if any(x.dtype.kind in "iu" and (x != y).any() for x, y in zip(ours, theirs, strict=True)):
+        errors.append(float(np.finfo(np.float64).eps))
+    return max(errors, default=0.0)
+
+
+def comparable(value: Any) -> int:
+    """How many elements a value has, other than NaNs: those agree whatever was computed."""
+    if isinstance(value, dict):
+        return comparable(np.array(list(value.values())))
+    if isinstance(value, list):
+        return sum(map(comparable, value))
+    return sum(
+        int(np.count_nonzero(x == x)) if x.dtype.kind == "f" else x.size for x in leaves(value)
+    )
+
 
 def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     """The largest relative L2 error of any output.

@@ -26,6 +26,8 @@ class Session:
 
     run: Callable[[Feeds], Outputs]
     claimed: float | None = None
+    outputs: Callable[[Any], Outputs] = list
+    """Converts what `run` returns. That is not timed."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Engine(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles the user-defined ops too, which register themselves in the worker."""
-        return {**vars(self), "_user_ops": list(custom_ops.defined().values())}
+        return {"_user_ops": list(custom_ops.defined().values()), **vars(self)}
 
     @property
     def label(self) -> str:
@@ -46,6 +48,10 @@ class Engine(ABC):
     @property
     def installed(self) -> bool:
         return find_spec(self.package) is not None
+
+    def environment(self, threads: int) -> dict[str, str]:
+        """Variables to set for its worker."""
+        return {}
 
     def import_libraries(self) -> None:
         """Imports the engine ahead of `load`, so that its import is not charged to the model."""
@@ -70,15 +76,22 @@ class Ort(Engine):
         return Session(lambda feeds: session.run(None, feeds))
 
 
+@dataclass(frozen=True)
 class Nxrt(Engine):
     """This provider. Options are provider options, `device` and `strict`."""
 
     name = "nxrt"
     package = "onnxruntime"
+    definition: Any = None
+    """A decorated function that this engine alone uses."""
+    defines: str | None = None
+    """The op that `definition` stands for, as `domain.type`, if not its own."""
 
     def import_libraries(self) -> None:
         import llvmlite.binding as llvm
 
+        if self.defines:
+            self.definition._define_as(*self.defines.rpartition(".")[::2])
         super().import_libraries()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -134,7 +147,9 @@ def parse_engine(text: str) -> Engine:
     """Reads `NAME` or `NAME:KEY=VALUE,KEY=VALUE`."""
     name, _, listed = text.partition(":")
     if name not in ENGINES:
-        raise ValueError(f"unknown engine {name!r}; choose from {', '.join(ENGINES)}")
+        raise ValueError(
+            f"unknown engine {name!r}; choose from {', '.join(ENGINES)}, or give a function"
+        )
     options = {}
     for option in filter(None, listed.split(",")):
         key, equals, value = option.partition("=")

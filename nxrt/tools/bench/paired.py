@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from nxrt.tools.bench.accuracy import relative_error
+from nxrt.tools.bench.accuracy import leaves, relative_error
 from nxrt.tools.bench.engines import Engine, Feeds, Outputs
 from nxrt.tools.bench.subject import Loading, Subject
 from nxrt.tools.bench.worker import Model, Worker, WorkerError, model_file
@@ -53,6 +53,7 @@ class Measurement:
     seconds: float | None = None
     speedup: Speedup | None = None
     error: float | None = None
+    output_bytes: int | None = None
     peak_bytes: int | None = None  # Resident during runs, the baseline included.
 
     @property
@@ -126,6 +127,7 @@ class Entrant:
                 self.measurement.peak_bytes = self.worker.call(Subject.peak_bytes)
                 outputs = self.worker.call(Subject.outputs)
                 self.measurement.seconds = statistics.median(self.measurement.round_seconds)
+                self.measurement.output_bytes = sum(x.nbytes for y in outputs for x in leaves(y))
                 return outputs
         return None
 
@@ -138,6 +140,8 @@ class Entrant:
             self.worker.close()
 
     def _start(self, path: str, feeds: Feeds) -> Loading:
-        self.worker = Worker(self._method.timeout_seconds)
+        self.worker = Worker(
+            self._method.timeout_seconds, self._engine.environment(self._method.threads)
+        )
         self._cleanup.callback(self.worker.close)
         return self.worker.call(Subject.load, self._engine, path, feeds, self._method.threads)

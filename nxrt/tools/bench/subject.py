@@ -33,7 +33,7 @@ class Subject:
         gc.collect()
         loaded = system.resident_bytes()
         system.reset_peak()
-        self._run, self._feeds = session.run, feeds
+        self._run, self._convert, self._feeds = session.run, session.outputs, feeds
         first_run_seconds = self._time(feeds)
         return Loading(
             session_seconds, first_run_seconds, session.claimed, baseline, loaded, engine.compiled()
@@ -55,7 +55,7 @@ class Subject:
         return system.resident_bytes(peak=True)
 
     def outputs(self) -> Outputs:
-        return self._run(self._feeds)
+        return self._convert(self._run(self._feeds))
 
     def _time(self, feeds: Feeds) -> float:
         start = perf_counter()

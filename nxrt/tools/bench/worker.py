@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing import Pipe
 from pathlib import Path
@@ -28,7 +28,9 @@ class WorkerError(Exception):
 class Worker:
     """Create, use and close it on one thread: Linux kills the worker when that thread ends."""
 
-    def __init__(self, timeout_seconds: float) -> None:
+    def __init__(
+        self, timeout_seconds: float, environment: Mapping[str, str] | None = None
+    ) -> None:
         self._timeout_seconds = timeout_seconds
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection: Connection[Any, Any]
@@ -40,7 +42,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env=_environment(),
+                env={**_environment(), **(environment or {})},
             )
 
     @property

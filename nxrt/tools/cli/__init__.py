@@ -14,6 +14,7 @@ from nxrt.options import OptionError
 from nxrt.tools.cli import commands
 from nxrt.tools.cli.arguments import parser
 from nxrt.tools.cli.files import named_files
+from nxrt.tools.cli.imports import import_one
 from nxrt.tools.models import InputError
 from nxrt.tools.report import terminal
 from nxrt.tools.report.base import to_json
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.main(words[1:])
     arguments = parser().parse_args(argv)
     try:
-        _check_outputs(arguments)
+        imported = list(filter(None, map(import_one, arguments.imports)))
+        _check_outputs(arguments, imported)
         report, succeeded = getattr(commands, arguments.command)(arguments)
         if arguments.json:
             print(to_json(report.to_dict()), flush=True)
@@ -51,15 +53,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if succeeded else _FAILED
 
 
-def _check_outputs(arguments: Namespace) -> None:
+def _check_outputs(arguments: Namespace, imported: list[str]) -> None:
     """Fails, before any work, if an output file is also an input or another output."""
     given = vars(arguments)
     outputs = [given[name] for name in ("output", "trace", "save") if given.get(name)]
-    if not outputs or "model" not in given:
+    if not outputs:
         return
     inputs = [path for each in given.get("input", ()) for _, path in named_files(each)]
     for output in filter(os.path.isfile, outputs):
-        spare([*inputs, *files_of(arguments.model)], output)
+        spare([*imported, *inputs, *(files_of(given["model"]) if "model" in given else ())], output)
     if len(set(map(os.path.realpath, outputs))) < len(outputs):
         raise OutputError(f"{outputs[0]} is given for two outputs: choose another name for one")
 

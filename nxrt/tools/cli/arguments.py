@@ -30,6 +30,14 @@ def parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, epilog=_EPILOGUE)
         for add_group in groups:
             add_group(added)
+        added.add_argument(
+            "--import",
+            action="append",
+            default=[],
+            dest="imports",
+            metavar="FILE_OR_MODULE",
+            help="first load Python ops or a plugin",
+        )
         added.add_argument("--json", action="store_true", help="print JSON")
         added.add_argument(
             "--save", type=_report_path, metavar="FILE", help="also write .html, .json or .txt"
@@ -38,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
 
     commands.add_parser("exec", help=EXEC_PURPOSE)  # It has a parser of its own.
     explain = command("explain", "show what nxrt claims, and why it declines the rest", _model)
-    _repeated(explain, ("--dim",), _dimension, "NAME=SIZE", "a size at which to give workspaces")
+    _repeated(explain, ("--dim",), _dimension, "NAME=SIZE", "a size to put into formulas")
     explain.add_argument("--steps", action="store_true", help="list each partition's steps")
     run = command("run", "run a model once", _model, _inputs, _threads)
     run.add_argument("--output", type=_new_file, metavar="FILE.npz", help="save the outputs")
@@ -77,7 +85,7 @@ def _threads(to: argparse.ArgumentParser) -> None:
 def _sweep(to: argparse.ArgumentParser) -> None:
     to.add_argument("--threads", type=_counts, metavar="N[,N]", help="--dim takes lists too")
     to.add_argument("--seconds", type=float, default=1.0, help="for each engine and case")
-    _repeated(to, ("--engine",), str, "NAME[:KEY=VALUE]", "default: ort, then nxrt")
+    _repeated(to, ("--engine",), str, "NAME[:KEY=VALUE]", "or a function, such as numpy.tanh")
     op = to.add_argument_group("to time one op, give its name in place of the model")
     _repeated(op, ("--shape",), _shapes, "8x64[,64x64]", "one case: a shape for each input")
     _repeated(op, ("--dtype",), str, "NAME", "default: float32")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from argparse import Namespace
 from dataclasses import asdict
@@ -87,7 +88,7 @@ def bench(arguments: Namespace) -> Outcome:
         attributes=dict(arguments.attribute) or None,
         opset=arguments.opset,
         threads=arguments.threads,
-        engines=arguments.engine or ("ort", "nxrt"),
+        engines=arguments.engine or None,
         seconds=arguments.seconds,
         **_options(arguments),
     )
@@ -182,12 +183,21 @@ def _dims(arguments: Namespace) -> dict[str, int]:
     return {name: size for name, [size] in arguments.dim}
 
 
-def _first_values(value: object) -> list[Any] | None:
-    return list(value.flat[:_VALUES_SHOWN].tolist()) if isinstance(value, np.ndarray) else None
+def _first_values(value: object) -> Any:
+    """The start of a tensor, of each of a sequence's first items, or of a map."""
+    if isinstance(value, dict):
+        return dict(itertools.islice(value.items(), _VALUES_SHOWN))
+    if isinstance(value, list):
+        return list(map(_first_values, value[:_VALUES_SHOWN]))
+    return value.flat[:_VALUES_SHOWN].tolist() if isinstance(value, np.ndarray) else value
 
 
 def _preview(value: object) -> str:
-    if not isinstance(value, np.ndarray):
-        return clip(repr(value), 80)
-    texts = (f"{x:.5g}" if isinstance(x, float) else repr(x) for x in _first_values(value) or ())
-    return " ".join(texts) + " …" * (value.size > _VALUES_SHOWN)
+    if isinstance(value, list):
+        return f"[{_preview(value[0])}]" + ", …" * (len(value) > 1) if value else ""
+    if isinstance(value, dict):
+        texts = [f"{key!r}: {_preview(x)}" for key, x in _first_values(value).items()]
+        return ", ".join(texts) + ", …" * (len(value) > _VALUES_SHOWN)
+    if isinstance(value, np.ndarray):
+        return " ".join(map(_preview, _first_values(value))) + " …" * (value.size > _VALUES_SHOWN)
+    return f"{value:.5g}" if isinstance(value, float) else clip(repr(value), 80)

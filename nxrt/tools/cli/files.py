@@ -41,18 +41,38 @@ def read_inputs(arguments: Sequence[str]) -> dict[Key, Value]:
 
 def write_outputs(path: str, outputs: Mapping[str, Any]) -> None:
     """Writes an .npz file. `np.savez` would mistake an output named "file" for its own argument."""
-    for name, value in outputs.items():
-        if not isinstance(value, np.ndarray):
-            raise InputError(f"the output {name!r} is no tensor, so an .npz file cannot hold it")
+    arrays: dict[str, Array] = {}
+    for name, array in (pair for output in outputs.items() for pair in _arrays_in(*output)):
+        if arrays.setdefault(name, array) is not array:
+            raise InputError(f"two outputs would both be saved as {name!r}: rename one")
     # zipfile trusts `tell`, which a device such as /dev/null gets wrong.
     with tempfile.TemporaryFile() as draft:
         with zipfile.ZipFile(draft, "w") as archive:
-            for name, value in outputs.items():
+            for name, value in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, value.astype(str) if value.dtype == object else value)
         draft.seek(0)
         with open(path, "wb") as file:
             shutil.copyfileobj(draft, file)
+
+
+def _arrays_in(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    """A sequence gives `name/0`..., and a map `name/keys` and `name/values`.
+
+    Maps with the same keys, as ZipMap gives them, become one `values` with a row for each.
+    """
+    maps = value if isinstance(value, list) and all(isinstance(x, dict) for x in value) else []
+    if isinstance(value, dict):
+        yield f"{name}/keys", np.array(list(value))
+        yield f"{name}/values", np.array(list(value.values()))
+    elif maps and all(list(x) == list(maps[0]) for x in maps):
+        yield f"{name}/keys", np.array(list(maps[0]))
+        yield f"{name}/values", np.array([list(x.values()) for x in maps])
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from _arrays_in(f"{name}/{position}", item)
+    elif value is not None:
+        yield name, np.asarray(value)
 
 
 def named_files(argument: str) -> list[tuple[str | None, str]]:

@@ -31,6 +31,16 @@ class Ratio:
     colour: str
 
 
+@dataclass(frozen=True)
+class Curve:
+    label: str
+    points: Sequence[tuple[int, float]]
+    """(size, seconds), both above 0, by rising size."""
+    colour: str
+    dashes: str = ""
+    """An SVG dash pattern, for a limit. A measurement has a solid line with dots."""
+
+
 def timeline(bars: Sequence[Bar], legend: Mapping[str, str]) -> str:
     """Bars side by side, each as wide as its time, on a pale band of full height."""
     left, top, height = 40, _LEGEND + 8, 120
@@ -109,3 +119,50 @@ def _chart(height: float, parts: Sequence[str]) -> str:
     style = f"width:100%;min-width:600px;max-width:{_WIDTH + 100}px"
     drawing = element("svg", *parts, viewBox=f"0 0 {_WIDTH} {height}", style=style)
     return element("div", drawing, class_="scroll")
+
+
+def log_log(curves: Sequence[Curve], title: str, across: str) -> str:
+    """Seconds over size, with both axes logarithmic. Each curve is named at its right end."""
+    left, right, top, bottom = 62, _WIDTH - 230, _LEGEND + 8, 300
+    points = [point for curve in curves for point in curve.points]
+    sizes, times = ([math.log10(point[axis]) for point in points] for axis in (0, 1))
+    margin = max((max(sizes) - min(sizes)) * 0.03, 0.02)
+    first, last = min(sizes) - margin, max(sizes) + margin
+    low, high = math.floor(min(times)), math.floor(max(times)) + 1
+
+    def place(size: float, seconds: float) -> tuple[float, float]:
+        x = left + (right - left) * (math.log10(size) - first) / (last - first)
+        return x, bottom - (bottom - top) * (math.log10(seconds) - low) / (high - low)
+
+    parts = [text_element("text", title, x=left, y=15, class_="b")]
+    for power in range(low, high + 1):
+        _, y = place(1, 10.0**power)
+        parts.append(element("path", d=f"M{left} {y:.1f}H{right}", class_="grid"))
+        parts.append(_label(_power_of_ten(power), left - 6, y + 4, "end"))
+    taken = -math.inf
+    for size in sorted({point[0] for point in points}):
+        x, _ = place(size, 1)
+        parts.append(element("path", d=f"M{x:.1f} {top}V{bottom}", class_="grid"))
+        if x - (half := 3.5 * len(text := f"{size:,}")) > taken:
+            parts.append(_label(text, x, bottom + 15, "middle"))
+            taken = x + half + 8
+    parts.append(_label(across, (left + right) / 2, bottom + 32, "middle"))
+    free = -math.inf
+    for curve in sorted(curves, key=lambda curve: -curve.points[-1][1]):
+        spots = [place(*point) for point in curve.points]
+        line = "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in spots)
+        style = {"stroke": curve.colour, "stroke_width": 2, "stroke_dasharray": curve.dashes}
+        parts.append(element("path", d=line, fill="none", **style))
+        for (x, y), (size, seconds) in zip(spots, curve.points, strict=True):
+            tip = text_element("title", f"{curve.label} at {size:,}: {duration(seconds)}")
+            dot = {"x": x - 3.5, "y": y - 3.5, "width": 7, "height": 7, "rx": 3.5}
+            parts += [] if curve.dashes else [element("rect", tip, **dot, fill=curve.colour)]
+        y = free = max(spots[-1][1], free + 16)
+        parts.append(element("path", d=f"M{right + 8} {y:.1f}h18", **style))
+        parts.append(text_element("text", clip(curve.label, 28), x=right + 32, y=y + 4))
+    return _chart(max(bottom + 40, free + 12), parts)
+
+
+def _power_of_ten(power: int) -> str:
+    thousands = min(max(power // 3, -4), 0)
+    return f"{10.0 ** (power - 3 * thousands):g} {('s', 'ms', 'µs', 'ns', 'ps')[-thousands]}"

@@ -5,11 +5,12 @@ Strings here are plain text, unless a block says otherwise.
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Tone = Literal["plain", "faint", "good", "bad"]
+Tone = Literal["plain", "strong", "faint", "good", "bad"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,15 @@ class Meter:
     fraction: float
 
 
-Cell = str | Text | Meter
+@dataclass(frozen=True)
+class Link:
+    """Text that leads to the `Folded` block with this anchor. A terminal shows the text."""
+
+    text: str
+    anchor: str
+
+
+Cell = str | Text | Meter | Link
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,19 @@ class Folded:
     summary: str
     blocks: Sequence[Block]
     anchor: str = ""
+    is_open: bool = False
 
 
-Block = Text | Heading | Facts | Table | Code | Figure | Folded
+@dataclass(frozen=True)
+class Verbatim:
+    """An indented line that a terminal does not break, so that a name in it can be pasted."""
+
+    text: str
+
+
+Block = Text | Heading | Facts | Table | Code | Figure | Folded | Link | Verbatim
+
+
+def new_anchor() -> str:
+    """It is random, since a notebook holds many reports in one document."""
+    return f"nxrt-{uuid.uuid4().hex[:12]}"

@@ -17,9 +17,11 @@ from nxrt.tools.report.document import (
     Figure,
     Folded,
     Heading,
+    Link,
     Meter,
     Table,
     Text,
+    Verbatim,
 )
 from nxrt.tools.report.wording import visible
 
@@ -41,6 +43,10 @@ _STYLE = """
 .nxrt .title{font-size:17px;font-weight:600;margin:4px 0 8px;overflow-wrap:anywhere}
 .nxrt .heading{font-size:14px;font-weight:600;margin:18px 0 4px}
 .nxrt .line{margin:4px 0;overflow-wrap:anywhere}
+.nxrt .verbatim{margin:0 0 6px 14px;white-space:pre-wrap}
+.nxrt a.link{color:inherit;text-decoration:underline #3b82f6;text-underline-offset:3px}
+.nxrt .code{max-height:480px}
+.nxrt .strong{font-weight:600;margin:8px 0 2px}
 .nxrt .faint{opacity:.7}
 .nxrt .good,.nxrt .bad{padding:4px 8px;border-left:3px solid #17a673;background:#17a67322}
 .nxrt .bad{border-color:#e5484d;background:#e5484d22}
@@ -56,7 +62,7 @@ _STYLE = """
 .nxrt .scroll table :is(td,th){padding:4px 14px 4px 0;text-align:left;vertical-align:top;
  border-bottom:1px solid #8a8f9833;overflow-wrap:break-word;max-width:420px}
 .nxrt .scroll table .number{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
-.nxrt td>span{white-space:nowrap}
+.nxrt td>span,.nxrt td>a{white-space:nowrap}
 .nxrt .meter{display:inline-block;width:48px;height:7px;margin-left:6px;border-radius:2px;
  background:#8a8f9833;overflow:hidden}
 .nxrt .meter span{display:block;height:100%;background:#3b82f6}
@@ -66,7 +72,7 @@ _STYLE = """
 .nxrt summary{display:list-item;cursor:pointer;padding:2px 0;overflow-wrap:anywhere}
 .nxrt details>div{margin-left:14px;scroll-margin-top:60px}
 .nxrt pre{font:12px/1.4 ui-monospace,monospace;margin:0;padding:8px;background:#8a8f981a;
- color:inherit;white-space:pre}
+ color:inherit;white-space:pre;width:max-content;min-width:100%;box-sizing:border-box}
 .nxrt svg text{fill:currentColor;font-size:12px}
 .nxrt svg .b{font-weight:600}
 .nxrt svg .faint{font-size:11px}
@@ -159,14 +165,23 @@ def _block(block: Block) -> str:
         case Table():
             return element("div", _table(block), class_="scroll")
         case Code():
-            lines = "\n".join(map(_escape, block.text.split("\n")))
-            return element("div", element("pre", lines), class_="scroll")
+            lines = "\n".join(map(_escape, block.text.expandtabs().split("\n")))
+            return element("div", element("pre", lines), class_="scroll code")
         case Figure():
             return block.markup
         case Folded():
             # A link to the inside of a closed `details` opens it.
             inside = element("div", *map(_block, block.blocks), id=block.anchor)
-            return element("details", text_element("summary", block.summary), inside)
+            return element(
+                "details",
+                text_element("summary", block.summary),
+                inside,
+                open="open" * block.is_open,
+            )
+        case Link():
+            return element("div", _cell(block), class_="line")
+        case Verbatim():
+            return text_element("div", block.text, class_="line verbatim")
 
 
 def _table(table: Table) -> str:
@@ -186,6 +201,8 @@ def _cell(cell: Cell) -> str:
     if isinstance(cell, Meter):
         bar = element("span", style=f"width:{min(max(cell.fraction, 0), 1):.0%}")
         return _escape(cell.text) + element("span", bar, class_="meter")
+    if isinstance(cell, Link):
+        return text_element("a", cell.text, href=f"#{cell.anchor}", class_="link")
     if isinstance(cell, Text):
         return text_element("span", cell.text, class_=cell.tone)
     return _escape(cell)

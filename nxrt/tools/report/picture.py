@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from nxrt.tools.report.document import Block, Figure, Folded, Heading, Text
+from nxrt.tools.report.document import Block, Figure, Folded, Heading, Text, new_anchor
 from nxrt.tools.report.folding import MAX_GROUPS, Placed, edges, fold, in_running_order
 from nxrt.tools.report.layout import Spot, arrange
 from nxrt.tools.report.markup import GREY, colour, element, framed_svg, strip, text_element
@@ -40,8 +39,7 @@ def _unfolded(order: Group, most: int) -> Iterator[Block]:
         yield Figure(_nodes_figure(order))
         return
     groups = fold(order)
-    # A notebook holds many reports in one document.
-    anchors = [f"nxrt-{uuid.uuid4().hex[:12]}" for _ in groups]
+    anchors = [new_anchor() for _ in groups]
     yield Figure(_groups_figure(groups, anchors))
     parts = [
         Folded(_heading(group), list(_unfolded(group, _UNFOLDED_INSIDE)), anchor)

@@ -10,10 +10,21 @@ from collections.abc import Iterable
 from rich import box, table, text
 from rich.console import Console, Group, RenderableType
 
-from nxrt.tools.report.document import Block, Cell, Code, Facts, Heading, Meter, Table, Text
+from nxrt.tools.report.document import (
+    Block,
+    Cell,
+    Code,
+    Facts,
+    Heading,
+    Link,
+    Meter,
+    Table,
+    Text,
+    Verbatim,
+)
 from nxrt.tools.report.wording import visible
 
-_STYLES = {"plain": "", "faint": "dim", "good": "green", "bad": "bold red"}
+_STYLES = {"plain": "", "strong": "bold", "faint": "dim", "good": "green", "bad": "bold red"}
 _BAR_WIDTH = 6
 _NARROW, _PIPED_WIDTH = 120, 140
 
@@ -33,7 +44,11 @@ def draw(title: str, blocks: Iterable[Block]) -> Group:
                 )
                 parts.append(text.Text(" · ").join(pairs))
             case Code():
-                parts.append(text.Text("\n".join(map(visible, block.text.split("\n")))))
+                parts.append(
+                    _unbroken("\n".join(map(visible, block.text.expandtabs().split("\n"))))
+                )
+            case Verbatim():
+                parts.append(_unbroken(f"  {visible(block.text)}"))
             case Table():
                 parts.append(_table(block))
     return Group(*parts)
@@ -41,7 +56,7 @@ def draw(title: str, blocks: Iterable[Block]) -> Group:
 
 def show(drawing: RenderableType) -> None:
     if sys.stdout.isatty():
-        Console().print(drawing)
+        Console().print(drawing, crop=False)
     else:
         encoding = sys.stdout.encoding or "utf-8"
         print(as_text(drawing).encode(encoding, "replace").decode(encoding), flush=True)
@@ -49,8 +64,14 @@ def show(drawing: RenderableType) -> None:
 
 def as_text(drawing: RenderableType) -> str:
     file = io.StringIO()
-    Console(file=file, width=_width(), color_system=None, force_jupyter=False).print(drawing)
+    Console(file=file, width=_width(), color_system=None, force_jupyter=False).print(
+        drawing, crop=False
+    )
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def _unbroken(content: str) -> text.Text:
+    return text.Text(content, no_wrap=True, overflow="ignore")
 
 
 def _width() -> int:
@@ -80,4 +101,4 @@ def _cell(cell: Cell) -> text.Text:
         return text.Text.assemble(visible(cell.text), " ", (bar, "blue"), (rest, "dim"))
     if isinstance(cell, Text):
         return text.Text(visible(cell.text), _STYLES[cell.tone])
-    return text.Text(visible(cell))
+    return text.Text(visible(cell.text if isinstance(cell, Link) else cell))
