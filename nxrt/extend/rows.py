@@ -1,7 +1,11 @@
 """Finds the inputs that `parallel=True` may slice, by reading how a kernel indexes them.
 
-Shapes cannot tell an input whose rows go with the output's from a table. The code can, if it has
-one loop over the rows, and uses that loop's counter only as the first index of its arrays.
+A dataflow analysis over Numba's IR gives each variable a role. It accepts this pattern:
+
+    for i in range(x.shape[0]):     # one such loop, with no loop-carried variable
+        y[i] = f(x[i], other[i])    # i is only ever a first index, so `other` is sliced too
+
+Any other use of a sliced array, of its length or of `i` leaves the kernel on one thread.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from nxrt.numba_private import Statement, statements
 
 
 class _Role(Enum):
-    """What a variable holds, if that differs between a slice and the whole."""
+    """The kinds of value that slicing the arrays would change."""
 
     ARRAY = auto()
     SHAPE = auto()
@@ -31,7 +35,7 @@ class _Role(Enum):
 def paired_inputs(
     function: FunctionType, inputs: Collection[str], sliced: Collection[str]
 ) -> set[str] | None:
-    """Those `inputs` that must be sliced along with the parameters `sliced`. None if unclear."""
+    """The `inputs` that must be sliced with the parameters `sliced`. None if slicing is unsafe."""
     try:
         code = statements(function)
     except Exception:  # Compiling the function will report it.

@@ -122,8 +122,10 @@ class Benchmark(Report):
             )
 
     def _colours(self) -> dict[str, str]:
-        """The reference takes the last colour, so that the others keep theirs in both charts."""
-        order = *self._engines[1:], self._engines[0]
+        """nxrt and ORT come first, so that they have the same colours from report to report."""
+        order = sorted(
+            self._engines, key=lambda name: (name.lower() != "nxrt", name.lower() != "ort")
+        )
         return {name: markup.colour(i) for i, name in enumerate(order)}
 
     def _chart(self) -> str:

@@ -112,10 +112,10 @@ class Check(Report):
             return "The outputs match."
         for op in self.new_ops:
             if op.failure:
-                return f"The {op.op_type} {op.name!r} fails its check: {op.failure}."
+                return f"The {op.op_type} node {op.name!r} fails its check: {op.failure}."
             if op.differs:
                 oracle = _ORACLES[op.oracle]
-                return f"The {op.op_type} {op.name!r} differs from {oracle} by {op.error:.1e}."
+                return f"The {op.op_type} node {op.name!r} differs from {oracle} by {op.error:.1e}."
         if (node := self.first_mismatch) is not None:
             return (
                 f"The first node that differs is the {node.op_type} {node.name!r}: with it on "
@@ -134,7 +134,7 @@ class Check(Report):
                 remedy = (
                     f"ORT cannot run it: pass references={{{op.op_type!r}: ...}} to load_plugin"
                 )
-            return f"The {op.op_type} {op.name!r} was not checked, since {remedy}."
+            return f"The {op.op_type} node {op.name!r} was not checked, since {remedy}."
         return (
             "Nothing was compared: each output is empty, NaN, or owes nothing to a node that nxrt "
             "ran. Give other inputs."

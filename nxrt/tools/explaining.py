@@ -41,7 +41,7 @@ from nxrt.tools.report.document import (
     new_anchor,
 )
 from nxrt.tools.report.folding import Placed
-from nxrt.tools.report.wording import byte_size, clip, counted, fact, one_line, shorten, tally
+from nxrt.tools.report.wording import byte_size, clip, counted, fact, node_text, one_line, tally
 from nxrt.tools.steps import Step
 
 if TYPE_CHECKING:
@@ -258,7 +258,7 @@ def _unmatched(options: dict[str, Any], nodes: Sequence[graph.Node]) -> list[str
 
 
 def _example(names: Sequence[str]) -> Text:
-    return Text(shorten(next(iter(names), ""), 32), "faint")
+    return Text(node_text(next(iter(names), ""), 32), "faint")
 
 
 def _ops_text(op_types: Sequence[str]) -> str:
@@ -290,7 +290,7 @@ def _cause(roots: Nodes, followers: Nodes, graphical: bool) -> Iterator[Block]:
     # A follower's advice can be a second remedy, such as to declare the root's output.
     remedies = (x.reason for x in followers if not x.reason.startswith(("'", '"')))
     own = list(dict.fromkeys(x.reason for x in roots))
-    others = [x for x in dict.fromkeys(remedies) if x not in own]
+    others = [f"as a result, {x}" for x in dict.fromkeys(remedies) if x not in own]
     yield from map(Verbatim, own[:_ALIKE_SHOWN] + others[:_ALIKE_SHOWN])
     if rest := own[_ALIKE_SHOWN:] + others[_ALIKE_SHOWN:]:
         more = f"{len(rest):,} more like these"

@@ -21,7 +21,7 @@ _DEFAULT_SIZE = 64
 
 @dataclass(frozen=True)
 class FromFile:
-    """A key of the feeds for a file that came with no input name. `choose` works the name out."""
+    """Stands for an input's name in the feeds, for a file that was given without one."""
 
     path: str
     stored_name: str = ""
@@ -125,7 +125,7 @@ class Declared:
         return self.type.startswith("optional")
 
     def label(self, axis: int) -> str:
-        """The name by which `dims` sets a size."""
+        """The key in `dims` for this axis: its symbolic name, or else such as `x[1]`."""
         size = (self.shape or ())[axis]
         return size if isinstance(size, str) else f"{self.name}[{axis}]"
 
@@ -155,7 +155,7 @@ def complete(
 
 
 def random_array(shape: tuple[int, ...], dtype: np.dtype[Any], generator: Any) -> Array:
-    """Integers are 0 or 1, which suits an index into nearly any table."""
+    """Normal floats, or integers that are 0 or 1, and so valid indices into nearly any table."""
     if dtype.kind == "f":
         return np.asarray(generator.standard_normal(shape, np.float32)).astype(dtype)
     high = 256 if dtype == np.uint8 else 2

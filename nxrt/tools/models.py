@@ -93,7 +93,7 @@ def check_name(path: str) -> None:
 
 @contextmanager
 def opening(model: Model) -> Iterator[None]:
-    """Goes around the creation of a session, and replaces ORT's error if a file is to blame."""
+    """Wraps the creation of a session: a bad model file raises `InputError`, not ORT's error."""
     path = os.fsdecode(model) if isinstance(model, str | os.PathLike) else None
     if path is not None:
         check_file(path, "model")

@@ -33,7 +33,7 @@ from nxrt.tools.report.document import (
     Text,
     new_anchor,
 )
-from nxrt.tools.report.wording import counted, duration, fact, figure, shorten, tally
+from nxrt.tools.report.wording import counted, duration, fact, figure, node_text, tally
 from nxrt.tools.steps import Step, source_of, step_of
 
 _ROWS_SHOWN = 30
@@ -184,7 +184,7 @@ class Profile(Report):
                 [
                     Link(step.name, anchors[_kind(step)]) if step.step else Text(step.name),
                     tally(step.op_types, limit=5),
-                    Text(shorten(next(iter(step.nodes), ""), 24), "faint"),
+                    Text(node_text(next(iter(step.nodes), ""), 24), "faint"),
                     str(len(group)),
                     duration(step.seconds),
                     Meter(f"{step.seconds / total:.1%}", step.seconds / total),

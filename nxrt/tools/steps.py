@@ -71,18 +71,18 @@ class Step(Report):
     def _title(self) -> str:
         return f"Step {self.name}"
 
-    def _summary(self) -> Iterator[Block]:
-        """What can be shown without Numba."""
+    def _summary(self, folded: bool = False) -> Iterator[Block]:
+        """Its nodes and its fused expressions, which need no Numba."""
         rows = [[x, y] for x, y in zip(self.op_types, self.nodes, strict=True)]
         if rows:
             yield Table(("Op", "Node"), rows[:_NODES_SHOWN])
         if len(rows) > _NODES_SHOWN:
             yield Text(counted(len(rows) - _NODES_SHOWN, "more node"), "faint")
         if self.listing:
-            yield Code(self.listing)
+            yield _code("Fused expressions", self.listing) if folded else Code(self.listing)
 
     def _blocks(self, graphical: bool) -> Iterator[Block]:
-        yield from self._summary()
+        yield from self._summary(folded=graphical)
         if not graphical:
             yield from (Heading("Python source"), Code(self.source))
             return

@@ -21,11 +21,11 @@ from nxrt.shape.dim import Atom, Dim, Expr
 from nxrt.tools.report.wording import tally
 
 Sizes = Callable[[Dim], int]
-"""Gives the value that a size had in some run."""
+"""Evaluates a symbolic size."""
 
 
 class UnknownSize(Exception):
-    """A size that follows from more than a partition's inputs."""
+    """A symbolic size has a symbol whose value is not known."""
 
 
 def sizes_given(symbol: Callable[[Atom], int]) -> Sizes:

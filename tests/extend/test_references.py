@@ -45,7 +45,7 @@ def test_a_kernel_is_held_to_its_reference():
     define(reference=lambda x, k: k * x[:, 1:].sum(1))
     found = nxrt.check(MODEL, dims={"N": 5})
     assert not found and found.first_mismatch.name == "f1" and not found.outputs[0].ok
-    assert "The F 'f1' differs from its reference" in text(found)
+    assert "The F node 'f1' differs from its reference" in text(found)
     assert nxrt.check(MODEL, dims={"N": 5}, tolerance=0.5)
 
 

@@ -22,7 +22,7 @@ Outputs = Sequence[NDArray[Any]]
 
 @dataclass(frozen=True)
 class Session:
-    """A loaded model. `claimed` is the share of nodes, for an engine that may leave some to ORT."""
+    """A loaded model. `claimed` is the share of its nodes that nxrt runs, or None for others."""
 
     run: Callable[[Feeds], Outputs]
     claimed: float | None = None

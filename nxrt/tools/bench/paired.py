@@ -62,7 +62,7 @@ class Measurement:
 
     @property
     def whole(self) -> bool:
-        """Whether the engine ran every node itself, without which its ratio does not count."""
+        """Whether the engine ran every node itself. If not, its speed-up is partly ORT's."""
         return self.claimed in (None, 1.0)
 
 
@@ -92,7 +92,7 @@ def compare(
 
 
 class Entrant:
-    """An engine's worker and its measurement. After a failure it sits out the remaining steps."""
+    """An engine's worker and its measurement. After a failure, its methods do nothing."""
 
     worker: Worker
 

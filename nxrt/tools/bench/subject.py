@@ -40,7 +40,7 @@ class Subject:
         )
 
     def burst(self, seconds: float) -> float:
-        """Runs for `seconds`, and at least once. The median forgives the cold run after a pause."""
+        """The median time of runs over `seconds`, which ignores the cold run after a pause."""
         end = perf_counter() + seconds
         times = [self._time(self._feeds)]
         while perf_counter() < end:

@@ -1,4 +1,4 @@
-"""The parent's handle on a worker process, which is stopped whenever it is not being asked."""
+"""The parent's handle on a worker process. Between calls it is suspended, so no thread spins."""
 
 import os
 import subprocess

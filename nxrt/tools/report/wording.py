@@ -21,6 +21,11 @@ def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else "…" + text[1 - width :]
 
 
+def node_text(name: str, width: int) -> str:
+    """A node's name for a narrow column. A node without one goes by its output."""
+    return shorten(re.sub(r"^\w+ node with output ", "→ ", name), width)
+
+
 def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
