@@ -303,7 +303,7 @@ def detach(module: Any) -> bool:
     definitions.triple, definitions.data_layout = module.triple, module.data_layout
     blank = cgutils.global_constant(definitions, "environment", ir.ArrayType(_WORD, 16)(None))
     for name in environments:
-        cgutils.global_constant(definitions, name, blank, linkage="weak_odr")
+        cgutils.global_constant(definitions, name, blank, linkage="")
     module.link_in(llvm.parse_assembly(str(definitions)))
     return True
 
