@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,27 +27,34 @@ def chosen_engines(
     """By label. `op` is the op under test, or None for a model."""
     defined = sweeps.definition(op) if op else None
     if engines is None:
-        is_new = defined is not None and defined._schema.domain not in ORT_DOMAINS
-        engines = ("ort", "nxrt") if not is_new else ("nxrt",)
-        if is_new and defined is not None and defined._reference:
-            engines = "reference", "nxrt"
-    elif len(engines if isinstance(engines, Mapping) else sweeps.listed(engines)) < 2 - bool(
-        defined
-    ):
+        engines = _default_engines(defined)
+    labelled = _labelled(engines)
+    # Only an op of the user's may have nothing to be compared with.
+    if len(labelled) < (1 if defined else 2):
         raise InputError("a benchmark needs two or more different engines")
     if isinstance(defined, PythonOp):
         attributes = {**(defined.py_func.__kwdefaults__ or {}), **attributes}
     found = {}
-    for label, given in _labelled(engines).items():
+    for label, given in labelled.items():
         if isinstance(given, PythonOp):
             found[label] = replace(_named("nxrt", options), definition=given, defines=op)  # type: ignore[call-arg]
         elif callable(function := _callable(given, defined)):
-            found[label] = Function(pickled=_pickled(function, label), attributes=attributes)
+            found[label] = Function(
+                pickled=_pickled(function, label),
+                attributes=attributes,
+                may_take_tensors="torch" in sys.modules,
+            )
         elif isinstance(given, str):
             found[label] = _named(given, options)
         else:
             raise InputError(f"an engine is a name or a callable, not {given!r}")
     return found
+
+
+def _default_engines(defined: Extension | None) -> tuple[str, ...]:
+    if defined is None or defined._schema.domain in ORT_DOMAINS:
+        return "ort", "nxrt"
+    return ("reference", "nxrt") if defined._reference else ("nxrt",)
 
 
 def for_case(engine: Engine, case: sweeps.Case) -> Engine:

@@ -208,6 +208,21 @@ def test_what_no_key_covers_still_runs_and_is_not_stored(function, cause, caplog
     assert cause in caplog.text
 
 
+@pytest.mark.slow
+def test_stored_code_may_print_catch_and_use_containers(capsys):
+    @nxrt.kernel("my", "F")
+    def busy(x, y):
+        table = {1: x[0]}
+        try:
+            y[0] = table[2]
+        except Exception:
+            y[0] = table[1] + len(str(77))
+        print("got", x[0])
+
+    assert_close(run("F", np.float32([1])), [np.float32([3])])
+    assert capsys.readouterr().out == "got 1.0\n"
+
+
 def test_bounds_checking_by_numbas_setting_bypasses_the_cache(monkeypatch):
     monkeypatch.setattr(numba.config, "BOUNDSCHECK", 1)
     with pytest.raises(digests.Uncovered, match="BOUNDSCHECK"):

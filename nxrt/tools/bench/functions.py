@@ -1,6 +1,7 @@
 """A Python callable as an engine: a function of NumPy, SciPy or PyTorch, or the user's own."""
 
 import functools
+import importlib
 import inspect
 import pickle
 import sys
@@ -25,6 +26,8 @@ class Function(Engine):
     """Its arguments in order: the name of a feed, a constant array, or None."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
     output_count: int = 1
+    may_take_tensors: bool = False
+    """Whether the caller has imported PyTorch."""
 
     def environment(self, threads: int) -> dict[str, str]:
         return {f"{pool}_NUM_THREADS": str(threads) for pool in _THREAD_POOLS}
@@ -53,8 +56,9 @@ class Function(Engine):
             call = bind(function, values, self.attributes)
             return call, call()
         except (AttributeError, TypeError):
-            if (torch := sys.modules.get("torch")) is None:
+            if not (self.may_take_tensors or "torch" in sys.modules):
                 raise
+        torch = importlib.import_module("torch")
         torch.set_grad_enabled(False)
         tensors = [torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x for x in values]
         call = bind(function, tensors, self.attributes)
@@ -79,7 +83,9 @@ def bind(function: Any, values: list[Any], attributes: Mapping[str, Any]) -> Cal
     if isinstance(function, np.ufunc):
         return functools.partial(function, *fewer)
     try:
-        signature = inspect.signature(function)
+        signature = inspect.signature(
+            getattr(function, "forward", function)
+        )  # As a torch Module has.
     except (TypeError, ValueError):  # Many functions in C have none.
         return functools.partial(function, *fewer, **attributes)
     if not any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values()):
