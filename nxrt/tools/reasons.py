@@ -16,7 +16,7 @@ _BORDER = re.compile(r"at its border with ORT's (\S+) than")
 _ADVICE = {
     "has no lowering": "leave it to ORT, or write it with `nxrt.kernel` or `nxrt.elementwise`",
     "must be a fixed size": "fix that size with `add_free_dimension_override_by_name`",
-    "control input|only at run time": "make that input an initializer",
+    "control input|only at run time": "make it an initializer; the node reads {inputs}",
     "attribute": "leave it to ORT, or export the model without this attribute",
     "": "leave it to ORT, or change the node",
 }
@@ -40,7 +40,7 @@ def advised(declined: Sequence[Declined]) -> list[Reason]:
     for each in declined:
         node = each.node
         blamed = next((x for x in node.reads if x in producers and _blames(each.reason, x)), None)
-        reasons[node] = Reason(_with_advice(each.reason))
+        reasons[node] = Reason(_with_advice(each.reason, node))
         if blamed is not None:
             reasons[node] = _following(reasons[node], blamed, producers[blamed], reasons)
         producers.update((name, node) for name in node.outputs if name)
@@ -100,8 +100,9 @@ def _values(node: Node) -> Collection[str]:
     return {*node.reads, *filter(None, node.outputs)}
 
 
-def _with_advice(reason: str) -> str:
+def _with_advice(reason: str, node: Node) -> str:
     plain = without_names(reason)
     if ": " in plain:
         return reason
-    return f"{reason}: {next(text for key, text in _ADVICE.items() if re.search(key, plain))}"
+    advice = next(text for key, text in _ADVICE.items() if re.search(key, plain))
+    return f"{reason}: {advice.format(inputs=', '.join(map(repr, node.reads)))}"
