@@ -15,6 +15,7 @@ import numpy as np
 
 from nxrt.custom_ops import Extension, Schema
 from nxrt.dtypes import DType
+from nxrt.extend.digests import Uncovered, digest_of
 from nxrt.extend.frozen import freeze, python_function
 from nxrt.graph import UserLowering
 
@@ -64,8 +65,6 @@ class PythonOp(Extension):
         return PythonOp(self._function, schema, self._settings, self._reference)
 
     def _digest(self) -> str:
-        from nxrt.extend.digests import Uncovered, digest_of
-
         try:
             form = repr(self._schema), self._settings.get("parallel")
             return digest_of(freeze(self._function), form).text

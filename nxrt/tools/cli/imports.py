@@ -76,7 +76,7 @@ def _run_file(path: str) -> None:
 def _described(error: BaseException) -> str:
     """With the innermost line that is the user's. A syntax error names its own."""
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    ours = str(Path(__file__).parents[2]), os.path.dirname(os.__file__), "<frozen"
+    ours = str(Path(__file__).parents[2]), os.path.dirname(contextlib.__file__), "<frozen"
     frames = [
         x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(ours)
     ]
