@@ -155,3 +155,15 @@ def test_ctrl_c_in_a_reference_ends_the_check():
     define(reference=reference)
     with pytest.raises(KeyboardInterrupt):
         nxrt.check(MODEL)
+
+
+def test_ort_stays_the_oracle_while_nxrt_is_enabled(tmp_path):
+    negation = support.parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
+    compiled, *_ = nxrt.compile(negation, tmp_path / "compiled.onnx")
+    nxrt.elementwise("", "Neg")(lambda x: x)
+    nxrt.elementwise("my", "F", reference=np.negative)(lambda x: x)
+    with nxrt.enable():
+        assert nxrt.check(negation).first_mismatch.op_type == "Neg"
+        assert nxrt.check(SAME).first_mismatch.op_type == "F"
+        with pytest.raises(ValueError, match="cannot run a compiled model"):
+            nxrt.check(compiled)
