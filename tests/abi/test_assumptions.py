@@ -251,7 +251,7 @@ def test_providers_that_cannot_be_found_in_the_options_leave_the_model_to_ort(mo
     options.add_provider("AzureExecutionProvider", {})
     with sessions.options_editor() as editor:
         monkeypatch.delitem(vars(editor), "_providers_offset", raising=False)
-    private._domains_offset()
+    assert nxrt.session(SUM) and private._domains_offset()  # It is cached from here on.
     monkeypatch.setattr(private, "_vectors_begun", lambda *arguments: {})
     with nxrt.enable():
         session = ort.InferenceSession(SUM.SerializeToString(), options)
