@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import venv
 from pathlib import Path
@@ -45,15 +46,15 @@ def test_a_whole_tree_with_options_and_a_report(tmp_path):
     for name in "parent", "child", "worker":
         (tmp_path / f"{name}.onnx").write_bytes(MODEL)
     (tmp_path / "app.py").write_text(APP)
-    (scratch := tmp_path / "elsewhere").mkdir()
     command = exec_command("-o", "include_ops=Neg", "--report", "--", PYTHON, "app.py")
-    done = run([*command, "parent.onnx"], cwd=tmp_path, TMPDIR=scratch, PYTHONPATH=ROOT)
+    with tempfile.TemporaryDirectory() as scratch:  # The fork server's socket needs a short path.
+        done = run([*command, "parent.onnx"], cwd=tmp_path, TMPDIR=scratch, PYTHONPATH=ROOT)
+        assert (done.stdout, list(Path(scratch).glob("nxrt*"))) == ("", [])
     assert report_rows(done.stderr) == {
         str(tmp_path / "parent.onnx"): (50, 1, 1),
         str(tmp_path / "child.onnx"): (50, 1, 1),
         str(tmp_path / "worker.onnx"): (50, 1, 3),
     }
-    assert (done.stdout, list(scratch.glob("nxrt*"))) == ("", [])
 
 
 def test_the_program_can_switch_and_a_failure_is_reported():
