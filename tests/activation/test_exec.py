@@ -46,6 +46,7 @@ def test_a_whole_tree_with_options_and_a_report(tmp_path):
     for name in "parent", "child", "worker":
         (tmp_path / f"{name}.onnx").write_bytes(MODEL)
     (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "elsewhere").mkdir()
     command = exec_command("-o", "include_ops=Neg", "--report", "--", PYTHON, "app.py")
     with tempfile.TemporaryDirectory() as scratch:  # The fork server's socket needs a short path.
         done = run([*command, "parent.onnx"], cwd=tmp_path, TMPDIR=scratch, PYTHONPATH=ROOT)
@@ -100,6 +101,7 @@ def test_an_interpreter_that_lacks_nxrt_warns_and_runs(tmp_path):
             (packages / entry.name).symlink_to(entry)
     (tmp_path / "m.onnx").write_bytes(MODEL)
     (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "elsewhere").mkdir()
     script = 'cd "$0" && exec other/bin/python app.py m.onnx'
     [warning] = run(exec_command("sh", "-c", script, tmp_path), PYTHONPATH="").stderr.splitlines()
     assert "other/bin/python" in warning
