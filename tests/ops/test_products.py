@@ -81,6 +81,42 @@ def test_integer_products_are_exact_at_the_extremes(dots, tmp_path):
     assert set(operand_types(plans)) == {(left_type(dots), DType.int8)}
 
 
+@pytest.mark.parametrize("zeros", [(), (1030,)], ids=["one zero", "a zero for each column"])
+@pytest.mark.parametrize("spread", [100, 256], ids=["bytes", "words"])
+def test_over_a_million_weights_with_zero_points_are_packed(zeros, spread):
+    a, weights = codes(3, 1028, dtype=np.uint8), codes(1028, 1030, dtype=np.uint8)
+    weights, zero = (
+        (weights.astype(int) % spread).astype(np.uint8),
+        codes(*zeros, dtype=np.uint8) // 3,
+    )
+    model, feeds = one_node("MatMulInteger", a, Fixed(weights), np.uint8(3), Fixed(zero))
+    expected = (a.astype(np.int32) - 3) @ (weights.astype(np.int32) - zero)
+    with recorded_plans() as plans:
+        check(model, feeds, oracle=lambda *_: [expected])
+    [(_, right)] = operand_types(plans)
+    assert right is (DType.int8 if spread == 100 else DType.int16)
+
+
+def test_a_convolution_of_over_a_million_weights_with_a_zero_point():
+    x, weights = codes(1, 344, 3, 3, dtype=np.uint8), codes(344, 344, 3, 3, dtype=np.uint8)
+    model, feeds = one_node("ConvInteger", x, Fixed(weights), np.uint8(3), Fixed(np.uint8(119)))
+    expected = ((x.astype(np.int32) - 3) * (weights.astype(np.int32) - 119)).sum((1, 2, 3))
+    check(model, feeds, oracle=lambda *_: [expected.astype(np.int32).reshape(1, -1, 1, 1)])
+
+
+def test_narrow_weights_that_cannot_be_folded_take_the_plain_product():
+    a, weights = codes(5, 40, dtype=np.uint8), codes(40, 37, dtype=np.uint8)
+    model, feeds = one_node("MatMulInteger", a, Fixed(weights), np.uint8(3), Fixed(np.uint8(119)))
+    expected = (a.astype(np.int32) - 3) @ (weights.astype(np.int32) - 119)
+    with (
+        mock.patch("nxrt.compiler.weights._FREE_GROWTH", 0),
+        mock.patch("nxrt.compiler.cpu.gemm.formats.unrepeated", lambda x: x),
+        recorded_plans() as plans,
+    ):
+        check(model, feeds, oracle=lambda *_: [expected])
+    assert operand_types(plans) == [(DType.int32, DType.int32)]
+
+
 def test_weights_that_mostly_saturate_pairs_take_words():
     a, weights = codes(5, 40, dtype=np.uint8), codes(40, 37, dtype=np.int8)
     model, feeds = one_node("MatMulInteger", a, Fixed(weights))

@@ -59,6 +59,8 @@ def _right_operand(
 ) -> tuple[Address, Shape, Dim, Dim]:
     """Its address, the walk table of its batches, and its two strides if it is not packed."""
     if isinstance(step.b, Load):
+        if not step.a.dtype is step.b.dtype is step.product.dtype:
+            raise TypeError(f"a product of {step.a.dtype} and {step.b.dtype} needs packed weights")
         row_stride, column_stride = (step.b.position.step(axis) for axis in step.b_axes)
         batches = walk_table(step.batch, step.b.position)
         return address_of(step.b), batches, row_stride, column_stride

@@ -16,6 +16,7 @@ from nxrt.compiler.weights import constant_keys
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
+from nxrt.primitives.views import buffered, unrepeated
 from nxrt.target import Target, depth_group
 
 _MAX_CONSTANT_STEPS = 128
@@ -66,7 +67,8 @@ def _padded(x: Tensor, axis: int, group: int) -> Tensor:
 
 def _centred(x: Quantized, dtype: DType) -> Tensor:
     codes = p.cast(x.codes, dtype)
-    return codes if x.zero is None else codes - p.cast(x.zero, dtype)
+    # Cast before it is broadcast: a large tensor that is made from a small one is never folded.
+    return codes if x.zero is None else codes - p.cast(unrepeated(x.zero), dtype)
 
 
 def _smallest_weights(b: Quantized) -> Tensor:
@@ -104,13 +106,13 @@ class Formats:
             found = self._integer(a, b, axes) or self._half(a, b)
         if found is None:
             return self.plain(a, b)
-        group = depth_group(found.a.dtype)
-        if found.b.shape[axes.b_depth] % group == 0:
-            return found
-        weights = _padded(found.b, axes.b_depth, group)
-        if axes.grouped or not is_constant(weights):
-            return self.plain(a, b)
-        return replace(found, a=_padded(found.a, axes.a_depth, group), b=weights)
+        if found.b.shape[axes.b_depth] % (group := depth_group(found.a.dtype)):
+            if axes.grouped:
+                return self.plain(a, b)
+            left = _padded(found.a, axes.a_depth, group)
+            found = replace(found, a=left, b=_padded(found.b, axes.b_depth, group))
+        # Only packing lays out narrow types for the kernel, and only a constant is packed.
+        return found if is_constant(buffered(found.b)) else self.plain(a, b)
 
     def _half(self, a: Tensor, b: Tensor) -> Format | None:
         if isinstance(b, t.Map) and (b.op, b.dtype, b.source.dtype) == _WIDENED_HALF:
