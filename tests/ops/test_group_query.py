@@ -2,6 +2,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+from nxrt.options import guarded_side
 from tests.support import (
     Fixed,
     assert_close,
@@ -125,7 +126,9 @@ def test_a_bound_cache_is_updated_in_place():
         session.run_with_iobinding(binding)
         held = (cache[:, :, : max(ends)] for cache in caches)
         assert_close([binding.get_outputs()[0].numpy(), *held], wanted)
-        assert all(np.isnan(cache[:, :, max(ends) :]).all() for cache in caches)
+        # Guard pages give each output a buffer of its own, whose unused rows are zeroed.
+        for cache in caches:
+            np.testing.assert_array_equal(cache[:, :, max(ends) :], 0 if guarded_side() else np.nan)
 
 
 @pytest.mark.parametrize(
