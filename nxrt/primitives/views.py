@@ -212,9 +212,11 @@ def sliding_windows(
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     steps: list[dict[int, Dim]] = [{d if d < end else d + count: 1} for d in range(x.rank)]
     for axis, window in enumerate(windows, first_axis):
-        skipped = clamp(-window.before, 0, x.shape[axis])
         widths[axis] = maximum(window.before, 0), window.overhang(x.shape[axis])
-        x = narrow(x, axis, skipped, x.shape[axis] - skipped)
+        # Only where needed: a producer cannot write through a view into the padded buffer.
+        if bounds(window.before)[0] < 0:
+            skipped = clamp(-window.before, 0, x.shape[axis])
+            x = narrow(x, axis, skipped, x.shape[axis] - skipped)
         steps[axis] = {axis: window.stride, axis + count: window.dilation}
     positions, sizes = [w.count for w in windows], [w.size for w in windows]
     shape = (*x.shape[:first_axis], *positions, *sizes, *x.shape[end:])

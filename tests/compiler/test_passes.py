@@ -8,6 +8,7 @@ import pytest
 
 from nxrt.bytecode import Op
 from nxrt.compiler import passes
+from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import CallStep, LoopStep
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
@@ -140,3 +141,15 @@ def test_the_verifier_sees_damage(name, damage, problem):
     outcome = outcomes(LAYER, w=W, bias=W[0])[name]
     with pytest.raises(Malformed, match=f"after {name}, .*{problem}"):
         verify(dataclasses.replace(outcome, after=damage(outcome.after)))
+
+
+def test_strided_convolutions_of_a_free_length_write_into_each_others_operands():
+    body = " ".join(f"{y} = Conv<strides = [2]>({x}, w)" for x, y in ("xa", "ab", "bc", "cy"))
+    model, seen = parse(f"g (float[1, 16, n] x) => (y) {{ {body} }}", w=random(16, 16, 3)), []
+    with passes.watched_by(seen.append):
+        check(model, {"x": random(1, 16, 47)})
+    [steps] = [outcome.after for outcome in seen if outcome.name == "fuse"]
+    copies = [x for x in steps if isinstance(x, LoopStep) and isinstance(x.store.value, Load)]
+    assert [x.store.value.buffer.kind for x in copies if x.store.buffer.kind != "output"] == [
+        "input"
+    ]
