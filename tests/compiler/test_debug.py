@@ -68,9 +68,9 @@ def test_the_architecture_page_shows_real_dumps(tmp_path, monkeypatch):
     model = parse(graph, w=random(64, 32))
     for node in model.graph.node:
         node.name = ""
-    nxrt.session(model, strict=True)
+    nxrt.compile(model, tmp_path / "out.onnx", cpu="x86-64-v3", cores=2, strict=True)
 
-    def numberless(text):  # The bytecode's addresses and registers depend on the CPU.
+    def numberless(text):  # The bytecode's addresses and registers follow every change of a cost.
         return re.sub(r"(?m)^ *\d+  |(?<=\br)\d+", "", text)
 
     dumped = numberless("".join(path.read_text() for path in tmp_path.glob("*/*.txt")))
