@@ -14,7 +14,7 @@ from benchmarks.startup import measure_startup
 from nxrt.tools.bench import Engine, Method, Nxrt, OpenVino, Ort, parse_engine
 
 STARTUP = "startup"
-DEFAULT_NAMES = ["models", "graphs", "mixed", STARTUP]
+DEFAULT_NAMES = ["models", "shipped", "graphs", "mixed", STARTUP]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,21 +1,24 @@
-"""Export one transformers model to ONNX: `python benchmarks/export.py NAME OUTPUT`.
+"""Export one PyTorch model to ONNX: `python benchmarks/export.py NAME OUTPUT`.
 
-Needs the `export` extra. Images are 224 x 224 at batch 1; the opset is 20.
+Needs the `export` extra. `RECIPES` go through `torch.export` with fixed sizes, at opset 20.
+`TRACED` go through the TorchScript exporter, which wrote most models in use, at opset 17.
 """
 
 import os
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 Recipe = tuple[Any, dict[str, torch.Tensor]]
 
 
-class FirstOutput(torch.nn.Module):
+class FirstOutput(nn.Module):
     """Gives a transformers model positional inputs and one plain output."""
 
     def __init__(self, model: Any, names: list[str]) -> None:
@@ -42,7 +45,7 @@ def classifier(name: str) -> Recipe:
 def mobilenet() -> Recipe:
     model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config())
     for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
+        if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = None
     # Random weights need measured BatchNorm statistics, or the activations fade to zero.
     model.train()
@@ -96,21 +99,106 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
 }
 
 
+class UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(self.block(a, b) for a, b in pairwise((3, *widths)))
+        self.up = nn.ModuleList(self.block(a + b, b) for a, b in pairwise(widths[::-1]))
+        self.head = nn.Conv2d(widths[0], 2, 1)
+
+    @staticmethod
+    def block(inputs: int, width: int) -> nn.Module:
+        layers = []
+        for channels in (inputs, width):
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.GroupNorm(4, width), nn.SiLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        skips: list[torch.Tensor] = []
+        for block in self.down:
+            skips.append(block(nn.functional.max_pool2d(skips[-1], 2) if skips else x))
+        x = skips.pop()
+        for block in self.up:
+            larger = nn.functional.interpolate(x, scale_factor=2, mode="bilinear")
+            x = block(torch.cat([larger, skips.pop()], 1))
+        return self.head(x)
+
+
+class Tagger(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(10000, 128)
+        self.lstm = nn.LSTM(128, 256, 2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(512, 17)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.head(self.lstm(self.embedding(x))[0])
+
+
+def wav2vec2() -> nn.Module:
+    model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    return FirstOutput(model, ["input_values"])
+
+
+def swin() -> nn.Module:
+    return FirstOutput(transformers.SwinModel(transformers.SwinConfig()), ["pixel_values"])
+
+
+def resnet50() -> nn.Module:
+    return FirstOutput(classifier("microsoft/resnet-50")[0], ["pixel_values"])
+
+
+def reranker() -> nn.Module:
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    return FirstOutput(model, list(PADDED))
+
+
+# The sample has padding, or the trace could leave the mask out.
+PADDED = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], torch.ones(2, 8).tril())
+# A model, samples of its inputs, and the axes that stay free in each.
+TRACED: dict[str, tuple[Callable[[], nn.Module], dict[str, torch.Tensor], dict[int, str]]] = {
+    "unet": (UNet, {"x": torch.zeros(1, 3, 256, 256)}, {0: "n", 2: "h", 3: "w"}),
+    "lstm-tagger": (Tagger, {"x": torch.zeros(4, 60).long()}, {0: "n", 1: "t"}),
+    "wav2vec2": (wav2vec2, {"x": torch.zeros(1, 48000)}, {0: "n", 1: "t"}),
+    "swin": (swin, {"x": torch.zeros(1, 3, 224, 224)}, {0: "n"}),
+    "resnet50-free": (resnet50, {"x": torch.zeros(1, 3, 224, 224)}, {0: "n"}),
+    "reranker": (reranker, {name: x.long() for name, x in PADDED.items()}, {0: "n", 1: "t"}),
+}
+
+
+def trace(name: str, output: Path) -> None:
+    build, samples, axes = TRACED[name]
+    torch.onnx.export(
+        build().eval(),
+        tuple(samples.values()),
+        output,
+        input_names=list(samples),
+        dynamic_axes=dict.fromkeys(samples, axes),
+        dynamo=False,
+        opset_version=17,
+    )
+
+
 def export(name: str, output: Path) -> None:
-    torch.manual_seed(0)
     model, inputs = RECIPES[name]()
-    partial = output.with_suffix(f".{os.getpid()}.partial")
     torch.onnx.export(
         FirstOutput(model, list(inputs)).eval(),
         tuple(inputs.values()),
-        partial,
+        output,
         input_names=list(inputs),
         dynamo=True,
         opset_version=20,
         external_data=False,
     )
+
+
+def main(name: str, output: Path) -> None:
+    torch.manual_seed(0)
+    partial = output.with_suffix(f".{os.getpid()}.partial")
+    (trace if name in TRACED else export)(name, partial)
     os.replace(partial, output)
 
 
 if __name__ == "__main__":
-    export(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.first_run import FirstRuns
-from benchmarks.results import Row, geometric_mean, listed_targets_apply, model_rows
+from benchmarks.results import Row, averaged_groups, geometric_mean, listed_targets_apply
 from nxrt.tools.bench import Engine, Method, Nxrt
 
 _VERDICT_STYLES = {"met": "green", "missed|partial|behind": "yellow", "wrong|failed": "red"}
@@ -69,14 +69,16 @@ class Report:
         return "\n\n".join(blocks) + "\n"
 
     def json(self) -> str:
-        averaged = model_rows(self.rows)
         document = {
             "machine": _machine(),
             "method": asdict(self.method),
             "engines": [engine.label for engine in self.engines],
             "judged_by": "target" if listed_targets_apply() else "lead",
             "fma_peak_gflops": self.peak_gflops,
-            "geometric_means": [geometric_mean(averaged, i) for i in range(len(self.engines))],
+            "geometric_means": {
+                group.name: [geometric_mean(group.rows, i) for i in range(len(self.engines))]
+                for group in averaged_groups(self.rows)
+            },
             "workloads": {
                 row.workload.name: {
                     "target": row.workload.target,

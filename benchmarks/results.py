@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.flops import count_flops
 from benchmarks.workload import Workload
-from benchmarks.workloads import models
+from benchmarks.workloads import models, shipped
 from nxrt.target import host
 from nxrt.tools.bench import Engine, Measurement, Method, OpenVino, compare
 from nxrt.tools.bench.accuracy import relative_error
@@ -72,8 +72,8 @@ class Row:
 
 
 def listed_targets_apply() -> bool:
-    """They were set on AVX-512. On any other CPU the target is to lead ORT and OpenVINO."""
-    return "avx512f" in host().features
+    """They were set on AVX2. On any other CPU the target is to lead ORT and OpenVINO."""
+    return "avx2" in host().features and "avx512f" not in host().features
 
 
 def judge_lead(speedup: float, rival: float | None) -> str:
@@ -112,10 +112,21 @@ def measure(workload: Workload, engines: list[Engine], method: Method) -> Row:
     return Row(workload, measurements, weight * count_flops(model, feeds), self_difference)
 
 
-def model_rows(rows: list[Row]) -> list[Row]:
-    """The seven model rows, or none unless all were run."""
-    found = [row for row in rows if row.workload in models.WORKLOADS]
-    return found if len(found) == len(models.WORKLOADS) else []
+@dataclass(frozen=True)
+class AveragedGroup:
+    name: str
+    rows: list[Row]
+    target: float
+
+
+def averaged_groups(rows: list[Row]) -> list[AveragedGroup]:
+    """The groups that have a target for their geometric mean, and were run in full."""
+    groups = []
+    for name, module in (("models", models), ("shipped", shipped)):
+        found = [row for row in rows if row.workload in module.WORKLOADS]
+        if len(found) == len(module.WORKLOADS):
+            groups.append(AveragedGroup(name, found, module.GEOMETRIC_MEAN_TARGET))
+    return groups
 
 
 def geometric_mean(rows: list[Row], engine: int) -> float | None:

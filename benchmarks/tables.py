@@ -7,21 +7,21 @@ from benchmarks import startup
 from benchmarks.first_run import FirstRuns
 from benchmarks.results import (
     DISQUALIFIED,
+    AveragedGroup,
     Row,
+    averaged_groups,
     geometric_mean,
     judge_lead,
     listed_targets_apply,
-    model_rows,
 )
-from benchmarks.workloads.models import GEOMETRIC_MEAN_TARGET
 from nxrt.tools.bench import Engine, Measurement, Nxrt, OpenVino
 
 MISSING = "-"
 PARTIAL_NOTE = "† Not every node was claimed: the ratio is not nxrt's alone."
-AVX512_NOTE = "This CPU has AVX-512, so it is judged by the AVX-512 target."
+AVX2_NOTE = "The widest vectors of this CPU are AVX2, so it is judged by the AVX2 target."
 LEAD_NOTE = (
-    "Without AVX-512 the target is to lead both ORT and OpenVINO; "
-    "the AVX-512 target is shown for comparison."
+    "On this CPU the target is to lead both ORT and OpenVINO; "
+    "the AVX2 target is shown for comparison."
 )
 
 
@@ -37,20 +37,18 @@ def speed_table(rows: list[Row], engines: list[Engine], peak_gflops: float | Non
     table = Table("Speed-up over ORT: median (quartiles)", ["workload", f"{engines[0].label} ms"])
     for engine in engines[1:]:
         table.columns += [f"{engine.label} ms", "speed-up", "error"]
-        table.columns += (
-            ["claimed", "lead both", "AVX-512 target"] if isinstance(engine, Nxrt) else []
-        )
+        table.columns += ["claimed", "lead both", "AVX2 target"] if isinstance(engine, Nxrt) else []
     if any(isinstance(engine, Nxrt) for engine in engines):
-        table.notes.append(AVX512_NOTE if listed_targets_apply() else LEAD_NOTE)
+        table.notes.append(AVX2_NOTE if listed_targets_apply() else LEAD_NOTE)
     if peak_gflops:
         table.columns.append("% of FMA peak")
         order = " / ".join(engine.label for engine in engines)
         table.notes.append(f"The FMA peak is {peak_gflops:.0f} GFLOP/s; shares are {order}.")
-    averaged = model_rows(rows)
+    groups = averaged_groups(rows)
     for row in rows:
         table.rows.append(_speed_cells(row, engines, peak_gflops))
-        if averaged and row is averaged[-1]:
-            cells = _mean_cells(averaged, engines)
+        for group in (group for group in groups if row is group.rows[-1]):
+            cells = _mean_cells(group, engines)
             table.rows.append(cells + [""] * (len(table.columns) - len(cells)))
         table.notes += _failures(row.workload.name, row.measurements)
         if row.self_difference is not None:
@@ -114,8 +112,8 @@ def _speed_cells(row: Row, engines: list[Engine], peak_gflops: float | None) -> 
     return cells
 
 
-def _mean_cells(rows: list[Row], engines: list[Engine]) -> list[str]:
-    cells = ["geometric mean", ""]
+def _mean_cells(group: AveragedGroup, engines: list[Engine]) -> list[str]:
+    rows, cells = group.rows, [f"geometric mean: {group.name}", ""]
     rival = geometric_mean(rows, engines.index(OpenVino())) if OpenVino() in engines else None
     for position, engine in list(enumerate(engines))[1:]:
         mean = geometric_mean(rows, position)
@@ -123,10 +121,10 @@ def _mean_cells(rows: list[Row], engines: list[Engine]) -> list[str]:
         cells += ["", MISSING if mean is None else f"{mean:.2f}x{mark}", ""]
         if isinstance(engine, Nxrt):
             verdicts = {row.verdict(row.measurements[position]) for row in rows}
-            reached = "met" if mean and mean >= GEOMETRIC_MEAN_TARGET else "missed"
+            reached = "met" if mean and mean >= group.target else "missed"
             excuse = min(verdicts.intersection(DISQUALIFIED), default=None)
             lead = excuse or judge_lead(mean or 0, rival)
-            cells += ["", lead, f"{GEOMETRIC_MEAN_TARGET}x {excuse or reached}"]
+            cells += ["", lead, f"{group.target}x {excuse or reached}"]
     return cells
 
 

@@ -27,7 +27,7 @@ def attention(scale: int) -> Workload:
     tokens = round(1024 * scale**0.5)
     rows, columns = Random((1, 8, tokens, 64)), Random((1, 8, 64, tokens))
     inputs = {"q": rows, "k": columns, "v": rows}
-    return graph("attention", text, inputs, {"scale": np.array(0.125, np.float32)}, target=1.4)
+    return graph("attention", text, inputs, {"scale": np.array(0.125, np.float32)}, target=1.3)
 
 
 def chain(scale: int, dtype: str, target: float, tolerance: float = 2e-4) -> Workload:
