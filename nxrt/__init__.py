@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         register,
         session,
         unregister,
+        wait,
     )
     from nxrt.extend.plugins import get_include, load_plugin
     from nxrt.extend.python import elementwise, kernel
@@ -47,6 +48,7 @@ __all__ = [
     "register",
     "session",
     "unregister",
+    "wait",
 ]
 
 # These are imported on first use, which keeps `import nxrt` and `nxrt exec` light.
@@ -57,6 +59,7 @@ _MODULES = {
     "register": "nxrt.ep.sessions",
     "session": "nxrt.ep.sessions",
     "unregister": "nxrt.ep.sessions",
+    "wait": "nxrt.ep.sessions",
     "enable": "nxrt.activation.switch",
     "disable": "nxrt.activation.switch",
     "compatibility": "nxrt.ep.ahead_of_time",

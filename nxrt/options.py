@@ -54,6 +54,13 @@ def as_text(value: object) -> str:
     return str(value)
 
 
+def starts_in_background(start: object) -> bool:
+    """`start` is no provider option: it decides how many sessions are made."""
+    if start not in ("blocking", "background"):
+        raise OptionError(f"unknown value {start!r} for start; valid values: blocking, background")
+    return start == "background"
+
+
 def names_of(node: Node) -> set[str]:
     """The names by which `include_ops` and `exclude_ops` can pick a node."""
     return {node.op_type, f"{node.domain or 'ai.onnx'}.{node.op_type}"}

@@ -359,7 +359,7 @@ def undisturbed() -> Iterator[None]:
     `session.set_denormal_as_zero`, or any library, may have left the thread flushing denormals or
     rounding another way. That would change the constants in code that the cache keeps.
     """
-    with delaying_forks():
+    with delaying_forks(), _stopping_points():
         if not _IS_LINUX:
             yield
             return
@@ -369,6 +369,48 @@ def undisturbed() -> Iterator[None]:
             yield
         finally:
             _libc_with_gil.fesetenv(saved)
+
+
+class Background(threading.Thread):
+    """A daemon thread that exit can stop for good, wherever it enters or leaves `undisturbed`."""
+
+    is_stopping = False
+    _depth, _is_stopped = 0, False
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(daemon=True, **arguments)
+
+    def run(self) -> None:
+        _own.background = self
+        super().run()
+
+    @property
+    def is_outside_ort(self) -> bool:
+        """Once `is_stopping` is set, a thread for which this holds never returns to ORT."""
+        return self._depth > 0 or self._is_stopped
+
+    def step(self, deeper: int) -> None:
+        self._depth += deeper
+        if self.is_stopping:
+            self._is_stopped = True
+            _own.lock.release()  # A later exit handler may fork.
+            threading.Event().wait()
+
+
+def is_in_background() -> bool:
+    return hasattr(_own, "background")
+
+
+@contextlib.contextmanager
+def _stopping_points() -> Iterator[None]:
+    if (thread := getattr(_own, "background", None)) is None:
+        yield
+        return
+    thread.step(1)
+    try:
+        yield
+    finally:
+        thread.step(-1)
 
 
 def _is_main_thread() -> bool:

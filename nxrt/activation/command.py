@@ -22,6 +22,7 @@ from nxrt.activation import settings, supervisor
 from nxrt.errors import NxrtError
 
 PURPOSE = "run a command with nxrt in each session that its Python processes create"
+_OPTION_HELP = "of the provider, or start=background"
 _BAD_INPUT, _CANNOT_RUN, _NOT_FOUND = 2, 126, 127
 _STARTUP = str(Path(__file__).absolute().with_name("startup"))
 
@@ -35,7 +36,7 @@ def main(words: Sequence[str]) -> int:
     """Returns only if the command could not be started, with the status that a shell gives."""
     usage = "%(prog)s [-o KEY=VALUE] [--report] [--capture FOLDER] -- COMMAND ..."
     add = (parser := _Parser("nxrt exec", usage, PURPOSE)).add_argument
-    add("-o", "--option", action="append", default=[], metavar="KEY=VALUE", help="of the provider")
+    add("-o", "--option", action="append", default=[], metavar="KEY=VALUE", help=_OPTION_HELP)
     add("--report", action="store_true", help="list each model at exit, on standard error")
     add("--capture", metavar="FOLDER", help="save each model with its first inputs")
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -66,9 +67,11 @@ def _execute(arguments: argparse.Namespace) -> int:
         descriptor, report = tempfile.mkstemp(".jsonl", "nxrt-report-")
         os.close(descriptor)
         command = [sys.executable, "-I", "-S", supervisor.__file__, report, *command]
+    start = options.pop("start", outer.start)
+    chosen = settings.Settings(outer.options | options, report, capture, start)
     search_path = filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])
     environment = os.environ | {
-        settings.VARIABLE: settings.Settings(outer.options | options, report, capture).to_json(),
+        settings.VARIABLE: chosen.to_json(),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
     try:
@@ -81,10 +84,12 @@ def _execute(arguments: argparse.Namespace) -> int:
 def _options(pairs: list[str]) -> dict[str, str]:
     if odd := [pair for pair in pairs if "=" not in pair]:
         raise NxrtError(f"the option {odd[0]!r} must read KEY=VALUE")
-    if options := dict(pair.split("=", 1) for pair in pairs):
-        from nxrt.options import Options  # It imports NumPy.
+    options = dict(pair.split("=", 1) for pair in pairs)
+    if options and options != {"start": "background"}:
+        from nxrt.options import Options, starts_in_background  # It imports NumPy.
 
-        Options.parse(options)
+        starts_in_background(options.get("start", "blocking"))
+        Options.parse({key: value for key, value in options.items() if key != "start"})
     return options
 
 

@@ -16,6 +16,7 @@ import contextlib
 import functools
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,10 +29,12 @@ from nxrt.activation.bound_inputs import RecordingBinding
 from nxrt.activation.capture import Capture
 from nxrt.activation.outcomes import Outcome
 from nxrt.activation.providers import CPU, NXRT
-from nxrt.ep import sessions
+from nxrt.ep import background, sessions
 
 _CUDA = "CUDAExecutionProvider"
 _TENSORRT = {"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"}
+_CONSTRUCTED = "_model_bytes", "_sess_options", "_sess_options_initial", "_read_config_from_model"
+"""With the model's path, what ORT's constructor has set by the time that it calls our method."""
 _Native: Any = binding.InferenceSession
 
 Create = Callable[..., None]
@@ -43,12 +46,12 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
 
     @functools.wraps(original)
     def create(self: Any, providers: Any, provider_options: Any, *rest: Any, **named: Any) -> None:
-        def create_with(*provider_arguments: Any) -> None:
-            original(self, *provider_arguments, *rest, **named)
+        def create_with(session: Any, *provider_arguments: Any) -> None:
+            original(session, *provider_arguments, *rest, **named)
 
         chosen = settings.current()
         if chosen is None or _is_called_by_nxrt():
-            return create_with(providers, provider_options)
+            return create_with(self, providers, provider_options)
         return _create(self, create_with, (providers, provider_options), chosen)
 
     yield owner, "_create_inference_session", create
@@ -68,20 +71,23 @@ def _is_called_by_nxrt() -> bool:
 def _create(
     session: Any, create: Create, asked: tuple[Any, Any], chosen: settings.Settings
 ) -> None:
-    """`create(providers, provider_options)` is ORT's method. `asked` are those two arguments."""
+    """`create(session, providers, provider_options)` is ORT's method. `asked` are the last two."""
     available = [*binding.get_available_providers(), NXRT]
     named = None
     with contextlib.suppress(ValueError):
         normalized = collection.check_and_normalize_provider_args(*asked, available)
         named = dict(zip(*normalized, strict=True))
     if named is None:
-        return create(*asked)  # ORT now raises that error, and prepares its own fallback.
-    others = [(name, options) for name, options in named.items() if name != NXRT]
+        return create(session, *asked)  # ORT now raises that error, and prepares its own fallback.
+    others = _without_nxrt(named)
     source, given = session._model_path or session._model_bytes, session._sess_options
     outcome = Outcome(source, chosen)
+    if chosen.start == "background" and _start_on_ort(session, create, named, chosen, outcome):
+        return None
     try:
         with system.delaying_forks(), sessions.new_providers() as made:
-            _create_on_nxrt(session, create, named, others, chosen)
+            copy = providers.with_nxrt(given, source, named, chosen.options)
+            _create_on_nxrt(session, create, named, copy)
             outcome.served(made[-1:])
     except Exception as error:
         cause: str | None = str(error)
@@ -90,7 +96,7 @@ def _create(
     if cause is not None:
         session._sess_options = given
         # If ORT fails too, its error is the one that the package knows.
-        create(others, None)
+        create(session, others, None)
         outcome.left_to_ort(cause)
     if isinstance(native := session._sess, NativeSession):
         if cause is None:
@@ -100,27 +106,72 @@ def _create(
     return None
 
 
-def _create_on_nxrt(
+def _without_nxrt(named: providers.Providers) -> list[Any]:
+    return [(name, options) for name, options in named.items() if name != NXRT]
+
+
+def _start_on_ort(
     session: Any,
     create: Create,
     named: providers.Providers,
-    others: list[Any],
     chosen: settings.Settings,
-) -> None:
-    source, given = session._model_path or session._model_bytes, session._sess_options
-    copy = providers.with_nxrt(given, source, named, chosen.options)
+    outcome: Outcome,
+) -> bool:
+    """Creates the session as the package asked, and a twin on nxrt later. False if it cannot."""
+    source, given, others = outcome.source, session._sess_options, _without_nxrt(named)
+    own = {**chosen.options, **named.get(NXRT, {})}
+    if providers.has_accelerator(given, named) or not sessions.can_start_on_ort(source, given, own):
+        return False
+    try:
+        # Made now: the package may change its options before the second load.
+        copy = providers.with_nxrt(given, source, named, own | background.AS_ON_ORT)
+    except Exception:
+        return False  # The caller meets the same error, and reports it.
+    copy.optimized_model_filepath = ""  # The first load writes that file.
+    # Of ORT's own class, and with no attribute of a subclass, which could refer to the session.
+    twin = object.__new__(collection.InferenceSession)
+    vars(twin).update({name: getattr(session, name) for name in _CONSTRUCTED})
+    twin._model_path = session._model_path and source
+    capture = None
+
+    def load_on_ort() -> Any:
+        nonlocal capture
+        create(session, others, None)
+        if chosen.capture and isinstance(session._sess, NativeSession):
+            capture = session._sess.capture = Capture(chosen.capture, source, outcome.model)
+        return session
+
+    def load_on_nxrt() -> Any:
+        with sessions.new_providers() as made:
+            _create_on_nxrt(twin, create, named, copy)
+            outcome.served(made[-1:])
+        if isinstance(native := twin._sess, NativeSession):
+            native.fallback, native.capture = _Fallback(twin, given, others, outcome), capture
+        return twin
+
+    if background.Job(source, load_on_nxrt, outcome.left_to_ort).start_after(load_on_ort) is None:
+        return False
+    outcome.loaded_on_ort()
+    if chosen.report:
+        weakref.finalize(session._sess, outcome.ended)
+    return True
+
+
+def _create_on_nxrt(session: Any, create: Create, named: providers.Providers, copy: Any) -> None:
+    """`copy` is what `providers.with_nxrt` made of the session's options."""
+    given = session._sess_options
     if copy is None:
-        return create(None, None)
+        return create(session, None, None)
     if saved_path := copy.optimized_model_filepath:
         # ORT saves no graph that holds fused nodes, so a session without nxrt writes the file.
-        create(others, None)
+        create(session, _without_nxrt(named), None)
         copy.optimized_model_filepath = ""
     available = binding.get_available_providers()
     session._register_ep_custom_ops(copy, [*named], [*named.values()], available)
 
     def create_from_copy() -> None:
         session._sess_options = copy
-        create(None, None)
+        create(session, None, None)
 
     sessions.with_remedies(create_from_copy, copy, given)
     session._sess_options.optimized_model_filepath = saved_path

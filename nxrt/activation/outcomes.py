@@ -26,6 +26,7 @@ class Outcome:
 
     def __init__(self, source: str | bytes, settings: Settings) -> None:
         self._report, self._start = settings.report, time.perf_counter()
+        self._is_recorded, self._seconds_on_ort = False, 0.0
         is_path = isinstance(source, str) and os.path.exists(source)
         self.source = os.path.abspath(source) if is_path else source
 
@@ -48,6 +49,14 @@ class Outcome:
     def left_to_ort(self, cause: str) -> None:
         self._give_cause(cause, seconds=time.perf_counter() - self._start)
 
+    def ended(self) -> None:
+        """A session of `start="background"` is gone, whether or not it had moved to nxrt."""
+        if not self._is_recorded:
+            self._record(cause="it ended before nxrt was ready", seconds=self._seconds_on_ort)
+
+    def loaded_on_ort(self) -> None:
+        self._seconds_on_ort = time.perf_counter() - self._start
+
     def moved_to_ort(self, cause: str) -> None:
         self._give_cause(f"a run failed: {cause}")
 
@@ -58,6 +67,7 @@ class Outcome:
 
     def _record(self, **fields: object) -> None:
         """One write to a file that is open for appending, so lines of processes never mix."""
+        self._is_recorded = True
         if not self._report:
             return
         try:

@@ -59,6 +59,13 @@ def with_nxrt(given: Any, source: str | bytes, named: Providers, own: Mapping[st
     return copy
 
 
+def has_accelerator(given: Any, named: Providers) -> bool:
+    """Whether the session may have one. What its options hold cannot be seen without a load."""
+    return (
+        not _NO_ACCELERATORS.issuperset(named) if named else bool(given and given.has_providers())
+    )
+
+
 def _add(options: Any, name: str, provider_options: Mapping[str, str]) -> None:
     try:
         options.add_provider(name, dict(provider_options))

@@ -17,6 +17,8 @@ class Settings:
     """The file that gains a line for each session."""
     capture: str | None = None
     """The folder that gains each model and its first inputs."""
+    start: str = "blocking"
+    """Or "background", as for `nxrt.session`."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

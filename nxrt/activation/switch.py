@@ -17,7 +17,7 @@ from nxrt.activation import settings
 from nxrt.activation._nxrt_import_hook import ImportHook
 from nxrt.activation.outcomes import warn_once
 from nxrt.activation.settings import Settings
-from nxrt.options import Options, as_text
+from nxrt.options import Options, as_text, starts_in_background
 
 _ADAPTERS = {
     "onnxruntime": "nxrt.activation.inference_session",
@@ -50,16 +50,19 @@ class Enabled:
         return f"<nxrt.enable({self._entry.options or ''})>"
 
 
-def enable(**provider_options: object) -> Enabled:
+def enable(*, start: str | None = None, **provider_options: object) -> Enabled:
     """Puts nxrt ahead of ORT's CPU provider in every later session, whoever creates it.
 
     This holds for all threads, and for forked and spawned workers. If nxrt cannot serve a model,
     the `nxrt` logger gives the cause, and ORT runs it. The latest call's options apply.
+    `start` is that of `nxrt.session`. It defaults to that of `nxrt exec`, or else "blocking".
     """
     given = {name: as_text(value) for name, value in provider_options.items()}
     Options.parse(given)
     base = start_under_exec(os.environ.get(settings.VARIABLE))
-    entry = dataclasses.replace(base, options=base.options | given)
+    start = base.start if start is None else start
+    entry = dataclasses.replace(base, options=base.options | given, start=start)
+    starts_in_background(start)
     _pass_on_to_workers()
     with _changing() as stack:
         stack.append(entry)

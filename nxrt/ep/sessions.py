@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,12 +20,12 @@ from nxrt.abi.generated import API_VERSION
 from nxrt.abi.gpu.backend import GpuBackend
 from nxrt.abi.private import OptionsEditor
 from nxrt.abi.profiler import Trace
-from nxrt.ep import bodies, settings
+from nxrt.ep import background, bodies, settings
 from nxrt.ep.provider import Device, Provider
 from nxrt.epcontext.compatibility import judge
 from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError
-from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text
+from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text, starts_in_background
 from nxrt.runtime import cuda
 
 if TYPE_CHECKING:
@@ -121,6 +122,7 @@ def session(
     *,
     device: str = "cpu",
     strict: bool = False,
+    start: str = "blocking",
     **provider_options: object,
 ) -> ort.InferenceSession:
     """Creates a plain `ort.InferenceSession` that runs on nxrt.
@@ -128,17 +130,33 @@ def session(
     ORT's CPU provider runs the nodes that nxrt declines. With `strict`, such a node is an error
     that gives the reason. `sess_options` is copied, without any providers that were added to it.
     The CPU provider is not registered, so other sessions do not see it.
+
+    With `start="background"`, the session answers on ORT's CPU provider at once, and moves to nxrt
+    between two runs, when that is ready. See `wait`.
     """
     if device not in _EP_NAMES_BY_DEVICE:
         valid = ", ".join(_EP_NAMES_BY_DEVICE)
         raise OptionError(f"unknown device {device!r}; valid devices: {valid}")
     given = {name: as_text(value) for name, value in provider_options.items()}
     Options.parse({name: given[name] for name in given if (device, name) != ("cuda", "device_id")})
+    create = _create_in_background if starts_in_background(start) else _create_session
     source = path_or_bytes(model)
     _require_recent_ort()
     system.require_linux()
     with system.delaying_forks(), explaining_declines():
-        return _create_session(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
+        return create(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
+
+
+def wait(session: ort.InferenceSession, timeout: float | None = None) -> bool:
+    """Blocks until a session of `start="background"` has moved to nxrt, or has failed to.
+
+    Tells whether the session is on nxrt. It returns at once for any other session, and after
+    `timeout` seconds at the latest.
+    """
+    if not hasattr(session, "_sess"):
+        raise TypeError(f"nxrt.wait takes an InferenceSession, not {type(session).__name__}")
+    background.wait(session, timeout)
+    return not set(get_ep_names()).isdisjoint(session.get_providers())
 
 
 def reference_session(source: str | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
@@ -228,6 +246,55 @@ def _create_session(
     strict: bool,
     provider_options: dict[str, str],
 ) -> ort.InferenceSession:
+    options = _own_options(source, sess_options)
+    add_providers(options, provider_options, strict, ep_name)
+    return _open(source, options, sess_options)
+
+
+def _create_in_background(
+    source: str | bytes,
+    sess_options: ort.SessionOptions | None,
+    ep_name: str,
+    strict: bool,
+    provider_options: dict[str, str],
+) -> ort.InferenceSession:
+    if not can_start_on_ort(source, sess_options, provider_options):
+        return _create_session(source, sess_options, ep_name, strict, provider_options)
+    # The process may change its folder, and the caller its options, before the second load.
+    path = os.path.abspath(source) if isinstance(source, str) else source
+    options = _own_options(source, sess_options)
+
+    def load_on_ort() -> ort.InferenceSession:
+        copy = copy_options(options, source)
+        copy.add_provider_for_devices(_devices(_CPU_EP_NAME)[:1], {})
+        return _open(source, copy, sess_options)
+
+    def load_on_nxrt(source: str | bytes, given: Mapping[str, str]) -> ort.InferenceSession:
+        with explaining_declines():
+            add_providers(options, given, strict, ep_name)
+            return _open(source, options, sess_options)
+
+    def warn(cause: str) -> None:
+        name = path if isinstance(path, str) else "a model"
+        logging.getLogger("nxrt").warning("nxrt leaves %s to ORT: %s", name, cause)
+
+    later = functools.partial(load_on_nxrt, path, provider_options | background.AS_ON_ORT)
+    started = background.Job(path, later, warn).start_after(load_on_ort)
+    return started or load_on_nxrt(source, provider_options)
+
+
+def can_start_on_ort(
+    source: str | bytes, options: ort.SessionOptions | None, given: Mapping[str, str]
+) -> bool:
+    """Whether `start="background"` applies. If not, creating the session waits for nxrt."""
+    keys = DISABLE_FALLBACK_KEY, "ep.context_enable"
+    if options is not None and any(config_entry(options, key) == "1" for key in keys):
+        return False
+    return background.is_possible(source, options, given, _EP_NAME)
+
+
+def _own_options(source: str | bytes, sess_options: ort.SessionOptions | None) -> Any:
+    """A copy of the caller's options, less those with which ORT accepts no fused node."""
     import onnxruntime as ort
 
     options = ort.SessionOptions() if sess_options is None else copy_options(sess_options, source)
@@ -237,8 +304,7 @@ def _create_session(
     if config_entry(options, settings.MAX_SHAPES_KEY):
         # A hint for planning GPU memory, with which ORT accepts no fused node.
         options.add_session_config_entry(settings.MAX_SHAPES_KEY, "")
-    add_providers(options, provider_options, strict, ep_name)
-    return _open(source, options, sess_options)
+    return options
 
 
 def add_providers(
