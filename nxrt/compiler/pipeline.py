@@ -20,6 +20,7 @@ from nxrt.compiler.assemble.waves import form_waves
 from nxrt.compiler.cpu import expand as cpu_expand
 from nxrt.compiler.cpu import launches as cpu_launches
 from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
+from nxrt.compiler.cpu.image_norms import fuse_image_norms
 from nxrt.compiler.cpu.loops.stages import split_reductions
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
@@ -51,6 +52,8 @@ def compile_for_cpu(
 def plan_for_cpu(primitives: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
     """The body of an If, Loop or Scan takes these passes too, from inside `choose_kernels`."""
     plan_body = partial(plan_for_cpu, weights=weights, target=target)
+    primitives = run_pass(widen_halves, primitives)
+    primitives = run_pass(fuse_image_norms, primitives)
     primitives = _rewrite_for_any_device(primitives)
     primitives = run_pass(cpu_expand.expand_products, primitives, target)
     primitives = run_pass(shorten_requantization, primitives)
@@ -67,7 +70,7 @@ def compile_for_cuda(
     lowered = run_pass(lower_graph, graph, feeds)
     quantized: dict[int, Array] = {}
     errors: list[str] = []
-    primitives = _rewrite_for_any_device(lowered.outputs)
+    primitives = _rewrite_for_any_device(run_pass(widen_halves, lowered.outputs))
     primitives = run_pass(cuda_expand.expand_products, primitives, weights, quantized)
     steps = run_pass(fuse, primitives, weights)
     launches = run_pass(cuda_launches.choose_kernels, steps, geometry, errors)
@@ -75,6 +78,5 @@ def compile_for_cuda(
 
 
 def _rewrite_for_any_device(primitives: Sequence[Tensor]) -> list[Tensor]:
-    primitives = run_pass(widen_halves, primitives)
     primitives = run_pass(pivot_means, primitives)
     return run_pass(recognise_attention, primitives)

@@ -24,9 +24,10 @@ def test_each_pass_and_kernel_is_written_with_its_time(tmp_path, monkeypatch):
     names = [f"{number:02}-{name}" for number, name in enumerate(CHECKS, 1)]
     assert all(texts[f"{name}.txt"] for name in names)
     assert "t2: float32[n, 32] = MatMul(t0, t1" in texts["01-lower_graph.txt"]
-    assert "in memory because it ends the epilogue of a product" in texts["07-fuse.txt"]
-    assert texts["10-form_waves.txt"] == "wave 0: matmul_0\nwave 1: loops_0\n"
-    assert texts["11-assemble.txt"].count("LAUNCH") == 2
+    forms = {name[3:]: texts[f"{name}.txt"] for name in names}
+    assert "in memory because it ends the epilogue of a product" in forms["fuse"]
+    assert forms["form_waves"] == "wave 0: matmul_0\nwave 1: loops_0\n"
+    assert forms["assemble"].count("LAUNCH") == 2
     assert texts["kernels/loops_0.py"].startswith("def loops(")
     assert "define " in texts["kernels/matmul_0.ll"]
     assert ".text" in texts["kernels/finish_tile_0.s"]

@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from tests.ops import (
     stateful_support,
     test_group_query,
+    test_image_norms,
     test_ragged_attention,
     test_recurrent,
     test_stateful,
@@ -90,6 +91,14 @@ def product_with_weights(m, k, n):
 )  # fmt: skip
 def winograd(batch, h, w, channels, filters):
     return convolution(channels, filters, "NHW"), {"x": random(batch, channels, h, w)}
+
+
+@case(
+    "channel_sums group_moments", test_image_norms.in_float64(2),
+    batch=up_to(3, 1), h=up_to(49, 1), w=up_to(49, 1), channels=(34, 4, 16, 18),
+)  # fmt: skip
+def group_norm(batch, h, w, channels):
+    return test_image_norms.normalized("group", channels, 2), {"x": random(batch, channels, h, w)}
 
 
 def n_bits(k, n, accuracy_level):

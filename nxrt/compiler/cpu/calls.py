@@ -8,10 +8,11 @@ from typing import NamedTuple, cast
 
 from nxrt import primitives as p
 from nxrt.compiler.cpu.gemm.blockwise import RoundRuns
+from nxrt.compiler.cpu.image_norms import ChannelSums, GroupMoments
 from nxrt.compiler.fusion.steps import CallStep
 from nxrt.compiler.launch import Address, Launch, bind, launch_of
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import Spec, arrays, attention, gemm, recurrent
+from nxrt.kernels.specs import Spec, arrays, attention, gemm, moments, recurrent
 from nxrt.primitives import Tensor, calls
 from nxrt.primitives.tensor import Call
 from nxrt.shape import dim
@@ -165,6 +166,17 @@ def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
                 bias=bias, bias_key_stride=bias.shape[3],
                 bias_batch_stride=dim.less(1, bias.shape[0]) * product(bias.shape[1:]),
                 bias_head_stride=dim.less(1, bias.shape[1]) * product(bias.shape[2:]),
+            )  # fmt: skip
+        case ChannelSums(), [sums, x]:
+            return moments.ChannelSums(
+                sums=sums, x=x, images=x.shape[0], pixels=product(x.shape[1:-1]),
+                channels=x.shape[-1], parts=sums.shape[1],
+            )  # fmt: skip
+        case GroupMoments(), [mean, means, variance, variances, x, sums]:
+            return moments.GroupMoments(
+                mean=mean, means=means, variance=variance, variances=variances,
+                sums=sums, x=x, images=x.shape[0], pixels=product(x.shape[1:-1]),
+                channels=x.shape[-1], parts=sums.shape[1], groups=mean.shape[1],
             )  # fmt: skip
         case RoundRuns(run, per_byte), [out, x]:
             runs = product(x.shape) // run
