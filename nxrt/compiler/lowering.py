@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from nxrt.bytecode import MAX_NESTING
-from nxrt.errors import Decline, NxrtError
+from nxrt.errors import Decline, NxrtError, ShapeError
 from nxrt.graph import Graph, Node
 from nxrt.ops import registry
 from nxrt.primitives.sub_byte import SubByteValue, from_packed
@@ -39,6 +40,17 @@ class Lowered:
     """The inputs whose elements the sizes are computed from."""
 
 
+@dataclass
+class _Guess:
+    """A node that has guessed the rank of its results, and the way to lower it again."""
+
+    guards: int
+    checks: int
+    """How many guards and checks came before it."""
+    nodes: list[tuple[Node, Mapping[str, Tensor]]]
+    """It and the nodes since, each with its replaced inputs."""
+
+
 class Lowering:
     """The values of one graph, lowered node by node."""
 
@@ -51,6 +63,7 @@ class Lowering:
         self.values: dict[str, Tensor] = {}
         self._named_sizes: dict[str, Expr] = {}
         self._input_count = 0
+        self._guess: _Guess | None = None
 
     def new_input(self, name: str, feed: Feed | None = None) -> Input:
         """An input with symbolic sizes. Declared sizes become guards, unless `feed` differs."""
@@ -99,10 +112,44 @@ class Lowering:
             self.values[name] = value
         return self.values[name]
 
-    def lower(self, node: Node, replaced: Mapping[str, Tensor] | None = None) -> None:
-        """Record the node's outputs, or raise `Decline`. `replaced` overrides some inputs."""
-        op = node.user_lowering or registry.find(node)
-        replaced, guards = replaced or {}, self.symbols.guards
+    def lower(self, node: Node, replaced: Mapping[str, Tensor] | None = None) -> list[str]:
+        """Record the node's outputs, or raise `Decline`. `replaced` overrides some inputs.
+
+        Gives the names of the values that it has set: earlier ones too, if it revised a guess.
+        """
+        symbols, step = self.symbols, (node, dict(replaced or {}))
+        guesses, before = symbols.rank_guesses, (len(symbols.guards), len(symbols.guards.checks))
+        try:
+            names = self._lower(*step)
+        except ShapeError:
+            guess, self._guess = self._guess, None
+            if guess is None or not (names := self._guess_again(guess, step)):
+                raise
+            return names
+        if symbols.rank_guesses > guesses:
+            self._guess = _Guess(*before, [])
+        if self._guess is not None:
+            self._guess.nodes.append(step)
+        return names
+
+    def _guess_again(self, guess: _Guess, failed: tuple[Node, Mapping[str, Tensor]]) -> list[str]:
+        """Backtracks to the other rank. If that fails too, nothing changes and it gives no name."""
+        symbols, guards = self.symbols, self.symbols.guards
+        before = dict(self.values), list(guards), list(guards.checks)
+        del guards[guess.guards :], guards.checks[guess.checks :]
+        first, *rest = *guess.nodes, failed
+        with contextlib.suppress(Decline):
+            symbols.guesses_higher_rank ^= True
+            try:
+                names = self._lower(*first)
+            finally:
+                symbols.guesses_higher_rank ^= True
+            return names + [name for step in rest for name in self._lower(*step)]
+        self.values, guards[:], guards.checks[:] = before
+        return []
+
+    def _lower(self, node: Node, replaced: Mapping[str, Tensor]) -> list[str]:
+        op, guards = node.user_lowering or registry.find(node), self.symbols.guards
         read = {
             name: replaced[name] if name in replaced else self.value(name) for name in node.reads
         }
@@ -116,6 +163,7 @@ class Lowering:
         for tensor in walk(outputs.values(), stop=lambda tensor: tensor.origin is not None):
             tensor.origin = node
         self.values.update(outputs)
+        return list(outputs)
 
     def _with_callable_bodies(self, node: Node, read: Mapping[str, Tensor]) -> Node:
         if not node.bodies:

@@ -15,10 +15,15 @@ from nxrt.ops.registry import op
 from nxrt.primitives import Tensor, control
 from nxrt.primitives import tensor as t
 from nxrt.primitives.control import Body, Subgraph
+from nxrt.primitives.tensor import walk
+from nxrt.primitives.views import is_fixed
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr
 from nxrt.shape.guards import MAX_SIZE, Symbols, assume, describe
 from nxrt.shape.rules import same_size
+
+_CONDITION_TYPES = DType.bool_, DType.int32, DType.int64
+_COMPARISONS = "equal", "not_equal", "less", "less_equal", "invert", "bitwise_and", "bitwise_or"
 
 
 def _truth(condition: Tensor) -> Dim:
@@ -45,6 +50,18 @@ def _truth_without_data(condition: Tensor) -> Dim | None:
     return None
 
 
+def _truth_from_inputs(condition: Tensor) -> Dim | None:
+    """The condition as a `Dim`, if it only compares integer inputs and constants."""
+    for x in walk([condition]):
+        is_arithmetic = isinstance(x, t.Map) and x.op in _COMPARISONS
+        is_plain = isinstance(x, t.Input | t.Constant | t.Fill | t.View | t.Reshape)
+        if not ((is_arithmetic or is_plain) and is_fixed(x) and x.dtype in _CONDITION_TYPES):
+            return None
+    with contextlib.suppress(Decline):
+        return _truth(condition)
+    return None
+
+
 def _is_known_equal(a: Dim, b: Dim) -> bool:
     """Whether `a == b` is provable, is guarded already, or holds in the run being lowered."""
     same = dim.equal(a, b)
@@ -59,9 +76,32 @@ def _agree(bodies: Sequence[Body], equal: Callable[[Dim, Dim], bool]) -> bool:
     return all(a.rank == b.rank and all(map(equal, a.shape, b.shape)) for a, b in pairs)
 
 
+def _expects_then(truth: Dim, bodies: Sequence[Body], symbols: Symbols) -> bool:
+    """Guesses the branch. A run's own sizes, where there are any, overrule the guess."""
+    if any(body.error is not None for body in bodies):
+        return bodies[0].error is None
+    first, second = (sum(x.rank for x in body.outputs) for body in bodies)
+    if first == second or dim.actual(truth) is not None:
+        return bool(dim.typical(truth))
+    # PyTorch exports `squeeze(axis)` as an If on that size, which nearly always is 1.
+    symbols.rank_guesses += 1
+    return (first > second) == symbols.guesses_higher_rank
+
+
+def _branch_guards(truth: Dim | None, bodies: Sequence[Body]) -> list[Dim]:
+    """If a run knows the condition at its start, only the guards of its own branch count."""
+    excuses = (0, 0) if truth is None else (1 - truth, truth)
+    shared = set(bodies[0].guards).intersection(bodies[1].guards)
+    return [
+        guard if guard in shared else dim.either(excuse, guard)
+        for body, excuse in zip(bodies, excuses, strict=True)
+        for guard in body.guards
+    ]
+
+
 def _only_taken_branch(truth: Dim, bodies: Sequence[Body], symbols: Symbols) -> list[Tensor]:
     """Inlines one branch under a guard. A run that takes the other gets another variant."""
-    expected = bodies[0].error is None and (bool(dim.typical(truth)) or bodies[1].error is not None)
+    expected = _expects_then(truth, bodies, symbols)
     taken = bodies[0] if (assume(truth) if expected else not assume(1 - truth)) else bodies[1]
     symbols.guards.extend(taken.guards)
     if taken.error is not None:
@@ -77,7 +117,10 @@ def If(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> li
     if isinstance(truth, int):
         return then_branch() if truth else else_branch()
     # Both, since a later run may need either, and it is too late to decline by then.
+    elements = symbols.elements_read
     bodies = [control.trace(symbols, each) for each in (then_branch, else_branch)]
+    # A guard on the size of a control tensor protects the reading of it, and so always counts.
+    is_excusable = symbols.elements_read == elements and any(body.guards for body in bodies)
     errors = [body.error for body in bodies if body.error is not None]
     if truth is None and (errors or not _agree(bodies, operator.eq)):
         try:
@@ -90,7 +133,8 @@ def If(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> li
             truth = None
     if truth is not None:
         return _only_taken_branch(truth, bodies, symbols)
-    symbols.guards.extend(guard for body in bodies for guard in body.guards)
+    guards = _branch_guards(_truth_from_inputs(condition) if is_excusable else None, bodies)
+    symbols.guards.extend(guard for guard in guards if isinstance(guard, Expr))
     return control.branch(condition, bodies, (then_branch.graph, else_branch.graph))
 
 

@@ -46,6 +46,10 @@ class Symbols:
         self.guards = Guards()
         self.control_inputs: set[int] = set()
         """The positions of the inputs whose values, and not only shapes, are read as symbols."""
+        self.elements_read = 0
+        self.rank_guesses = 0
+        """How often an If has chosen between branches of different ranks, with no run to ask."""
+        self.guesses_higher_rank = False
 
     def counter(self, trips: Dim) -> Expr:
         """The number of the current iteration of a loop."""
@@ -63,6 +67,7 @@ class Symbols:
     ) -> Expr:
         """An element of a control tensor, read as a signed integer of `width` bytes."""
         self.control_inputs.add(position)
+        self.elements_read += 1
         limit, source = 1 << (8 * width - 1), (position, index, width)
         return from_atom(
             Atom("element", (), (-limit, limit - 1), 8, value, self.guards, name, source)

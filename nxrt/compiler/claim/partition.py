@@ -23,9 +23,11 @@ from nxrt.compiler.lowering import Lowering
 from nxrt.errors import Decline
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.ops.declined import differs_from_ort
+from nxrt.ops.declined_shapes import output_shapes
 from nxrt.primitives.evaluate import DataDependent
 from nxrt.primitives.sub_byte import SubByteValue
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
+from nxrt.primitives.views import before_views
 from nxrt.shape.dim import Dim, Expr, as_atom
 from nxrt.shape.guards import NeedsValue
 
@@ -78,16 +80,18 @@ def _type_of(name: str, tensor: Tensor, size_names: dict[Expr, str]) -> ValueTyp
 
 
 def _sources_among(tensor: Tensor, candidates: Collection[Tensor]) -> set[Tensor]:
+    """A view of a view reads the source directly, so a candidate counts if its source is read."""
     path = walk([tensor], stop=candidates.__contains__)
-    return {tensor, *(source for step in path for source in step.inputs)}.intersection(candidates)
+    read = {tensor, *(source for step in path for source in step.inputs)}
+    return read.intersection(candidates) or {x for x in candidates if before_views(x) in read}
 
 
-def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
+def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> list[str]:
     """Lower a node. If it needs the elements of a computed input, cut that edge and retry."""
     replaced: dict[str, Tensor] = {}
     while True:
         try:
-            lowering.lower(node, replaced)
+            names = lowering.lower(node, replaced)
         except (DataDependent, NeedsValue) as error:
             computed = {
                 name: value
@@ -101,11 +105,16 @@ def _lower_or_cut(lowering: Lowering, node: Node, findings: _Findings) -> None:
                 culprits = _sources_among(error.tensor, culprits)
             if not culprits:
                 raise
-            names = [name for name, value in computed.items() if value in culprits]
-            replaced.update({name: lowering.new_input(name) for name in names})
+            cut = [name for name, value in computed.items() if value in culprits]
+            replaced.update({name: lowering.new_input(name) for name in cut})
         else:
             findings.cuts.update((name, node) for name in replaced)
-            return
+            return names
+
+
+def _infer_shapes(node: Node, graph: Graph) -> None:
+    for name, shape in output_shapes(node, graph.types).items():
+        graph.types[name] = dataclasses.replace(graph.types[name], shape=shape)
 
 
 def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[str, Tensor]:
@@ -113,8 +122,11 @@ def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[st
     lowering = Lowering(graph)
     size_names: dict[Expr, str] = {}
     for node in nodes:
+        if node.assigned_to:
+            _infer_shapes(node, graph)
+            continue
         try:
-            _lower_or_cut(lowering, node, findings)
+            lowered = _lower_or_cut(lowering, node, findings)
         except NeedsValue as error:
             findings.waiting.add(node)
             for name, rank in zip(node.outputs, error.ranks, strict=False):
@@ -122,10 +134,11 @@ def _survey(graph: Graph, nodes: Iterable[Node], findings: _Findings) -> dict[st
                     graph.types[name] = ValueType(graph.types[name].dtype, (None,) * rank)
         except Decline as error:
             findings.reasons[node] = str(error)
+            _infer_shapes(node, graph)
         except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
             findings.reasons[node] = f"internal error in nxrt:\n{traceback.format_exc().rstrip()}"
         else:
-            for name in filter(None, node.outputs):
+            for name in lowered:
                 graph.types[name] = _type_of(name, lowering.values[name], size_names)
     return lowering.values
 
@@ -213,7 +226,7 @@ def find_claims(
     findings = _Findings(
         {node: f"it belongs to {node.assigned_to}" for node in graph.nodes if node.assigned_to}
     )
-    values = _survey(graph, (node for node in graph.nodes if not node.assigned_to), findings)
+    values = _survey(graph, graph.nodes, findings)
     # After the survey, so that the shapes of their results are still known.
     for node in graph.nodes:
         why = refusal(node) or node.obstacle
