@@ -33,7 +33,7 @@ else:
     session = nxrt.session(model, options)
 loading = time.perf_counter() - start
 session.run(None, dict(np.load(feeds)))
-print(time.time(), loading, "numba" in sys.modules)
+print(time.time(), loading, "nxrt.jit.workers" in sys.modules)
 """
 
 

@@ -18,6 +18,7 @@ import sys
 import threading
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
@@ -28,6 +29,9 @@ from nxrt.errors import NxrtError
 
 if TYPE_CHECKING:
     from subprocess import Popen
+
+if sys.platform != "win32":
+    import fcntl
 
 _IS_LINUX, _IS_WINDOWS = sys.platform == "linux", sys.platform == "win32"
 _libc: Any = ctypes.CDLL(None, use_errno=True) if _IS_LINUX else None
@@ -70,6 +74,46 @@ def arm_features() -> set[str] | None:
     if platform.machine() != "aarch64":
         return None
     return {"neon", "dotprod"} if _libc.getauxval(_AT_HWCAP) & _HWCAP_DOTPROD else {"neon"}
+
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MEMORY = Path("/proc/meminfo")
+
+
+def _cgroup_numbers(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in those files, for each control group that this process is in and has them."""
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if controllers and controller not in controllers.split(","):
+                continue
+            group = Path(place.lstrip("/"))
+            # A container sees its own group at the root.
+            for folder in (_CGROUPS / controllers / each for each in (group, *group.parents)):
+                with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
+                    yield [int(x) for name in files for x in (folder / name).read_text().split()]
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may keep busy, by its affinity and its container's quota."""
+    quotas = (
+        *_cgroup_numbers("cpu", "cpu.max"),
+        *_cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    )
+    shares = (-(-quota // period) for quota, period in quotas if quota > 0)
+    return min([len(os.sched_getaffinity(0)), *shares])
+
+
+def spare_bytes() -> int:
+    """The memory that the machine and the container can still give."""
+    limits = (
+        *_cgroup_numbers("memory", "memory.max", "memory.current"),
+        *_cgroup_numbers("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+    )
+    free = sys.maxsize
+    with contextlib.suppress(OSError, IndexError):
+        free = int(_MEMORY.read_text().partition("MemAvailable:")[2].split()[0]) << 10
+    return max(min([free, *(limit - used for limit, used in limits)]), 0)
 
 
 # Files and permissions
@@ -153,6 +197,49 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600, once: bool =
         draft.commit(overwrite=not once)
     finally:
         draft.discard()
+
+
+class NameLocks:
+    """Locks between processes, each on a byte of an empty file. They end with their process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._files: dict[Path, int] = {}
+        self._held: dict[str, Path] = {}
+
+    def acquire(self, path: Path, name: str) -> bool:
+        """Does not wait. The threads of a process share its locks."""
+        with self._lock:
+            try:
+                if path not in self._files:
+                    self._files[path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+                self._set(path, name, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._held[name] = path
+            except BlockingIOError:
+                return False
+            finally:
+                self._close_unused()
+            return True
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            if path := self._held.pop(name, None):
+                with contextlib.suppress(OSError):
+                    self._set(path, name, fcntl.LOCK_UN)
+                self._close_unused()
+
+    def _set(self, path: Path, name: str, state: int) -> None:
+        fcntl.lockf(self._files[path], state, 1, zlib.crc32(name.encode()))
+
+    def _close_unused(self) -> None:
+        """Closing any descriptor of a file would end all of this process's locks on it."""
+        for path in self._files.keys() - self._held.values():
+            os.close(self._files.pop(path))
+
+    def forget(self) -> None:
+        """For the child of a fork, which inherits no lock."""
+        self._lock, self._held = threading.RLock(), {}
+        self._close_unused()
 
 
 def map_file(path: str | Path) -> mmap.mmap | bytes:
@@ -342,6 +429,12 @@ def _in_child() -> None:
         each.lock = threading.Lock()
 
 
+def after_fork(function: Callable[[], None]) -> None:
+    """Has the child of each later fork call `function`."""
+    if not _IS_WINDOWS:
+        os.register_at_fork(after_in_child=function)
+
+
 if not _IS_WINDOWS:
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
@@ -482,12 +575,24 @@ def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn
     os.execvpe(command[0], command, environment)
 
 
-def become_worker() -> None:
+def become_worker(parent: int | None = None) -> None:
     """This process is to ignore Ctrl-C, which its parent gets too, and to die with that parent."""
     # A stopped process notices no closed pipe and handles no signal: only SIGKILL ends it.
     if _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+    if parent not in (None, os.getppid()):  # It died before that.
+        os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def fork_workers(count: int) -> int:
+    """Makes `count` workers of this one, which has no other thread. Each gets its own number."""
+    parent = os.getpid()
+    for number in range(1, count):
+        if not os.fork():
+            become_worker(parent)
+            return number
+    return 0
 
 
 def suspend(child: Popen[bytes]) -> None:

@@ -138,7 +138,8 @@ def test_start_up_imports_nothing_heavy(tmp_path):
     script = f"""
         import sys, nxrt
         nxrt.session({str(tmp_path / "model.onnx")!r}, strict=True)
-        print(sorted({{"onnx", "numba", "ml_dtypes", "rich"}} & set(sys.modules)))
+        heavy = {{"onnx", "numba", "nxrt.jit.workers", "ml_dtypes", "rich"}}
+        print(sorted(heavy & set(sys.modules)))
     """
     process.run(script)  # Fills the kernel cache.
     assert process.run(script) == "[]"

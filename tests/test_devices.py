@@ -22,6 +22,9 @@ class NumpyDevice:
         self.options = Options.from_session_config(config, config[NAME_KEY])
         self.partitions, self.runs = [], []
 
+    def warm_up(self):
+        pass
+
     def refusals(self, graph):
         return {node: "it has no kernel" for node in graph.nodes if node.op_type not in fake.OPS}
 

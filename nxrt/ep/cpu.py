@@ -44,6 +44,11 @@ class CpuDevice:
         self.partitions: list[Partition] = []
         self.export: backend.Export | None = None
 
+    def warm_up(self) -> None:
+        if not self._config[backend.MODEL_COMPATIBILITY_KEY]:
+            # A cache that lacks the executor lacks all else: workers can start during planning.
+            cache.prepare(EXECUTOR, self.target, more_follow=True)
+
     def refusals(self, graph: Graph) -> dict[Node, str]:
         return {}
 
@@ -55,6 +60,9 @@ class CpuDevice:
         stored = [graph for graph in graphs if backend.is_context(graph.nodes[0], self._name)]
         loaded = self._load(stored, user_ops) if stored else {}
         parts = [loaded.get(graph) or self._from_source(graph) for graph in graphs]
+        # Partitions that are too small to start the workers may do so together.
+        planned = [part.first for part in parts if part.first and part.unit.target == self.target]
+        cache.prepare([x for each in planned for x in each.program.kernels.values()], self.target)
         if self._exports:
             from nxrt.epcontext.export import export
 
@@ -85,6 +93,8 @@ class CpuDevice:
             return planner_for(unit).plan_ahead()
 
         first = plan() if self._exports else plan_cache.cached(unit, plan)
+        if first:
+            cache.prepare(first.program.kernels.values(), unit.target)
         unit.keep_constants()
         return first
 

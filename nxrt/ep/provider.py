@@ -38,6 +38,9 @@ class Device(Protocol):
     def export(self) -> Export | None:
         """The compiled model that `build` wrote, if the session asks for one."""
 
+    def warm_up(self) -> None:
+        """Starts, without waiting, on what `build` will need whatever the model is."""
+
     def refusals(self, graph: Graph) -> Mapping[Node, str]:
         """The nodes that this device cannot run although they lower, each with the reason."""
 

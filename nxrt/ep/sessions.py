@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from nxrt import custom_ops, system
 from nxrt._version import VERSION
@@ -227,8 +227,10 @@ def _open_device(config: Mapping[str, str]) -> Device:
 def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> backend.Provider:
     provider = Provider(_open_device(config), config, log)
     _new_providers.get([]).append(provider)
-    wrap = _interceptor.get()
-    return wrap(provider) if wrap else provider
+    if wrap := _interceptor.get():
+        return cast(backend.Provider, wrap(provider))
+    provider.device.warm_up()
+    return provider
 
 
 def _trace_provider(provider: backend.Provider, trace: Trace) -> backend.Provider:

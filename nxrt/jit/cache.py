@@ -50,15 +50,42 @@ def _compile(kernel: Kernel, symbol: str, target: Target) -> bytes:
     return code
 
 
+def compile_exactly(kernel: Kernel, symbol: str, target: Target) -> bytes:
+    """For a worker. Empty if its nxrt or its Numba differs from the one that named `symbol`."""
+    from nxrt.jit import build
+
+    code: bytes = build.object_code(optimized_module(kernel, target), target)
+    is_same = symbol == symbol_of(kernel, target)
+    return code if is_same and sources.are_unchanged("nxrt.jit.build", kernel.module) else b""
+
+
+def prepare(kernels: Iterable[Kernel | str], target: Target, more_follow: bool = False) -> None:
+    """Has workers start on the kernels that are not cached, and does not wait for them."""
+    own = (x for x in dict.fromkeys(kernels) if isinstance(x, Kernel) and is_storable(x))
+    named = ((symbol_of(kernel, target), kernel) for kernel in own)
+    if missing := {x: kernel for x, kernel in named if not (loader.is_loaded(x) or store.has(x))}:
+        from nxrt.jit import workers
+
+        workers.submit(missing, target, more_follow)
+
+
 def object_codes(kernels: Mapping[str, Kernel], target: Target) -> dict[str, bytes]:
     """The code of each kernel by its symbol. None of it is loaded."""
     codes = {symbol: code for symbol in kernels if (code := store.read(symbol)) is not None}
-    with progress.counting([symbol for symbol in kernels if symbol not in codes]) as missing:
-        for symbol in missing:
-            with exclusive():
-                # Another thread may have compiled it meanwhile.
-                codes[symbol] = store.read(symbol) or _compile(kernels[symbol], symbol, target)
+    if missing := {symbol: kernel for symbol, kernel in kernels.items() if symbol not in codes}:
+        from nxrt.jit import workers
+
+        workers.submit(missing, target)
+        with progress.counting(list(missing)) as symbols:
+            for symbol in symbols:
+                codes[symbol] = workers.result(symbol) or _obtain(missing[symbol], symbol, target)
     return codes
+
+
+def _obtain(kernel: Kernel, symbol: str, target: Target) -> bytes:
+    with store.claimed(symbol), exclusive():
+        # Another process or thread may have compiled it meanwhile.
+        return store.read(symbol) or _compile(kernel, symbol, target)
 
 
 def listings(kernel: Kernel, target: Target) -> tuple[str, str]:

@@ -7,15 +7,27 @@ import hashlib
 import logging
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from nxrt.system import DRAFT_SUFFIX, cache_folder, make_private_folder, write_atomically
+from nxrt.system import (
+    DRAFT_SUFFIX,
+    NameLocks,
+    after_fork,
+    cache_folder,
+    make_private_folder,
+    write_atomically,
+)
 
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 _ABANDONED_AFTER_SECONDS = 3600
+_PATIENCE_SECONDS = 30.0
 
+_locks = NameLocks()
+after_fork(_locks.forget)
+_is_patient = True
 _has_warned = False
 _bytes_until_trim = 0
 
@@ -35,6 +47,39 @@ def _folder() -> Path:
 def _checksum(name: str, content: bytes) -> bytes:
     # With the name in it, an entry is worthless under any other.
     return hashlib.sha256(name.encode() + b"\0" + content).digest()
+
+
+def has(name: str) -> bool:
+    try:
+        return (_folder() / name).exists()
+    except OSError:
+        return False
+
+
+def claim(name: str) -> bool:
+    """Tells other processes that this one is making an entry. False if one of them is already."""
+    try:
+        return _locks.acquire(cache_folder() / "locks", name)
+    except OSError:  # Nothing could be shared through such a folder.
+        return True
+
+
+def release(name: str) -> None:
+    _locks.release(name)
+
+
+@contextlib.contextmanager
+def claimed(name: str) -> Iterator[None]:
+    """Waits for another process's claim to end. That process may be stopped, so not for ever."""
+    global _is_patient
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    try:
+        while not claim(name) and _is_patient:
+            time.sleep(0.01)
+            _is_patient = time.monotonic() < deadline
+        yield
+    finally:
+        release(name)
 
 
 def read(name: str) -> bytes | None:

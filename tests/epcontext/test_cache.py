@@ -44,7 +44,7 @@ def script(tmp_path):
         import sys, numpy as np, nxrt
         session = nxrt.session({str(tmp_path / "m.onnx")!r}, strict=True)
         assert session.run(None, {{"x": np.float32([1, -2])}})[0].tolist() == [-1, 2]
-        print("numba" in sys.modules)
+        print("nxrt.jit.workers" in sys.modules)
     """
 
 
@@ -242,7 +242,8 @@ def test_ctrl_c_ends_a_compile_and_spoils_nothing(script, folder):
         except KeyboardInterrupt:
             print("interrupted")
         exec("if True:" + {script!r})
-        """
+        """,
+        NXRT_COMPILE_WORKERS="0",
     )
     assert child.stdout.readline() == "compiling\n"
     child.send_signal(signal.SIGINT)

@@ -38,7 +38,7 @@ def test_a_new_process_needs_no_compiler_for_any_shape(tmp_path, embed):
     feeds = models.feeds_for(MIXED, 19)
     outputs, modules = models.run_elsewhere(moved / "é 1.onnx", feeds, tmp_path)
     support.assert_close(outputs, support.on_ort(MIXED, feeds))
-    assert not modules & {"numba", "onnx", "nxrt.ops", "nxrt.primitives"}
+    assert not modules & {"nxrt.jit.workers", "numba", "onnx", "nxrt.ops", "nxrt.primitives"}
 
 
 @pytest.mark.parametrize("embed", [False, True])
@@ -69,7 +69,7 @@ def test_a_weight_that_is_folded_or_packed_twice_is_derived_at_load(tmp_path, te
     feeds = models.feeds_for(model, 7)
     outputs, modules = models.run_elsewhere(tmp_path / "out.onnx", feeds, tmp_path)
     support.assert_close(outputs, support.on_ort(model, feeds))
-    assert "numba" not in modules
+    assert not modules & {"nxrt.jit.workers", "numba"}
 
 
 def test_a_lossy_packing_is_made_at_load(tmp_path):
@@ -237,7 +237,7 @@ def test_the_body_of_a_node_that_ort_runs_is_left_whole(tmp_path):
     feeds = {"c": np.array(False), "x": random(5)}
     outputs, modules = models.run_elsewhere(path, feeds, tmp_path)
     support.assert_close(outputs, support.on_ort(model, feeds))
-    assert "numba" not in modules
+    assert not modules & {"nxrt.jit.workers", "numba"}
 
 
 def test_a_side_file_is_mapped_and_survives_being_replaced(tmp_path):

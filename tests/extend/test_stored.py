@@ -48,7 +48,8 @@ WORKER = """
     runpy.run_path({script!r})
     verdict = nxrt.compatibility({model!r}).verdict
     session = nxrt.session({model!r}, strict=True)
-    print(verdict, session.run(None, {{"x": np.float32([1, 2])}})[0], "numba" in sys.modules)
+    print(verdict, session.run(None, {{"x": np.float32([1, 2])}})[0], end=" ")
+    print(bool({{"numba", "nxrt.jit.workers"}} & set(sys.modules)))
     print("compiled" if "nxrt.extend.jit" in sys.modules else "loaded")
     try:
         session.run(None, {{"x": np.float32([-3])}})

@@ -31,7 +31,8 @@ def native_compiler():
                 raise RuntimeError(answer)
             return answer
 
-        with mock.patch.object(cache, "_compile", compile_natively):
+        here = mock.patch.dict(os.environ, NXRT_COMPILE_WORKERS="0")
+        with here, mock.patch.object(cache, "_compile", compile_natively):
             yield
 
 

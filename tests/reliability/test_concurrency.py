@@ -51,6 +51,7 @@ def test_sessions_compiled_at_once_give_what_one_thread_gives():
     cases = [one_node(op, random(7, 33), symbolic=True) for op in ("Tanh", "Softmax", "Abs")]
     cases.append((block(), block_feeds(2, 9)))
     barrier = threading.Barrier(8)
+    os.environ["NXRT_COMPILE_WORKERS"] = "0"
     cache._compile = mock.Mock(wraps=cache._compile)
 
     def run(case):

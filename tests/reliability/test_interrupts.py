@@ -120,6 +120,7 @@ def test_while_a_first_session_imports_the_compiler(module, tmp_path):
         session = nxrt.session({str(model)!r}, strict=True)
         print(session.run(None, dict(x=numpy.ones(1, "f")))[0][0])
         """,
+        NXRT_COMPILE_WORKERS=0,
         **({"NXRT_CACHE_DIR": tmp_path / "cache"} if module.startswith("numba") else {}),
     )
     assert output.split() == ["interrupted", "-1.0"]

@@ -61,6 +61,7 @@ def test_forked_workers_use_their_parents_sessions_and_their_own():
 def test_a_fork_while_another_thread_compiles():
     from nxrt.jit import build
 
+    os.environ["NXRT_COMPILE_WORKERS"] = "0"
     create_and_run()
     optimize, is_inside = build._optimize, threading.Event()
 

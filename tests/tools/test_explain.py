@@ -102,7 +102,7 @@ def test_explaining_compiles_nothing(tmp_path):
         from tests.tools import models
         for model in models.layer(), models.loop():
             assert nxrt.explain(model, claim="all")._repr_html_()
-        assert "numba" not in sys.modules"""
+        assert not {"numba", "nxrt.jit.workers"} & set(sys.modules)"""
     environment = {**os.environ, "NXRT_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert not list(tmp_path.glob("kernels/*"))

@@ -11,6 +11,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, TypeVar, dataclass_transform
 
 from nxrt.compiler.fusion.indexing import (
@@ -272,7 +273,9 @@ class ScalarBuilder:
             factors = term, self.value(tensor.inputs[1], inner)
             products = Tensor(dtype, tensor.patches.shape, tensor.inputs, origin=tensor.origin)
             term = self._node(products, Apply, dtype, factors, "multiply", "")
-        most = [(bounds(before)[1], bounds(after)[1]) for before, after in margins]
+        # A bound that comes from the limit on sizes would give each layer a kernel of its own.
+        highest = [[bounds(margin)[1] for margin in pair] for pair in margins]
+        most = [(a if a < 1 << 16 else inf, b if b < 1 << 16 else inf) for a, b in highest]
         slides = tuple(Slide(axes[a], place[d], source.shape[d], most[d]) for d, a in tensor.slid)
         return self._node(tensor, Fold, dtype, (term,), tensor.op, tuple(axes.values()), slides)
 

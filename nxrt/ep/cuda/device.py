@@ -34,6 +34,9 @@ class CudaDevice:
         self._arena = Arena()
         self.partitions: list[CudaPartition] = []
 
+    def warm_up(self) -> None:
+        """Its kernels are compiled in this process, so nothing can start early."""
+
     def refusals(self, graph: Graph) -> dict[Node, str]:
         reasons = support.refusals(graph)
         return {node: reason for node in graph.nodes if (reason := reasons.get(key_of(node)))}

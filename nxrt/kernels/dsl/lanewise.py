@@ -108,9 +108,13 @@ def lanewise(function: Callable[..., Any], gives: Any = None) -> Callable[..., A
     """Make `function` callable from Numba code as well as from other traced functions.
 
     A parameter annotated `int` receives a compile-time constant; one that is passed a NumPy
-    scalar type receives a `DType`. `gives`, the result's Numba type, saves a trace to find it.
+    scalar type receives a `DType`. `gives`, the result's Numba type, saves a trace to find it,
+    and so does the annotation `-> None`.
     """
-    parameters = inspect.signature(function).parameters.values()
+    signature = inspect.signature(function)
+    if signature.return_annotation in (None, "None"):
+        gives = types.none
+    parameters = signature.parameters.values()
     literals = {i for i, p in enumerate(parameters) if p.annotation in (int, "int")}
 
     def trace(builder: Any, kinds: tuple[Any, ...], llvms: Any) -> Any:

@@ -107,7 +107,7 @@ class Nxrt(Engine):
         return Session(lambda feeds: session.run(None, feeds), claimed)
 
     def compiled(self) -> bool:
-        return "numba" in sys.modules
+        return not {"numba", "nxrt.jit.workers"}.isdisjoint(sys.modules)
 
 
 class OpenVino(Engine):

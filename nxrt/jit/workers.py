@@ -1,0 +1,239 @@
+"""Compiles kernels in other processes, since Numba's lock keeps threads from helping.
+
+One process imports Numba, and forks into a worker for each core (`worker.py`). A thread here
+hands each idle worker the costliest kernel that waits, and stores the code that comes back.
+Whatever goes wrong, a job then gives None, and its caller compiles the kernel itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from multiprocessing import connection
+from typing import Any
+
+from nxrt import system
+from nxrt.errors import NxrtError
+from nxrt.jit import store
+from nxrt.program import Kernel
+from nxrt.target import Target
+
+COUNT_VARIABLE = "NXRT_COMPILE_WORKERS"
+IDLE_SECONDS = 2.0
+"""Workers stay this long after their last kernel, for a program's next model."""
+_START_SECONDS = 60.0
+_MOST_WORKERS = 8
+"""With more, the largest kernel alone would decide the time."""
+_WORKER_BYTES = 256 << 20
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_MAIN = "import sys; sys.path[:] = sys.argv[3:]; from nxrt.jit.worker import main; main()"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    symbol: str
+    kernel: Kernel
+    target: Target
+    code: Future[bytes | None] = dataclasses.field(default_factory=Future)
+
+    def finish(self, code: bytes | None) -> None:
+        if code:
+            store.write(self.symbol, code)
+        else:
+            _jobs.pop(self.symbol, None)  # Later workers may try it again.
+        store.release(self.symbol)
+        self.code.set_result(code)
+
+
+def _seconds(kernel: Kernel) -> float:
+    """Roughly how long a kernel takes to compile."""
+    return 0.5 if kernel.spec else 0.03 + 0.002 * kernel.source.count("\n")
+
+
+def _worker_count() -> int:
+    if chosen := os.environ.get(COUNT_VARIABLE):
+        if not chosen.isdecimal():
+            raise NxrtError(f"{COUNT_VARIABLE} is {chosen!r}, and must be a number from 0")
+        return int(chosen)
+    # In a frozen or an embedding program, `sys.executable` would start that program again.
+    if hasattr(sys, "frozen") or not os.path.basename(sys.executable or "").startswith("python"):
+        return 0
+    return min(_MOST_WORKERS, system.usable_cpus(), system.spare_bytes() // _WORKER_BYTES)
+
+
+class _Pool:
+    """The workers, from their start until they have been idle for a while or one of them fails."""
+
+    def __init__(self, count: int) -> None:
+        self.waiting: list[_Job] = []
+        self.is_open = True
+        self._busy: dict[Any, _Job] = {}
+        self._ends: list[Any] = []
+        self._bell, self._ringer = socket.socketpair()
+        self._ringer.setblocking(False)
+        self._has_started = threading.Event()
+        threading.Thread(target=self._run, args=(count,), name="nxrt compiler", daemon=True).start()
+        self._has_started.wait()  # Forks wait too: a child would keep the workers' pipes open.
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._ringer.send(b"\0")
+
+    def close_files(self) -> None:
+        for each in (*self._ends, self._bell, self._ringer):
+            each.close()
+
+    def _run(self, count: int) -> None:
+        """Starts the workers itself, since they die with the thread that started them.
+
+        It never delays a fork: that would wait for a thread which waits for this one.
+        """
+        global _has_failed
+        try:
+            with self._start(count) as process:
+                try:
+                    self._has_started.set()
+                    self._serve()
+                finally:
+                    process.kill()
+        except (OSError, EOFError, pickle.PickleError):
+            _has_failed = True
+        finally:
+            self._has_started.set()
+            with _lock:
+                self.is_open = False
+                for job in (*self.waiting, *self._busy.values()):
+                    job.finish(None)
+                self.close_files()
+
+    def _start(self, count: int) -> subprocess.Popen[bytes]:
+        with contextlib.ExitStack() as cleanup:
+            files = []
+            for _ in range(count):
+                ours, theirs = connection.Pipe()
+                self._ends.append(ours)
+                files.append(cleanup.enter_context(theirs).fileno())
+            arguments = [str(os.getpid()), ",".join(map(str, files)), *map(str, sys.path), _ROOT]
+            # Without `site`, no start-up hook of the user's runs. Without the terminal, no Ctrl-C.
+            return subprocess.Popen(
+                [sys.executable, "-S", "-c", _MAIN, *arguments],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=files,
+                start_new_session=True,
+            )
+
+    def _serve(self) -> None:
+        """A worker's first message says that it is ready, and each later one is a kernel's code."""
+        idle: list[Any] = []
+        while self.is_open:
+            with _lock:
+                self.waiting.sort(key=lambda job: _seconds(job.kernel))
+                ends = [idle.pop() for _ in range(min(len(idle), len(self.waiting)))]
+                self._busy |= {end: self.waiting.pop() for end in ends}
+            for end in ends:
+                job = self._busy[end]
+                # A fresh copy, since a kernel caches a class that cannot be pickled.
+                end.send((dataclasses.replace(job.kernel), job.symbol, job.target))
+            patience = None if self._busy else IDLE_SECONDS if idle else _START_SECONDS
+            ready: list[Any] = connection.wait([self._bell, *self._ends], patience)
+            if not ready and not idle:
+                raise TimeoutError
+            for end in ready:
+                if end is self._bell:
+                    end.recv(4096)
+                    continue
+                code = end.recv_bytes()
+                idle.append(end)
+                if end in self._busy:
+                    self._busy.pop(end).finish(code or None)
+            with _lock:
+                self.is_open &= bool(ready or self.waiting)
+
+
+_lock = threading.RLock()
+_pool: _Pool | None = None
+_jobs: dict[str, _Job] = {}
+"""By symbol, until `result` is asked for."""
+_has_failed = False
+
+
+def submit(kernels: Mapping[str, Kernel], target: Target, more_follow: bool = False) -> None:
+    """Starts on the kernels, if that is likely to be faster than compiling them here."""
+    global _pool
+    with system.delaying_forks(), _lock, system.deferring_ctrl_c():
+        fresh = {
+            symbol: kernel
+            for symbol, kernel in kernels.items()
+            if symbol not in _jobs and kernel.module.startswith("nxrt.")
+        }
+        count = 0
+        if not (_pool and _pool.is_open):
+            # This process would have to import Numba too, unless it has.
+            least = 2.0 if "numba" in sys.modules else 0.0 if more_follow else 0.5
+            is_worth = fresh and sum(map(_seconds, fresh.values())) >= least
+            if _has_failed or not is_worth or not (count := _worker_count()):
+                return
+        jobs = [_Job(name, each, target) for name, each in fresh.items() if _claim(name)]
+        if jobs and count:
+            try:
+                _pool = _Pool(count)
+            except (OSError, RuntimeError):  # No file or no thread is left.
+                for job in jobs:
+                    job.finish(None)
+                return
+        if jobs and _pool:
+            _jobs.update({job.symbol: job for job in jobs})
+            _pool.waiting += jobs
+            _pool.wake()
+
+
+def _claim(symbol: str) -> bool:
+    """False if another process is compiling the kernel, or has just finished it."""
+    if store.claim(symbol) and store.read(symbol) is None:
+        return True
+    store.release(symbol)
+    return False
+
+
+def result(symbol: str) -> bytes | None:
+    """Waits for a submitted kernel's code. None if it was not submitted, or the workers failed."""
+    if (job := _jobs.get(symbol)) is None:
+        return None
+    try:
+        return job.code.result()
+    except KeyboardInterrupt:
+        stop()
+        raise
+    finally:
+        _jobs.pop(symbol, None)
+
+
+def stop() -> None:
+    """Ends the workers now."""
+    with _lock:
+        if _pool:
+            _pool.is_open = False
+            _pool.wake()
+
+
+def _forget() -> None:
+    """The workers and the thread that serves them stay with the parent."""
+    global _lock, _pool
+    if _pool:
+        _pool.close_files()
+    _lock, _pool = threading.RLock(), None
+    _jobs.clear()
+
+
+system.after_fork(_forget)
