@@ -58,13 +58,26 @@ class Op(IntEnum):
     POLL = auto()
     """Fail if `RunOptions.terminate` is set. LAUNCH does so too."""
     END = auto()
+    FLOAT_ADD = auto()
+    """From here on, a register may hold the bits of a float64."""
+    FLOAT_MULTIPLY = auto()
+    FLOAT_DIVIDE = auto()
+    FLOAT_LESS = auto()
+    FLOAT_ROUND = auto()
+    """`a`, rounded to the nearest float32."""
+    FLOAT_WIDEN = auto()
+    """The float32 whose bits are the low half of `a`."""
+    TO_FLOAT = auto()
+    TO_INTEGER = auto()
+    """The whole part of `a`, or the least int64 if that does not fit."""
 
 
 OPERANDS = dict.fromkeys(Op, "rr") | {
     Op.SELECT: "rrr", Op.RANK: "n", Op.SIZE: "nn", Op.ELEMENT: "nnn", Op.INPUT: "n",
     Op.REGISTER: "t", Op.BYTE: "r", Op.CALL: "nt", Op.JUMP_UNLESS: "rn", Op.CHECK: "rnn",
     Op.GUARD: "r", Op.WORKSPACE: "rn", Op.OUTPUT: "ntn", Op.DETACH: "tn", Op.LAUNCH: "tn",
-    Op.POLL: "", Op.END: "",
+    Op.POLL: "", Op.END: "", Op.FLOAT_ROUND: "r", Op.FLOAT_WIDEN: "r", Op.TO_FLOAT: "r",
+    Op.TO_INTEGER: "r",
 }  # fmt: skip
 """Whether each operand is a register, a number, or the first register of a table."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from nxrt import primitives as p
 from nxrt.errors import ShapeError
+from nxrt.ops import free_kernels
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
-from nxrt.shape.guards import pin
 from nxrt.shape.window import slide
 
 
@@ -23,21 +23,16 @@ def Conv(
     pads: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
 ) -> Tensor:
-    sizes = kernel_sizes(x, weights, kernel_shape)
-    weights = fixed_channels(weights)
-    windows = slide(x.shape[2:], sizes, strides, dilations, pads, auto_pad)
-    return with_bias(p.convolve(x, weights, windows, group), bias)
+    weights = with_kernel(x, weights, kernel_shape)
+    windows = slide(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
+    return with_bias(free_kernels.convolve(x, weights, windows, group), bias)
 
 
-def kernel_sizes(x: Tensor, weights: Tensor, kernel_shape: tuple[int, ...]) -> tuple[int, ...]:
+def with_kernel(x: Tensor, weights: Tensor, kernel_shape: tuple[int, ...]) -> Tensor:
+    """The weights, with the sizes that `kernel_shape` fixes."""
     if x.rank < 3 or x.rank != weights.rank:
         raise ShapeError(f"an input of rank {x.rank} does not suit weights of rank {weights.rank}")
-    return kernel_shape or tuple(map(pin, weights.shape[2:]))
-
-
-def fixed_channels(weights: Tensor) -> Tensor:
-    """Pins the two channel counts, so that each pair of them gets a variant."""
-    return p.with_shape(weights, (*map(pin, weights.shape[:2]), *weights.shape[2:]))
+    return p.with_shape(weights, (*weights.shape[:2], *(kernel_shape or weights.shape[2:])), "W")
 
 
 def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:

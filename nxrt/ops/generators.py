@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from nxrt import dtypes
@@ -18,6 +16,7 @@ from nxrt.primitives.evaluate import numbers_of
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.shape.guards import MAX_SIZE, assume, pin, require
+from nxrt.shape.reals import Real
 from nxrt.shape.rules import normalize_axis
 
 
@@ -54,13 +53,18 @@ def ConstantOfShape(shape: Tensor, *, value: Initializer | None = _ZERO) -> Tens
     return p.broadcast_to(element, counts_of(shape, "the shape"))
 
 
-def _range_length(start: Dim | float, limit: Dim | float, delta: Dim | float) -> Dim:
-    if isinstance(start, float) or isinstance(limit, float) or isinstance(delta, float):
-        start, limit, delta = (x if isinstance(x, float) else pin(x) for x in (start, limit, delta))
-        steps = (limit - start) / delta if delta else math.nan
-        if not steps < MAX_SIZE:
-            raise ShapeError(f"cannot count from {start} to {limit} in steps of {delta}")
-        return math.ceil(max(steps, 0))
+def _float_range_length(start: Real, limit: Real, delta: Real) -> Dim:
+    steps = (limit - start) / delta
+    is_finite = dim.both(dim.either(delta < 0, delta > 0), steps < MAX_SIZE)
+    require(is_finite, "cannot count from {} to {} in steps of {}", start, limit, delta)
+    return dim.clamp(steps.ceiling(), 0, MAX_SIZE)
+
+
+def _range_length(
+    start: Dim | float | Real, limit: Dim | float | Real, delta: Dim | float | Real
+) -> Dim:
+    if not (isinstance(start, Dim) and isinstance(limit, Dim) and isinstance(delta, Dim)):
+        return _float_range_length(*map(Real.of, (start, limit, delta)))
     require(1 - dim.equal(delta, 0), "delta cannot be 0")
     ends = start, limit, delta
     fits = dim.both(*(dim.both(dim.less(-MAX_SIZE, x), dim.at_most(x, MAX_SIZE)) for x in ends))
@@ -77,16 +81,16 @@ def Range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -
     dtype, given = start.dtype, {"start": start, "limit": limit, "delta": delta}
     first, last, step = (numbers_of(scalar(x, name))[0] for name, x in given.items())
     length = _range_length(first, last, step)
-    if (isinstance(first, float) or isinstance(step, float)) and not dtype.is_narrow_float:
+    if not (isinstance(first, Dim) and isinstance(step, Dim)) and not dtype.is_narrow_float:
         # ORT adds the step again and again. A model that floors the result sees each rounding.
-        first, step = (x if isinstance(x, float) else pin(x) for x in (first, step))
-        return p.call(calls.Count(), [p.constant([first, step], dtype)], [(dtype, (length,))])[0]
+        terms = p.concatenate([p.full((1,), x, dtype) for x in (first, step)], 0)
+        return p.call(calls.Count(), [terms], [(dtype, (length,))])[0]
     wide = DType.float64 if dtype.is_float else DType.int64
     if dtype.is_narrow_float and stash_type == DType.float32.value:
         wide = DType.float32
     y = p.cast(p.iota(length), wide)
-    y = y if step == 1 else y * step
-    return p.cast(y if first == 0 else y + first, dtype)
+    y = y if step == 1 else y * p.full((), step, wide)
+    return p.cast(y if first == 0 else y + p.full((), first, wide), dtype)
 
 
 @op()

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from nxrt import primitives as p
 from nxrt.dtypes import DType
+from nxrt.ops.cumulative import accumulate
 from nxrt.ops.interpolation import RADIUS, clamped_index, filter_span, rounded_to, weighted_samples
 from nxrt.ops.resize_axes import (
     Axis,
@@ -74,7 +75,8 @@ def _sum_in_order(rows: Tensor, first: Tensor | None = None) -> Tensor:
     """Adds `first` and a matrix's rows one by one, to round as ORT does. A `Reduce` would not."""
     count = rows.shape[0]
     if not isinstance(count, int) or count > _MAX_UNROLLED:
-        return p.reduce("add", rows if first is None else p.concatenate([first, rows], 0), [0])
+        sums = accumulate("add", rows if first is None else p.concatenate([first, rows], 0), 0)
+        return p.narrow(sums, 0, sums.shape[0] - 1, 1)
     terms = [p.narrow(rows, 0, i, 1) for i in range(count)]
     return functools.reduce(operator.add, terms if first is None else [first, *terms])
 

@@ -31,8 +31,8 @@ from nxrt.primitives import Tensor
 from nxrt.primitives.evaluate import numbers_of
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim, typical
-from nxrt.shape.guards import pin, require
+from nxrt.shape.dim import typical
+from nxrt.shape.guards import assume, pin, require
 from nxrt.shape.rules import normalize_axes
 
 _ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
@@ -40,21 +40,20 @@ _TIE = 1e-6
 """As in ORT, a coordinate this near to a half counts as one."""
 
 
-def _repeats(axis: Axis, method: Method) -> bool:
-    """Whether picking the nearest input just repeats each one."""
-    top, bottom = axis.scale
-    factor = dim.exact_quotient(top, bottom)
+def _repeats(axis: Axis, method: Method) -> int | None:
+    """If picking the nearest input just repeats each one: how often."""
+    factor = dim.exact_quotient(*axis.scale) if isinstance(axis.scale, tuple) else None
     if not isinstance(factor, int) or axis.new != axis.old * factor:
-        return False
+        return None
     if method.transform in resize_axes.CENTRED:
-        return method.rounding.startswith("round")
-    return method.transform == "asymmetric" and method.rounding in ("", "floor")
+        return factor if method.rounding.startswith("round") else None
+    return factor if method.transform == "asymmetric" and method.rounding in ("", "floor") else None
 
 
 def _nearest_index(axis: Axis, method: Method) -> Tensor:
     at, rounding = coordinates(axis, method.transform, DType.float32), method.rounding
     if not rounding:
-        rounding = "ceil" if pin(axis.scale[0]) < pin(axis.scale[1]) else "floor"
+        rounding = "floor" if assume(1 - axis.shrinks) else "ceil"
     whole = p.apply("ceil" if rounding == "ceil" else "floor", at)
     if rounding.startswith("round"):
         half = 0.5 + _TIE if rounding == "round_prefer_floor" else 0.5 - _TIE
@@ -63,10 +62,9 @@ def _nearest_index(axis: Axis, method: Method) -> Tensor:
 
 
 def _nearest(x: Tensor, axes: Sequence[Axis], method: Method) -> Tensor:
-    if all(_repeats(axis, method) for axis in axes):
-        factors: list[Dim] = [1] * x.rank
-        for axis in axes:
-            factors[axis.position] = axis.scale[0] // axis.scale[1]
+    counts = {a.position: n for a in axes if (n := _repeats(a, method)) is not None}
+    if len(counts) == len(axes):
+        factors = [counts.get(d, 1) for d in range(x.rank)]
         pairs = list(zip(x.shape, factors, strict=True))
         copies = p.view(x, [n for pair in pairs for n in pair], [{2 * d: 1} for d in range(x.rank)])
         return p.reshape(copies, [size * factor for size, factor in pairs])

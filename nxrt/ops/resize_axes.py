@@ -7,17 +7,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from nxrt import primitives as p
 from nxrt.dtypes import DType
-from nxrt.errors import ShapeError
 from nxrt.ops.arguments import choice, counts_of
 from nxrt.ops.interpolation import RADIUS
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
-from nxrt.shape.guards import MAX_SIZE, assume, pin
+from nxrt.shape.guards import MAX_SIZE, assume, require
+from nxrt.shape.reals import Real
 
 CENTRED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 TRANSFORMS = *CENTRED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"
@@ -30,15 +28,20 @@ class Axis:
     position: int
     old: Dim
     new: Dim
-    scale: tuple[Dim, Dim]
-    """A numerator and a denominator. It is not always `new / old`."""
+    scale: tuple[Dim, Dim] | Real
+    """A numerator and a denominator, or a run's float that is not 1. Not always `new / old`."""
     region: tuple[Tensor, Tensor] | None = None
     is_copied: Dim = 0
     """Whether ORT skips the axis, whatever its scale."""
 
     @property
     def is_identity(self) -> Dim:
-        return dim.either(self.is_copied, dim.equal(*self.scale))
+        is_one = 0 if isinstance(self.scale, Real) else dim.equal(*self.scale)
+        return dim.either(self.is_copied, is_one)
+
+    @property
+    def shrinks(self) -> Dim:
+        return self.scale < 1 if isinstance(self.scale, Real) else dim.less(*self.scale)
 
 
 @dataclass(frozen=True)
@@ -54,30 +57,37 @@ class Method:
     cubic_a: float = -0.75
 
 
-def _scaled_length(length: Dim, scale: float) -> Dim:
+def _scaled_length(length: Dim, scale: Real) -> Dim:
     """`floor(length * scale)`, with the product rounded to float32 as ORT's is."""
-    numerator, denominator = scale.as_integer_ratio()
-    exact = length * numerator
-    if 1 in (numerator, denominator) and denominator < MAX_SIZE:
-        return exact // denominator
-    if not isinstance(length, int) and denominator < MAX_SIZE:
-        # Float32 rounds up by a relative 2**-25 to 2**-24. The size is known if both bounds agree.
-        low, high = ((exact + exact // 2**bits) // denominator for bits in (25, 24))
-        if assume(dim.equal(low, high)):
-            return low
-    return int(np.float32(pin(length)) * np.float32(scale))
+    if isinstance(known := scale.simplest(), float):
+        numerator, denominator = known.as_integer_ratio()
+        if 1 in (numerator, denominator):
+            return length * numerator // denominator
+    scaled = (Real.of(length).rounded(DType.float32) * scale).rounded(DType.float32)
+    require(scaled < MAX_SIZE, "a length of {} is too large for a scale of {}", length, scale)
+    return dim.clamp(scaled.truncated(), 0, MAX_SIZE)
 
 
-def by_scales(x: Tensor, positions: Sequence[int], scales: Sequence[Dim | float]) -> list[Axis]:
-    factors = [scale if isinstance(scale, float) else float(pin(scale)) for scale in scales]
-    if len(factors) != len(positions) or not all(0 < factor < math.inf for factor in factors):
-        raise ShapeError(f"it needs {len(positions)} positive scales, not {factors}")
+def _by_scale(x: Tensor, position: int, scale: Real) -> Axis:
+    old, is_one = x.shape[position], dim.equal(scale.bits, Real.of(1).bits)
+    # ORT picks its method by the axes that are scaled. The batch and the channels hardly ever are.
+    if assume(is_one) if position < min(2, x.rank - 2) else not assume(1 - is_one):
+        return Axis(position, old, old, (1, 1))
     # Any smaller scale empties its axis just the same, but its fraction would not fit an int64.
-    factors = [max(factor, 2.0**-37) for factor in factors]
-    return [
-        Axis(d, x.shape[d], _scaled_length(x.shape[d], factor), factor.as_integer_ratio())
-        for d, factor in zip(positions, factors, strict=True)
-    ]
+    scale = scale.maximum(2.0**-37)
+    known = scale.simplest()
+    fraction = known.as_integer_ratio() if isinstance(known, float) else scale
+    return Axis(position, old, _scaled_length(old, scale), fraction)
+
+
+def by_scales(
+    x: Tensor, positions: Sequence[int], scales: Sequence[Dim | float | Real]
+) -> list[Axis]:
+    factors = [Real.of(scale) for scale in scales]
+    are_positive = (dim.both(factor > 0, factor < math.inf) for factor in factors)
+    are_valid = dim.both(int(len(factors) == len(positions)), *are_positive)
+    require(are_valid, "it needs {} positive scales, not {}", len(positions), factors)
+    return [_by_scale(x, d, factor) for d, factor in zip(positions, factors, strict=True)]
 
 
 def by_sizes(x: Tensor, positions: Sequence[int], sizes: Tensor, policy: str) -> list[Axis]:
@@ -104,6 +114,8 @@ def by_sizes(x: Tensor, positions: Sequence[int], sizes: Tensor, policy: str) ->
 
 
 def scale_of(axis: Axis, real: DType) -> Tensor:
+    if isinstance(axis.scale, Real):
+        return p.full((), axis.scale, real)
     top, bottom = axis.scale
     if isinstance(top, int) and isinstance(bottom, int) and bottom:
         return p.full((), top / bottom, real)
@@ -145,9 +157,11 @@ def _transformed(i: Tensor, axis: Axis, transform: str) -> Tensor:
 
 def tap_positions(at: Tensor, axis: Axis, method: Method) -> Tensor:
     """The whole numbers that the filter may reach from each coordinate, as `[taps, outputs]`."""
-    top, bottom = axis.scale
     radius: Dim = RADIUS[method.mode]
-    if method.antialias:
+    if method.antialias and isinstance(axis.scale, Real):
+        radius = dim.maximum((Real.of(radius) / axis.scale).ceiling(), radius)
+    elif method.antialias and isinstance(axis.scale, tuple):
+        top, bottom = axis.scale
         radius = dim.maximum(dim.ceil_divide(radius * bottom, dim.maximum(top, 1)), radius)
     return p.apply("floor", at) + p.cast(p.iota(2 * radius, 0, 2) + (1 - radius), at.dtype)
 

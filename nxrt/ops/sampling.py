@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import ShapeError
+from nxrt.ops import free_kernels
 from nxrt.ops.arguments import choice, require_rank
 from nxrt.ops.casts import widen
-from nxrt.ops.convolution import fixed_channels, kernel_sizes, with_bias
+from nxrt.ops.convolution import with_bias, with_kernel
 from nxrt.ops.interpolation import RADIUS, arithmetic_type, clamped_index, filter_weight, rounded_to
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, product
-from nxrt.shape.guards import pin, require
+from nxrt.shape.guards import require
 from nxrt.shape.window import Window, slide, slide_loosely
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
@@ -122,11 +123,11 @@ def _by_tap(x: Tensor, images: Dim, taps: Dim, positions: Dim) -> Tensor:
     return p.reshape(x, (images, positions * taps))
 
 
-def _undeformed(windows: Sequence[Window], axis: int, dtype: DType) -> Tensor:
+def _undeformed(windows: Sequence[Window], sizes: Sequence[Dim], axis: int, dtype: DType) -> Tensor:
     """Where a plain convolution reads along one axis, as `[*kernel, *positions]`."""
     window, rank = windows[axis], len(windows)
     start = p.iota(window.count, rank + axis, 2 * rank) * window.stride - window.before
-    return p.cast(start + p.iota(window.size, axis, 2 * rank) * window.dilation, dtype)
+    return p.cast(start + p.iota(sizes[axis], axis, 2 * rank) * window.dilation, dtype)
 
 
 @op()
@@ -144,21 +145,22 @@ def DeformConv(
     pads: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
 ) -> Tensor:
-    sizes, weights = kernel_sizes(x, weights, kernel_shape), fixed_channels(weights)
-    weights = p.with_shape(weights, (*weights.shape[:2], *sizes), "W")
+    weights = with_kernel(x, weights, kernel_shape)
     batch, space, wide = x.shape[0], x.shape[2:], x.dtype.compute
-    channels = pin(weights.shape[1]) * group
-    if group < 1 or offset_group < 1 or channels % offset_group:
-        raise ShapeError(f"{channels} channels do not divide into {offset_group} offset groups")
+    channels, sizes = weights.shape[1] * group, weights.shape[2:]
+    divides = dim.equal(channels % offset_group, 0) if min(group, offset_group) > 0 else 0
+    require(divides, "{} channels do not divide into {} offset groups", channels, offset_group)
     windows = slide_loosely(space, sizes, strides, dilations, pads)
     counts = [window.count for window in windows]
-    images, taps, positions = batch * offset_group, pin(product(sizes)), product(counts)
+    images, taps, positions = batch * offset_group, product(sizes), product(counts)
     offset = p.with_shape(offset, (batch, offset_group * taps * len(space), *counts), "offset")
     offset = p.reshape(p.cast(offset, wide), (images, *sizes, len(space), *counts))
     points = []
     for axis in range(len(space)):
         own = p.select(offset, 1 + len(space), axis)
-        points.append(_by_tap(own + _undeformed(windows, axis, wide), images, taps, positions))
+        points.append(
+            _by_tap(own + _undeformed(windows, sizes, axis, wide), images, taps, positions)
+        )
     image = p.cast(p.with_shape(x, (batch, channels, *space), "the input"), wide)
     patches = _sample(p.reshape(image, (images, channels // offset_group, *space)), points)
     if mask is not None:
@@ -167,6 +169,6 @@ def DeformConv(
     # What is left is a plain convolution whose window covers the taps of one position.
     patches = p.reshape(p.move_axis(patches, 2, 1), (batch, channels, positions, taps))
     filters = p.reshape(p.cast(weights, wide), (*weights.shape[:2], 1, taps))
-    y = p.convolve(patches, filters, slide((positions, taps), (1, taps)), group)
+    y = free_kernels.convolve(patches, filters, slide((positions, taps), (1, taps)), group)
     y = p.reshape(y, (*y.shape[:2], *counts))
     return p.cast(with_bias(y, None if bias is None else p.cast(bias, wide)), x.dtype)

@@ -18,15 +18,16 @@ from dataclasses import dataclass
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
+from nxrt.ops import free_kernels
 from nxrt.ops.arguments import counts_of
 from nxrt.ops.casts import widen
-from nxrt.ops.convolution import kernel_sizes, with_bias
+from nxrt.ops.convolution import with_bias, with_kernel
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
-from nxrt.primitives.views import buffered
+from nxrt.primitives.views import buffered, fixed_shape
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Shape, product
-from nxrt.shape.guards import assume, pin
+from nxrt.shape.guards import assume, pin, require
 from nxrt.shape.rules import dense_strides
 from nxrt.shape.window import Window, slide, unslide
 
@@ -213,6 +214,8 @@ def _add_phases(patches: Tensor, axes: Sequence[_Axis], runs: Sequence[_Phases])
 
 def _add_patches(patches: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
     """From `[batch, channels, *kernel, *positions]` to `[batch, channels, *lengths]`."""
+    if not all(window.size for window in windows):
+        return free_kernels.add_patches(patches, windows, lengths)
     axes = list(map(_Axis, windows, lengths))
     block = functools.partial(_add_phases, patches, axes)
     return _interleave(axes, patches.shape[:2], (), patches.dtype, block)
@@ -242,20 +245,22 @@ def ConvTranspose(
     pads: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
 ) -> Tensor:
-    sizes = kernel_sizes(x, weights, kernel_shape)
-    inputs, outputs = map(pin, weights.shape[:2])
-    if group < 1 or inputs % group:
-        raise ShapeError(f"{inputs} channels do not divide into {group} groups")
+    weights = with_kernel(x, weights, kernel_shape)
+    inputs, outputs, *sizes = weights.shape
+    divides = dim.equal(inputs % group, 0) if group > 0 else 0
+    require(divides, "{} channels do not divide into {} groups", inputs, group)
     wanted = output_shape[2:] if len(output_shape) == x.rank else output_shape
     windows, lengths = unslide(
         x.shape[2:], sizes, strides, dilations, pads, auto_pad, output_padding, wanted
     )
     wide = x.dtype.compute
-    weights = p.cast(p.with_shape(weights, (inputs, outputs, *sizes), "W"), wide)
-    weights = p.reshape(weights, (group, inputs // group, outputs, *sizes))
+    weights = p.reshape(p.cast(weights, wide), (group, inputs // group, outputs, *sizes))
     image = p.cast(p.with_shape(x, (x.shape[0], inputs, *x.shape[2:]), "the input"), wide)
-    is_narrow = outputs * math.prod(w.stride for w in windows) < min(_FEW_FILTERS, inputs // group)
-    y = (_by_patches if is_narrow else _by_phases)(image, weights, windows, lengths)
+    columns = outputs * math.prod(w.stride for w in windows)
+    is_wide = dim.known_at_most(dim.minimum(_FEW_FILTERS, inputs // group), columns)
+    y = (_by_phases if is_wide and fixed_shape(weights) else _by_patches)(
+        image, weights, windows, lengths
+    )
     y = with_bias(y, None if bias is None else p.cast(bias, wide))
     return p.cast(y, x.dtype)
 
@@ -272,8 +277,9 @@ def Col2Im(
 ) -> Tensor:
     if x.rank != 3:
         raise ShapeError(f"its input must have 3 axes, not {x.rank}")
-    lengths, sizes = counts_of(image_shape, "image_shape"), p.ints_of(block_shape)
+    lengths, sizes = counts_of(image_shape, "image_shape"), p.dims_of(block_shape)
     windows = slide(lengths, sizes, strides, dilations, pads)
+    sizes = [dim.maximum(size, 1) for size in sizes]
     counts, leading = [w.count for w in windows], (x.shape[0], x.shape[1] // product(sizes))
     x = p.with_shape(x, (leading[0], leading[1] * product(sizes), product(counts)), "the input")
     patches = p.reshape(widen(x), (*leading, *sizes, *counts))

@@ -16,12 +16,14 @@ from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.primitives import tensor as t
 from nxrt.primitives.operations import OPERATIONS, identity_of
-from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes
+from nxrt.primitives.ratios import Number, Ratio, apply_to_sizes, as_real, fits_int32
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import before_views
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr
+from nxrt.shape.float_bits import from_bits
 from nxrt.shape.guards import assume, pin, require
+from nxrt.shape.reals import FLOAT_TYPES, Real
 
 _MAX_CONTROL_ELEMENTS = 256
 _SIZE_TYPES = DType.int64, DType.int32
@@ -53,19 +55,19 @@ def _pinned(array: Array, dtype: DType) -> Array:
     """An array of plain numbers, with each symbolic element pinned to its value in this run."""
     if array.dtype != object:
         return array
-    numbers = [_plain(item) for item in array.flat]
+    numbers = [_plain(item, dtype) for item in array.flat]
     wide = np.float64 if dtype.is_float else np.int64
     return np.array(numbers, wide).reshape(array.shape).astype(dtype.storage)
 
 
-def _plain(number: Number) -> float:
-    if isinstance(number, Ratio):
-        return number.pinned()
+def _plain(number: Number, dtype: DType) -> float:
+    if isinstance(number, Ratio | Real):
+        return from_bits(pin(as_real(number, dtype).bits))
     return number if isinstance(number, float) else pin(number)
 
 
 def _as_dims(array: Array) -> Array:
-    """As objects: `Dim`s, or for a float type also floats and `Ratio`s."""
+    """As objects: `Dim`s, or for a float type also floats, `Ratio`s and `Real`s."""
     if array.dtype == object or array.dtype.kind == "f":
         return array.astype(object, copy=False)
     return array.astype(np.int64).astype(object)
@@ -84,7 +86,8 @@ def _symbolic_map(tensor: t.Map, arrays: list[Array]) -> Array | None:
     if not dtypes <= {*_SIZE_TYPES, DType.bool_}:
         if not dtypes <= {*_SIZE_TYPES, DType.float32, DType.float64}:
             return None
-        result = _elementwise(functools.partial(apply_to_sizes, tensor.op, tensor.dtype), *arrays)
+        apply = functools.partial(apply_to_sizes, tensor.op, tensor.source.dtype, tensor.dtype)
+        result = _elementwise(apply, *arrays)
         return None if any(item is None for item in result.flat) else result
     if tensor.op == "check":
         for valid in _as_dims(arrays[1]).flat:
@@ -97,10 +100,8 @@ def _symbolic_map(tensor: t.Map, arrays: list[Array]) -> Array | None:
     if function is None or (is_logic and tensor.dtype is not DType.bool_):
         return None
     result = _elementwise(function, *arrays)
-    if tensor.dtype is DType.int32:
-        fits = (dim.both(dim.at_most(-(2**31), x), dim.less(x, 2**31)) for x in result.flat)
-        if not all(map(assume, fits)):
-            return None
+    if tensor.dtype is DType.int32 and not all(assume(fits_int32(x)) for x in result.flat):
+        return None
     return result
 
 
@@ -147,10 +148,14 @@ def _reduce(tensor: t.Reduce, source: Array, shape: tuple[int, ...]) -> Array:
 def _input(tensor: t.Input, shape: tuple[int, ...]) -> Array:
     elements = np.empty(int(np.prod(shape)), object)
     elements[:] = [tensor.element(index) for index in range(elements.size)]
-    if tensor.dtype in _SIZE_TYPES:
-        return elements.reshape(shape)
-    bits = _pinned(elements, DType.int64).astype(f"i{tensor.dtype.itemsize}")
-    return bits.view(tensor.dtype.storage).reshape(shape)
+    dtype, elements = tensor.dtype, elements.reshape(shape)
+    if dtype in FLOAT_TYPES:
+        return _elementwise(lambda bits: Real.decoded(bits, dtype), elements)
+    if dtype.kind == "uint" and dtype.itemsize < 8:
+        return _elementwise(lambda bits: bits % 256**dtype.itemsize, elements)
+    if dtype.is_integer:
+        return elements
+    return _pinned(elements, DType.int64).astype(f"i{dtype.itemsize}").view(dtype.storage)
 
 
 def compute(tensor: Tensor, arrays: list[Array]) -> Array:
@@ -235,21 +240,23 @@ def dims_of(tensor: Tensor) -> list[Dim]:
     """A control tensor's elements as `Dim`s. Integers stay symbolic, and floats are truncated."""
     if tensor.dtype.is_float:
         numbers = numbers_of(tensor)
-        if any(isinstance(x, float) and not abs(x) < 2**63 for x in numbers):
-            raise ShapeError(f"{numbers} cannot be read as integers")
-        return [int(x) if isinstance(x, float) else x for x in numbers]
+        reals = (Real.of(x) for x in numbers if not isinstance(x, int | Expr))
+        require(
+            dim.both(*map(Real.is_integer_range, reals)), "{} cannot be read as integers", numbers
+        )
+        return [x if isinstance(x, int | Expr) else Real.of(x).truncated() for x in numbers]
     return list(_as_dims(evaluate(tensor)).flat)
 
 
-def numbers_of(tensor: Tensor) -> list[Dim | float]:
-    """The elements of a control tensor of any type: `Dim`s where they are whole, else floats."""
+def numbers_of(tensor: Tensor) -> list[Dim | float | Real]:
+    """The elements of a control tensor of any type: `Dim`s where they are known to be whole."""
     if not tensor.dtype.is_float:
         return [*dims_of(tensor)]
     values = evaluate(tensor)
-    if tensor.dtype is DType.bfloat16:
+    if tensor.dtype is DType.bfloat16 and values.dtype != object:
         values = _from_bfloat16(values)
     numbers = (
-        float(tensor.dtype.compute.storage.type(x.pinned())) if isinstance(x, Ratio) else x
+        as_real(x, tensor.dtype).simplest() if isinstance(x, Ratio) else x
         for x in _as_dims(values).flat
     )
     return [

@@ -18,11 +18,15 @@ from nxrt.primitives.evaluate import value_of
 from nxrt.primitives.operations import OPERATIONS
 from nxrt.primitives.tensor import Operand, Tensor
 from nxrt.shape.dim import Dim, Expr
+from nxrt.shape.reals import Real
 from nxrt.shape.rules import broadcast_shapes, normalize_axes
 
 
-def full(shape: Sequence[Dim], value: Dim | float, dtype: DType) -> Tensor:
+def full(shape: Sequence[Dim], value: Dim | float | Real, dtype: DType) -> Tensor:
     """A tensor filled with one number. For a narrow float type it is rounded only to float32."""
+    if isinstance(value, Real):
+        single = reinterpret(full((), value.bits, DType.int64), DType.float64)
+        return views.broadcast_to(cast(single, dtype), shape)
     if not isinstance(value, Expr):
         with np.errstate(over="ignore"):
             value = dtype.compute.storage.type(value).item()

@@ -1,14 +1,20 @@
-"""Float arithmetic on sizes, such as `floor(float(n) * 0.5)`, kept symbolic while it is exact."""
+"""Float arithmetic on sizes, such as `floor(float(n) * 0.5)`, kept symbolic.
+
+While it is exact it is a `Ratio`, which polynomials can simplify. After that it is a `Real`.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nxrt.dtypes import DType
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim, Expr
-from nxrt.shape.guards import assume, pin
+from nxrt.shape.guards import assume
+from nxrt.shape.reals import Real
 
 _PRECISION = {DType.float32: 24, DType.float64: 53}
 _MAX_CONSTANT = 1 << 12
@@ -22,11 +28,21 @@ class Ratio:
     top: Dim
     bottom: int
 
-    def pinned(self) -> float:
-        return pin(self.top) / self.bottom
+
+Number = Dim | float | Ratio | Real
+
+_ON_REALS: dict[str, Callable[..., Real]] = {
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul,
+    "divide": operator.truediv, "negative": operator.neg, "floor": Real.floor, "ceil": Real.ceil,
+    "maximum": Real.maximum, "minimum": Real.minimum, "convert": Real.of,
+}  # fmt: skip
 
 
-Number = Dim | float | Ratio
+def as_real(number: Number, dtype: DType) -> Real:
+    """An element of a tensor of this type."""
+    if isinstance(number, Ratio):
+        return (Real.of(number.top) / number.bottom).rounded(dtype)
+    return Real.of(number)
 
 
 def _ratio(number: Number) -> Ratio | None:
@@ -34,7 +50,7 @@ def _ratio(number: Number) -> Ratio | None:
         return number
     if isinstance(number, Expr | int):
         return Ratio(number, 1)
-    if not math.isfinite(number):
+    if isinstance(number, Real) or not math.isfinite(number):
         return None
     top, bottom = number.as_integer_ratio()
     return Ratio(top, bottom) if bottom == 1 or max(abs(top), bottom) <= _MAX_CONSTANT else None
@@ -64,8 +80,27 @@ def _exact(op: str, a: Ratio, b: Ratio) -> Ratio | None:
     return Ratio(tops[op], bottom) if op in tops else None
 
 
-def apply_to_sizes(op: str, dtype: DType, *numbers: Number) -> Dim | Ratio | None:
+def _inexact(op: str, source: DType, dtype: DType, *numbers: Number) -> Number | None:
+    if op not in _ON_REALS:
+        return None
+    result = _ON_REALS[op](*(as_real(number, source) for number in numbers))
+    if dtype.is_float:
+        return result.rounded(dtype).simplest()
+    whole = result.truncated()
+    return whole if dtype is DType.int64 or assume(fits_int32(whole)) else None
+
+
+def fits_int32(number: Dim) -> Dim:
+    return dim.both(dim.at_most(-(2**31), number), dim.less(number, 2**31))
+
+
+def apply_to_sizes(op: str, source: DType, dtype: DType, *numbers: Number) -> Number | None:
     """Computes one element of a `Map` symbolically. None if the operands must be pinned."""
+    exact = _as_fraction(op, dtype, *numbers)
+    return _inexact(op, source, dtype, *numbers) if exact is None else exact
+
+
+def _as_fraction(op: str, dtype: DType, *numbers: Number) -> Dim | Ratio | None:
     ratios = [ratio for ratio in map(_ratio, numbers) if ratio is not None]
     if len(ratios) < len(numbers) or dtype not in (*_PRECISION, DType.int64, DType.int32):
         return None

@@ -15,8 +15,11 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nxrt.shape.float_bits import FLOAT_OPERATIONS
+
 _serials = itertools.count()
 _SPELLED_DEPTH = 3
+TYPICAL_SIZE = 64
 
 
 class Guards(list["Expr"]):
@@ -224,6 +227,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "equal": operator.eq,
     "select": lambda condition, a, b: a if condition else b,
     "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+    **FLOAT_OPERATIONS,
 }
 
 
@@ -242,6 +246,16 @@ def _apply(op: str, operands: tuple[Dim, ...], low: float, high: float) -> Dim:
             guards,
         )
     return from_atom(atom)
+
+
+def on_floats(op: str, *operands: Dim) -> Dim:
+    """One of `FLOAT_OPERATIONS`. `reals.py` wraps them."""
+    if all(isinstance(operand, int) for operand in operands):
+        return int(OPERATIONS[op](*operands))
+    result = _apply(op, operands, *((0, 1) if op == "float_less" else (-(2**63), 2**63 - 1)))
+    if op == "to_integer" and (atom := as_atom(result)) and not 0 < atom.typical < 2**31:
+        atom.typical = TYPICAL_SIZE
+    return result
 
 
 def _ordered(*dims: Dim) -> tuple[Dim, ...]:
@@ -379,7 +393,7 @@ def at_start(dim: Dim, counter: Expr) -> Dim:
     builders: dict[str, Callable[..., Dim]] = {
         "floor_divide": floor_divide, "min": minimum, "max": maximum, "less": less,
         "equal": equal, "select": select, "broadcast": _broadcast,
-    }  # fmt: skip
+    } | {op: functools.partial(on_floats, op) for op in FLOAT_OPERATIONS}  # fmt: skip
 
     @functools.cache
     def of_atom(atom: Atom) -> Dim:

@@ -17,10 +17,22 @@ from collections.abc import Sequence
 from typing import cast
 
 from nxrt.errors import Decline, ShapeError
-from nxrt.shape.dim import Atom, Dim, Expr, Guards, actual, bounds, equal, from_atom, varies
+from nxrt.shape.dim import (
+    TYPICAL_SIZE,
+    Atom,
+    Dim,
+    Expr,
+    Guards,
+    actual,
+    bounds,
+    equal,
+    from_atom,
+    varies,
+)
+from nxrt.shape.float_bits import from_bits
+from nxrt.shape.reals import Real
 
 MAX_SIZE = 1 << 62
-_TYPICAL_SIZE = 64
 
 
 class NeedsValue(Decline):
@@ -59,7 +71,7 @@ class Symbols:
     def input_size(self, position: int, axis: int, name: str, value: int | None = None) -> Expr:
         source = position, axis
         return from_atom(
-            Atom("size", (), (0, MAX_SIZE), _TYPICAL_SIZE, value, self.guards, name, source)
+            Atom("size", (), (0, MAX_SIZE), TYPICAL_SIZE, value, self.guards, name, source)
         )
 
     def input_element(
@@ -76,6 +88,9 @@ class Symbols:
 
 def describe(item: object, in_symbols: bool = False) -> str:
     """A size or a shape for a message, in actual numbers where they are known."""
+    if isinstance(item, Real):
+        bits = None if in_symbols and isinstance(item.bits, Expr) else actual(item.bits)
+        return str(item.bits if bits is None else from_bits(bits))
     if isinstance(item, Expr):
         return str(item if in_symbols or actual(item) is None else actual(item))
     if isinstance(item, Sequence) and not isinstance(item, str):

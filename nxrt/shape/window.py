@@ -16,6 +16,7 @@ class Window:
     """How a window slides along one axis."""
 
     size: int
+    """0 if it is free, which only `ops/free_kernels.py` allows."""
     stride: int
     dilation: int
     before: Dim
@@ -36,7 +37,7 @@ class Window:
 
 def _declared(
     rank: int,
-    sizes: Sequence[int],
+    sizes: Sequence[Dim],
     strides: Sequence[int],
     dilations: Sequence[int],
     pads: Sequence[int],
@@ -49,16 +50,19 @@ def _declared(
         raise ShapeError("the input needs a batch, a channel and at least one spatial axis")
     if {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank}:
         raise ShapeError(f"the kernel shape, strides, dilations and pads must suit {rank} axes")
-    if min(*sizes, *strides, *dilations) < 1 or min(pads) < 0:
-        raise ShapeError("window sizes, strides and dilations must be positive, pads not negative")
+    problem = "window sizes, strides and dilations must be positive, pads not negative"
+    if min(*strides, *dilations) < 1 or min(pads) < 0:
+        raise ShapeError(problem)
+    require(dim.both(*(dim.less(0, size) for size in sizes)), problem)
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""):
         raise ShapeError(f"auto_pad={auto_pad!r} is not defined")
-    return list(map(Window, sizes, strides, dilations, pads[:rank], pads[rank:]))
+    fixed = (size if isinstance(size, int) else 0 for size in sizes)
+    return list(map(Window, fixed, strides, dilations, pads[:rank], pads[rank:]))
 
 
-def _require_fit(fits: Dim, window: Window, length: Dim) -> None:
+def _require_fit(fits: Dim, window: Window, reach: Dim, length: Dim) -> None:
     problem = "a window of {} does not fit a length of {} padded by {} and {}"
-    require(fits, problem, window.reach, length, window.before, window.after)
+    require(fits, problem, reach, length, window.before, window.after)
 
 
 def _with_padding(window: Window, total: Dim, auto_pad: str) -> Window:
@@ -68,7 +72,7 @@ def _with_padding(window: Window, total: Dim, auto_pad: str) -> Window:
     return replace(window, before=before, after=total - before)
 
 
-def _same_padding(window: Window, length: Dim, reach: int, auto_pad: str, spare: int = 0) -> Window:
+def _same_padding(window: Window, length: Dim, reach: Dim, auto_pad: str, spare: int = 0) -> Window:
     """Pads as `auto_pad="SAME_*"` does, which makes `ceil(length / stride)` outputs.
 
     With a stride longer than the window, that may take negative padding. As in ORT, the first
@@ -77,14 +81,14 @@ def _same_padding(window: Window, length: Dim, reach: int, auto_pad: str, spare:
     total = (dim.ceil_divide(length, window.stride) - 1) * window.stride + reach - length
     window = _with_padding(window, total, auto_pad)
     spare += auto_pad == "SAME_LOWER"
-    if window.stride - reach - spare < 2:
+    if dim.less(window.stride - reach - spare, 2) == 1:
         return window
     return replace(window, before=window.before - dim.maximum(-total - spare, 0) // 2)
 
 
 def slide(
     lengths: Sequence[Dim],
-    sizes: Sequence[int],
+    sizes: Sequence[Dim],
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
@@ -93,14 +97,15 @@ def slide(
     """A convolution's window on each spatial axis, from ONNX's attributes."""
     declared = _declared(len(lengths), sizes, strides, dilations, pads, auto_pad)
     windows = []
-    for length, w in zip(lengths, declared, strict=True):
+    for length, size, w in zip(lengths, sizes, declared, strict=True):
+        reach = (size - 1) * w.dilation + 1
         if auto_pad.startswith("SAME"):
             count = dim.ceil_divide(length, w.stride)
-            w = _same_padding(w, length, w.reach, auto_pad, spare=1)
+            w = _same_padding(w, length, reach, auto_pad, spare=1)
         else:
-            count = (length + w.before + w.after - w.reach) // w.stride + 1
+            count = (length + w.before + w.after - reach) // w.stride + 1
             is_empty = dim.both(dim.equal(length, 0), dim.equal(count, 0))
-            _require_fit(dim.either(dim.less(0, count), is_empty), w, length)
+            _require_fit(dim.either(dim.less(0, count), is_empty), w, reach, length)
         windows.append(replace(w, count=count))
     return tuple(windows)
 
@@ -116,7 +121,7 @@ def _loose_count(room: Dim, stride: int) -> Dim:
 
 def slide_loosely(
     lengths: Sequence[Dim],
-    sizes: Sequence[int],
+    sizes: Sequence[Dim],
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
@@ -131,27 +136,28 @@ def slide_loosely(
     """
     declared = _declared(len(lengths), sizes, strides, dilations, pads, auto_pad)
     windows = []
-    for length, w in zip(lengths, declared, strict=True):
+    for length, size, w in zip(lengths, sizes, declared, strict=True):
+        reach = (size - 1) * w.dilation + 1
         if auto_pad.startswith("SAME"):
-            covered = w.reach if pads_dilation else w.size
+            covered = reach if pads_dilation else size
             w = _same_padding(w, length, covered, auto_pad)
-            room = (dim.ceil_divide(length, w.stride) - 1) * w.stride + covered - w.reach
+            room = (dim.ceil_divide(length, w.stride) - 1) * w.stride + covered - reach
         else:
-            room = length + w.before + w.after - w.reach
+            room = length + w.before + w.after - reach
         if ceil_mode == 1:
             count = dim.ceil_divide(room, w.stride) + 1
             # The last window must start inside the input or its leading padding.
             count = dim.minimum(count, dim.ceil_divide(length + w.before, w.stride))
         else:
             count = _loose_count(room, w.stride)
-        _require_fit(dim.at_most(0, count), w, length)
+        _require_fit(dim.at_most(0, count), w, reach, length)
         windows.append(replace(w, count=count))
     return tuple(windows)
 
 
 def unslide(
     counts: Sequence[Dim],
-    sizes: Sequence[int],
+    sizes: Sequence[Dim],
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
@@ -170,7 +176,7 @@ def unslide(
         raise ShapeError(f"output_padding and output_shape must suit {rank} axes")
     windows, lengths = [], []
     for axis, (count, w) in enumerate(zip(counts, declared, strict=True)):
-        covered = (count - 1) * w.stride + w.reach + extra[axis]
+        covered = (count - 1) * w.stride + (sizes[axis] - 1) * w.dilation + 1 + extra[axis]
         if wanted or auto_pad.startswith("SAME"):
             w = _with_padding(w, covered - (wanted[axis] if wanted else count * w.stride), auto_pad)
         length = wanted[axis] if wanted else covered - w.before - w.after

@@ -17,7 +17,7 @@ from tests.parity.sweep import (
     seeded,
     typed,
 )
-from tests.support import nxrt_session, one_node
+from tests.support import Fixed, nxrt_session, one_node
 from tests.versions import recent_kernels
 
 pytestmark = recent_kernels
@@ -38,9 +38,10 @@ def test_a_range_may_span_all_of_int64():
 
 def test_pin_a_range_of_whole_floats_does_not_stall():
     ends, first = np.float32([2**24, 2**24 + 4, 1]), np.float32(2**24)
-    model, feeds = one_node("Range", *ends)
+    model, feeds = one_node("Range", *map(Fixed, ends))
     assert (ort_session(model).run(None, feeds)[0] == first).all()
     assert (nxrt_session(model).run(None, feeds)[0] - first).tolist() == [0, 0, 2, 4]
+    compare("Range", [tuple(ends)], tolerance=EXACT)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

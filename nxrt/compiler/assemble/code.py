@@ -9,11 +9,6 @@ from contextlib import contextmanager
 from nxrt.bytecode import INSTRUCTION_WORDS, Op, State
 from nxrt.shape.dim import Atom, Dim, Expr, Monomial, as_atom
 
-_BINARY = {
-    "floor_divide": Op.FLOOR_DIVIDE, "min": Op.MIN, "max": Op.MAX, "less": Op.LESS,
-    "equal": Op.EQUAL, "select": Op.SELECT,
-}  # fmt: skip
-
 
 class Code:
     """Methods take and give register numbers. Common subexpressions are computed once."""
@@ -75,7 +70,7 @@ class Code:
             return self.computed(Op.SIZE if atom.op == "size" else Op.ELEMENT, *atom.source)
         result, *rest = operands = [self.dim(operand) for operand in atom.operands]
         if atom.op != "broadcast":
-            return self.computed(_BINARY[atom.op], *operands)
+            return self.computed(Op[atom.op.upper()], *operands)
         for other in rest:
             is_one = self.computed(Op.EQUAL, result, self.dim(1))
             result = self.computed(Op.SELECT, is_one, other, result)

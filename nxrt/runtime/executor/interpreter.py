@@ -20,6 +20,14 @@ Handler = Callable[[Value, Value, Value], Value | None]
 """Takes an instruction's operands, and gives its result if it has one."""
 
 
+def _bits(number: Value) -> Value:
+    return number.to(DType.float64).bits(DType.int64)
+
+
+def _truncated(number: Value) -> Value:
+    return where(abs(number) < 2.0**63, number.to(DType.int64), -(2**63))
+
+
 class Interpreter:
     """Runs one variant's bytecode, on this run's own copy of the registers."""
 
@@ -48,7 +56,7 @@ class Interpreter:
         return self._outcome.value
 
     def _handlers(self) -> dict[Op, Handler]:
-        run, registers, read = self._run, self._registers, self._read
+        run, registers, read, real = self._run, self._registers, self._read, self._real
         return {
             Op.ADD: lambda a, b, _: self._checked(*checked_add(read(a), read(b))),
             Op.MULTIPLY: lambda a, b, _: self._checked(*checked_multiply(read(a), read(b))),
@@ -74,10 +82,21 @@ class Interpreter:
             Op.LAUNCH: lambda a, b, _: self._launch(registers + a, b),
             Op.POLL: lambda *_: run.poll(),
             Op.END: lambda *_: self._stop(run.is_ok, _ENDED),
+            Op.FLOAT_ADD: lambda a, b, _: _bits(real(a) + real(b)),
+            Op.FLOAT_MULTIPLY: lambda a, b, _: _bits(real(a) * real(b)),
+            Op.FLOAT_DIVIDE: lambda a, b, _: _bits(real(a) / real(b)),
+            Op.FLOAT_LESS: lambda a, b, _: real(a) < real(b),
+            Op.FLOAT_ROUND: lambda a, *_: _bits(real(a).to(DType.float32)),
+            Op.FLOAT_WIDEN: lambda a, *_: _bits(read(a).to(DType.int32).bits(DType.float32)),
+            Op.TO_FLOAT: lambda a, *_: _bits(read(a)),
+            Op.TO_INTEGER: lambda a, *_: _truncated(real(a)),
         }
 
     def _read(self, register: Value) -> Value:
         return load(self._registers + register)
+
+    def _real(self, register: Value) -> Value:
+        return self._read(register).bits(DType.float64)
 
     def _fed(self, position: Value, word: Fed) -> Value:
         return load(self._inputs + position * Fed.WORDS + word)
