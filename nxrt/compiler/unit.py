@@ -73,3 +73,9 @@ class Part:
     """The names that ORT's graph has for the unit's outputs, as `inputs` are for its inputs."""
     executor: Sequence[str] = ()
     """The executor's symbols, if a compiled model has brought its code."""
+    sampled: Sequence[Planned] | None = None
+    """The further variants that sample inputs need. None if no sample has tried the partition."""
+
+    @property
+    def variants(self) -> list[Planned]:
+        return [each for each in (self.first, *(self.sampled or ())) if each]

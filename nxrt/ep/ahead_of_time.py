@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nxrt import target
 from nxrt.abi.backend import METADATA_PREFIX
 from nxrt.ep import sessions
+from nxrt.ep.samples import REHEARSAL_KEY, Notes
 from nxrt.epcontext import files, keys
 from nxrt.epcontext.compatibility import PREFIX, Compatibility, judge
 from nxrt.epcontext.seals import add_seal
@@ -20,6 +23,9 @@ from nxrt.options import Options, as_text
 
 if TYPE_CHECKING:
     import onnx
+
+Sample = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]]
+"""The feeds of one run, or a function that makes them for a session of the model."""
 
 _EXTERNAL_FROM_BYTES = 1 << 20
 _WORST_FIRST = "unsupported", "prefer_recompilation", "optimal", "not_applicable"
@@ -33,6 +39,7 @@ def compile(
     cores: int | None = None,
     embed: bool = False,
     strict: bool = False,
+    samples: Iterable[Sample] = (),
     **provider_options: object,
 ) -> list[Path]:
     """Writes a model that holds nxrt's code and packed weights, and gives the files written.
@@ -40,6 +47,7 @@ def compile(
     The model comes first in that list. Unless `embed` is set, the others must stay beside it.
     `cpu` names a level such as "x86-64-v3", and need not be one that this machine can run.
     `cores` is how many to divide the work for. Both default to this machine's.
+    `samples` are feeds as for `run`. The model is run on each, and stores the variants they need.
     With `strict`, a node that nxrt declines is an error. A failure leaves no file behind,
     and no file of `model` is ever replaced.
     """
@@ -53,9 +61,16 @@ def compile(
     _check_replaceable(output, inputs)
     if not output.parent.is_dir():
         raise FileNotFoundError(f"the folder of the output {output} does not exist")
+    if isinstance(samples, Mapping):
+        raise TypeError("samples is a list of feeds: write samples=[feeds]")
+    samples = list(samples)
+    notes = _rehearse(source, strict, given, samples) if samples else None
     with tempfile.TemporaryDirectory(prefix=".nxrt-", dir=output.parent) as drafts:
         draft = Path(drafts, output.name).absolute()
-        with sessions.explaining_declines():
+        with (
+            sessions.explaining_declines(),
+            notes.in_force() if notes else contextlib.nullcontext(),
+        ):
             _compile_to(draft, source, embed, strict, given)
         others = sorted(x for x in draft.parent.iterdir() if x != draft and x.stat().st_size)
         for path in others:
@@ -64,6 +79,40 @@ def compile(
             add_seal(draft, weights, sessions.get_ep_name())
         written = [path.replace(output.with_name(path.name)) for path in others]
         return [draft.replace(output), *written]
+
+
+def _rehearse(
+    source: str | bytes, strict: bool, given: dict[str, str], samples: list[Sample]
+) -> Notes:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.add_session_config_entry(REHEARSAL_KEY, "1")
+    # The variants that a compiled source holds would hide the need for them.
+    here: dict[str, Any] = given | {"stored_code": "ignore"}
+    if here.get("cpu") in target.LEVELS.keys() - {level.name for level in target.runnable()}:
+        del here["cpu"]
+    providers: list[Any] = []
+
+    def keep(provider: Any) -> Any:
+        providers.append(provider)
+        return provider
+
+    with sessions.intercepted(keep):
+        session = sessions.session(source, options, strict=strict, **here)
+    notes = Notes(providers[-1].partitions if providers else ())
+    for number, sample in enumerate(samples):
+        feeds = sample(session) if callable(sample) else sample
+        if not isinstance(feeds, Mapping):
+            raise TypeError(
+                f"samples[{number}] must be a dict of inputs, not {type(feeds).__name__}"
+            )
+        try:
+            session.run(None, dict(feeds))
+        except Exception as error:
+            raise NxrtError(f"the model fails on samples[{number}]: {error}") from None
+    return notes
 
 
 def _check_replaceable(output: Path, inputs: list[str]) -> None:

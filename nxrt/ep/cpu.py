@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from nxrt import target
 from nxrt.abi import backend
 from nxrt.compiler.arena import Arena
-from nxrt.compiler.unit import Part, Planned, Unit
+from nxrt.compiler.unit import Part, Planned, Unit, error_in
 from nxrt.custom_ops import Snapshot
-from nxrt.ep import settings
-from nxrt.ep.variants import Partition, planner_for
+from nxrt.ep import samples, settings
+from nxrt.ep.variants import MAX_VARIANTS, Partition, planner_for
 from nxrt.epcontext.compatibility import user_ops as user_ops_in
 from nxrt.epcontext.loading import Loader
 from nxrt.errors import NxrtError
@@ -66,6 +66,7 @@ class CpuDevice:
         if self._exports:
             from nxrt.epcontext.export import export
 
+            parts = list(map(_with_sampled_variants, parts))
             self.export = export(parts, self.target, self._shaping, self._config)
         return list(map(self._link, graphs, parts))
 
@@ -116,19 +117,29 @@ class CpuDevice:
             unit = self._unit(source, self.target)
             return Part(unit, self._plan(unit), *loader.names(fused))
         unit = self._unit(source, self._target_for(level))
-        first, executor = loader.restore(fused, unit)
+        stored, executor = loader.restore(fused, unit)
+        first, sampled = next(iter(stored), None), stored[1:]
         has_lost_outputs = len(source.outputs) != len(fused.nodes[0].outputs)
         if unit.keeps_plans or has_lost_outputs or user_ops_in(source):
-            first = planner_for(unit).plan_ahead()
-        return Part(unit, first, *loader.names(fused), executor)
+            first, sampled = planner_for(unit).plan_ahead(), []
+        return Part(unit, first, *loader.names(fused), executor, sampled)
 
     def _link(self, fused: Graph, part: Part) -> Partition:
         if not _can_run(part.unit.target):
             # The session that compiled for another machine builds its own code if it is run.
             unit = self._unit(part.unit.graph, self._target_for(None))
-            part = dataclasses.replace(part, unit=unit, first=None)
+            part = dataclasses.replace(part, unit=unit, first=None, sampled=None)
         self.partitions.append(Partition(part, fused, self._slots))
         return self.partitions[-1]
+
+
+def _with_sampled_variants(part: Part) -> Part:
+    if (needed := samples.needed_by(part.unit.graph)) is None:
+        return part
+    if len(needed) + bool(part.first) > MAX_VARIANTS:
+        message = f"the samples need more than the {MAX_VARIANTS} variants that a session keeps"
+        raise error_in(part.unit.graph, message)
+    return dataclasses.replace(part, sampled=list(map(planner_for(part.unit).plan, needed)))
 
 
 def _shaping(options: Mapping[str, str]) -> dict[str, str]:

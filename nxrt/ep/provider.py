@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 from nxrt import custom_ops
 from nxrt.abi import backend
 from nxrt.abi.backend import Compiled, Export
-from nxrt.ep import settings
+from nxrt.ep import samples, settings
 from nxrt.ep.bodies import WAIT_KEY, Bodies
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.options import Options
@@ -61,7 +61,7 @@ class Provider:
     ) -> None:
         self.device, self._config, self._log = device, session_config, log
         self._name = session_config[backend.NAME_KEY]
-        self._exports = settings.exports(session_config)
+        self._exports = settings.exports(session_config) or samples.REHEARSAL_KEY in session_config
         self._types: dict[tuple[str, str], ValueType] = {}
         """The inferred type of each value that a claimed node reads, by node label and name."""
         self._bodies, self._is_in_body = Bodies(session_config.get(WAIT_KEY) == "1"), False

@@ -37,6 +37,7 @@ from nxrt.target import Target
 if TYPE_CHECKING:
     from nxrt.compiler.lowering import Feed
     from nxrt.compiler.planner import Planner
+    from nxrt.ep.samples import Notes
 
 MAX_VARIANTS = 64
 """Beyond this many, the oldest but the first is dropped, and built again if it is needed."""
@@ -103,6 +104,8 @@ class Partition:
         self._retired: list[Variant] = []
         self._asked_for: dict[int, Variant] = {}
         """The variant that was last built for a run, by the address of that run's inputs."""
+        self.notes: Notes | None = None
+        """Told of each run that asks for a variant, while samples are tried."""
         self._unit, self._slots = unit, slots
         self._lock = threading.Lock()
 
@@ -123,8 +126,8 @@ class Partition:
         self.compute: int = compute
         self.state: int = self._state.ctypes.data
 
-        if part.first:
-            self._add_variant(part.first)
+        for planned in part.variants:
+            self._add_variant(planned)
 
     def attach(self, ep: Struct) -> None:
         hooks.install(ep, self._slots.shrink)
@@ -183,8 +186,10 @@ class Partition:
             )
 
     def _plan_for(self, inputs: int) -> Planned:
+        feeds = self._feeds(inputs)
         try:
-            return planner_for(self._unit).plan(self._feeds(inputs))
+            noted = self.notes.taking(self.graph, feeds) if self.notes else feeds
+            return planner_for(self._unit).plan(noted)
         except NxrtError as error:
             raise classified(str(error), self.graph) from None
 

@@ -24,6 +24,19 @@ PREFIX = "nxrt;"
 _CORES_SPREAD = 4
 """A program has several items for each core, so it scales to this many times its `cores`."""
 
+VARIANTS = {
+    "missing": "part of it has no code until a run gives the value of an input, such as axes, so "
+    "its first run compiles. Compile it with samples",
+    "untried": "It was compiled without samples, so a run may still compile, if an input is empty "
+    "or breaks what the code assumes of shapes",
+    "sampled": "It holds code for its samples, and a run compiles if its inputs differ from theirs "
+    "in structure, as other axes do",
+    "tried": "Its samples compile nothing. Only a run whose inputs differ from theirs in "
+    "structure, as an empty one does, may compile",
+    "": "",
+}
+"""What each value of the field `variants` says about runs that compile, worst first."""
+
 Verdict = Literal["optimal", "prefer_recompilation", "unsupported", "not_applicable"]
 
 
@@ -56,11 +69,14 @@ class Info:
     """The Ed25519 signature of all the other fields."""
     user: str = ""
     """The digest of the definitions of `needs`, if the archive holds their code."""
+    variants: str = ""
+    """A key of `VARIANTS`. Empty if all sizes are fixed, so that one program serves every run."""
 
     def __str__(self) -> str:
         needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
         built = f"release={self.release};cpu={self.cpu};cores={self.cores};code={self.code}"
-        optional = ((name, getattr(self, name)) for name in ("user", "digest", "key", "signature"))
+        names = "user", "variants", "digest", "key", "signature"
+        optional = ((name, getattr(self, name)) for name in names)
         rest = "".join(f";{name}={value}" for name, value in optional if value)
         return f"{PREFIX}format={FORMAT};{built};needs={needs}{rest}"
 
@@ -75,7 +91,7 @@ class Info:
             raise NxrtError("its compatibility string is damaged. Compile the source model again")
         names = filter(None, fields["needs"].split(","))
         needs = tuple(unquote(name, errors="surrogateescape") for name in names)
-        rest = (fields.get(name, "") for name in ("digest", "key", "signature", "user"))
+        rest = (fields.get(name, "") for name in ("digest", "key", "signature", "user", "variants"))
         return cls(fields["release"], fields["cpu"], cores, fields["code"], needs, *rest)
 
     @classmethod
@@ -190,7 +206,8 @@ def judge(text: str, distrust: Callable[[Info], str | None] = Info.distrust) -> 
         )
     if drawback := _drawback(info, best, distrust):
         return Compatibility("prefer_recompilation", drawback)
-    return Compatibility("optimal", f"it loads as it is, with code for {info.cpu}")
+    sentences = f"it loads as it is, with code for {info.cpu}", VARIANTS.get(info.variants)
+    return Compatibility("optimal", ". ".join(filter(None, sentences)))
 
 
 def _drawback(
@@ -204,6 +221,8 @@ def _drawback(
         return f"it holds code for {info.cpu}, which cannot run on {best.name}, {again}"
     if cause := distrust(info):
         return f'{cause}, {again} unless stored_code="use" vouches for it'
+    if info.variants == "missing":
+        return VARIANTS["missing"]
     if info.cpu != best.name:
         return f"it holds code for {info.cpu}, and code for {best.name} would be faster here"
     if (cores := target.core_count()) > _CORES_SPREAD * info.cores:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nxrt.abi.backend import MODEL_PATH_KEY, ContextNode, Export
+from nxrt.bytecode import Op
 from nxrt.compiler.unit import Part
-from nxrt.epcontext.compatibility import Info
+from nxrt.epcontext.compatibility import VARIANTS, Info
 from nxrt.epcontext.files import files_of, spare
 from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
@@ -35,8 +36,8 @@ def export(
     def write(file: BinaryIO) -> tuple[str, Info]:
         writer = ModelWriter(file, target)
         for name, part in named.items():
-            writer.add(name, part.unit, part.first.program if part.first else None)
-        return writer.finish(options)
+            writer.add(name, part.unit, [each.program for each in part.variants])
+        return writer.finish(options, min(map(_coverage, parts), key=[*VARIANTS].index))
 
     if side_file is None:
         identity, info = write(memory := io.BytesIO())
@@ -71,6 +72,26 @@ def export(
             attributes["ep_cache_context"] = payload
         nodes.append(ContextNode(part.inputs, part.outputs, attributes))
     return Export(nodes, str(info), draft)
+
+
+def _coverage(part: Part) -> str:
+    """The key in `VARIANTS` that says which runs of the partition may still compile."""
+    if part.sampled:
+        return "sampled"
+    if part.first is None:
+        return "missing"
+    graph = part.unit.graph
+    sizes = [size for name in graph.inputs for size in _or_unknown(graph.types[name].shape)]
+    if (
+        all(isinstance(size, int) for size in sizes)
+        and Op.ELEMENT not in part.first.program.code[:, 0]
+    ):
+        return ""
+    return "untried" if part.sampled is None else "tried"
+
+
+def _or_unknown(shape: Sequence[object] | None) -> Sequence[object]:
+    return [None] if shape is None else shape
 
 
 def _side_file_for(config: Mapping[str, str]) -> Path | None:

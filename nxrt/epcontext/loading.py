@@ -89,14 +89,14 @@ class Loader:
         outputs = [name for name in node.outputs if name and name in fused.outputs]
         return list(filter(None, inputs_of(node))), outputs
 
-    def restore(self, fused: Graph, unit: Unit) -> tuple[Planned | None, Sequence[str]]:
+    def restore(self, fused: Graph, unit: Unit) -> tuple[list[Planned], Sequence[str]]:
         """Loads the stored code, for a unit whose target is the `stored_level`.
 
-        Gives the program if there is one, and the executor's symbols.
+        Gives the stored variants, and the executor's symbols.
         """
         model = self._behind(fused.nodes[0])
-        executor, program = model.executor, model.restore(_name_of(fused), unit)
-        return Planned(program) if program else None, executor
+        executor, programs = model.executor, model.restore(_name_of(fused), unit)
+        return list(map(Planned, programs)), executor
 
 
 def _known_options(model: StoredModel) -> dict[str, str]:

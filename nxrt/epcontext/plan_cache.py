@@ -21,7 +21,7 @@ from nxrt.epcontext.compatibility import code_digest, user_ops
 from nxrt.epcontext.constants import ConstantWriter, read_constant
 from nxrt.epcontext.graphs import write_graph
 from nxrt.epcontext.objects import Unstorable
-from nxrt.epcontext.programs import read_code
+from nxrt.epcontext.programs import read_programs
 from nxrt.epcontext.writer import CodeWriter
 from nxrt.graph import Initializer
 from nxrt.jit import loader, sources, store
@@ -89,7 +89,7 @@ def _write(planned: Planned, lent: list[Initializer], used: set[Initializer], un
     archive = Writer(file := io.BytesIO())
     constants = ConstantWriter(archive, lent)
     code = CodeWriter(archive, constants, unit.target)
-    span = code.add(unit, planned.program)
+    span = code.add(unit, [planned.program])
     hashes = [(number, _hash(each)) for number, each in enumerate(lent) if each in used]
     index = {"code": span, "constants": constants.entries, "kernels": list(code.kernels)}
     archive.finish(index | {"hashes": hashes})
@@ -109,5 +109,5 @@ def _read(entry: bytes, lent: list[Initializer], unit: Unit) -> Planned | None:
         return None
     loader.load_all(codes)
     constants = lent + [read_constant(archive, each) for each in archive.index["constants"]]
-    program = read_code(archive, archive.index["code"], constants, unit)
-    return Planned(program) if program else None
+    programs = read_programs(archive, archive.index["code"], constants, unit)
+    return Planned(programs[0]) if programs else None

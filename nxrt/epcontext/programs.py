@@ -16,15 +16,15 @@ from nxrt.graph import Initializer
 from nxrt.program import Program
 
 
-def read_code(
+def read_programs(
     archive: Archive, span: Span, constants: Sequence[Initializer], unit: Unit
-) -> Program | None:
-    """Restores the packed weights into `unit`, and gives the program if one was stored."""
+) -> list[Program]:
+    """Restores the packed weights into `unit`, and gives the programs that were stored."""
     code, array = archive.json(span), functools.partial(_array, archive)
     stored = [(x["key"], array(x["array"])) for x in code["weights"] if "array" in x]
     unit.stored_weights = lambda: {objects.decode(key, {}): x for key, x in stored}
-    if code["program"] is None:
-        return None
+    if not code["programs"]:
+        return []
     weights = [
         array(entry["array"]) if "array" in entry else _derive(entry, constants, unit)
         for entry in code["weights"]
@@ -34,10 +34,8 @@ def read_code(
         number, offset, dtype, shape, strides = described
         return np.ndarray(shape, dtype, weights[number], offset, strides)
 
-    program: Program = objects.decode(
-        code["program"], {"kernel": str, "weight": view, "array": array}
-    )
-    return program
+    special: dict[str, Any] = {"kernel": str, "weight": view, "array": array}
+    return [objects.decode(program, special) for program in code["programs"]]
 
 
 def _array(archive: Archive, described: tuple[Span, str, list[int]]) -> Array:

@@ -10,7 +10,7 @@ from nxrt.epcontext.archive import Archive, parsing
 from nxrt.epcontext.compatibility import Compatibility, Info, judge
 from nxrt.epcontext.constants import read_constant
 from nxrt.epcontext.graphs import read_graph
-from nxrt.epcontext.programs import read_code
+from nxrt.epcontext.programs import read_programs
 from nxrt.epcontext.validation import validate
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
@@ -66,7 +66,7 @@ class StoredModel:
                 cache.offered[symbol] = self._archive.blob(span).tobytes()
             return tuple(code["executor"])
 
-    def restore(self, name: str, unit: Unit) -> Program | None:
+    def restore(self, name: str, unit: Unit) -> list[Program]:
         with parsing(f"the code of partition {name!r}"):
             span = self._partitions[name]["code"]
-            return read_code(self._archive, span, self._constants, unit)
+            return read_programs(self._archive, span, self._constants, unit)

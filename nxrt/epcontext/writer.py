@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -37,13 +37,13 @@ class ModelWriter:
         self._partitions: dict[str, dict[str, Any]] = {}
         self._needs: set[str] = set()
 
-    def add(self, name: str, unit: Unit, program: Program | None) -> None:
+    def add(self, name: str, unit: Unit, programs: Sequence[Program]) -> None:
         holders = unit.weights.holders
         graph = write_graph(unit.graph, lambda x: self._constants.add(x, holders.get(x)))
-        self._partitions[name] = {"graph": graph, "code": self._code.add(unit, program)}
+        self._partitions[name] = {"graph": graph, "code": self._code.add(unit, programs)}
         self._needs |= user_ops(unit.graph)
 
-    def finish(self, options: Mapping[str, str]) -> tuple[str, Info]:
+    def finish(self, options: Mapping[str, str], variants: str) -> tuple[str, Info]:
         """Compiles the kernels. Gives the archive's identity, and its compatibility string."""
         executor = [self._code.symbol(kernel) for kernel in EXECUTOR]
         codes = cache.object_codes(self._code.kernels, self._target)
@@ -60,12 +60,12 @@ class ModelWriter:
             "code": self._archive.add(to_json(listed)),
         }
         info = Info.here(self._target, self._needs, holds_users=all(users))
-        info = info.signed(self._archive.digest(index))
+        info = dataclasses.replace(info, variants=variants).signed(self._archive.digest(index))
         return self._archive.finish({"info": str(info), **index}), info
 
 
 class CodeWriter:
-    """Writes what `read_code` reads, and gathers the kernels that it names."""
+    """Writes what `read_programs` reads, and gathers the kernels that it names."""
 
     def __init__(self, archive: Writer, constants: ConstantWriter, target: Target) -> None:
         self._archive, self._constants, self._target = archive, constants, target
@@ -73,16 +73,16 @@ class CodeWriter:
         self.foreign: list[Foreign] = []
         self._symbols: dict[Kernel, str] = {}
 
-    def add(self, unit: Unit, program: Program | None) -> Span:
-        """Writes weights and program. With a user's op in it, only its kernels are written."""
+    def add(self, unit: Unit, programs: Sequence[Program]) -> Span:
+        """Writes weights and programs. With a user's op in them, only their kernels are written."""
         entries = unit.weights.entries
-        code = {"weights": [self._weight(key, entries[key]) for key in entries], "program": None}
-        if program is not None:
-            kernels = [each for each in program.kernels.values() if isinstance(each, Kernel)]
-            storable = [self.symbol(each) for each in kernels if cache.is_storable(each)]
-            self.foreign += [each.foreign for each in kernels if each.foreign]
-            if len(storable) == len(kernels) and not user_ops(unit.graph):
-                code["program"] = self._program(program, [each.array for each in entries.values()])
+        code = {"weights": [self._weight(key, entries[key]) for key in entries], "programs": []}
+        kernels = [x for each in programs for x in each.kernels.values() if isinstance(x, Kernel)]
+        storable = [self.symbol(each) for each in kernels if cache.is_storable(each)]
+        self.foreign += [each.foreign for each in kernels if each.foreign]
+        if len(storable) == len(kernels) and not user_ops(unit.graph):
+            arrays = [each.array for each in entries.values()]
+            code["programs"] = [self._program(program, arrays) for program in programs]
         return self._archive.add(to_json(code))
 
     def symbol(self, kernel: Kernel) -> str:

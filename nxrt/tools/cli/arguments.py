@@ -56,7 +56,7 @@ def parser() -> argparse.ArgumentParser:
     profile = command("profile", "time each step", _model, _inputs, _threads)
     profile.add_argument("--runs", type=_positive, help="default: about a second's worth")
     profile.add_argument("--trace", type=_new_file, metavar="FILE", help="write a Chrome trace")
-    command("compile", "write a model that starts without compiling", _model, _compilation)
+    command("compile", "write a model that starts without compiling", _model, _inputs, _compilation)
     ops = command("ops", "list the supported ops")
     ops.add_argument("names", nargs="*", metavar="OP", help="show these, supported or not")
     ops.add_argument("--declined", action="store_true", help="list the other ops instead")

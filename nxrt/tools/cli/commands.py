@@ -112,12 +112,19 @@ def profile(arguments: Namespace) -> Outcome:
 def compile(arguments: Namespace) -> Outcome:
     options = {"cpu": arguments.cpu, "embed": arguments.embed, **_options(arguments)}
     check_name(os.path.abspath(arguments.output))
+    given, dims = files.read_samples(arguments.input), _dims(arguments)
+    samples = [
+        lambda session, feeds=feeds: feeding.complete(session, feeds, dims).values
+        for feeds in given or [{}] * bool(dims)
+    ]
     with opening(arguments.model):
-        paths = nxrt.compile(arguments.model, arguments.output, **options)
+        paths = nxrt.compile(arguments.model, arguments.output, samples=samples, **options)
+    found = nxrt.compatibility(paths[0])
     sizes = {str(path): path.stat().st_size for path in paths}
     table = Table(("File", ">Size"), [[path, byte_size(size)] for path, size in sizes.items()])
     data = {"files": [{"path": path, "bytes": size} for path, size in sizes.items()]}
-    return Plain(f"Compiled {model_name(arguments.model)}", [table], data), True
+    blocks: list[Block] = [table, Text(f"On this machine, {found}.", "faint")]
+    return Plain(f"Compiled {model_name(arguments.model)}", blocks, data | asdict(found)), True
 
 
 def ops(arguments: Namespace) -> Outcome:

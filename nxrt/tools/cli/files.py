@@ -39,6 +39,16 @@ def read_inputs(arguments: Sequence[str]) -> dict[Key, Value]:
     return feeds
 
 
+def read_samples(arguments: Sequence[str]) -> list[dict[Key, Value]]:
+    """Each .npz file or folder is one sample. Any other argument gives an input of them all."""
+    whole = [
+        x for x in arguments if os.path.isdir(x) or (os.path.exists(x) and zipfile.is_zipfile(x))
+    ]
+    shared = [x for x in arguments if x not in whole]
+    groups = [[x, *shared] for x in whole] or [shared] * bool(shared)
+    return list(map(read_inputs, groups))
+
+
 def write_outputs(path: str, outputs: Mapping[str, Any]) -> None:
     """Writes an .npz file. `np.savez` would mistake an output named "file" for its own argument."""
     arrays: dict[str, Array] = {}
