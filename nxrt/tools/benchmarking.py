@@ -14,8 +14,9 @@ from nxrt import custom_ops
 from nxrt.extend.python import PythonOp
 from nxrt.target import core_count
 from nxrt.tools import limits, sweeps
-from nxrt.tools.bench import Engine, Measurement, Method, compare
+from nxrt.tools.bench import Engine, Measurement, Method, compare, runs_to_pay_back
 from nxrt.tools.bench.accuracy import leaves
+from nxrt.tools.bench.subject import Loading
 from nxrt.tools.entrants import chosen_engines, for_case
 from nxrt.tools.explaining import explain
 from nxrt.tools.models import InputError, Model, model_files, model_name
@@ -63,9 +64,9 @@ class Benchmark(Report):
             yield Table(columns, list(map(_lone_cells, self.rows)))
         for engine in self._engines[1:]:
             columns = ["Case", ">Threads", f">{reference}", f">{engine}", ">Speed-up"]
-            columns += [">Quartiles", ">Error", ">Claimed", ">Compile"]
+            columns += [">Quartiles", ">Error", ">Claimed", ">Compile", ">Pays back"]
             rows = [_cells(x, y) for x, y in pairs if y["engine"] == engine]
-            yield Table(columns, rows, spare=(">Quartiles",))
+            yield Table(columns, rows, spare=(">Quartiles", ">Compile"))
         for row in self.rows:
             if row["failure"]:
                 yield Text(f"{row['engine']} failed on {row['case']}: {row['failure']}", "bad")
@@ -84,7 +85,8 @@ class Benchmark(Report):
             return
         yield Text(
             f"Speed-up: the median of {_ROUNDS} paired rounds after a warm-up, with each engine in "
-            f"its own process. Error: relative L2 against {reference}.",
+            f"its own process. Error: relative L2 against {reference}. Pays back: the runs "
+            "that make up for a slower start, with the compile if this benchmark met one.",
             "faint",
         )
 
@@ -232,7 +234,7 @@ def _rows(
         }
         common = {**work, **case.columns, "case": case.label, "threads": method.threads}
         for label, result in zip(entrants, results, strict=True):
-            yield {**common, "engine": label, **_figures(result)}
+            yield {**common, "engine": label, **_figures(result, results[0])}
 
 
 def _flops(case: sweeps.Case, options: Mapping[str, Any]) -> int | None:
@@ -252,10 +254,13 @@ def _points(rows: Sequence[Mapping[str, Any]], across: str, key: str) -> list[tu
     return sorted({(row[across], row[key]) for row in rows if row[key]})
 
 
-def _figures(result: Measurement) -> dict[str, Any]:
-    speedup, warm, cold = result.speedup, result.loading, result.cold_loading
-    load = warm and warm.session_seconds + warm.first_run_seconds
-    cold_load = cold and cold.session_seconds + cold.first_run_seconds
+def _start_seconds(loading: Loading | None) -> float | None:
+    return loading and loading.session_seconds + loading.first_run_seconds
+
+
+def _figures(result: Measurement, reference: Measurement) -> dict[str, Any]:
+    speedup, theirs = result.speedup, _start_seconds(reference.loading) or 0.0
+    load, cold_load = _start_seconds(result.loading), _start_seconds(result.cold_loading)
     return {
         "seconds": result.seconds,
         "speedup": speedup and speedup.median,
@@ -265,6 +270,8 @@ def _figures(result: Measurement) -> dict[str, Any]:
         "claimed": result.claimed,
         "load_seconds": load,
         "compile_seconds": max(cold_load - load, 0.0) if cold_load and load else None,
+        "payback_runs": load and runs_to_pay_back(load - theirs, result),
+        "cold_payback_runs": cold_load and runs_to_pay_back(cold_load - theirs, result),
         "failure": result.failure and clip(one_line(result.failure), 400),
     }
 
@@ -277,6 +284,13 @@ def _compile_time(row: Mapping[str, Any]) -> Cell:
     if row["compile_seconds"] is None:
         return Text("" if row["claimed"] is None else "cached", "faint")
     return duration(row["compile_seconds"])
+
+
+def _payback(row: Mapping[str, Any]) -> Cell:
+    runs = row["payback_runs"] if row["cold_payback_runs"] is None else row["cold_payback_runs"]
+    if runs is None:
+        return Text("never" if row["speedup"] else "", "faint")
+    return counted(runs, "run") if runs else "at once"
 
 
 def _lone_cells(row: Mapping[str, Any]) -> list[Cell]:
@@ -298,4 +312,5 @@ def _cells(reference: Mapping[str, Any], row: Mapping[str, Any]) -> list[Cell]:
         # Rounded down, so that 100% means every node.
         "" if claimed is None else f"{int(100 * claimed)}%",
         _compile_time(row),
+        _payback(row),
     ]

@@ -8,6 +8,8 @@ import pytest
 
 import nxrt
 from nxrt.tools import sweeps
+from nxrt.tools.bench import Measurement, Speedup
+from nxrt.tools.bench.subject import Loading
 from tests.support import on_reference, random
 from tests.tools import models
 
@@ -22,6 +24,27 @@ def test_sweeps_a_model():
         assert (row["claimed"], row["failure"]) == (1, None) and row["error"] < 1e-6
         assert row["speedup_low"] <= row["speedup"] <= row["speedup_high"]
     assert "N=7" in str(found) and "<svg" in found._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "warm", "cold", "runs", "shown"),
+    [
+        (0.25, 3, None, (3, None), "3 runs"),
+        (0.25, 0.5, 10, (0, 12), "12 runs"),
+        (0.25, 0.5, None, (0, None), "at once"),
+        (2, 0.5, 10, (None, None), "never"),
+    ],
+)
+def test_it_counts_the_runs_that_pay_for_the_start(seconds, warm, cold, runs, shown):
+    def measured(seconds, *starts, **rest):
+        loadings = (x and Loading(x / 2, x / 2, None, 0, 0, False) for x in starts)
+        return Measurement("", None, *loadings, seconds=seconds, **rest)
+
+    ours = measured(seconds, warm, cold, speedup=Speedup.of([seconds], [1]))
+    with mock.patch("nxrt.tools.benchmarking.compare", return_value=[measured(1, 1), ours]):
+        found = nxrt.bench(models.layer(), threads=1)
+    assert (found.rows[1]["payback_runs"], found.rows[1]["cold_payback_runs"]) == runs
+    assert shown in str(found) and shown in found._repr_html_()
 
 
 @pytest.fixture

@@ -5,4 +5,4 @@
 
 from nxrt.tools.bench.accuracy import relative_error
 from nxrt.tools.bench.engines import Engine, Feeds, Nxrt, OpenVino, Ort, parse_engine
-from nxrt.tools.bench.paired import Measurement, Method, Speedup, compare
+from nxrt.tools.bench.paired import Measurement, Method, Speedup, compare, runs_to_pay_back

@@ -1,5 +1,6 @@
 """Paired timing: engines take turns in short bursts, so that drift in the machine cancels out."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -64,6 +65,16 @@ class Measurement:
     def whole(self) -> bool:
         """Whether the engine ran every node itself. If not, its speed-up is partly ORT's."""
         return self.claimed in (None, 1.0)
+
+
+def runs_to_pay_back(extra_seconds: float, result: Measurement) -> int | None:
+    """How many runs make up for a start that is `extra_seconds` longer than the reference's.
+
+    None if the engine's runs are not faster.
+    """
+    if not (result.speedup and result.seconds) or result.speedup.median <= 1:
+        return None
+    return math.ceil(max(extra_seconds, 0) / (result.seconds * (result.speedup.median - 1)))
 
 
 def compare(
