@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -153,21 +154,25 @@ class Switch:
         if name in (_CONDUIT, "run_async"):
             self._kept.add(native)
         if name.startswith("run") and self._job:
-            self._launch()
+            return functools.partial(self._run_on_ort, getattr(native, name))
         return getattr(native, name)
 
     def run(self, names: Any, feeds: Any, options: Any) -> Any:
         if self._job is None:
             return self.native.run(names, feeds, options)
+        outputs = self._run_on_ort(self.native.run, names, feeds, options)
+        is_wanted = self._job and self._trial is None and options is None
+        if is_wanted and all(isinstance(x, np.ndarray) for x in feeds.values()):
+            self._trial = [*names], {name: x.copy() for name, x in feeds.items()}
+        return outputs
+
+    def _run_on_ort(self, method: Callable[..., Any], *arguments: Any) -> Any:
         self._launch()
         if self._has_run:
-            return self.native.run(names, feeds, options)
+            return method(*arguments)
         with _holding_back(_AFTER_FIRST_RUN_SECONDS):
-            outputs = self.native.run(names, feeds, options)
-            if options is None and all(isinstance(x, np.ndarray) for x in feeds.values()):
-                self._trial = [*names], {name: x.copy() for name, x in feeds.items()}
             self._has_run = True
-        return outputs
+            return method(*arguments)
 
     def wait(self, timeout: float | None) -> None:
         if self._job and not _is_exiting:

@@ -255,7 +255,7 @@ def _points(rows: Sequence[Mapping[str, Any]], across: str, key: str) -> list[tu
 
 
 def _start_seconds(loading: Loading | None) -> float | None:
-    return loading and loading.session_seconds + loading.first_run_seconds
+    return loading.session_seconds + loading.first_run_seconds if loading else None
 
 
 def _figures(result: Measurement, reference: Measurement) -> dict[str, Any]:
