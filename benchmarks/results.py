@@ -16,6 +16,7 @@ from nxrt.tools.bench.accuracy import relative_error
 from nxrt.tools.bench.engines import Feeds
 
 DISQUALIFIED = ("failed", "wrong", "partial")
+INT16_TOLERANCE = 2e-3
 BFLOAT16_TOLERANCE = 2e-2
 
 
@@ -36,6 +37,8 @@ class Row:
 
     def tolerance(self, measurement: Measurement) -> float:
         rounds = "precision=bf16" in measurement.engine
+        if "precision=i16" in measurement.engine:
+            return max(self.workload.tolerance, INT16_TOLERANCE)
         return max(self.workload.tolerance, BFLOAT16_TOLERANCE if rounds else 0)
 
     @property

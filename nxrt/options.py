@@ -79,8 +79,8 @@ class Options:
     """How many cores to divide the work for, if not this machine's."""
     stored_code: Literal["trusted", "use", "ignore"] = _one_of("trusted", "use", "ignore")
     """When to run a compiled model's native code: if a trusted key signed it, always, or never."""
-    precision: Literal["f32", "bf16"] = _one_of("f32", "bf16")
-    """Whether float32 products with weights may run in bfloat16, where the CPU gains by it."""
+    precision: Literal["f32", "bf16", "i16"] = _one_of("f32", "bf16", "i16")
+    """Whether float32 products with weights may run in bfloat16 or int16, where that is faster."""
     replacements: Literal["use", "ignore"] = _one_of("use", "ignore")
     """Whether a user's kernel for a built-in op takes that op's place."""
 

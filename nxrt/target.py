@@ -47,8 +47,8 @@ class Target:
     """The bytes of a packed weight panel in one block of K: a safe share of the L2 cache."""
     dot_types: tuple[DType, ...] = ()
     """The left operands, besides int16, for which it has a dot product instruction."""
-    rounds_products: bool = field(default=False, repr=False)
-    """Whether float32 products may run in bfloat16. It picks kernels, but shapes none."""
+    precision: str = field(default="f32", repr=False)
+    """What float32 products may round their operands to. It picks kernels, but shapes none."""
     cores: int = field(default_factory=core_count, repr=False)
     """How many threads to divide work for. No kernel depends on it, and any number can run it."""
 
@@ -60,6 +60,21 @@ class Target:
     def sums_byte_pairs(self) -> bool:
         """Whether its only int8 product is `pmaddubsw`, which sums pairs in a saturating int16."""
         return "ssse3" in self.features and all(x.itemsize > 1 for x in self.dot_types)
+
+    @property
+    def has_vnni(self) -> bool:
+        return "avx512vnni" in self.features or "avxvnni" in self.features
+
+    @property
+    def int16_speed(self) -> float:
+        """How many times faster float32 products run in int16. 1 if they stay in float32.
+
+        NEON's widening multiply sums no more terms than its FMA. With AVX-512, `vpmaddwd` and
+        its add take the same two ports as two FMAs.
+        """
+        if self.precision != "i16" or self.triple != _X86:
+            return 1
+        return 2 if self.has_vnni else 1 if "avx512f" in self.features else 1.5
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.compute.itemsize

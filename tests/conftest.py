@@ -1,4 +1,13 @@
+import pytest
+
 from nxrt.compiler import passes
 from tests.compiler.verifier import verify
 
 passes.watchers.append(verify)
+
+
+@pytest.fixture
+def int16_on_any_cpu(monkeypatch):
+    """`precision=i16` takes effect even where the CPU would not gain, and for the same layers."""
+    speed = property(lambda cpu: 1.5 if cpu.precision == "i16" else 1)
+    monkeypatch.setattr("nxrt.target.Target.int16_speed", speed)

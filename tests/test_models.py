@@ -51,6 +51,15 @@ def test_bfloat16_precision_stays_near_float32(name):
     assert 1e-4 < error < 2e-2 if DType.bfloat16 in host().dot_types else error < 1e-4
 
 
+@pytest.mark.usefixtures("int16_on_any_cpu")
+@pytest.mark.parametrize("name", ["minilm-1x128", "resnet50"])
+def test_int16_precision_stays_near_float32(name):
+    workload = workloads.get(name)
+    path, feeds = workload.model(), workload.feeds()
+    results = nxrt_session(path, optimize=True, precision="i16").run(None, feeds)
+    assert 2e-5 < relative_error(results, on_ort(path, feeds)) < 2e-3
+
+
 def test_minilm_is_planned_once_for_every_shape_and_repeats_itself():
     with recorded_plans() as plans:
         session = nxrt_session(minilm(), optimize=True)

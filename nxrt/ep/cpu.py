@@ -76,9 +76,9 @@ class CpuDevice:
             raise NxrtError(
                 f"code for {cpu} cannot run on this machine: only nxrt.compile can build for it"
             )
-        rounds = Options.parse(self._shaping).precision == "bf16"
+        precision = Options.parse(self._shaping).precision
         cores = self.options.cores or settings.pool_size(self._config) or target.core_count()
-        return dataclasses.replace(level, rounds_products=rounds, cores=cores)
+        return dataclasses.replace(level, precision=precision, cores=cores)
 
     def _unit(self, graph: Graph, level: target.Target) -> Unit:
         return Unit(graph, level, self._arena, self.keeps_plans)

@@ -36,6 +36,8 @@ class Case:
     needs_unit_stride: bool = False
     """Whether another kernel takes over when the last axis has gaps."""
     is_recent: bool = False
+    precision: str = "f32"
+    tolerance: float | None = None
 
 
 def case(kernels, oracle=on_ort, **given):
@@ -83,6 +85,14 @@ def product_of_inputs(batch, m, k, n):
 def product_with_weights(m, k, n):
     model = parse(f"g (float[m, {k}] x) => (y) {{ y = MatMul(x, w) }}", w=random(k, n, seed=1))
     return model, {"x": random(m, k)}
+
+
+@case(
+    "matmul_i16", on_reference, precision="i16", tolerance=4e-3,
+    m=up_to(193), k=(129, 383, 384, 385), n=(161, 383, 385),
+)  # fmt: skip
+def product_in_int16(m, k, n):
+    return CASES["product_with_weights"].build(m, k, n)
 
 
 @case(

@@ -110,10 +110,10 @@ def parameters():
 class Traced:
     """A session that tells which kernels had work to do in a run."""
 
-    def __init__(self, model):
+    def __init__(self, model, precision="f32"):
         self.recorder = _Recorder()
         with intercepted(self.recorder.wrap):
-            self.session = nxrt_session(model)
+            self.session = nxrt_session(model, precision=precision)
 
     def run(self, feeds):
         results = self.session.run(None, feeds)
@@ -133,6 +133,7 @@ def test_every_hand_written_kernel_has_a_case():
     assert described == covered | BENCHMARKS
 
 
+@pytest.mark.usefixtures("int16_on_any_cpu")
 @pytest.mark.parametrize(("case", "layout"), list(parameters()))
 def test_a_kernel_agrees_with_its_oracle_at_every_edge(case, layout):
     sessions = {}
@@ -140,10 +141,10 @@ def test_a_kernel_agrees_with_its_oracle_at_every_edge(case, layout):
         model, feeds = case.build(**sizes)
         ours, fed, values = with_views(model, feeds, layout) if layout else (model, feeds, feeds)
         if (key := ours.SerializeToString()) not in sessions:
-            sessions[key] = Traced(ours)
+            sessions[key] = Traced(ours, case.precision)
         try:
             results, ran = sessions[key].run(fed)
-            assert_close(results, Expected(case.oracle, model, values))
+            assert_close(results, Expected(case.oracle, model, values), case.tolerance)
             assert ran >= set(case.kernels) or 0 in sizes.values()
         except Exception as error:
             error.add_note(f"at {sizes}")

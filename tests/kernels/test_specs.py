@@ -23,7 +23,8 @@ SPECS = [
     spec
     for module in (*map(importlib.import_module, MODULES), entry_points)
     for spec in vars(module).values()
-    if inspect.isclass(spec) and spec.__module__ == module.__name__ and "build" in vars(spec)
+    if inspect.isclass(spec) and spec.__module__ == module.__name__
+    if getattr(spec, "build", specs.Spec.build) is not specs.Spec.build
 ]
 
 

@@ -10,6 +10,7 @@ from nxrt import primitives as p
 from nxrt.compiler.cpu.calls import pack_recurrence
 from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
+from nxrt.compiler.cpu.gemm.int16 import int16_speedup
 from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
 from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.compiler.rewrite.windows import im2col, windowed
@@ -109,7 +110,10 @@ class _Expander:
         # Without a dot product of bytes, Winograd's method in floats can beat them.
         is_slow = form.sums.is_float or self._target.sums_byte_pairs
         if x.dtype is DType.float32 and is_slow and is_constant(weights):
-            speed = depth_group(form.a.dtype) if form.sums.is_float else _PAIRS_SPEED
+            speed: float = depth_group(form.a.dtype) if form.sums.is_float else _PAIRS_SPEED
+            if form.a.dtype is DType.float32:
+                filters, channels = cast(tuple[int, ...], weights.shape[:2])
+                speed = int16_speedup(self._target, filters, 3, 3 * channels)
             outputs = choose_outputs(x, self._target, speed)
             if outputs is not None:
                 return expand_winograd(x, outputs)

@@ -11,6 +11,7 @@ from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.calls import call_launch
 from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
+from nxrt.compiler.cpu.gemm.int16 import int16_blocks, runs_in_int16, scaled_panels
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
 from nxrt.compiler.cpu.gemm.winograd import Winograd, winograd_launch
@@ -20,7 +21,7 @@ from nxrt.compiler.fusion.scalars import Load, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Launch, Nested, Wave, launch_of
-from nxrt.dtypes import DType
+from nxrt.dtypes import Array, DType
 from nxrt.kernels.specs import gemm
 from nxrt.primitives import Tensor
 from nxrt.primitives.control import Control
@@ -72,25 +73,38 @@ def _right_operand(
         panels, right = step.b(RoundedPanels(width)), left
     else:
         panels = step.b(Panels(width, depth_group(left)))
+    return *_packed_operand(step, panels, right), 0, 0
+
+
+def _packed_operand(step: MatMulStep, panels: Array, right: DType) -> tuple[Address, Shape]:
     axes = [Axis(size) for size in step.product.shape[: step.product.batch_rank]]
     steps = zip(axes, panels.shape, panels.strides, strict=False)
     moving = ((axis, stride) for axis, n, stride in steps if n > 1 and axis.size != 1)
     stored = Affine(tuple((axis, stride // right.itemsize) for axis, stride in moving))
-    return weight_address(panels, right), walk_table(axes, stored), 0, 0
+    return weight_address(panels, right), walk_table(axes, stored)
 
 
 def _matmul(step: MatMulStep, target: Target) -> Launch:
     dtype, left, columns = step.product.dtype, step.a.dtype, step.product.shape[-1]
     finish = finishing(step.epilogue, dtype, target)
-    target, group = fitting_tile(target, dtype, columns, left), depth_group(left)
+    group = depth_group(left)
     batch, rows = count(step.batch), count(step.rows)
     (segments, depth), packed = _segments(step), not isinstance(step.b, Load)
-    b, b_batches, b_row_stride, b_column_stride = _right_operand(step, target, len(segments))
-    blocks = choose_blocks(target, dtype, group, batch, rows, columns, len(segments), depth, packed)
+    runs, rounds = len(segments), runs_in_int16(step, target, len(segments), depth)
+    target = fitting_tile(target, dtype, columns, DType.int16 if rounds else left)
+    if not rounds:
+        b, b_batches, b_row_stride, b_column_stride = _right_operand(step, target, runs)
+        blocks = choose_blocks(target, dtype, group, batch, rows, columns, runs, depth, packed)
+    else:
+        assert callable(step.b) and isinstance(columns, int) and isinstance(depth, int)
+        packing = scaled_panels(target, runs, depth)
+        b, b_batches = _packed_operand(step, step.b(packing), DType.int16)
+        b_row_stride, b_column_stride = 0, packing.stored_depth
+        blocks = int16_blocks(target, batch, rows, columns, runs, depth)
     store = step.epilogue.store
     out, out_rows = _stream(step.epilogue, store.buffer, store.position)
     residual, residual_rows = _residual(step.epilogue) or (out, (0, 0, 0))
-    spec = gemm.Matmul(
+    spec = (gemm.MatmulI16 if rounds else gemm.Matmul)(
         left=left, right=b.buffer.dtype, dtype=dtype, packed=packed, vectors=target.tile_vectors,
         a=address_of(step.a), a_batches=walk_table(step.batch, step.a.position),
         a_rows=walk_table(step.rows, step.a.position), segments=segments,

@@ -73,6 +73,21 @@ class Matmul(Gemm):
         return matmul(self, target)
 
 
+class MatmulI16(Matmul):
+    """A float32 product on int16. Each row and column has a scale for each block of the depth.
+
+    The kernel rounds `a`. `b` is `ScaledPanels`, and `b_column_stride` their stored depth.
+    """
+
+    most_rows, most_columns, most_depth = 96, 384, 384
+    block_bytes = 4 * most_rows * most_columns
+    row_room = most_depth + 96
+    """The codes of a row, and the zeros that its last vectors may write past them."""
+    left_norm, right_norm = 32_750, 65_500
+    """The norms of a block's codes, before rounding adds at most 20. Their product is then under
+    2**31, and by Cauchy-Schwarz so is every partial sum."""
+
+
 class Blockwise(Gemm):
     """`a @ b`, where `b` is panels of 32-bit words of codes, with a scale and zero per block."""
 

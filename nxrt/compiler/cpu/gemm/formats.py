@@ -117,7 +117,7 @@ class Formats:
     def _half(self, a: Tensor, b: Tensor) -> Format | None:
         if isinstance(b, t.Map) and (b.op, b.dtype, b.source.dtype) == _WIDENED_HALF:
             return Format(a, b.source, DType.float32)
-        rounds = a.dtype is DType.float32 and self._target.rounds_products
+        rounds = a.dtype is DType.float32 and self._target.precision == "bf16"
         if DType.bfloat16 in self._target.dot_types and (rounds or a.dtype is DType.bfloat16):
             return Format(self._cast(a, DType.bfloat16), b, DType.float32)
         if a.dtype in (DType.float16, DType.bfloat16):

@@ -112,7 +112,7 @@ def _are_whole(rows: Array, exponents: Array) -> Array:
     return np.asarray((units == np.rint(units)).all(1))
 
 
-def choose_outputs(x: t.Conv, target: Target, direct_speed: int) -> int | None:
+def choose_outputs(x: t.Conv, target: Target, direct_speed: float) -> int | None:
     """The best tile for a convolution with constant float32 weights, or None for no Winograd.
 
     `direct_speed` is how many times faster than float32 the direct method would multiply.

@@ -9,7 +9,7 @@ from llvmlite import ir
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.arithmetic import multiply_add
 from nxrt.kernels.dsl.memory import load
-from nxrt.kernels.dsl.values import Pointer, Span, Value, call_llvm, llvm_type
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, call_llvm, llvm_type
 from nxrt.kernels.math.narrow import widened
 from nxrt.target import Target, depth_group
 
@@ -43,10 +43,11 @@ def _instruction(name: str, like: Value, *operands: Value) -> Value:
     return like.holding(call_llvm(like.builder, name, [], like.llvm.type, arguments))
 
 
-def _pinned(total: Value) -> Value:
+def _pinned(total: Value, register: str = "v") -> Value:
     """Hides where a sum came from. LLVM would regroup integer sums until they spill."""
     signature = ir.FunctionType(total.llvm.type, [total.llvm.type])
-    return total.holding(total.builder.asm(signature, "", "=v,0", [total.llvm], side_effect=True))
+    pinned = total.builder.asm(signature, "", f"={register},0", [total.llvm], side_effect=True)
+    return total.holding(pinned)
 
 
 def _byte_pairs(unsigned: Value, signed: Value, target: Target) -> Value:
@@ -56,9 +57,20 @@ def _byte_pairs(unsigned: Value, signed: Value, target: Target) -> Value:
     return _instruction(f"x86.{name}", _as_lanes(signed, DType.int16), *operands)
 
 
-def _sum_pairs(halves: Value, target: Target) -> Value:
+def _word_pairs(a: Value, b: Value, target: Target) -> Value:
+    """The sum of each two products of int16s, as an int32."""
+    operands = (_as_lanes(x, DType.int16) for x in (a, b))
     name = _PAIR_INSTRUCTIONS[target.vector_bytes]
-    return _instruction(f"x86.{name}", _as_lanes(halves, DType.int32), halves, halves.constant(1))
+    return _instruction(f"x86.{name}", _as_lanes(a, DType.int32), *operands)
+
+
+def _sum_pairs(halves: Value, target: Target) -> Value:
+    return _word_pairs(halves, halves.constant(1), target)
+
+
+def scale_behind(codes: Pointer, count: Value) -> Pointer:
+    """With `precision=i16`, float32 scales follow each block of a row's or a panel's codes."""
+    return (codes + count).reinterpreted(DType.float32)
 
 
 @dataclass(frozen=True)
@@ -82,16 +94,31 @@ class Dot:
             return widened(values, self.b)
         return _as_lanes(values.to(self.a) if self.a is DType.int16 else values, DType.int32)
 
+    def accumulate_row(
+        self, tile: list[Variable], row: int, factor: Value, columns: list[Value]
+    ) -> None:
+        """Adds `factor` times each vector of a panel's line to one row of a tile."""
+        places, target = range(row * len(columns), (row + 1) * len(columns)), self.target
+        is_avx2 = target.vector_bytes == 32 and "avx2" in target.features and not target.has_vnni
+        if self.a is not DType.int16 or not is_avx2:
+            for i, column in zip(places, columns, strict=True):
+                tile[i].value = self.accumulate(tile[i].value, factor, column)
+            return
+        # The products first and then the adds: on Zen 3 that is 10% faster than taking turns.
+        # The tile then needs all 16 registers, and LLVM spills unless each sum is given its own.
+        terms = [_pinned(_word_pairs(factor.spread(x.count), x, target)) for x in columns]
+        for i, term in zip(places, terms, strict=True):
+            tile[i].value = _pinned(tile[i].value + term, f"{{ymm{i}}}" if len(tile) > 8 else "v")
+
     def accumulate(self, total: Value, factor: Value, columns: Value) -> Value:
         if self.group == 1:
             return multiply_add(factor, columns, total)
         factor, features = factor.spread(columns.count), self.target.features
         bits = 8 * self.target.vector_bytes
-        has_vnni = "avx512vnni" in features or "avxvnni" in features
         if self.a is DType.bfloat16 and "avx512bf16" in features:
             operands = (x.holding(x.builder.bitcast(x.llvm, _BFLOATS)) for x in (factor, columns))
             return _instruction("x86.avx512bf16.dpbf16ps.512", total, total, *operands)
-        if self.a is DType.uint8 and has_vnni:
+        if self.a is DType.uint8 and self.target.has_vnni:
             operands = (_as_lanes(x, DType.int8) for x in (factor, columns))
             return _instruction(f"x86.avx512.vpdpbusd.{bits}", total, total, *operands)
         if self.a is DType.uint8 and self.target.sums_byte_pairs:
@@ -100,10 +127,11 @@ class Dot:
         if self.a is DType.int8 and "dotprod" in features:
             operands = (_as_lanes(x, DType.int8) for x in (factor, columns))
             return _instruction("aarch64.neon.sdot.v4i32.v16i8", total, total, *operands)
-        if self.a is DType.int16 and "sse3" in features:
+        if self.a is DType.int16 and self.target.has_vnni:
             operands = (_as_lanes(x, DType.int16) for x in (factor, columns))
-            name = _PAIR_INSTRUCTIONS[self.target.vector_bytes]
-            return _pinned(total + _instruction(f"x86.{name}", total, *operands))
+            return _instruction(f"x86.avx512.vpdpwssd.{bits}", total, total, *operands)
+        if self.a is DType.int16 and "sse3" in features:
+            return _pinned(total + _word_pairs(factor, columns, self.target))
         b = DType.int16 if self.a is DType.int16 else self.b
         for position in range(self.group):
             total += _part(factor, self.a, position) * _part(columns, b, position)

@@ -2,6 +2,7 @@
 
 for each item, a block of rows and columns:
     for each block of the depth:
+        round a[rows, depth] to int16            # only for `MatmulI16`, in `int16.py`
         for each panel of the block's columns:
             sums += a[rows, depth] @ panel       # the microkernel, in `tile.py`
     finish(sums)                                 # the generated epilogue, which stores them
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nxrt.dtypes import DType
+from nxrt.kernels.cpu.gemm.int16 import block_rounding
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
@@ -21,7 +23,7 @@ from nxrt.kernels.dsl.memory import call_closure, load, load_strided, store
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, branch, loop, when, where
-from nxrt.kernels.specs.gemm import Matmul
+from nxrt.kernels.specs.gemm import Matmul, MatmulI16
 from nxrt.target import Target
 
 
@@ -85,7 +87,10 @@ def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
     width, size, number = target.tile_columns(dtype), dtype.itemsize, dtype.storage.type
     block_room, most_rows, lanes = spec.block_bytes // size, spec.most_rows, target.lanes(dtype)
     panel_room, tile_rows = 1 if packed else spec.copied_bytes // size, target.tile_rows
+    if rounds := isinstance(spec, MatmulI16):
+        operands, panel_room = (DType.int16, DType.int16), most_rows * MatmulI16.row_room
     multiply = panel_product(target, packed, operands)
+    round_block, add_infinities = block_rounding(spec, target)
     copy, add_extra_lines = _panel_copier(target, spec.right, width), _extra_lines(target, operands)
 
     def kernel(start: int, stop: int, args: Matmul) -> int:
@@ -95,6 +100,7 @@ def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
         row_blocks = ceil_divide(rows, args.block_rows)
         column_blocks = ceil_divide(columns, args.block_columns)
         whole_depth, panels = args.segment_count * depth, ceil_divide(columns, width)
+        panel_depth = args.b_column_stride if rounds else whole_depth
         for item in range(start, stop):
             rest, column_block = quotient_and_remainder(item, column_blocks)
             batch, row_block = quotient_and_remainder(rest, row_blocks)
@@ -108,24 +114,26 @@ def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
             b = args.b + offset_at(args.b_batches, batch)
             out, out_stride = _stream_at(args.out, args.out_rows, batch, top, rows)
             addends, added_stride = _stream_at(args.residual, args.residual_rows, batch, top, rows)
-            next_block = b + right * whole_depth
+            next_block = b + right * panel_depth
             if right == columns:
                 next_batch = batch + (row_block == row_blocks - 1)
                 next_block = args.b + offset_at(args.b_batches, next_batch)
 
+            line = 0
             for segment in range(0, args.segment_count, args.block_segments):
                 runs = min(args.block_segments, args.segment_count - segment)
                 for k in range(0, max(depth, 1), args.block_depth):
                     length, passed = min(args.block_depth, depth - k), segment * depth + k
                     is_last = passed + runs * length >= whole_depth
+                    given = (a + k, row_offsets, args.segments + segment, runs, length)
+                    used, lines, has_infinity = round_block(copied, given, height)
+                    source, offsets, starts, used_runs, used_length = used
                     for column in range(left, right, width):
-                        panel = b + (column * whole_depth + passed * width)
+                        panel = b + (column * panel_depth + line * width)
                         if column + width < right:
-                            next_panel = panel + width * whole_depth
+                            next_panel = panel + width * panel_depth
                         elif not is_last:
-                            next_panel = panel + (
-                                (left - column) * whole_depth + runs * length * width
-                            )
+                            next_panel = panel + ((left - column) * panel_depth + lines * width)
                         else:
                             next_panel = next_block
                         if not packed:
@@ -133,13 +141,15 @@ def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
                             down, across = args.b_row_stride, args.b_column_stride
                             corner = b + (passed * down + column * across)
                             copy(copied, corner, down, across, runs * length, count)
+                        tile = sums + (column - left)
                         multiply(
-                            sums + (column - left), stride, passed > 0,
-                            a + k, row_offsets, height, rows <= tile_rows, 1,
-                            args.segments + segment, runs, length, panel, next_panel,
+                            tile, stride, passed > 0, source, offsets, height, rows <= tile_rows, 1,
+                            starts, used_runs, used_length, panel, next_panel,
                             (out + column * args.out_itemsize, out_stride * is_last),
                             (addends + column * args.out_itemsize, added_stride * is_last),
                         )  # fmt: skip
+                        add_infinities(tile, stride, given, height, panel, has_infinity)
+                    line += lines
             end = args.b + panels * width * whole_depth
             for column in range(left, right, lanes):
                 add_extra_lines(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from nxrt.dtypes import DType
-from nxrt.kernels.cpu.gemm.dot import Dot
+from nxrt.kernels.cpu.gemm.dot import Dot, scale_behind
 from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, prefetch, store
@@ -59,7 +59,8 @@ def _tile(
     span = Span(dot.target.lanes(dtype))
     width = span.count * vectors
     places = [row + span.count * j for row in sums for j in range(vectors)]
-    zero = depth.length.constant(0, dtype).spread(span.count)
+    is_scaled = dot.a is DType.int16 and dtype.is_float
+    zero = depth.length.constant(0, DType.int32 if is_scaled else dtype).spread(span.count)
     # Few rows leave too few independent sums to fill the FMA pipes: take turns between copies.
     copies = 2 if len(places) < 8 else 1
     totals = [[Variable(zero) for _ in places] for _ in range(copies)]
@@ -69,9 +70,7 @@ def _tile(
         columns = [dot.columns(line + span.count * group * j, span.count) for j in range(vectors)]
         fetch_ahead()
         for i, row in enumerate(rows):
-            factor = dot.factor(row + offset.value)
-            for total, column in zip(totals[copy][i * vectors :], columns, strict=False):
-                total.value = dot.accumulate(total.value, factor, column)
+            dot.accumulate_row(totals[copy], i, dot.factor(row + offset.value), columns)
         offset.value += depth.step * group
 
     # A large tile needs little unrolling, and with more LLVM hoists its loads until they spill.
@@ -87,12 +86,27 @@ def _tile(
                 step(offset, weights, k + turn * group, turn % copies)
         with loop(unrolled, depth.length, group) as k:
             step(offset, weights, k, 0)
+    if is_scaled:
+        totals = [_scaled(totals, rows, panel, depth.length, span)]
     # Earlier blocks of the depth come in last: beside a large sum, small terms would be lost.
     with when(accumulate):
         for total, place in zip(totals[0], places, strict=True):
             total.value += load(place, span)
     for place, *parts in zip(places, *totals, strict=True):
         store(place, sum((part.value for part in parts[1:]), parts[0].value), span)
+
+
+def _scaled(
+    totals: list[list[Variable]], rows: list[Pointer], panel: Pointer, depth: Value, span: Span
+) -> list[Variable]:
+    """Integer sums as floats. The two scales are applied in turn: their product might vanish."""
+    vectors = len(totals[0]) // len(rows)
+    scales, results = scale_behind(panel, depth * (vectors * span.count)), []
+    for i, (first, *others) in enumerate(zip(*totals, strict=True)):
+        total = sum((part.value for part in others), first.value).to(DType.float32)
+        total *= load(scales + i % vectors * span.count, span)
+        results.append(Variable(total * load(scale_behind(rows[i // vectors], depth))))
+    return results
 
 
 def _pacer(upcoming: Pointer, step_bytes: int, tiles: Value) -> Callable[[], None]:
