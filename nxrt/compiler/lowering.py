@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import cast
 
 from nxrt.bytecode import MAX_NESTING
+from nxrt.dtypes import Array
 from nxrt.errors import Decline, NxrtError, ShapeError
 from nxrt.graph import Graph, Node
 from nxrt.ops import registry
+from nxrt.primitives.evaluate import remembering
 from nxrt.primitives.sub_byte import SubByteValue, from_packed
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
 from nxrt.shape import dim
@@ -64,6 +66,7 @@ class Lowering:
         self._named_sizes: dict[str, Expr] = {}
         self._input_count = 0
         self._guess: _Guess | None = None
+        self._evaluated: dict[Tensor, Array] = {}
 
     def new_input(self, name: str, feed: Feed | None = None) -> Input:
         """An input with symbolic sizes. Declared sizes become guards, unless `feed` differs."""
@@ -137,6 +140,7 @@ class Lowering:
         symbols, guards = self.symbols, self.symbols.guards
         before = dict(self.values), list(guards), list(guards.checks)
         del guards[guess.guards :], guards.checks[guess.checks :]
+        self._evaluated = {}
         first, *rest = *guess.nodes, failed
         with contextlib.suppress(Decline):
             symbols.guesses_higher_rank ^= True
@@ -146,6 +150,7 @@ class Lowering:
                 symbols.guesses_higher_rank ^= True
             return names + [name for step in rest for name in self._lower(*step)]
         self.values, guards[:], guards.checks[:] = before
+        self._evaluated = {}
         return []
 
     def _lower(self, node: Node, replaced: Mapping[str, Tensor]) -> list[str]:
@@ -156,7 +161,8 @@ class Lowering:
         inputs = [None if name is None else read[name] for name in node.inputs]
         outer_label, guards.label = guards.label, node.label
         try:
-            results = op.lower(self._with_callable_bodies(node, read), inputs)
+            with remembering(self._evaluated):
+                results = op.lower(self._with_callable_bodies(node, read), inputs)
         finally:
             guards.label = outer_label
         outputs = self._named(node, results)

@@ -7,7 +7,9 @@ dtype `object` and holds `Dim`s. Where an operation needs plain numbers, they ar
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 import numpy as np
@@ -28,6 +30,8 @@ from nxrt.shape.reals import FLOAT_TYPES, Real
 _MAX_CONTROL_ELEMENTS = 256
 _SIZE_TYPES = DType.int64, DType.int32
 _FOR_ANY_TYPE = t.Constant | t.Iota | t.View | t.Reshape | t.Buffered | t.Take | t.Assemble
+
+_known: ContextVar[dict[Tensor, Array] | None] = ContextVar("known_values", default=None)
 
 
 class DataDependent(Decline):
@@ -206,16 +210,27 @@ def _saturated(tensor: Tensor, exact: Array) -> Array:
 
 def evaluate(root: Tensor) -> Array:
     """The value of a tensor that depends only on constants, sizes and small inputs."""
-    order = walk([root])
-    for tensor in order:
+    known = _known.get()
+    known = {} if known is None else known
+    values: dict[Tensor, Array] = {}
+
+    def is_known(tensor: Tensor) -> bool:
+        if tensor in known:
+            values[tensor] = known[tensor]
+            return True
         is_small = not isinstance(tensor.size, int) or tensor.size <= _MAX_CONTROL_ELEMENTS
         if not (is_small if isinstance(tensor, t.Input) else can_compute(tensor)):
             raise DataDependent(root)
-    if any(isinstance(x, t.Input) for x in order) and not _is_control_arithmetic(order):
+        return False
+
+    order = walk([root], stop=is_known)
+    inputs = (x for x in order if isinstance(x, t.Input))
+    are_sizes = all(isinstance(x.size, int) and x.dtype in _SIZE_TYPES for x in inputs)
+    # Other inputs may only be rearranged.
+    if not (are_sizes or all(isinstance(x, t.Input | t.View | t.Reshape) for x in order)):
         raise DataDependent(root)
-    values: dict[Tensor, Array] = {}
-    estimates = {x.inputs[1] for x in order if _saturates(x)}
-    order = walk([root], stop=estimates.__contains__) if estimates else order
+    if estimates := {x.inputs[1] for x in order if _saturates(x)}:
+        order = walk([root], stop=lambda x: x in estimates or x in known)
     last_use = {source: tensor for tensor in order for source in tensor.inputs}
     with np.errstate(all="ignore"):
         for tensor in order:
@@ -223,17 +238,22 @@ def evaluate(root: Tensor) -> Array:
                 values[tensor] = _saturated(tensor, values[tensor.source])
             else:
                 values[tensor] = compute(tensor, [values[source] for source in tensor.inputs])
+            if are_sizes and values[tensor].size <= _MAX_CONTROL_ELEMENTS:
+                known[tensor] = values[tensor]
             for source in set(tensor.inputs) - estimates:
                 if last_use[source] is tensor:
                     del values[source]
     return values[root]
 
 
-def _is_control_arithmetic(order: list[Tensor]) -> bool:
-    """Whether the inputs are only rearranged, or are all int32 or int64 tensors of a fixed size."""
-    inputs = (x for x in order if isinstance(x, t.Input))
-    are_sizes = all(isinstance(x.size, int) and x.dtype in _SIZE_TYPES for x in inputs)
-    return are_sizes or all(isinstance(x, t.Input | t.View | t.Reshape) for x in order)
+@contextmanager
+def remembering(known: dict[Tensor, Array]) -> Iterator[None]:
+    """Meanwhile, `evaluate` keeps small values in `known`. They rest on the guards made so far."""
+    token = _known.set(known)
+    try:
+        yield
+    finally:
+        _known.reset(token)
 
 
 def dims_of(tensor: Tensor) -> list[Dim]:

@@ -20,6 +20,8 @@ from nxrt.shape.float_bits import FLOAT_OPERATIONS
 _serials = itertools.count()
 _SPELLED_DEPTH = 3
 TYPICAL_SIZE = 64
+_MOST_PARTS = 16
+"""A longer sum or broadcast becomes one atom, so that extending it takes constant time."""
 
 
 class Guards(list["Expr"]):
@@ -92,7 +94,7 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        return _collect((*self.terms, *_terms(other)))
+        return _abridged(_collect((*self.terms, *_terms(other))))
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
@@ -173,6 +175,13 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Expr(tuple(kept))
 
 
+def _abridged(total: Dim) -> Dim:
+    terms = _terms(total)
+    if len(terms) > _MOST_PARTS and len({a for atoms, _ in terms for a in atoms}) > _MOST_PARTS:
+        return _apply("sum", (total,), *bounds(total))
+    return total
+
+
 def from_atom(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
 
@@ -221,6 +230,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "floor_divide": lambda a, b: a // b if b else 0,
+    "sum": lambda total: total,
     "min": min,
     "max": max,
     "less": operator.lt,
@@ -380,6 +390,8 @@ def first_not_one(a: Dim, b: Dim) -> Dim:
     parts = _ordered(*{*broadcast_parts(a), *broadcast_parts(b)})
     if len(parts) == 1:
         return parts[0]
+    if len(parts) > _MOST_PARTS:
+        parts = _ordered(a, b)
     lows, highs = zip(*map(bounds, parts), strict=True)
     return _apply("broadcast", parts, min(lows), max(highs))
 
@@ -392,7 +404,7 @@ def at_start(dim: Dim, counter: Expr) -> Dim:
     """`dim` with 0 in place of `counter`: its value in the first iteration of that loop."""
     builders: dict[str, Callable[..., Dim]] = {
         "floor_divide": floor_divide, "min": minimum, "max": maximum, "less": less,
-        "equal": equal, "select": select, "broadcast": _broadcast,
+        "equal": equal, "select": select, "broadcast": _broadcast, "sum": OPERATIONS["sum"],
     } | {op: functools.partial(on_floats, op) for op in FLOAT_OPERATIONS}  # fmt: skip
 
     @functools.cache

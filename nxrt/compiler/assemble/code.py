@@ -69,7 +69,7 @@ class Code:
         if atom.source:
             return self.computed(Op.SIZE if atom.op == "size" else Op.ELEMENT, *atom.source)
         result, *rest = operands = [self.dim(operand) for operand in atom.operands]
-        if atom.op != "broadcast":
+        if atom.op not in ("broadcast", "sum"):
             return self.computed(Op[atom.op.upper()], *operands)
         for other in rest:
             is_one = self.computed(Op.EQUAL, result, self.dim(1))

@@ -24,6 +24,7 @@ from nxrt.compiler.fusion.indexing import (
     reshape_groups,
     unflatten,
 )
+from nxrt.compiler.fusion.literals import as_argument
 from nxrt.compiler.fusion.storage import Buffer, Stored
 from nxrt.compiler.rewrite.windows import Windowed
 from nxrt.dtypes import DType
@@ -216,8 +217,7 @@ class ScalarBuilder:
             return self._node(tensor, Load, dtype, (), stored.address(index), stored.buffer, ())
         match tensor:
             case t.Fill(value=Expr() as size):
-                count = self._node(tensor, Counted, DType.int64, (), Affine((), size))
-                return self._node(tensor, Apply, dtype, (count,), "convert", "")
+                return self._argument(tensor, size)
             case t.Fill():
                 return self._node(tensor, Literal, dtype, (), repr(tensor.value))
             case t.Iota():
@@ -236,7 +236,7 @@ class ScalarBuilder:
             raise MustStore(tensor, f"one kernel would spell it out over {_MAX_COPIES} times")
         match tensor:
             case t.Map():
-                operands = tuple(self.value(source, index) for source in tensor.inputs)
+                operands = tuple(self._operand(tensor, i, index) for i in range(len(tensor.inputs)))
                 return self._node(tensor, Apply, dtype, operands, tensor.op, tensor.detail)
             case t.Reduce():
                 return self._fold(tensor, index)
@@ -245,6 +245,14 @@ class ScalarBuilder:
             case t.Take():
                 return self._take(tensor, index)
         raise MustStore(tensor, "it is no function of one index")
+
+    def _argument(self, tensor: Tensor, number: Dim) -> Scalar:
+        count = self._node(tensor, Counted, DType.int64, (), Affine((), number))
+        return self._node(tensor, Apply, tensor.dtype, (count,), "convert", "")
+
+    def _operand(self, tensor: t.Map, position: int, index: Index) -> Scalar:
+        source, number = tensor.inputs[position], as_argument(tensor, position)
+        return self.value(source, index) if number is None else self._argument(source, number)
 
     def _inside(
         self, tensor: t.Reduce | Windowed, shape: Shape, index: Index
