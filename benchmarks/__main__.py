@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.report import Report
 from benchmarks.results import measure
+from benchmarks.scaling import CORES, estimate
 from benchmarks.startup import measure_startup
 from nxrt.tools.bench import Engine, Method, Nxrt, OpenVino, Ort, parse_engine
 
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=int, default=Method.threads, help="default: %(default)s")
     add("--rounds", type=int, default=Method.rounds, help="default: %(default)s")
     add("--memory", action="store_true", help="also show session creation and resident memory")
+    add("--scaling", action="store_true", help="also estimate nxrt's gain from 16 and 64 cores")
     add("--json", type=Path, metavar="FILE", help="write every figure as JSON")
     add("--markdown", type=Path, metavar="FILE", help="write the tables as Markdown")
     return parser
@@ -92,6 +94,11 @@ def main(argv: list[str] | None = None) -> int:
             report.rows.append(measure(workload, engines, method))
             if report.rows[-1].flops:
                 report.peak_gflops = _fma_peak(method.threads, report.peak_gflops)
+        # After the timings, since it loads the models and the compiler into this process.
+        for row in report.rows if arguments.scaling else ():
+            if not any(measurement.failure for measurement in row.measurements):
+                model, feeds = row.workload.model(), row.workload.feeds()
+                report.scaling[row.workload.name] = [estimate(model, feeds, n) for n in CORES]
         if STARTUP in arguments.names:
             _say(STARTUP)
             report.startup = measure_startup(engines, method)

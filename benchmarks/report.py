@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import tables
 from benchmarks.first_run import FirstRuns
 from benchmarks.results import Row, averaged_groups, geometric_mean, listed_targets_apply
+from benchmarks.scaling import Scaling
 from nxrt.tools.bench import Engine, Method, Nxrt
 
 _VERDICT_STYLES = {"met": "green", "missed|partial|behind": "yellow", "wrong|failed": "red"}
@@ -24,6 +25,7 @@ class Report:
     peak_gflops: float | None = None
     rows: list[Row] = field(default_factory=list)
     startup: list[FirstRuns] = field(default_factory=list)
+    scaling: dict[str, list[Scaling]] = field(default_factory=dict)
 
     @property
     def sound(self) -> bool:
@@ -92,6 +94,7 @@ class Report:
                 }
                 for row in self.rows
             },
+            "scaling": {name: list(map(asdict, each)) for name, each in self.scaling.items()},
             "startup": [asdict(each) for each in self.startup],
         }
         # JSON has no infinity, which is the error of an output with the wrong shape.
@@ -103,6 +106,8 @@ class Report:
             found.append(tables.speed_table(self.rows, self.engines, self.peak_gflops))
         if self.rows and self.show_memory:
             found.append(tables.memory_table(self.rows))
+        if self.scaling:
+            found.append(tables.scaling_table(self.scaling))
         if self.startup:
             found.append(tables.startup_table(self.startup))
         return found

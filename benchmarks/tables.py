@@ -14,6 +14,7 @@ from benchmarks.results import (
     judge_lead,
     listed_targets_apply,
 )
+from benchmarks.scaling import CORES, LEAST_EFFICIENCY, Scaling
 from nxrt.tools.bench import Engine, Measurement, Nxrt, OpenVino
 
 MISSING = "-"
@@ -68,6 +69,21 @@ def memory_table(rows: list[Row]) -> Table:
             cells = _loading_cells(measurement, row.measurements[0])
             table.rows.append([row.workload.name, measurement.engine, *cells])
     table.notes = _loading_notes([each for row in rows for each in row.measurements])
+    return table
+
+
+def scaling_table(estimates: dict[str, list[Scaling]]) -> Table:
+    table = Table(
+        "An estimate, not a measurement: the speed-up over one core that the schedule allows",
+        ["workload", *(f"{n} cores" for n in CORES), "target", f"idles most at {CORES[0]}"],
+    )
+    for name, (first, *others) in estimates.items():
+        cells = [f"{x.speedup:.1f}x ({x.speedup / x.cores:.0%})" for x in (first, *others)]
+        verdict = "met" if first.speedup >= LEAST_EFFICIENCY * first.cores else "missed"
+        step, share = first.idling[0]
+        worst = f"{step}: {share:.0%}"
+        table.rows.append([name, *cells, f"{LEAST_EFFICIENCY:.0%} {verdict}", worst])
+    table.notes = ["It leaves out barriers and memory bandwidth, so a real machine gains less."]
     return table
 
 

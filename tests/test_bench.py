@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from benchmarks import sources, workloads
+from benchmarks import scaling, sources, workloads
 from benchmarks.__main__ import main
 from benchmarks.first_run import time_first_runs
 from benchmarks.flops import count_flops
@@ -356,6 +356,30 @@ def test_a_model_is_taken_out_of_a_wheel_once(tmp_path, monkeypatch):
     assert sources.from_wheel("toy==1.0", "toy/model.onnx").read_bytes() == b"weights"
     with pytest.raises(RuntimeError, match="could not download toy==2"):
         sources.from_wheel("toy==2", "toy/model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("jobs", "cycles"),
+    [
+        ([(160, 10**5)], 10**6),
+        ([(17, 10**5)], 2 * 10**5),
+        ([(8, 10**5), (8, 10**5), (0, 10**9)], 10**5),
+        ([(10, 100), (10, 100)], 2000),
+        ([], 0),
+    ],
+)
+def test_a_wave_lasts_until_its_last_core_is_done(jobs, cycles):
+    assert scaling.duration(jobs, 16) == cycles
+
+
+@pytest.mark.slow
+def test_the_command_estimates_more_cores(tmp_path, capsys):
+    arguments = "tiny matmul --engines ort --rounds 1 --scaling --json"
+    assert main([*arguments.split(), str(tmp_path / "run.json")]) == 0
+    assert "70% missed" in capsys.readouterr().out
+    found = json.loads((tmp_path / "run.json").read_text())["scaling"]
+    assert [each["speedup"] for each in found["tiny"]] == [1, 1]
+    assert all(0.7 <= each["speedup"] / each["cores"] <= 1.001 for each in found["matmul"])
 
 
 def test_the_command_writes_every_form(tmp_path, capsys):

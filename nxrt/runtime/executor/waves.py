@@ -1,6 +1,6 @@
 """Runs a wave as one `ParallelFor`. A task is a range of one job's items.
 
-tasks = items * cycles / _TASK_CYCLES, for each job: at least 1, at most _TASKS_PER_CORE a core
+tasks = items * cycles / TASK_CYCLES, for each job: at least 1, at most TASKS_PER_CORE a core
 task t calls kernel(frame, items * t // tasks, items * (t + 1) // tasks)
 """
 
@@ -26,9 +26,9 @@ from nxrt.kernels.dsl.values import (
 )
 from nxrt.runtime.executor.run import Run, words_at
 
-_TASK_CYCLES = 8000
+TASK_CYCLES = 8000
 """The least work worth handing to another thread."""
-_TASKS_PER_CORE = 32
+TASKS_PER_CORE = 32
 
 
 @lanewise
@@ -57,7 +57,7 @@ def _count_tasks(wave: Pointer, cores: Value) -> tuple[Value, Value]:
     with _each_job(wave) as job:
         items = load(job + Job.ITEMS)
         work, overflowed = checked_multiply(items, load(job + Job.CYCLES))
-        tasks = minimum(where(overflowed, items, work // _TASK_CYCLES), cores * _TASKS_PER_CORE)
+        tasks = minimum(where(overflowed, items, work // TASK_CYCLES), cores * TASKS_PER_CORE)
         shares.value += minimum(tasks, items)
         even = where(tasks > cores, tasks - tasks % cores, where(tasks > 0, tasks, 1))
         store(job + Job.TASKS, minimum(even, items))
