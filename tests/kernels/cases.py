@@ -305,6 +305,6 @@ def unpooling(channels, length):
     return node("MaxUnpool", x, places.reshape(x.shape), kernel_shape=[2], strides=[2])
 
 
-@case("top_indices", rows=up_to(3, 1), count=up_to(33), others=up_to(129))
+@case("top_indices", rows=up_to(33, 1), count=up_to(33), others=up_to(129))
 def top_k(rows, count, others):
     return node("TopK", random(rows, count + others), np.int64([count]), outputs=2)

@@ -118,3 +118,19 @@ def test_a_determinant_survives_large_pivots_and_keeps_nan():
     x[1, :2, 0] = 0, np.nan
     model, feeds = one_node("Det", x)
     np.testing.assert_allclose(nxrt_session(model).run(None, feeds)[0], [1, np.nan], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest"), [(np.float32, 1), (np.float64, 0), (np.uint8, 0)], ids=str
+)
+def test_top_k_of_many_short_rows(dtype, largest):
+    """Both sides of 16 rows and of 192 elements, from which rows no longer share a vector."""
+    options = {"outputs": 2, "symbolic": True, "largest": largest}
+    model, _ = one_node("TopK", random(1, 1, dtype=dtype), np.array([1]), **options)
+    rng, feeds = np.random.default_rng(0), []
+    for rows, length in [(15, 4), (16, 1), (17, 4), (1000, 9), (47, 192), (47, 193)]:
+        x = rng.integers(0, length + 1, (rows, length)).astype(dtype)
+        if x.dtype.kind == "f":
+            x.flat[::11], x.flat[::13] = np.nan, -np.inf
+        feeds += [{"x0": x, "x1": np.array([k])} for k in {1, min(length, 9), length}]
+    check(model, *feeds, oracle=on_reference, tolerance=0)

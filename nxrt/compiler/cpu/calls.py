@@ -61,10 +61,12 @@ def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
     match operation, operands:
         case calls.TopIndices(largest), [indices, x]:
             (*outer, length), count = x.shape, indices.shape[-1]
+            is_short = dim.at_most(length, arrays.TopIndices.longest_short_row)
             return arrays.TopIndices(
                 dtype=x.dtype, largest=largest, indices=indices, x=x,
                 rows=product(outer), length=length, count=count,
                 room=dim.minimum(2 * count, length) + arrays.TopIndices.block,
+                in_lanes=dim.both(is_short, dim.at_most(arrays.TopIndices.block, product(outer))),
             )  # fmt: skip
         case calls.Scatter(axes, separate, combine), [out, rows, new]:
             width = product(out.shape[axes:])

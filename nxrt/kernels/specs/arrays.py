@@ -4,14 +4,15 @@ from typing import Annotated
 
 from nxrt.dtypes import DType
 from nxrt.kernels.specs import Function, Hint, In, Indices, InOut, Out, Scratch, Size, Spec
-from nxrt.shape.dim import Dim, ceil_divide, less, minimum
+from nxrt.shape.dim import Dim, ceil_divide, less, minimum, select
 from nxrt.target import Target
 
 
 class TopIndices(Spec):
-    """An item is a row. It tests `block` elements against its threshold at once."""
+    """An item is a row, or `block` short rows. It compares `block` elements at once."""
 
     block = 16
+    longest_short_row = 192
     dtype: DType
     largest: bool
 
@@ -21,13 +22,16 @@ class TopIndices(Spec):
     length: Size
     count: Size
     room: Size  # in entries, for the best and their contenders: over `count` by a block or more
-    rows: Hint
+    rows: Size
+    in_lanes: Size  # whether the rows are short, and at least `block`
 
     def scratch(self) -> Dim:
         return 4 * self.rows * self.room
 
     def work(self, target: Target) -> tuple[Dim, Dim]:
-        return self.rows * less(0, self.count), self.length // 2 + 200 * self.count
+        items = select(self.in_lanes, self.rows // self.block, self.rows) * less(0, self.count)
+        inserting = self.length * (24 + 4 * self.count)
+        return items, select(self.in_lanes, inserting, self.length // 2 + 200 * self.count)
 
     def build(self, target: Target) -> Function:
         from nxrt.kernels.cpu.topk import top_indices
