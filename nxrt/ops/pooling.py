@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,8 +42,41 @@ def _pool(operation: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def _fold(operation: str, x: Tensor, axis: int, windows: Sequence[Window], filler: float) -> Tensor:
+    if len(windows) == 1 and (block := _block_length(windows[0])):
+        return _fold_in_blocks(operation, x, axis, windows[0], block, filler)
     patches, end = p.sliding_windows(x, axis, windows, filler), axis + len(windows)
     return p.reduce(operation, patches, range(end, end + len(windows)), keep=False)
+
+
+def _block_length(window: Window) -> int | None:
+    """The length of the blocks that a long window is best reduced in, if that saves half."""
+
+    def cost(block: int) -> int:
+        blocks, rest = divmod(window.size, block)
+        further = min(blocks, 2 * math.isqrt(blocks) + _PASS_COST)
+        return block + _PASS_COST + further + (rest and rest + 2 * _PASS_COST)
+
+    lengths = [n * window.stride for n in range(1, _MAX_UNROLLED + 1) if n * window.stride > 1]
+    best = min(lengths, key=cost)
+    return best if 2 * cost(best) < window.size else None
+
+
+def _fold_in_blocks(
+    operation: str, x: Tensor, axis: int, window: Window, block: int, filler: float
+) -> Tensor:
+    """Long windows overlap, so they share blocks. With a stride of 1:
+
+    partial[i] = reduce(x[i : i + block])
+    y[i] = reduce(partial[i], partial[i + block], ..., the elements that fill no block)
+    """
+    (blocks, rest), apart = divmod(window.size, block), block * window.dilation // window.stride
+    short = replace(window, size=block, count=window.count + (blocks - 1) * apart)
+    sparse = Window(blocks, stride=1, dilation=apart, before=0, after=0, count=window.count)
+    y = _fold(operation, _fold(operation, x, axis, [short], filler), axis, [sparse], filler)
+    if not rest:
+        return y
+    tail = replace(window, size=rest, before=window.before - blocks * block * window.dilation)
+    return p.apply(operation, y, _fold(operation, x, axis, [tail], filler))
 
 
 def _places(x: Tensor, y: Tensor, windows: Sequence[Window], column_major: bool) -> Tensor:

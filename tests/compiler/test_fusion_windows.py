@@ -136,3 +136,23 @@ def test_sliding_compiles_for_other_cpus(level):
         check(model, feeds((1, 10, 4, 9)))
     [[launch]] = plans[0]
     assert cache.object_code(launch.closure.kernel, target.LEVELS[level]).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("op", "size", "stride", "dilation", "splits"),
+    [
+        ("MaxPool", 28, 1, 1, False),
+        ("MaxPool", 500, 1, 1, True),
+        ("MaxPool", 97, 1, 2, True),
+        ("AveragePool", 101, 2, 1, True),
+        ("AveragePool", 64, 64, 1, False),
+    ],
+)
+def test_long_overlapping_windows_share_blocks(op, size, stride, dilation, splits):
+    geometry = f"kernel_shape = [{size}], strides = [{stride}], dilations = [{dilation}]"
+    model = parse(f"g (float[1, 2, n] x) => (y) {{ y = {op}<{geometry}, pads = [9, 20]>(x) }}")
+    with recorded_plans() as plans:
+        check(model, *({"x": random(1, 2, size * dilation + more)} for more in (-20, 0, 333)))
+    kernels = (launch.closure.kernel for wave in plans[0] for launch in wave)
+    counted = op == "AveragePool"  # One more fold counts the elements outside the padding.
+    assert (sum(x.source.count("_total = ") for x in kernels) - counted > 1) == splits
