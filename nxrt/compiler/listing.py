@@ -157,6 +157,8 @@ class Listing:
             yield "in memory because a hand-written kernel writes whole buffers"
         elif isinstance(step, LoopStep):
             yield f"loops over {self._ranges(step.store.axes)}; {self._roles(step.nest)}"
+            if step.condition != 1:
+                yield f"only if {step.condition}"
             yield from self._store(step.store)
         else:
             store = step.epilogue.store

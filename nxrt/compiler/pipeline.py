@@ -21,6 +21,7 @@ from nxrt.compiler.cpu import expand as cpu_expand
 from nxrt.compiler.cpu import launches as cpu_launches
 from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
 from nxrt.compiler.cpu.image_norms import fuse_image_norms
+from nxrt.compiler.cpu.loops.short_rows import provide_for_short_rows
 from nxrt.compiler.cpu.loops.stages import split_reductions
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
@@ -59,6 +60,7 @@ def plan_for_cpu(primitives: Sequence[Tensor], weights: Weights, target: Target)
     primitives = run_pass(shorten_requantization, primitives)
     steps = run_pass(fuse, primitives, weights)
     steps = run_pass(split_reductions, steps)
+    steps = run_pass(provide_for_short_rows, steps)
     launches = run_pass(cpu_launches.choose_kernels, steps, target, plan_body)
     return run_pass(form_waves, launches)
 

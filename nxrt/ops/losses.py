@@ -11,6 +11,7 @@ from nxrt.ops.gather import Gather, GatherElements
 from nxrt.ops.normalization import log_softmax_terms
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
+from nxrt.primitives.views import buffered
 
 
 def _loss(
@@ -72,5 +73,8 @@ def SoftmaxCrossEntropyLoss(
 ) -> tuple[Tensor, Tensor]:
     wide = widen(x)
     peak, log_total = log_softmax_terms(wide, [1])
+    if x.rank > 2:
+        # In kernels of their own, these run along the positions, which are contiguous.
+        peak, log_total = buffered(peak), buffered(log_total)
     loss = _loss(x, (peak, log_total), target, weights, ignore_index, reduction)
     return loss, p.cast(wide - peak - log_total, x.dtype)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from nxrt import primitives
 from nxrt import primitives as p
@@ -15,7 +16,7 @@ from nxrt.ops.reductions import mean, position_of
 from nxrt.ops.registry import op
 from nxrt.primitives import Tensor
 from nxrt.shape import dim
-from nxrt.shape.guards import require
+from nxrt.shape.guards import assume, require
 from nxrt.shape.rules import normalize_axes, normalize_axis
 
 
@@ -29,11 +30,14 @@ def log_softmax_terms(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """`max(x)` and `log(sum(exp(x - max(x))))`. Subtracting them in turn keeps the most digits."""
     peak = p.reduce("larger", x, axes)
     # The peak's own 1 stays out of the sum, where it would swallow the small terms.
-    distance = x - peak
-    is_peak = p.equal(distance, 0)
-    others = p.reduce("add", p.where(is_peak, 0, p.apply("exp_nonpositive", distance)), axes)
-    ties = p.reduce("add", p.cast(is_peak, x.dtype), axes) - 1
-    return peak, p.apply("log1p", others + ties)
+    is_peak = p.equal(x, peak)
+    terms = p.where(is_peak, 0, p.apply("exp_nonpositive", x - peak))
+    fits = dim.less(dim.product(x.shape[axis] for axis in axes), 2**31)
+    # Counting in integers of the same width takes one instruction.
+    is_narrow = x.dtype.itemsize == 4 and not dim.varies(fits) and assume(fits)
+    ties = p.reduce("add", p.cast(is_peak, DType.int32 if is_narrow else DType.int64), axes) - 1
+    others = p.reduce("add", terms, axes) + p.cast(ties, x.dtype)
+    return peak, p.apply("log1p", others) + (peak - peak)  # An infinite peak gives NaN.
 
 
 def _axes_from(axis: int, x: Tensor) -> range:
@@ -212,7 +216,8 @@ def MeanVarianceNormalization(x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3)) -
 def to_unit_length(x: Tensor, order: int, axis: int) -> Tensor:
     """Divides by the L1 or L2 norm, unless that is 0. Scaling first keeps the sum in range."""
     peak = p.reduce("larger", abs(x), [axis])
-    x /= p.where((peak > 0) & (peak < math.inf), peak, 1)
+    least = float(np.finfo(x.dtype.storage).tiny)
+    x *= 1 / p.minimum(p.maximum(peak, least), 1 / least)
     total = p.reduce("add", abs(x) if order == 1 else x * x, [axis])
     norm = total if order == 1 else p.apply("sqrt", total)
     return x * (1 / p.where(p.equal(norm, 0), 1, norm))

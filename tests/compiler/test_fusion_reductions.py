@@ -103,7 +103,9 @@ def test_a_row_chain_is_one_step(nodes, axis):
     shapes = [(1, 1, 1), (2, 3, 5), (3, 40, 77), (0, 4, 4)]
     with recorded_plans() as plans:
         check(row_chain(nodes, "A, B, C", axis), *({"x": random(*shape)} for shape in shapes))
-    assert kernel_names(plans[0]) == ["loops"]
+    assert len(plans[0]) == 1
+    # The other is for short rows, and only one of the two runs.
+    assert kernel_names(plans[0]) == ["loops"] * (1 + (nodes == SOFTMAX and axis == 2))
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,7 @@ CHECKS = {
     "shorten_requantization": _check_expanded,
     "fuse": check_steps,
     "split_reductions": check_steps,
+    "provide_for_short_rows": check_steps,
     "choose_kernels": check_launches,
     "form_waves": check_waves,
     "assemble": check_program,

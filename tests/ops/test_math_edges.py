@@ -254,3 +254,23 @@ def test_partial_sums_of_halves_do_not_overflow(shape, symbolic):
     x[len(x) // 2 :], x[0] = -1024, 1027
     y = run("ReduceSum", x, Fixed([0]), symbolic=symbolic)
     np.testing.assert_allclose(y, np.full((1, shape[1]), 3), atol=3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_float_remainders_are_exact(dtype):
+    """Near-multiples make the quotient round up; large quotients and specials take C's `fmod`."""
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    b = rng.standard_normal(4096).astype(dtype)
+    multiples = b * np.rint(2 ** np.linspace(0, limits.nmant + 3, b.size)).astype(dtype)
+    special = np.array(
+        [0, -0.0, 1, -3, np.inf, -np.inf, np.nan, limits.max, limits.tiny / 8], dtype
+    )
+    pairs = [(multiples, b), (np.nextafter(multiples, dtype(0)), b), (-b[::-1] * 9, b)]
+    pairs += [(np.full(16, x), np.full(16, y)) for x in special for y in special]
+    a, b = (np.concatenate(each) for each in zip(*pairs, strict=True))
+    model, feeds = one_node("Mod", a, b, fmod=1)
+    [y] = support.nxrt_session(model).run(None, feeds)
+    with np.errstate(invalid="ignore"):
+        expected = np.fmod(a, b)
+    np.testing.assert_array_equal(y, expected)
+    assert (np.signbit(y) == np.signbit(expected))[expected == expected].all()

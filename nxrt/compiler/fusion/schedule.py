@@ -21,7 +21,7 @@ from nxrt.compiler.fusion.scalars import Load, MustStore, Positioned, Scalar, Sc
 from nxrt.compiler.fusion.steps import CallStep, LoopStep, Step, Store
 from nxrt.compiler.fusion.storage import Buffer, Stored, lay_out
 from nxrt.compiler.weights import Packing, Weights, constant_keys
-from nxrt.dtypes import Array
+from nxrt.dtypes import Array, DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import is_rearrangement, permutation
@@ -30,6 +30,13 @@ from nxrt.shape.dim import product, typical
 
 def _temporary(tensor: Tensor, reason: str) -> Buffer:
     return Buffer(tensor.dtype, tensor.size, reason=reason)
+
+
+def _is_counted(tensor: Tensor) -> bool:
+    """Whether a constant is quicker to compute than to load."""
+    if isinstance(tensor, t.Map) and tensor.op == "convert" and tensor.dtype is DType.int32:
+        return isinstance(tensor.source, t.Iota)
+    return isinstance(tensor, t.Fill | t.Iota)
 
 
 def _stride_along(access: Positioned, axis: Axis) -> int:
@@ -112,7 +119,7 @@ class _Scheduler:
             if isinstance(tensor, t.View):
                 return source.viewed(tensor)
             return source.reshaped(tensor.source.shape, tensor.shape)
-        if tensor in self._constants and not isinstance(tensor, t.Fill | t.Iota):
+        if tensor in self._constants and not _is_counted(tensor):
             return self._constant(tensor)
         return None
 

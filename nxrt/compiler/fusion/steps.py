@@ -12,6 +12,7 @@ from nxrt.compiler.fusion.storage import Buffer, Stored
 from nxrt.compiler.weights import Packing
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t
+from nxrt.shape.dim import Dim
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class CallStep:
 class LoopStep:
     store: Store
     nest: Nest
+    condition: Dim = 1
+    """The step is skipped in a run where this is 0. Another then writes the same result."""
 
 
 Step = LoopStep | MatMulStep | AttentionStep | CallStep

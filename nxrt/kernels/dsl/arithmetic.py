@@ -62,11 +62,25 @@ def divide(a: Value, b: Value) -> Value:
     return values.where(b == -1, -a, quotient) if a.dtype.kind == "int" else quotient
 
 
+def _float_remainder(a: Value, b: Value) -> Value:
+    """Exact, as C's `fmod`, which is called only if the quotient is too large to be exact."""
+    size, step = abs(a), abs(b)
+    quotient = intrinsic("floor", size / step)
+    rest = intrinsic("fma", -quotient, step, size)
+    # The division may have rounded up to a whole number.
+    result = values.Variable(intrinsic("copysign", values.where(rest < 0, rest + step, rest), a))
+    is_exact = (quotient < 2.0 ** np.finfo(a.dtype.storage).nmant) & (rest == rest)
+    with values.when(values.any_lane(~is_exact), likely=False):
+        result.value = a % b
+    return result.value
+
+
 @lanewise
 def fmod(a: Value, b: Value) -> Value:
     """The remainder with the sign of `a`."""
     if a.dtype.is_float:
-        return a % b
+        is_fused = not {"fma", "neon"}.isdisjoint(current_target().features)
+        return _float_remainder(a, b) if is_fused and (a.count or b.count) else a % b
     divisor = _safe_divisor(b)
     return a - _quotient(a, divisor) * divisor
 

@@ -100,13 +100,16 @@ def _write(pointer: Pointer, value: Value) -> None:
 def _read_span(
     pointer: Pointer, span: Span, full: Callable[[], Value], offset: _Offset | None = None
 ) -> Value:
-    """`full()` if all lanes are active. Otherwise a masked load, or a scalar loop over `offset`."""
+    """`full()` if all lanes are active. Otherwise a partial load, or a loop over `offset`."""
     result = Variable(_zeros(pointer, span.count))
 
     def whole() -> None:
         result.value = full()
 
     def partial(active: Value) -> None:
+        if offset is None and pointer.dtype.itemsize < 4:
+            result.value = _read_pieces(pointer, span.count, active)
+            return
         if offset is None:
             kind = (zeros := result.value).llvm.type
             arguments = [pointer.llvm, _INT32(1), lane_mask(span).llvm, zeros.llvm]
@@ -127,8 +130,19 @@ def load(pointer: Pointer, span: Span | None = None) -> Value:
     """Consecutive elements, with zeros in inactive lanes; a scalar when there is no span."""
     if span is None:
         return _read(pointer, None)
-    offset = (lambda lane: lane) if pointer.dtype.itemsize < 4 else None
-    return _read_span(pointer, span, lambda: _read(pointer, span.count), offset)
+    return _read_span(pointer, span, lambda: _read(pointer, span.count))
+
+
+def _read_pieces(pointer: Pointer, count: int, active: Value) -> Value:
+    """A partial load as one load for each set bit of `active`: AVX2 cannot mask narrow lanes."""
+    active, lanes, piece = where(active < 0, 0, active), _zeros(pointer, 1), 1
+    while piece < count:
+        both = range(2 * piece)
+        grown = Variable(lanes.shuffle(both, _zeros(pointer, piece)))
+        with when((active & piece) != 0):
+            grown.value = _read(pointer + (active & -2 * piece), piece).shuffle(both, lanes)
+        lanes, piece = grown.value, 2 * piece
+    return lanes.shuffle(range(count))
 
 
 def _gather(pointer: Pointer, offset: _Offset, span: Span) -> Value:

@@ -11,12 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import cast
 
 from nxrt.compiler.cpu.loops.source import MapWriter, literal
 from nxrt.compiler.fusion.nest import Block, slide_along
-from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Scalar, Slide
+from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Scalar, Slide, reachable
 from nxrt.compiler.spelling import identity
+from nxrt.shape.dim import Dim
 
 _STRETCH = 512
 """How many terms one lane adds up in a stretch."""
@@ -34,12 +36,45 @@ def _needed(fold: Fold, block: Block, last: Block) -> list[Scalar]:
     return [node for node in block.statements if not (is_fused and node in fold.operands)]
 
 
+def _guests(block: Block) -> dict[Fold, Fold]:
+    """Loop fusion: a count that directly follows a float sum over the same row joins its loop."""
+
+    def length(node: Scalar, kind: str) -> Dim | None:
+        if not (isinstance(node, Fold) and node.op == "add" and node.dtype.kind == kind):
+            return None
+        body, *inner = block.fold_bodies[node]
+        return body.length if body.vectorised and not (inner or body.portion) else None
+
+    return {
+        cast(Fold, host): cast(Fold, guest)
+        for host, guest in pairwise(block.statements)
+        if (size := length(host, "float")) is not None and size == length(guest, "int")
+        if host not in reachable([guest])
+    }
+
+
 class Writer(MapWriter):
     def fold(self, node: Fold, block: Block, name: str) -> None:
-        bodies, total = block.fold_bodies[node], f"{name}_total"
-        self.line(f"{total} = Total({node.op}, {literal(identity(node), node.dtype)})")
-        self._fold_loops(node, bodies, total)
-        self.line(f"{name} = {total}.{'across_lanes' if bodies[-1].vectorised else 'result'}()")
+        if node in (guests := _guests(block)).values():
+            return
+        folds = [node, guests[node]] if node in guests else [node]
+        bodies, names = block.fold_bodies[node], [self.value(fold, block) for fold in folds]
+        for fold, each in zip(folds, names, strict=True):
+            self.line(f"{each}_total = Total({fold.op}, {literal(identity(fold), fold.dtype)})")
+        self._fold_loops(node, bodies, f"{name}_total", guest=guests.get(node))
+        reading = "across_lanes" if bodies[-1].vectorised else "result"
+        for each in names:
+            self.line(f"{each} = {each}_total.{reading}()")
+
+    def _join(self, guest: Fold, host: Block) -> None:
+        """Writes a sum's body into the loop of another."""
+        assert host.parent is not None
+        [body] = host.parent.fold_bodies[guest]
+        own, given = (f"{self.counter(x.loops[0])}, {self.span(x)}" for x in (body, host))
+        self.line(f"{own} = {given}")
+        self.statements(_needed(guest, body, body), body)
+        total = f"{self.value(guest, host.parent)}_total"
+        self._include(guest, body, total, f"span={self.span(body)}")
 
     def _stretched(self, fold: Fold, bodies: Sequence[Block]) -> tuple[Block, int] | None:
         """The loop of a long sum to cut into stretches, and their length."""
@@ -62,7 +97,14 @@ class Writer(MapWriter):
         last = f"minimum({first} + {self.parameter('width', block, width)}, {self.size(loop)})"
         return f"{first}, {last}"
 
-    def _fold_loops(self, fold: Fold, bodies: Sequence[Block], total: str, depth: int = 0) -> None:
+    def _fold_loops(
+        self,
+        fold: Fold,
+        bodies: Sequence[Block],
+        total: str,
+        depth: int = 0,
+        guest: Fold | None = None,
+    ) -> None:
         block, last, stretched = bodies[depth], bodies[-1], self._stretched(fold, bodies)
         [loop], blocked = block.loops, block.blocked_block
         if block is last and blocked and (slide := slide_along(fold, blocked.loops[0])):
@@ -86,7 +128,8 @@ class Writer(MapWriter):
             if block is not last:
                 return self._fold_loops(fold, bodies, total, depth + 1)
             span = [f"span={self.span(block)}"] * block.vectorised
-            return self._include(fold, block, total, *span)
+            self._include(fold, block, total, *span)
+            return None if guest is None else self._join(guest, block)
 
     def _include(self, fold: Fold, last: Block, total: str, *options: str) -> None:
         factors = (self.value(factor, last) for factor in _factors(fold, last))

@@ -110,6 +110,7 @@ def loop_launch(step: LoopStep, target: Target) -> Launch:
     # The last chunk takes the remainder too, so that whole vectors and blocks fit in it.
     chunks = {block: dim.maximum(block.length // width, 1) for block, width in widths.items()}
     items = dim.product(loop.size for loop in nest.item.loops) * dim.product(chunks.values())
+    items *= step.condition
     # An empty result has no items, so that nothing hoisted reads from an empty input.
     for block in nest.inner:
         items *= dim.less(0, block.loops[0].size)

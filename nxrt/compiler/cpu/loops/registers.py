@@ -13,6 +13,7 @@ from nxrt.target import Target
 
 _CHEAP, _COSTLY = 8, 32
 """Instructions for one element. A cheap body needs more copies in flight to hide latency."""
+_CROWDED = 12
 _HUGE = 160
 """More copies of a body this long would take far longer to compile, and run no faster."""
 _MOST_TURNS = 8
@@ -45,12 +46,14 @@ def _slides(nodes: list[Scalar]) -> bool:
     return any(isinstance(x, Fold) and x.slides for x in nodes)
 
 
-def _registers(nest: Nest, block: Block, inside: list[Scalar]) -> int:
+def _registers(nest: Nest, block: Block, inside: list[Scalar], target: Target) -> int:
     instructions = _heaviest_body(nest, block)
     if instructions > _HUGE:
         return 1
     if block not in nest.inner:
-        return 4 if instructions <= _COSTLY else 2
+        # Four copies of an exponential, with their totals and constants, overflow 16 registers.
+        is_roomy = not {"avx512f", "neon"}.isdisjoint(target.features)
+        return 4 if instructions <= (_COSTLY if is_roomy else _CROWDED) else 2
     has_folds = any(isinstance(x, Fold) for x in inside)
     if _slides(inside):
         return 1 if block.blocked_block else 2
@@ -68,7 +71,7 @@ def vector_width(nest: Nest, block: Block, target: Target) -> Width:
     inside, size = _inside(nest, block), block.loops[0].size
     widest = max((x.dtype.compute.itemsize for x in inside if block.binds(x)), default=4)
     lanes = target.vector_bytes // widest
-    registers = _registers(nest, block, inside)
+    registers = _registers(nest, block, inside, target)
     if any(x.dtype is DType.bool_ for x in inside):
         # LLVM carries a wider mask across a branch bit by bit.
         registers = max(min(registers, target.vector_bytes // lanes), 1)

@@ -1,0 +1,33 @@
+"""The second kernel of softmax and the norms, and the tails of short rows."""
+
+import numpy as np
+import pytest
+
+from tests.support import check, kernel_names, parse, random, recorded_plans
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax", "LpNormalization"])
+def test_a_free_length_may_be_short_or_long_without_a_new_variant(op):
+    model = parse(f"g (float[n, m] x) => (y) {{ y = {op}<axis = 1>(x) }}")
+    shapes = [(0, 3), (1, 1), (3, 2), (1003, 5), (17, 15), (17, 16), (2, 100)]
+    with recorded_plans() as plans:
+        check(model, *({"x": random(*shape)} for shape in shapes))
+    [[wave]] = plans
+    assert kernel_names([wave]) == ["loops", "loops"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "op"), [("n, 5", "Softmax"), ("n, m", "ArgMax<axis = 1>"), ("n, m, k", "Neg")]
+)
+def test_other_nests_have_one_kernel(shape, op):
+    with recorded_plans() as plans:
+        x = random(*(20, 5, 2)[: shape.count(",") + 1])
+        check(parse(f"g (float[{shape}] x) => (y) {{ y = {op}(x) }}"), {"x": x})
+    assert kernel_names(*plans) == ["loops"]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("uint8", np.uint8), ("int16", np.int16)])
+def test_narrow_elements_load_in_runs_of_every_length(name, dtype):
+    model = parse(f"g ({name}[a, b, c] x) => (y) {{ y = Transpose<perm = [1, 0, 2]>(x) }}")
+    runs = (np.arange(6 * n).reshape(2, 3, n).astype(dtype) for n in range(1, 66))
+    check(model, *({"x": x} for x in runs))
