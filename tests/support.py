@@ -142,7 +142,7 @@ def check(model, *feed_sets, oracle=on_ort, tolerance=None, terms=0, **options):
 
 
 def without_plan_cache():
-    return mock.patch("nxrt.epcontext.plan_cache.FEWEST_NODES", float("inf"))
+    return mock.patch("nxrt.epcontext.fingerprints.FEWEST_NODES", float("inf"))
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from nxrt.abi.api import ort
 from nxrt.abi.obstacles import mark_unsaveable
-from nxrt.compiler.claim.declines import Declines
-from nxrt.compiler.claim.partition import Claims, Declined, find_claims
+from nxrt.compiler.claim.declines import Claims, Declined, Declines
+from nxrt.epcontext import claim_cache
 from nxrt.graph import Graph, Node
 
 
@@ -23,7 +24,7 @@ class Claimer:
     def claim(self, graph: Graph, refusal: Callable[[Node], str | None]) -> Claims:
         self._warn_of_order(graph)
         while True:
-            claims = find_claims(graph, self._claims_all, refusal)
+            claims = self._find(graph, {node: refusal(node) for node in graph.nodes})
             claimed = {node for nodes in claims.partitions for node in nodes}
             if not (self._exports and mark_unsaveable(graph, claimed)):
                 break
@@ -32,6 +33,15 @@ class Claimer:
             if not each.node.assigned_to:
                 self._log(f"nxrt declined {each.node.label}: {each.reason}")
         return claims
+
+    def _find(self, graph: Graph, refusals: Mapping[Node, str | None]) -> Claims:
+        def find() -> Claims:
+            from nxrt.compiler.claim.partition import find_claims  # A warm start needs no op.
+
+            return find_claims(graph, self._claims_all, refusals.get)
+
+        facts = ort.GetVersionString(), self._claims_all, list(refusals.values())
+        return claim_cache.cached(graph, facts, find)
 
     def declined(self, left_by_model: Sequence[Node]) -> list[Declined]:
         """The nodes that a compiled model leaves to ORT, or else those that `claim` last did."""

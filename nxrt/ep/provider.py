@@ -7,22 +7,19 @@ To add a device, write a class that fits `Device`, and list it in `sessions.py`.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from nxrt import custom_ops
 from nxrt.abi import backend
 from nxrt.abi.backend import Compiled, Export
+from nxrt.compiler.claim.declines import Declined
 from nxrt.ep import samples, settings
 from nxrt.ep.bodies import WAIT_KEY, Bodies
+from nxrt.ep.claiming import Claimer
 from nxrt.graph import Graph, Node, ValueType
 from nxrt.options import Options
-
-if TYPE_CHECKING:
-    from nxrt.compiler.claim.partition import Declined
-    from nxrt.ep.claiming import Claimer
 
 
 class Device(Protocol):
@@ -59,13 +56,14 @@ class Provider:
     def __init__(
         self, device: Device, session_config: Mapping[str, str], log: Callable[[str], None]
     ) -> None:
-        self.device, self._config, self._log = device, session_config, log
+        self.device, self._config = device, session_config
         self._name = session_config[backend.NAME_KEY]
         self._exports = settings.exports(session_config) or samples.REHEARSAL_KEY in session_config
         self._types: dict[tuple[str, str], ValueType] = {}
         """The inferred type of each value that a claimed node reads, by node label and name."""
         self._bodies, self._is_in_body = Bodies(session_config.get(WAIT_KEY) == "1"), False
         self._user_ops = custom_ops.Snapshot(replaces=device.options.replacements == "use")
+        self._claimer = Claimer(self._name, device.options.claim == "all", self._exports, log)
         self._left_by_model: list[Node] = []
         self.refusal: Callable[[Node], str | None] = device.options.refusal
         if reason := settings.reason_to_claim_nothing(session_config):
@@ -83,12 +81,6 @@ class Provider:
     @property
     def declined(self) -> list[Declined]:
         return self._claimer.declined(self._left_by_model)
-
-    @functools.cached_property
-    def _claimer(self) -> Claimer:
-        from nxrt.ep.claiming import Claimer  # A compiled model loads without the compiler.
-
-        return Claimer(self._name, self.device.options.claim == "all", self._exports, self._log)
 
     def claim(self, graph: Graph) -> list[list[int]]:
         """The positions of the nodes in each partition. An EPContext node is one by itself."""
@@ -114,9 +106,7 @@ class Provider:
         graph = self._user_ops.attach(self._bodies.restore(graph))
         refused = self.device.refusals(graph)
         claims = self._claimer.claim(graph, lambda node: self.refusal(node) or refused.get(node))
-        claimed = {node for nodes in claims.partitions for node in nodes}
-        reads = ((node, name) for node in graph.nodes if node in claimed for name in node.reads)
-        self._types = {(node.label, name): claims.types[name] for node, name in reads}
+        self._types = {(node.label, name): claims.types[name] for node, name in claims.entering()}
         positions = {node: position for position, node in enumerate(graph.nodes)}
         return [[positions[node] for node in nodes] for nodes in claims.partitions]
 

@@ -16,11 +16,7 @@ def write_graph(graph: Graph, number_of: Callable[[Initializer], int]) -> dict[s
         "name": graph.name,
         "inputs": graph.inputs,
         "outputs": graph.outputs,
-        "types": {
-            name: [kind.dtype and kind.dtype.value, kind.shape, kind.description]
-            + ([kind.sub_byte.value] if kind.sub_byte else [])
-            for name, kind in graph.types.items()
-        },
+        "types": {name: write_type(kind) for name, kind in graph.types.items()},
         "constants": {name: number_of(constant) for name, constant in graph.constants.items()},
         "nodes": [
             {
@@ -37,6 +33,11 @@ def write_graph(graph: Graph, number_of: Callable[[Initializer], int]) -> dict[s
             for node in graph.nodes
         ],
     }
+
+
+def write_type(kind: ValueType) -> list[Any]:
+    sub_byte = [kind.sub_byte.value] if kind.sub_byte else []
+    return [kind.dtype and kind.dtype.value, kind.shape, kind.description, *sub_byte]
 
 
 def _write_attribute(value: object, number_of: Callable[[Initializer], int]) -> Any:
@@ -58,7 +59,7 @@ def read_graph(
         nodes=[_read_node(node, constants) for node in stored["nodes"]],
         inputs=_tuple_of(stored["inputs"], str),
         outputs=_tuple_of(stored["outputs"], str),
-        types={name: _read_type(*kind) for name, kind in stored["types"].items()},
+        types={name: read_type(*kind) for name, kind in stored["types"].items()},
         constants={name: constants[number] for name, number in stored["constants"].items()},
         name=_checked(stored["name"], str),
         is_subgraph=is_subgraph,
@@ -96,7 +97,7 @@ def _read_attribute(value: Any, constants: Sequence[Initializer]) -> Any:
     return _checked(value, int | str | None)
 
 
-def _read_type(
+def read_type(
     code: int | None, shape: Any, description: str, sub_byte: int | None = None
 ) -> ValueType:
     if any(isinstance(size, int) and not 0 <= size < 2**63 for size in shape or ()):

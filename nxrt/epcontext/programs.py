@@ -14,6 +14,7 @@ from nxrt.epcontext import objects
 from nxrt.epcontext.archive import Archive, Span
 from nxrt.graph import Initializer
 from nxrt.program import Program
+from nxrt.threads import map_on_threads
 
 
 def read_programs(
@@ -25,10 +26,10 @@ def read_programs(
     unit.stored_weights = lambda: {objects.decode(key, {}): x for key, x in stored}
     if not code["programs"]:
         return []
-    weights = [
-        array(entry["array"]) if "array" in entry else _derive(entry, constants, unit)
-        for entry in code["weights"]
-    ]
+    recipes = [_recipe(entry, constants) for entry in code["weights"] if "array" not in entry]
+    pack = unit.weights.packed if recipes else None
+    derived = iter(map_on_threads(lambda x: pack(*x), recipes, unit.target.cores) if pack else ())
+    weights = [array(x["array"]) if "array" in x else next(derived) for x in code["weights"]]
 
     def view(described: list[Any]) -> Array:
         number, offset, dtype, shape, strides = described
@@ -43,9 +44,10 @@ def _array(archive: Archive, described: tuple[Span, str, list[int]]) -> Array:
     return archive.blob(span).view(dtype).reshape(shape)
 
 
-def _derive(entry: dict[str, Any], constants: Sequence[Initializer], unit: Unit) -> Array:
+def _recipe(entry: dict[str, Any], constants: Sequence[Initializer]) -> tuple[Any, ...]:
+    """The arguments of `Weights.packed`."""
     tensors: list[Any] = []
     special: dict[str, Any] = {"tensor": tensors.__getitem__, "constant": constants.__getitem__}
     for tensor in entry["recipe"]:
         tensors.append(objects.decode(tensor, special))
-    return unit.weights.packed(tensors[-1], *objects.decode(entry["key"], {}))
+    return tensors[-1], *objects.decode(entry["key"], {})

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from nxrt.compiler.claim.partition import Declined
+from nxrt.compiler.claim.declines import Declined
 from nxrt.graph import Node
 
 _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nxrt.compiler import pipeline
-from nxrt.epcontext import plan_cache
+from nxrt.epcontext import fingerprints, plan_cache
 from nxrt.jit import loader, store
 from tests import support
 from tests.epcontext.models import WEIGHTS
@@ -26,7 +26,7 @@ def model(weights=WEIGHTS, scale=0.5, axis=1):
 def planned(monkeypatch):
     """Checks a model's results, and tells whether it had to be planned."""
     entries, read, write = {}, store.read, store.write
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1)
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 1)
     monkeypatch.setattr(store, "read", lambda x: entries.get(x) if "plan_" in x else read(x))
     monkeypatch.setattr(
         store,
@@ -55,7 +55,7 @@ def test_whatever_can_change_a_plan_changes_its_key(planned):
     assert planned(model(axis=0))
     assert planned(model(), precision="bf16", tolerance=1e-1)
     assert planned(model(), cores=999)
-    with mock.patch.object(plan_cache, "code_digest", return_value="other"):
+    with mock.patch.object(fingerprints, "code_digest", return_value="other"):
         assert planned(model())
     assert not planned(model())
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nxrt
-from nxrt.epcontext import plan_cache
+from nxrt.epcontext import fingerprints
 from tests import support
 from tests.abi import process
 from tests.extend.models import parse
@@ -42,7 +42,7 @@ def define_scaling(kind, factors):
 
 @pytest.mark.parametrize("kind", ["elementwise", "kernel"])
 def test_a_session_keeps_the_definition_and_values_of_its_creation(kind, monkeypatch):
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 0)
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 0)
     factors, sessions, settings.offset = np.float32([1]), [], 0.0
     define_scaling(kind, factors)
     changes = [
@@ -70,7 +70,7 @@ def test_a_variant_that_is_built_later_sees_a_class_as_it_was():
 
 
 def test_replacing_a_built_in_op_spares_old_sessions_and_cached_plans(monkeypatch):
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 0)
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 0)
     late = parse("g (float[N] x, int64[2] k) => (float[A, B] y) { a = Reshape(x, k) y = Neg(a) }")
     old = support.nxrt_session(BUILT_IN), support.nxrt_session(late)
     replacement = nxrt.elementwise("", "Neg")(lambda x: x + 1)

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 from nxrt.compiler import pipeline
-from nxrt.epcontext import plan_cache
+from nxrt.epcontext import fingerprints
 from tests.options.support import by_session, configured, resident_mib
 from tests.support import assert_all_on_nxrt, assert_close, nxrt_session, parse, random
 from tests.versions import reads_outer_values
@@ -54,7 +54,7 @@ def peak_growth(work):
     ],
 )
 def test_a_table_is_neither_copied_nor_read_whole(text, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1)
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 1)
     table = random(8, WIDTH, dtype=dtype)
     path = save(tmp_path, text, table, ROWS)
 
@@ -64,7 +64,7 @@ def test_a_table_is_neither_copied_nor_read_whole(text, dtype, tmp_path, monkeyp
 
     look_up()  # Compiles the kernels.
     assert peak_growth(look_up) < 32
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1000)
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 1000)
     assert peak_growth(look_up) < 32
 
 
@@ -121,7 +121,7 @@ def test_a_tensor_of_the_options_goes_before_the_file(tmp_path):
 
 def test_a_cached_plan_follows_the_file(tmp_path, monkeypatch):
     """The plan holds a row that is folded from the table, so it depends on the table's values."""
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1)
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 1)
     folded = """g (int64[n] i) => (y) { k = Constant<value_int = 7>()
         row = Gather(table, k) rows = Gather(table, i) y = Add(rows, row) }"""
     for seed in 0, 1, 1:

@@ -9,7 +9,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
 from nxrt.abi import session_options
-from nxrt.epcontext import plan_cache
+from nxrt.epcontext import fingerprints
 from tests.options.support import by_session, configured, every_route, plain
 from tests.support import (
     assert_all_on_nxrt,
@@ -79,7 +79,7 @@ def test_weights_that_a_body_reads_or_owns(excluded):
 
 
 def test_a_cached_plan_is_not_taken_for_other_weights(monkeypatch):
-    monkeypatch.setattr(plan_cache, "FEWEST_NODES", 1)
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 1)
     for names in [], NEW, []:
         assert_computes(by_session(model(), sharing(names)), model(NEW if names else OLD))
 

@@ -14,7 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 import nxrt
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.weights import Arena, Weights
-from nxrt.epcontext import plan_cache
+from nxrt.epcontext import fingerprints
 from nxrt.epcontext.archive import Archive
 from nxrt.graph import Initializer
 from nxrt.program import Program
@@ -133,7 +133,7 @@ def external(folder):
 
 
 def cached_plan(folder):
-    with mock.patch.object(plan_cache, "FEWEST_NODES", 1):
+    with mock.patch.object(fingerprints, "FEWEST_NODES", 1):
         return [nxrt.session(IN_A_BODY, session_options()) for _ in range(2)][1]
 
 

@@ -1,13 +1,38 @@
-"""Remembers why nodes were declined, across all the graphs that ORT offers to one session."""
+"""What claiming decides, and a memory of it across all the graphs that ORT offers to a session."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
-from nxrt.compiler.claim.partition import Claims, Declined
-from nxrt.graph import Graph, Node
+from nxrt.graph import Graph, Node, ValueType
+
+if TYPE_CHECKING:
+    from nxrt.primitives.tensor import Tensor
 
 NodeKey = tuple[str, str, tuple[str | None, ...]]
+
+
+class Declined(NamedTuple):
+    node: Node
+    reason: str
+
+
+@dataclass
+class Claims:
+    partitions: list[list[Node]]
+    declined: list[Declined]
+    types: dict[str, ValueType]
+    """What we know of each value that enters a partition: often more than the model declares."""
+    values: dict[str, Tensor] = field(default_factory=dict)
+    """The primitives of each value, for a device that cannot run them all. Never cached."""
+
+    def entering(self) -> Iterator[tuple[Node, str]]:
+        """Each claimed node with each value that it reads from outside its partition."""
+        for nodes in self.partitions:
+            made = {name for node in nodes for name in node.outputs}
+            yield from ((node, name) for node in nodes for name in node.reads if name not in made)
 
 
 def key_of(node: Node) -> NodeKey:

@@ -17,6 +17,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
+from nxrt.compiler.claim.declines import Claims, Declined
 from nxrt.compiler.claim.half_regions import half_regions
 from nxrt.compiler.claim.profitability import unprofitable_nodes
 from nxrt.compiler.lowering import Lowering
@@ -32,22 +33,6 @@ from nxrt.shape.dim import Dim, Expr, as_atom
 from nxrt.shape.guards import NeedsValue
 
 _MOST_DELAYS = 3
-
-
-@dataclass(frozen=True)
-class Declined:
-    node: Node
-    reason: str
-
-
-@dataclass
-class Claims:
-    partitions: list[list[Node]]
-    declined: list[Declined]
-    types: dict[str, ValueType]
-    """What we know of each value: often more than the model declares."""
-    values: dict[str, Tensor] = field(default_factory=dict)
-    """The primitives of each value, for a device that cannot run them all."""
 
 
 @dataclass
