@@ -5,6 +5,7 @@ from nxrt.epcontext import fingerprints
 from tests.compiler.verifier import verify
 
 passes.watchers.append(verify)
+fingerprints.FEWEST_NODES = 80  # Small graphs then meet the verifier in every run.
 
 
 @pytest.fixture
@@ -12,6 +13,3 @@ def int16_on_any_cpu(monkeypatch):
     """`precision=i16` takes effect even where the CPU would not gain, and for the same layers."""
     speed = property(lambda cpu: 1.5 if cpu.precision == "i16" else 1)
     monkeypatch.setattr("nxrt.target.Target.int16_speed", speed)
-fingerprints.FEWEST_NODES = (
-    80  # Small graphs then meet the verifier in every run.
-)

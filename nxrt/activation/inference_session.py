@@ -173,7 +173,8 @@ def _create_on_nxrt(session: Any, create: Create, named: providers.Providers, co
         session._sess_options = copy
         create(session, None, None)
 
-    sessions.with_remedies(create_from_copy, copy, given)
+    with sessions.importing_meanwhile():
+        sessions.with_remedies(create_from_copy, copy, given)
     session._sess_options.optimized_model_filepath = saved_path
     if _CUDA in named and _TENSORRT & {*named} & {*available}:
         session._fallback_providers = [_CUDA, CPU]  # ORT's rule, for which it now lacked the names.

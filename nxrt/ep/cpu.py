@@ -17,6 +17,7 @@ from nxrt.compiler.unit import Part, Planned, Unit, error_in
 from nxrt.custom_ops import Snapshot
 from nxrt.ep import samples, settings
 from nxrt.ep.variants import MAX_VARIANTS, Partition, planner_for
+from nxrt.epcontext import plan_cache
 from nxrt.epcontext.compatibility import user_ops as user_ops_in
 from nxrt.epcontext.loading import Loader
 from nxrt.errors import NxrtError
@@ -88,8 +89,6 @@ class CpuDevice:
         return Part(unit, self._plan(unit), graph.inputs, graph.outputs)
 
     def _plan(self, unit: Unit) -> Planned | None:
-        from nxrt.epcontext import plan_cache
-
         def plan() -> Planned | None:
             return planner_for(unit).plan_ahead()
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,7 +24,7 @@ from nxrt.abi.private import OptionsEditor
 from nxrt.abi.profiler import Trace
 from nxrt.ep import background, bodies, settings
 from nxrt.ep.provider import Device, Provider
-from nxrt.epcontext.compatibility import judge
+from nxrt.epcontext.compatibility import code_digest, judge
 from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text, starts_in_background
@@ -225,11 +227,11 @@ def _open_device(config: Mapping[str, str]) -> Device:
 
 
 def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> backend.Provider:
-    provider = Provider(_open_device(config), config, log)
+    provider = Provider(device := _open_device(config), config, log)
     _new_providers.get([]).append(provider)
     if wrap := _interceptor.get():
         return cast(backend.Provider, wrap(provider))
-    provider.device.warm_up()
+    device.warm_up()
     return provider
 
 
@@ -250,7 +252,8 @@ def _create_session(
 ) -> ort.InferenceSession:
     options = _own_options(source, sess_options)
     add_providers(options, provider_options, strict, ep_name)
-    return _open(source, options, sess_options)
+    with importing_meanwhile():
+        return _open(source, options, sess_options)
 
 
 def _create_in_background(
@@ -365,6 +368,26 @@ def with_remedies(
             complaint = next((each for each in remedies if each in str(error)), None)
             if complaint is None or not remedies.pop(complaint)():
                 raise
+
+
+@contextmanager
+def importing_meanwhile() -> Iterator[None]:
+    """ORT frees the GIL while it loads a model, which leaves time to import what comes next."""
+
+    def prepare() -> None:
+        with suppress(Exception):  # The session's own thread will meet it, and report it.
+            importlib.import_module("nxrt.ep.cpu")
+            code_digest()
+
+    helper = threading.Thread(target=prepare, name="nxrt imports")
+    if "nxrt.ep.cpu" not in sys.modules:
+        with suppress(RuntimeError):  # No thread can be started.
+            helper.start()
+    try:
+        yield
+    finally:
+        if helper.ident:
+            helper.join()  # The caller delays forks, and a child must not inherit half an import.
 
 
 def _save_optimized(

@@ -19,8 +19,8 @@ def _read(module: str) -> bytes | None:
     stem = os.path.join(_ROOT, *module.split("."))
     for path in (f"{stem}.py", os.path.join(stem, "__init__.py")):
         try:
-            with open(path, "rb") as file:
-                return file.read()
+            with open(path, "rb", buffering=0) as file:
+                return file.readall()
         except (FileNotFoundError, NotADirectoryError):
             continue
     return None

@@ -85,8 +85,9 @@ def claimed(name: str) -> Iterator[None]:
 def read(name: str) -> bytes | None:
     """An entry's content. None if it is missing or damaged."""
     try:
-        path = _folder() / name
-        entry = path.read_bytes()
+        path = os.path.join(cache_folder(), "kernels", name)
+        with open(path, "rb", buffering=0) as file:
+            entry = file.readall()
     except OSError:
         return None
     checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]

@@ -91,7 +91,8 @@ def install(provider_class=FakeProvider):
 
 
 def open_device(config):
-    return types.SimpleNamespace(options=Options.from_session_config(config, config[NAME_KEY]))
+    options = Options.from_session_config(config, config[NAME_KEY])
+    return types.SimpleNamespace(options=options, warm_up=lambda: None)
 
 
 def parse(graph, opset=18):

@@ -1,4 +1,4 @@
-"""A large graph is planned once, and only the same graph on the same machine finds that plan."""
+"""A graph is claimed and planned once, and only the same graph and machine find the result."""
 
 from unittest import mock
 
@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from nxrt.compiler import pipeline
+from nxrt.compiler.claim import partition
 from nxrt.epcontext import fingerprints, plan_cache
 from nxrt.jit import loader, store
 from tests import support
+from tests.abi import process
 from tests.epcontext.models import WEIGHTS
 from tests.support import parse, random
 
@@ -27,11 +29,11 @@ def planned(monkeypatch):
     """Checks a model's results, and tells whether it had to be planned."""
     entries, read, write = {}, store.read, store.write
     monkeypatch.setattr(fingerprints, "FEWEST_NODES", 1)
-    monkeypatch.setattr(store, "read", lambda x: entries.get(x) if "plan_" in x else read(x))
+    monkeypatch.setattr(store, "read", lambda x: entries.get(x) if "nxrt_" not in x else read(x))
     monkeypatch.setattr(
         store,
         "write",
-        lambda x, data: entries.update({x: data}) if "plan_" in x else write(x, data),
+        lambda x, data: entries.update({x: data}) if "nxrt_" not in x else write(x, data),
     )
 
     def check(model, **options):
@@ -74,3 +76,49 @@ def test_a_plan_with_guard_pages_is_kept_apart(planned, monkeypatch):
     for side, is_new in [("", True), ("after", True), ("before", True), ("", False)]:
         monkeypatch.setenv("NXRT_GUARD_PAGES", side)
         assert planned(model()) == is_new
+
+
+def claimed(model, **options):
+    """Whether the nodes had to be lowered to be claimed, and the op types that were declined."""
+    with mock.patch.object(partition, "find_claims", wraps=partition.find_claims) as find:
+        session, provider = support.mixed_session(model, **options)
+    feeds = {"x": random(3, 96)}
+    support.assert_close(session.run(None, feeds), support.on_ort(model, feeds))
+    return find.called, [each.node.op_type for each in provider.declined]
+
+
+def test_claims_are_found_once_for_each_graph_and_choice_of_ops(planned):
+    assert [claimed(model()) for _ in range(2)] == [(True, []), (False, [])]
+    assert claimed(model(weights=WEIGHTS[::-1])) == (False, [])
+    assert claimed(model(axis=0)) == (True, [])
+    for is_new in True, False:
+        assert claimed(model(), claim="all", exclude_ops="Softmax") == (is_new, ["Softmax"])
+
+
+def test_claims_are_found_again_if_a_large_constant_that_decided_them_differs(planned):
+    def split(first):
+        names = ", ".join(f"p{k}" for k in range(20))
+        text = f"g (float[N, 96] x) => (float[N, ?] p0) {{ {names} = Split <axis = 1> (x, sizes) }}"
+        return parse(text, sizes=np.int64([first, *[1] * 18, 78 - first]))
+
+    assert [claimed(split(n))[0] for n in (5, 5, 6, 6)] == [True, False, True, False]
+
+
+def test_a_warm_start_imports_no_op_even_for_small_partitions_and_bodies(tmp_path):
+    text = """g (float[N] x, bool c) => (float[?] y) {
+        y = If (c) <
+            then_branch = t () => (float[?] a) { e = Exp(x)  a = Unique(e) },
+            else_branch = f () => (float[?] b) { b = Neg(x) }>
+    }"""
+    (path := tmp_path / "m.onnx").write_bytes(parse(text).SerializeToString())
+    script = f"""
+        import sys, numpy as np, nxrt
+        from nxrt.ep.sessions import intercepted
+        made = []
+        with intercepted(lambda provider: made.append(provider) or provider):
+            session = nxrt.session({str(path)!r}, claim="all")
+        [y] = session.run(None, dict(x=np.float32([1, 2]), c=np.array(False)))
+        print(y, len(made[0].partitions), "nxrt.ops" in sys.modules)
+    """
+    runs = [process.run(script, NXRT_CACHE_DIR=tmp_path / "cache") for _ in range(2)]
+    assert runs == ["[-1. -2.] 2 True", "[-1. -2.] 2 False"]

@@ -121,6 +121,6 @@ def test_while_a_first_session_imports_the_compiler(module, tmp_path):
         print(session.run(None, dict(x=numpy.ones(1, "f")))[0][0])
         """,
         NXRT_COMPILE_WORKERS=0,
-        **({"NXRT_CACHE_DIR": tmp_path / "cache"} if module.startswith("numba") else {}),
+        NXRT_CACHE_DIR=tmp_path / "cache",
     )
     assert output.split() == ["interrupted", "-1.0"]

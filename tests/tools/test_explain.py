@@ -105,7 +105,7 @@ def test_explaining_compiles_nothing(tmp_path):
         assert not {"numba", "nxrt.jit.workers"} & set(sys.modules)"""
     environment = {**os.environ, "NXRT_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
-    assert not list(tmp_path.glob("kernels/*"))
+    assert not list(tmp_path.glob("kernels/nxrt_*"))
 
 
 @models.needs_bodies

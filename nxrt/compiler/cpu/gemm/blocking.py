@@ -36,7 +36,12 @@ class Panels:
         shape = (*batch, whole + bool(rest), lines[0], self.width, self.group)
         packed = arena.zeros(shape, values.dtype)
         even = values[..., : whole * self.width].reshape(*batch, *lines, whole, self.width)
-        packed[..., :whole, :, :, :] = np.moveaxis(even, (-2, -3), (-4, -1))
+        panels, source = packed[..., :whole, :, :, :], np.moveaxis(even, (-2, -3), (-4, -1))
+        if self.group == 1 and even.size and even.strides[-1] == even.itemsize:
+            # NumPy copies twice as fast when a panel's line is a single element.
+            line = f"V{self.width * even.itemsize}"
+            panels, source = panels[..., 0].view(line), source[..., 0].view(line)
+        panels[...] = source
         if rest:
             last = values[..., -rest:].reshape(*batch, *lines, rest)
             packed[..., whole, :, :rest, :] = last.swapaxes(-1, -2)
