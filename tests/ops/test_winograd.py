@@ -4,15 +4,21 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from nxrt.tools.work import sizes_given
 from tests import support
 from tests.ops.test_products import convolution
 from tests.support import Fixed, check, nxrt_session, one_node, random, recorded_plans
 
 
-def winograd_sides(plans):
-    launches = (launch for wave in plans[-1] for launch in wave)
-    kernels = (launch.closure.kernel for launch in launches)
-    return [dict(k.options)["outputs"] for k in kernels if k.name.endswith("winograd")]
+def winograd_sides(plans, **free):
+    """The side of each launch's tiles, in a run with these free sizes."""
+    closures = (launch.closure for wave in plans[-1] for launch in wave)
+    sizes = sizes_given(lambda symbol: free[symbol.name])
+    return [
+        sizes(x.arguments[x.kernel.names.index("outputs")])
+        for x in closures
+        if x.kernel.name == "winograd"
+    ]
 
 
 def test_winograd_serves_every_image_size():
@@ -27,6 +33,25 @@ def test_winograd_takes_small_tiles_on_a_small_image():
     with recorded_plans() as plans:
         check(convolution(96, 70, (1, 6, 7), (0, 1, 2, 0)), {"x": random(1, 96, 6, 7)})
     assert winograd_sides(plans) == [2]
+
+
+def test_each_run_of_a_free_batch_chooses_its_tiles():
+    # 150 channels leave a part of a block, and 13 images a second block of tiles.
+    batches = 1, 2, 3, 13, 0
+    with recorded_plans() as plans:
+        check(convolution(150, 70, ("N", 7, 7)), *({"x": random(n, 150, 7, 7)} for n in batches))
+    assert len(plans) == 1
+    assert [winograd_sides(plans, N=n) for n in batches[:4]] == [[2], [2], [4], [4]]
+    [launch] = (x for wave in plans[0] for x in wave if x.closure.kernel.name == "winograd")
+    assert max(x.buffer.size for x in launch.addresses if x.buffer.kind == "weight") < 36 * 150 * 70
+
+
+@pytest.mark.parametrize("filters", [16, 20])
+def test_few_filters_are_finished_several_tiles_at_a_time(filters):
+    shapes = (1, 16, 5, 32), (2, 16, 9, 33), (1, 16, 3, 130)
+    with recorded_plans() as plans:
+        check(convolution(16, filters, "NHW"), *({"x": random(*shape)} for shape in shapes))
+    assert winograd_sides(plans) == [4]
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -74,6 +99,7 @@ def uneven_images(rng, shape):
         (4, (2, 35, 23, 18), (1, 1, 1, 1)),
         (4, (2, 35, 21, 20), (3, 0, 2, 4)),
         (2, (1, 96, 6, 7), (0, 1, 2, 0)),
+        (4, (3, 96, 7, 7), (1, 1, 1, 1)),  # The kernel transforms the weights.
     ],
 )
 @pytest.mark.parametrize("units", [1, 1e6], ids=["even channels", "a channel in other units"])
@@ -81,9 +107,10 @@ def test_an_outputs_error_is_bounded_by_its_own_window(side, shape, pads, units)
     weights, rng = random(70, shape[1], 3, 3), np.random.default_rng(0)
     weights[:, 0] /= units
     model, _ = one_node("Conv", random(*shape), Fixed(weights), pads=pads)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
     with recorded_plans() as plans:
         session = nxrt_session(model)
-    assert winograd_sides(plans) == [side]
+    assert winograd_sides(plans, N=shape[0]) == [side]
     for x in uneven_images(rng, shape):
         if units != 1:
             x[:, 0] = units

@@ -12,14 +12,19 @@ from nxrt.compiler.cpu.calls import call_launch
 from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
 from nxrt.compiler.cpu.gemm.int16 import int16_blocks, runs_in_int16, scaled_panels
-from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
+from nxrt.compiler.cpu.gemm.operands import (
+    address_of,
+    finishing,
+    stream,
+    walk_table,
+    weight_address,
+)
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
 from nxrt.compiler.cpu.gemm.winograd import Winograd, winograd_launch
 from nxrt.compiler.cpu.loops.launches import loop_launch
-from nxrt.compiler.fusion.indexing import Affine, Axis, axes_of, combine, count, merge_axes
+from nxrt.compiler.fusion.indexing import Affine, Axis, count, merge_axes
 from nxrt.compiler.fusion.scalars import Load, reachable
 from nxrt.compiler.fusion.steps import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
-from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Launch, Nested, Wave, launch_of
 from nxrt.dtypes import Array, DType
 from nxrt.kernels.specs import gemm
@@ -38,20 +43,13 @@ def _segments(step: MatMulStep) -> tuple[tuple[Dim, ...], Dim]:
     return tuple(sum(parts) for parts in itertools.product(*starts)), length
 
 
-def _stream(epilogue: Epilogue, buffer: Buffer, position: Affine) -> tuple[Address, Shape]:
-    """A matrix that the kernel prefetches for the epilogue, and its rows' walk table in bytes."""
-    axes = axes_of((*epilogue.batch, *epilogue.rows))
-    in_bytes = combine([(position, buffer.dtype.itemsize * (epilogue.columns.step(position) == 1))])
-    return Address(buffer, position.offset, reads=False), walk_table(axes, in_bytes)
-
-
 def _residual(epilogue: Epilogue) -> tuple[Address, Shape] | None:
     """The first operand of the epilogue that is as large as its result."""
     store = epilogue.store
     for x in reachable([store.value]):
         is_alike = x.dtype is store.buffer.dtype
         if isinstance(x, Load) and is_alike and x.position.axes == set(store.axes):
-            return _stream(epilogue, x.buffer, x.position)
+            return stream(epilogue, x.buffer, x.position)
     return None
 
 
@@ -102,7 +100,7 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
         b_row_stride, b_column_stride = 0, packing.stored_depth
         blocks = int16_blocks(target, batch, rows, columns, runs, depth)
     store = step.epilogue.store
-    out, out_rows = _stream(step.epilogue, store.buffer, store.position)
+    out, out_rows = stream(step.epilogue, store.buffer, store.position)
     residual, residual_rows = _residual(step.epilogue) or (out, (0, 0, 0))
     spec = (gemm.MatmulI16 if rounds else gemm.Matmul)(
         left=left, right=b.buffer.dtype, dtype=dtype, packed=packed, vectors=target.tile_vectors,

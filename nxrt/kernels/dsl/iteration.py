@@ -107,7 +107,9 @@ def all_at_once(count: int) -> Progression:
     return Progression(0, 1, count)
 
 
-def stretches(start: Value | int, stop: Value, length: int) -> Iterator[tuple[Value, Value]]:
+def stretches(
+    start: Value | int, stop: Value, length: Value | int
+) -> Iterator[tuple[Value, Value]]:
     """Strip mining: yields the bounds of each run of `length` indices."""
     with loop(start, stop, length) as first:
         yield first, minimum(first + length, stop)

@@ -288,7 +288,7 @@ class Variable:
 
 
 @contextmanager
-def loop(start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
+def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
     """Emit `for index in range(start, stop, step)` around the block."""
     builder = stop.builder
     index = Variable(align(start, stop)[0])

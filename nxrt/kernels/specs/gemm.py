@@ -1,11 +1,12 @@
 """Matrix products and convolutions."""
 
+import math
 from typing import Annotated
 
 from nxrt.dtypes import DType
 from nxrt.kernels.specs import Callback, Function, Hint, In, Out, Prefetched, Size, Spec, Table
 from nxrt.shape.dim import Dim, ceil_divide, clamp, minimum
-from nxrt.target import Target, depth_group
+from nxrt.target import WINOGRAD_POINTS, Target, depth_group
 
 
 class Gemm(Spec):
@@ -143,9 +144,11 @@ class Winograd(Gemm):
     """A 3 x 3 convolution of a channels-last image. A row is a tile, and a column a filter."""
 
     dtype = DType.float32
-    outputs: int  # the side of the square of results that one tile gives
     out_of_memory: int  # the number of that error
+    vectors: int
 
+    outputs: Size  # the side of the square of results that one tile gives
+    is_transformed: Size  # if 0, the tile is large and each item transforms the plain panels
     transformed: In  # panels of weights for each point
     weights: In  # the plain panels
     gains: In
@@ -160,9 +163,21 @@ class Winograd(Gemm):
     pad_left: Size
     out_height: Size
     out_width: Size
+    out: Prefetched  # as in `Matmul`
+    out_rows: Table
+    out_itemsize: Size
+
+    @staticmethod
+    def factors(outputs: int) -> list[list[float]]:
+        """The matrix `G`, which takes three taps to their value at each point."""
+        finite = [0, *(sign * x for x in WINOGRAD_POINTS[outputs] for sign in (1, -1))]
+        gaps = (math.prod(x - other for other in finite if other != x) for x in finite)
+        rows = ([x**k / gap for k in range(3)] for x, gap in zip(finite, gaps, strict=True))
+        return [*rows, [0, 0, 1]]
 
     def work(self, target: Target) -> tuple[Dim, Dim]:
-        terms = (self.outputs + 2) ** 2 * self.block_rows * self.block_columns * self.channels
+        points = (self.outputs + 2) * (self.outputs + 2)
+        terms = points * self.block_rows * self.block_columns * self.channels
         return self.blocks(), terms // (2 * target.lanes(self.dtype))
 
     def build(self, target: Target) -> Function:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nxrt.compiler.cpu.loops.launches import origins, tile_function
-from nxrt.compiler.fusion.indexing import Affine, Axis, merge_axes
+from nxrt.compiler.fusion.indexing import Affine, Axis, axes_of, combine, merge_axes
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import Epilogue
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Closure
 from nxrt.dtypes import Array, DType
 from nxrt.graph import Node
-from nxrt.shape.dim import Dim
+from nxrt.shape.dim import Dim, Shape
 from nxrt.target import Target
 
 
@@ -30,6 +30,13 @@ def walk_table(axes: Sequence[Axis], position: Affine) -> tuple[Dim, ...]:
     loops = merge_axes(axes, [position])
     pairs = [n for loop in reversed(loops) for n in (loop.size, loop.step(position))]
     return len(loops), *(pairs or (1, 0))
+
+
+def stream(epilogue: Epilogue, buffer: Buffer, position: Affine) -> tuple[Address, Shape]:
+    """A matrix that the kernel prefetches for the epilogue, and its rows' walk table in bytes."""
+    axes = axes_of((*epilogue.batch, *epilogue.rows))
+    in_bytes = combine([(position, buffer.dtype.itemsize * (epilogue.columns.step(position) == 1))])
+    return Address(buffer, position.offset, reads=False), walk_table(axes, in_bytes)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import cast
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.gemm.blocking import Panels, balanced_rows, even_share
-from nxrt.compiler.cpu.gemm.operands import address_of, finishing, weight_address
+from nxrt.compiler.cpu.gemm.blocking import Panels, balanced_rows, even_share, fitting_tile
+from nxrt.compiler.cpu.gemm.operands import address_of, finishing, stream, weight_address
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
 from nxrt.compiler.launch import Launch, launch_of
@@ -20,6 +20,7 @@ from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.shape import dim
+from nxrt.shape.dim import Dim
 from nxrt.shape.window import Window
 from nxrt.target import WINOGRAD_POINTS, Target
 
@@ -29,6 +30,11 @@ _TRANSFORM_CYCLES = 3
 """For one vector at one point, in either direction."""
 _LEAST_SPEEDUP = 1.15
 _MAX_TILES = 24
+_MAX_UNPREPARED_TILES = 48
+_WEIGHT_TRANSFORM_COST = 256
+"""For one block of large tiles, in products of one tile at one point."""
+_FREE_SCALE = 4
+"""A free side of an image is taken to be this many times a typical size."""
 _BLOCK_OVERHEAD = 6
 """What reading the weights for one more block costs, in tiles."""
 _SUMS_PER_POINT = 2304
@@ -46,7 +52,7 @@ class Winograd(t.MatMul):
 
     windows: tuple[Window, ...]
     outputs: int
-    """The side of the square of results that one tile gives."""
+    """The side of the square of results that one tile gives, with the weights that are held."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +64,28 @@ class Transformed:
     unpack = None
 
     def pack(self, values: Array, arena: Arena) -> Array:
-        finite = np.array([0, *(s * x for x in WINOGRAD_POINTS[self.outputs] for s in (1, -1))])
-        gaps = finite[:, None] - finite + np.eye(finite.size)
-        line = np.vstack([finite[:, None] ** np.arange(3) / gaps.prod(1)[:, None], [0, 0, 1]])
+        line = gemm.Winograd.factors(self.outputs)
         square = np.kron(line, line).astype(np.float32)
         taps = Panels(self.width).pack(values.reshape(9, -1, values.shape[-1]), Arena())
         packed = arena.zeros((len(square), *taps.shape[1:]), taps.dtype)
         with np.errstate(all="ignore"):
             np.matmul(square, taps.reshape(9, -1), out=packed.reshape(len(square), -1))
         return packed
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The plain weights in panels, with the nine taps of each channel together."""
+
+    width: int
+
+    def pack(self, values: Array, arena: Arena) -> Array:
+        by_channel = values.reshape(9, -1, values.shape[-1]).swapaxes(0, 1)
+        return Panels(self.width).pack(by_channel.reshape(values.shape), arena)
+
+    def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array:
+        by_channel = Panels(self.width).unpack(packed, shape).reshape(-1, 9, shape[-1])
+        return by_channel.swapaxes(0, 1).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -122,21 +141,28 @@ def choose_outputs(x: t.Conv, target: Target, direct_speed: float) -> int | None
     plain = [(w.size, w.stride, w.dilation) for w in x.windows] == [(3, 1, 1)] * 2
     if not plain or x.groups != 1 or min(channels, filters) < max(lanes, 16):
         return None
-    batch, _, rows, length = map(dim.typical, x.shape)
+    batch, _, *space = x.shape
+    rows, length = (n if isinstance(n, int) else _FREE_SCALE * dim.typical(n) for n in space)
 
     def cycles(tiles: int, points: int, transformed: bool) -> float:
         pairs = channels * filters * points
         transforms = transformed * tiles * points * (channels + filters) * _TRANSFORM_CYCLES / lanes
         return pairs * (tiles / (2 * lanes) + 4 / _BYTES_PER_CYCLE) + transforms
 
-    costs = {
-        side: cycles(batch * -(-rows // side) * -(-length // side), (side + 2) ** 2, True)
-        for side in WINOGRAD_POINTS
-    }
-    best = min(costs, key=costs.__getitem__)
-    direct = cycles(batch * rows * length, 9, False) / direct_speed
-    pays = costs[best] * _LEAST_SPEEDUP < direct
-    return best if pays and _is_ordinary(p.value_of(x.inputs[1])) else None
+    def choice(images: int) -> int | None:
+        costs = {
+            side: cycles(images * -(-rows // side) * -(-length // side), (side + 2) ** 2, True)
+            for side in WINOGRAD_POINTS
+        }
+        best = min(costs, key=costs.__getitem__)
+        direct = cycles(images * rows * length, 9, False) / direct_speed
+        return best if costs[best] * _LEAST_SPEEDUP < direct else None
+
+    best = choice(dim.typical(batch))
+    if best is not None and not isinstance(batch, int):
+        # Hold the weights that suit one image. A larger batch can afford to derive its own.
+        best = choice(1) or min(WINOGRAD_POINTS)
+    return best if best is not None and _is_ordinary(p.value_of(x.inputs[1])) else None
 
 
 def expand_winograd(x: t.Conv, outputs: int) -> Tensor:
@@ -148,36 +174,64 @@ def expand_winograd(x: t.Conv, outputs: int) -> Tensor:
     return p.move_axis(y, -1, 1)
 
 
-def winograd_launch(step: MatMulStep, target: Target) -> Launch:
-    product, pack = cast(Winograd, step.product), step.b
-    assert not isinstance(pack, Load)
-    outputs, width = product.outputs, target.tile_columns(DType.float32)
-    (batch, rows, length, columns), (*image, channels) = product.shape, product.source.shape
-    steps = (step.a.position.step(axis) for axis in step.rows)
-    strides = [0 if size == 1 else next(steps) for size in image]
+def _tiles(product: Winograd, outputs: int) -> Dim:
+    batch, rows, length, _ = product.shape
+    return batch * dim.ceil_divide(rows, outputs) * dim.ceil_divide(length, outputs)
 
-    tiles = batch * dim.ceil_divide(rows, outputs) * dim.ceil_divide(length, outputs)
-    block_tiles = even_share(tiles, _MAX_TILES, 1)
+
+def _outgrows_small_tiles(product: Winograd) -> Dim:
+    """Whether a run has so many pixels that large tiles pay for transforming their weights."""
+    if product.outputs == 4 or all(isinstance(size, int) for size in product.shape):
+        return 0
+    small, large = _tiles(product, 2), _tiles(product, 4)
+    transforms = _WEIGHT_TRANSFORM_COST * dim.ceil_divide(large, _MAX_UNPREPARED_TILES)
+    return dim.less(36 * large + transforms, 16 * small)
+
+
+def _blocks(tiles: Dim, most_tiles: Dim, columns: Dim, width: int, cores: int) -> tuple[Dim, Dim]:
+    """How many tiles and how many filters make an item."""
+    block_tiles = even_share(tiles, most_tiles, 1)
     # Each block of columns transforms the image again, so there are few of them.
     tile_blocks = dim.ceil_divide(tiles, block_tiles)
-    parts = dim.select(dim.less(tile_blocks, _BLOCKS_PER_CORE * target.cores), target.cores, 1)
+    parts = dim.select(dim.less(tile_blocks, _BLOCKS_PER_CORE * cores), cores, 1)
     widest = dim.minimum(
         _SUMS_PER_POINT // block_tiles, dim.ceil_divide(columns, parts) + width - 1
     )
     block_columns = even_share(columns, widest, width)
     column_blocks = dim.ceil_divide(columns, block_columns)
-    block_tiles = balanced_rows(tiles, block_tiles, 1, column_blocks, _BLOCK_OVERHEAD, target.cores)
+    block_tiles = balanced_rows(tiles, block_tiles, 1, column_blocks, _BLOCK_OVERHEAD, cores)
+    return block_tiles, block_columns
 
+
+def winograd_launch(step: MatMulStep, target: Target) -> Launch:
+    product, pack, store = cast(Winograd, step.product), step.b, step.epilogue.store
+    assert not isinstance(pack, Load)
+    (_, rows, length, columns), (*image, channels) = product.shape, product.source.shape
+    steps = (step.a.position.step(axis) for axis in step.rows)
+    strides = [0 if size == 1 else next(steps) for size in image]
     finish = finishing(step.epilogue, DType.float32, target)
+    target = fitting_tile(target, DType.float32, columns, DType.float32)
+    width = target.tile_columns(DType.float32)
+
+    outgrows = _outgrows_small_tiles(product)
+    tiles = dim.select(outgrows, _tiles(product, 4), _tiles(product, product.outputs))
+    most_tiles = dim.select(outgrows, _MAX_UNPREPARED_TILES, _MAX_TILES)
+    block_tiles, block_columns = _blocks(tiles, most_tiles, columns, width, target.cores)
+
     errors = (*finish.errors, f"{finish.nodes[0].label if finish.nodes else 'Conv'}: out of memory")
-    forms = Transformed(outputs, width), Panels(width), ChannelGains()
-    transformed, weights, gains = (weight_address(pack(form), DType.float32) for form in forms)
+    forms = [
+        pack(form) for form in (Transformed(product.outputs, width), Taps(width), ChannelGains())
+    ]
+    transformed, weights, gains = (weight_address(form, DType.float32) for form in forms)
+    out, out_rows = stream(step.epilogue, store.buffer, store.position)
     spec = gemm.Winograd(
-        outputs=outputs, out_of_memory=len(errors), finish=finish.closure,
+        out_of_memory=len(errors), vectors=target.tile_vectors, finish=finish.closure,
+        outputs=dim.select(outgrows, 4, product.outputs), is_transformed=1 - outgrows,
         transformed=transformed, weights=weights, gains=gains, image=address_of(step.a),
         image_stride=strides[0], row_stride=strides[1], pixel_stride=strides[2],
         height=image[1], width=image[2], channels=channels, out_height=rows, out_width=length,
         pad_top=product.windows[0].before, pad_left=product.windows[1].before,
+        out=out, out_rows=out_rows, out_itemsize=store.buffer.dtype.itemsize,
         rows=tiles, columns=columns, block_rows=block_tiles, block_columns=block_columns,
     )  # fmt: skip
     return launch_of(spec, target, errors, finish.nodes)

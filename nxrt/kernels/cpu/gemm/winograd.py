@@ -1,204 +1,216 @@
 """3 x 3 convolution by Winograd's minimal filtering, F(2 x 2, 3 x 3) or F(4 x 4, 3 x 3).
 
-The interpolation points are 0, infinity and each `+x, -x` of `WINOGRAD_POINTS`. In each item:
+In each item, a block of tiles and of filters:
 
-    for each tile:   inputs[:, tile] = B' @ pixels @ B              # `spread`
-    for each point:  sums[point] = inputs[point] @ weights[point]   # a GEMM over the channels
-    for each tile:   finish(A' @ sums[:, tile] @ A)                 # `collect`
+    for each tile:   inputs[tile] = B' @ pixels @ B                     # `_spread`
+    for each point:  sums[:, point] = inputs[:, point] @ (G @ w @ G')   # `_multiply`, a GEMM
+    for each tile:   finish(A' @ sums[tile] @ A)                        # `_collect`
+
+The size of the tile is an argument, so that each run can choose it. Large tiles can do without
+weights that were transformed beforehand: each item then transforms its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
-from numpy import float32
+from collections.abc import Callable, Iterator
 
 from nxrt.dtypes import DType
-from nxrt.kernels.cpu.gemm.tile import ceil_divide, panel_product
-from nxrt.kernels.cpu.gemm.winograd_guard import Screen, mender, pixel_at
-from nxrt.kernels.dsl.arithmetic import multiply_add, quotient_and_remainder
+from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product
+from nxrt.kernels.cpu.gemm.winograd_guard import Screen, mend
+from nxrt.kernels.cpu.gemm.winograd_memory import LINE, RING, Memory, either
+from nxrt.kernels.cpu.gemm.winograd_transforms import backward, evaluate, forward
+from nxrt.kernels.dsl.arithmetic import minimum, multiply_add, quotient_and_remainder
+from nxrt.kernels.dsl.iteration import stretches, unravel
 from nxrt.kernels.dsl.lanewise import lanewise
-from nxrt.kernels.dsl.memory import call_closure, load, store
-from nxrt.kernels.dsl.native import address_of
-from nxrt.kernels.dsl.scratch import allocate, release, scratch
-from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, any_lane, loop, where
+from nxrt.kernels.dsl.memory import call_closure, load, prefetch, store
+from nxrt.kernels.dsl.native import address_of, pointer_to
+from nxrt.kernels.dsl.scratch import release, scratch
+from nxrt.kernels.dsl.values import Pointer, Value, Variable, any_lane, loop, when, where
 from nxrt.kernels.specs.gemm import Winograd
 from nxrt.target import WINOGRAD_POINTS, Target
 
-_STAGGER = 16
-"""Keeps the matrices of different points off the same cache sets."""
 
-Transform = Callable[[Sequence[Value], Sequence[float]], list[Value]]
-
-
-def _weighted(factors: Sequence[float], values: Sequence[Value]) -> Value:
-    *rest, (last_factor, total) = zip(factors, values, strict=False)
-    total = total if last_factor == 1 else total * last_factor
-    for factor, value in rest:
-        total = total + value if factor == 1 else multiply_add(value, factor, total)
-    return total
+def _each_size(args: Winograd) -> Iterator[int]:
+    """Traces the caller's loop body for each size of tile, under a test for that size."""
+    for outputs in WINOGRAD_POINTS:
+        with when(args.outputs == outputs):
+            yield outputs
 
 
-def _vanishing(points: Sequence[float]) -> list[float]:
-    """The even polynomial that is 0 at each `+x, -x`, lowest power first."""
-    return np.polynomial.polynomial.polyfromroots(np.square(points)).tolist()
+def _spread_run(
+    m: Memory, outputs: int, image: Value, top: Value, start: Value, stop: Value, passed: Value
+) -> None:
+    """Transforms each column of pixels once, and then each tile from its columns."""
+    args, span, points, side = m.args, m.span, WINOGRAD_POINTS[outputs], outputs + 2
+    screen, x = Screen(outputs, args.gains, span, RING), Variable(start * outputs)
+    rows = [(m.has_row(top + i), m.address(image, top + i, x.value)) for i in range(side)]
+    heads = [Variable(address_of(either(is_there, row, m.zeros))) for is_there, row in rows]
+    steps = [where(is_there, 4 * args.pixel_stride, 0) for is_there, _ in rows]
+
+    def in_ring(column: Value) -> Pointer:
+        return m.ring + (column & RING - 1) * m.inputs_stride
+
+    with loop(start, stop) as across:
+        tile, left = passed + across - start, across * outputs
+        with loop(x.value, left + side) as column:
+            is_there, out = m.has_column(column), in_ring(column)
+            sources = [either(is_there, pointer_to(y.value, DType.float32), m.zeros) for y in heads]
+            with screen.measuring(column) as include, loop(0, args.channels, span.count) as k:
+                # The last vector overlaps the one before, so that none is partial.
+                channel = minimum(k, args.channels - span.count)
+                pixels = [load(source + channel, span) for source in sources]
+                include(pixels, channel)
+                for i, value in enumerate(forward(pixels, points)):
+                    store(out + channel + i * args.channels, value, span)
+            for head, step in zip(heads, steps, strict=True):
+                head.value += step
+        x.value = left + side
+        columns, out = [in_ring(left + j) for j in range(side)], m.inputs + tile * m.inputs_stride
+        with loop(0, side * args.channels, span.count) as k:
+            for j, value in enumerate(forward([load(y + k, span) for y in columns], points)):
+                store(out + k + j * m.inputs_plane, value, span)
+        uneven = screen.is_uneven(left, args.out_height - top, args.out_width - left)
+        store(m.uneven + tile, uneven.to(DType.int64))
 
 
-def _forward(pixels: Sequence[Value], points: Sequence[float]) -> list[Value]:
-    result = [_weighted(_vanishing(points), pixels[::2])]
-    for x in points:
-        others = _vanishing([other for other in points if other != x])
-        even, odd = _weighted(others, pixels[2::2]), _weighted(others, pixels[1::2])
-        result += [_weighted((x, 1), (odd, even)), _weighted((-x, 1), (odd, even))]
-    return [*result, _weighted(_vanishing(points), pixels[1::2])]
+def _spread(m: Memory, first: Value, count: Value) -> None:
+    """The input transform. Notes the tiles where some window may be far smaller than the rest."""
+    for run in m.runs(first, count):
+        for outputs in _each_size(m.args):
+            _spread_run(m, outputs, *run)
 
 
-def _backward(sums: Sequence[Value], points: Sequence[float]) -> list[Value]:
-    pairs = list(zip(sums[1:-1:2], sums[2:-1:2], strict=True))
-    halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    result = [_weighted([x**j for x in points], halves[j % 2]) for j in range(2 * len(points))]
-    return [result[0] + sums[0], *result[1:-1], result[-1] + sums[-1]]
+def _transform_weights(m: Memory, weights: Pointer, j: Value, depth: Value) -> None:
+    """Fills `m.panels` with the points `(:, j)` of a large tile, for `depth` channels."""
+    span, width = m.span, m.width
+    factors = [load(m.factors + (3 * j + x)).spread(span.count) for x in range(3)]
+    with loop(0, depth * width, width) as line, loop(0, j.constant(width), span.count) as k:
+        taps = [load(weights + (line * 9 + k) + tap * width, span) for tap in range(9)]
+        rows = [
+            multiply_add(a, factors[0], multiply_add(b, factors[1], c * factors[2]))
+            for a, b, c in (taps[:3], taps[3:6], taps[6:])
+        ]
+        for i, value in enumerate(evaluate(rows, Winograd.factors(4))):
+            store(m.panels + (line + k) + i * m.panel_size, value, span)
 
 
-def _both_ways(
-    transform: Transform, points: Sequence[float], read: Callable[[int], Value]
-) -> list[Value]:
-    """Transform a square along its rows and then its columns. Both are in row-major order."""
-    side = 2 * len(points) + 2
-    rows = [transform([read(i * side + j) for j in range(side)], points) for i in range(side)]
-    columns = [transform(column, points) for column in zip(*rows, strict=True)]
-    return [value for row in zip(*columns, strict=True) for value in row]
+def _multiply(m: Memory, first: Value, count: Value, left: Value, right: Value) -> None:
+    """Meanwhile it prefetches the next weights, and the places of the results."""
+    args, side, width, one = m.args, m.side, m.width, count.constant(1)
+    channels, is_stored = args.channels, args.is_transformed != 0
+    matrix = ceil_divide(args.columns, one * width) * width * channels
+    stride, block = _padded(m, right - left), where(is_stored, channels, m.depth)
+    product = panel_product(m.target, prefetching=True)
+
+    grid = [ceil_divide(n, args.outputs) for n in (args.out_height, args.out_width)]
+    image, y, x = unravel(first, one, *grid)
+    corner = ((image * args.out_height + y * args.outputs) * args.out_width) + x * args.outputs
+    out = args.out + offset_at(args.out_rows, corner)
+    out_step = offset_at(args.out_rows, one)
+    out_row = offset_at(args.out_rows, args.out_width)
+
+    def stored(i: Value, j: Value, column: Value) -> Pointer:
+        return args.transformed + ((i * side + j) * matrix + column * channels)
+
+    with loop(0, channels, block) as k, loop(left, right, width) as column:
+        depth, is_last = minimum(block, channels - k), column + width >= right
+        following = where(is_last, left, column + width)
+        taps = args.weights + 9 * (column * channels + k * width)
+        next_taps = args.weights + 9 * (following * channels + where(is_last, k + block, k) * width)
+        with loop(0, side) as j:
+            with when(~is_stored):
+                _transform_weights(m, taps, j, depth)
+            with loop(0, side) as i:
+                own, ends = m.panels + i * m.panel_size, i == side - 1
+                is_done = ends & (j == side - 1)
+                after = stored(
+                    where(ends, 0, i + 1), where(is_done, 0, j + ends.to(DType.int64)),
+                    where(is_done, following, column),
+                )  # fmt: skip
+                with when(~is_stored):
+                    share = m.depth * width // 4
+                    with loop(0, one * share, LINE) as line:
+                        prefetch(next_taps + ((j * side + i) * share + line))
+                is_output = (i < args.outputs) & (j < args.outputs) & (k + block >= channels)
+                product(
+                    m.sums + (j * m.sums_plane + i * stride + column - left), m.sums_stride, k > 0,
+                    m.inputs + (j * m.inputs_plane + i * channels + k), m.offsets, count, one < 0,
+                    one, m.offsets, one, depth,
+                    either(is_stored, stored(i, j, column), own), either(is_stored, after, own),
+                    (
+                        out + (i * out_row + j * out_step + column * args.out_itemsize),
+                        where(is_output, out_step * args.outputs, 0),
+                    ),
+                )  # fmt: skip
 
 
-def _stages(target: Target, outputs: int) -> tuple[Callable[..., Any], ...]:
-    points, side = WINOGRAD_POINTS[outputs], outputs + 2
-    span = Span(target.lanes(DType.float32))
+def _padded(m: Memory, columns: Value) -> Value:
+    return (columns + m.width - 1) // m.width * m.width
 
-    @lanewise
-    def locate(
-        pixels: Pointer, args: Winograd, zeros: Pointer, batch: Value, top: Value, left: Value
-    ) -> None:
-        """Note the address of each pixel under a tile. The padding is all one row of zeros."""
-        image = args.image + batch * args.image_stride
-        top, left = top - args.pad_top, left - args.pad_left
-        with loop(0, top.constant(side)) as i, loop(0, top.constant(side)) as j:
-            y, x = top + i, left + j
-            inside = (y >= 0) & (y < args.height) & (x >= 0) & (x < args.width)
-            pixel = address_of(image + y * args.row_stride + x * args.pixel_stride)
-            store(pixels + i * side + j, where(inside, pixel, address_of(zeros)))
 
-    @lanewise
-    def spread(
-        out: Pointer, point_stride: Value, pixels: Pointer, gains: Pointer, channels: Value,
-        rows: Value, length: Value,
-    ) -> Value:  # fmt: skip
-        """The input transform. Gives whether some window may be far smaller than the tile."""
-        screen = Screen(outputs, channels.constant(0, DType.float32).spread(span.count))
-        with loop(0, channels, span.count) as start:
-            # The last vector overlaps the one before, so that none is partial.
-            channel = where(start + span.count > channels, channels - span.count, start)
-            square = [load(pixel_at(pixels, i) + channel, span) for i in range(side * side)]
-            screen.include(square, load(gains + channel, span))
-            for point, value in enumerate(_both_ways(_forward, points, square.__getitem__)):
-                store(out + point_stride * point + channel, value, span)
-        return screen.is_uneven(rows, length).to(DType.int64)
+def _collect_tile(m: Memory, outputs: int, out: Pointer, tile: Value, stride: Value) -> Value:
+    """The output transform. Gives whether some result is not finite."""
+    span, points, side = m.span, WINOGRAD_POINTS[outputs], outputs + 2
+    sums = m.sums + tile * m.sums_stride
+    with loop(0, side * stride, span.count) as k:
+        row = [load(sums + j * m.sums_plane + k, span) for j in range(side)]
+        for x, value in enumerate(backward(row, points)):
+            store(m.half + x * m.sums_stride + k, value, span)
+    probe = Variable(tile.constant(0, DType.float32).spread(span.count))
+    with loop(0, tile.constant(outputs)) as x, loop(0, stride, span.count) as k:
+        half = m.half + (x * m.sums_stride + k)
+        values = backward([load(half + i * stride, span) for i in range(side)], points)
+        for y, value in enumerate(values):
+            store(out + (y * m.out_stride + x * stride + k), value, span)
+        # Between them, the first and the last row read the sums of every point.
+        probe.value += (values[0] + values[-1]) * 0
+    return any_lane(probe.value != probe.value)
 
-    @lanewise
-    def collect(
-        out: Pointer, out_stride: Value, sums: Pointer, point_stride: Value, columns: Value
-    ) -> Value:
-        """The output transform. Gives whether some result is not finite."""
-        probe = Variable(columns.constant(0, DType.float32).spread(span.count))
-        with loop(0, columns, span.count) as column:
-            values = _both_ways(
-                _backward, points, lambda i: load(sums + point_stride * i + column, span)
-            )
-            for pixel, value in enumerate(values):
-                store(out + out_stride * pixel + column, value, span)
-            # Between them, the corners read the sums of every point.
-            corners = (values[i] for i in (0, outputs - 1, -outputs, -1))
-            probe.value += sum(corners, probe.value) * 0
-        return any_lane(probe.value != probe.value)
 
-    return locate, spread, collect
+def _collect(
+    m: Memory, first: Value, count: Value, left: Value, right: Value, error: Variable
+) -> None:
+    args, size, stride = m.args, m.args.outputs, _padded(m, right - left)
+    for image, top, start, stop, passed in m.runs(first, count):
+        for begin, end in stretches(start, stop, m.together):
+            with loop(begin, end) as across:
+                tile, out = passed + across - start, m.out + (across - begin) * size * stride
+                overflowed = Variable(tile < 0)
+                for outputs in _each_size(args):
+                    overflowed.value = _collect_tile(m, outputs, out, tile, stride)
+                with when(overflowed.value | (load(m.uneven + tile) != 0), likely=False):
+                    mend(m, out, (image, top, across * size), left, stride, overflowed.value)
+            with loop(0, minimum(args.out_height - top, size)) as y, when(error.value == 0):
+                row = (image * args.out_height + top + y) * args.out_width
+                error.value = call_closure(
+                    args.finish, m.out + y * m.out_stride, stride, y.constant(0),
+                    row + begin * size, row + minimum(end * size, args.out_width), left, right,
+                )  # fmt: skip
 
 
 def winograd(spec: Winograd, target: Target) -> Callable[..., int]:
-    outputs, out_of_memory, most_rows = spec.outputs, spec.out_of_memory, spec.most_rows
-    width, points = target.tile_columns(DType.float32), (outputs + 2) ** 2
-    locate, spread, collect = _stages(target, outputs)
-    multiply, mend = panel_product(target, prefetching=True), mender(target, outputs)
+    @lanewise
+    def run(start: Value, stop: Value, args: Winograd, result: Pointer) -> None:
+        m = Memory(args, target.with_tile(spec.vectors))
+        error = Variable(where(m.handle == 0, start.constant(spec.out_of_memory), 0))
+        with when(m.handle != 0):
+            m.fill()
+            with loop(start, stop) as item:
+                column_blocks = ceil_divide(args.columns, args.block_columns)
+                tile_block, column_block = quotient_and_remainder(item, column_blocks)
+                first, left = tile_block * args.block_rows, column_block * args.block_columns
+                count = minimum(args.block_rows, args.rows - first)
+                right = minimum(left + args.block_columns, args.columns)
+                with when((item == start) | (column_block == 0)):
+                    _spread(m, first, count)
+                _multiply(m, first, count, left, right)
+                _collect(m, first, count, left, right, error)
+            release(m.handle)
+        store(result, error.value)
 
     def kernel(start: int, stop: int, args: Winograd) -> int:
-        block_tiles, block_columns, columns = args.block_rows, args.block_columns, args.columns
-        rows, row_length, channels = args.out_height, args.out_width, args.channels
-        inputs_stride = block_tiles * channels + _STAGGER
-        sums_stride = block_tiles * block_columns + _STAGGER
-        out_size = outputs * outputs * block_columns
-        room = points * (sums_stride + inputs_stride) + out_size + channels
-        sums, handle = allocate(args.image, room)
-        if not handle:
-            return out_of_memory
-        out = sums + points * sums_stride
-        inputs = out + out_size
-        zeros = inputs + points * inputs_stride
-        for channel in range(channels):
-            zeros[channel] = float32(0)
-        pixels, tile_offsets = scratch(args.finish, points), scratch(args.finish, most_rows)
-        uneven = scratch(args.finish, most_rows)
-        for tile in range(block_tiles):
-            tile_offsets[tile] = tile * channels
-        down, across = ceil_divide(rows, outputs), ceil_divide(row_length, outputs)
-        column_blocks = ceil_divide(columns, block_columns)
-        matrix_size, error = ceil_divide(columns, width) * width * channels, 0
-
-        for item in range(start, stop):
-            tile_block, column_block = quotient_and_remainder(item, column_blocks)
-            first, left = tile_block * block_tiles, column_block * block_columns
-            count, right = min(block_tiles, args.rows - first), min(left + block_columns, columns)
-            for tile in range(count if item == start or column_block == 0 else 0):
-                line, x = quotient_and_remainder(first + tile, across)
-                batch, y = quotient_and_remainder(line, down)
-                locate(pixels, args, zeros, batch, y * outputs, x * outputs)
-                uneven[tile] = spread(
-                    inputs + tile * channels, inputs_stride, pixels, args.gains, channels,
-                    rows - y * outputs, row_length - x * outputs,
-                )  # fmt: skip
-
-            for point in range(points):
-                matrix = args.transformed + point * matrix_size
-                for column in range(left, right, width):
-                    following = (column + width) * channels
-                    if column + width >= right:
-                        following = matrix_size + left * channels
-                    multiply(
-                        sums + (point * sums_stride + column - left), block_columns, False,
-                        inputs + point * inputs_stride, tile_offsets, count, False, 1,
-                        tile_offsets, 1, channels, matrix + column * channels, matrix + following,
-                    )  # fmt: skip
-
-            for tile in range(count):
-                line, x = quotient_and_remainder(first + tile, across)
-                batch, y = quotient_and_remainder(line, down)
-                y, x = y * outputs, x * outputs
-                tile_sums = sums + tile * block_columns
-                tall, wide = min(outputs, rows - y), min(outputs, row_length - x)
-                overflowed = collect(out, block_columns, tile_sums, sums_stride, right - left)
-                if overflowed or uneven[tile]:
-                    locate(pixels, args, zeros, batch, y, x)
-                    mend(
-                        out, block_columns, tall, wide, overflowed, pixels, args.gains,
-                        channels, args.weights + left * 9 * channels, right - left,
-                    )  # fmt: skip
-                for i in range(tall):
-                    top = (batch * rows + y + i) * row_length + x
-                    error = error or call_closure(
-                        args.finish, out + i * outputs * block_columns, block_columns,
-                        0, top, top + wide, left, right,
-                    )  # fmt: skip
-        release(handle)
-        return error
+        result = scratch(args.finish, 1)
+        run(start, stop, args, result)
+        return result[0]  # type: ignore[no-any-return]
 
     return kernel
