@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Mapping, Sequence
 
 from nxrt import system
@@ -20,7 +21,7 @@ from nxrt.abi.backend import (
 )
 from nxrt.abi.generated import OrtLoggingLevel
 from nxrt.abi.profiler import Trace
-from nxrt.abi.reader import GraphReader
+from nxrt.abi.reader import GraphReader, Offer
 from nxrt.abi.session_options import SharedInitializers
 from nxrt.abi.structs import Struct, callback_for
 from nxrt.errors import NxrtError
@@ -50,7 +51,7 @@ class Ep:
         self._provider: Provider | None = None
         self._failure: str | None = None
         self._fused: dict[int, tuple[Struct, Compiled]] = {}
-        self._heap_is_trimmed = False
+        self._offer, self._heap_is_trimmed = Offer(), False
         self._state_callback = callback_for("OrtNodeComputeInfo", "CreateState", self._create_state)
         # The fused nodes go with everything else, in `close`.
         self.vtable = Struct("OrtEp", ReleaseNodeComputeInfos=no_op)
@@ -67,7 +68,7 @@ class Ep:
         self._fused.clear()
         if self._export and self._export.side_file:
             self._export.side_file.discard()
-        self._provider = None
+        self._provider, self._offer = None, Offer()
         self._shared.close()
 
     @property
@@ -129,6 +130,7 @@ class Ep:
         provider = self._get_provider(handle)
         graph = reader.read_offered(handle)
         groups = provider.claim(graph)
+        self._offer = Offer(graph if groups else None)
         # ORT answers each of these mistakes by dropping claims, with at most a line in its log.
         free = {position for position, node in enumerate(graph.nodes) if not node.assigned_to}
         for group in groups:
@@ -148,7 +150,8 @@ class Ep:
         with self._reader() as reader:
             handles = read_words(graphs, count), read_words(fused_nodes, count)
             provider = self._get_provider(handles[0][0])
-            results = provider.compile(list(map(reader.read_fused, *handles)))
+            read, self._offer = functools.partial(reader.read_fused, offer=self._offer), Offer()
+            results = provider.compile(list(map(read, *handles)))
         if len(results) != count or not all(each.compute for each in results):
             raise ValueError(f"expected a function for each of {count} fused nodes")
         for index, compiled in enumerate(results):

@@ -29,6 +29,20 @@ _SHARED_BYTES = 1 << 20
 """A smaller constant is always copied."""
 
 
+class Offer:
+    """What was read in `GetCapability`. `Compile` shows the claimed nodes again, unchanged."""
+
+    def __init__(self, graph: Graph | None = None) -> None:
+        self.types = graph.types if graph else {}
+        # Bodies and stored code hold handles, which end with their callback.
+        self.nodes = {
+            node.outputs: node
+            for node in (graph.nodes if graph else ())
+            if any(node.outputs) and not node.bodies and (node.domain, node.op_type) != CONTEXT_OP
+        }
+        """By their outputs."""
+
+
 class GraphReader:
     """Reads graphs during one callback. Their constants can be read until its `with` block ends."""
 
@@ -58,9 +72,9 @@ class GraphReader:
         mark_obstacles(graph)
         return graph
 
-    def read_fused(self, handle: int, fused_node: int) -> Graph:
+    def read_fused(self, handle: int, fused_node: int, offer: Offer) -> Graph:
         """A graph of `Compile`, with the inputs and outputs of the fused node that replaces it."""
-        get, graph = self._get, self._read_graph(handle)
+        get, graph = self._get, self._read_graph(handle, offer)
         inputs = get.handles(ort.Node_GetNumInputs, ort.Node_GetInputs, fused_node)
         outputs = get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, fused_node)
         graph.inputs = tuple(get.text(ort.GetValueInfoName, value) for value in inputs)
@@ -69,20 +83,23 @@ class GraphReader:
             graph.find_override = self._find_override
         return graph
 
-    def _read_graph(self, handle: int, *, outer_values_are_inputs: bool = False) -> Graph:
-        get, names = self._get, _Names(self._get)
+    def _read_graph(
+        self, handle: int, offer: Offer | None = None, *, outer_values_are_inputs: bool = False
+    ) -> Graph:
+        get, names, offer = self._get, _Names(self._get), offer or Offer()
         self._folder = os.path.dirname(model_path(handle))
         own_inputs = set(names.of(get.handles(ort.Graph_GetNumInputs, ort.Graph_GetInputs, handle)))
-        nodes = [self._read_node(node, names) for node in self.node_handles(handle)]
+        nodes = [self._read_node(node, names, offer) for node in self.node_handles(handle)]
         outputs = names.of(get.handles(ort.Graph_GetNumOutputs, ort.Graph_GetOutputs, handle))
         computed = {name for node in nodes for name in node.outputs}
         types, constants, fed = {}, {}, []
         for value, name in names.items():
             if name is None:
                 continue
-            types[name] = read_type(get, value)
             if name in computed:
+                types[name] = offer.types.get(name) or read_type(get, value)
                 continue
+            types[name] = read_type(get, value)
             if not get.flag(ort.ValueInfo_IsConstantInitializer, value):
                 fed.append(name)
                 continue
@@ -108,8 +125,12 @@ class GraphReader:
         domain = self._get.text(ort.Node_GetDomain, node)
         return "" if domain == "ai.onnx" else domain, self._get.text(ort.Node_GetOperatorType, node)
 
-    def _read_node(self, node: int, names: _Names) -> Node:
+    def _read_node(self, node: int, names: _Names, offer: Offer) -> Node:
         get = self._get
+        inputs = names.of(get.handles(ort.Node_GetNumInputs, ort.Node_GetInputs, node))
+        outputs = names.of(get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, node))
+        if (known := offer.nodes.get(outputs)) and known.inputs == inputs:
+            return known
         handles = get.handles(ort.Node_GetNumAttributes, ort.Node_GetAttributes, node)
         attributes = dict(map(self._read_attribute, handles))
         implicit_inputs: list[int] = []
@@ -124,8 +145,8 @@ class GraphReader:
             op_type=op_type,
             domain=domain,
             version=get.integer(ort.Node_GetSinceVersion, node),
-            inputs=names.of(get.handles(ort.Node_GetNumInputs, ort.Node_GetInputs, node)),
-            outputs=names.of(get.handles(ort.Node_GetNumOutputs, ort.Node_GetOutputs, node)),
+            inputs=inputs,
+            outputs=outputs,
             attributes=attributes,
             implicit_inputs=tuple(filter(None, names.of(implicit_inputs))),
             assigned_to=self.assigned_provider(node),
