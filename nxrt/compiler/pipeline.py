@@ -32,6 +32,7 @@ from nxrt.compiler.passes import run_pass
 from nxrt.compiler.rewrite.attention import recognise_attention
 from nxrt.compiler.rewrite.centring import pivot_means
 from nxrt.compiler.rewrite.halves import widen_halves
+from nxrt.compiler.rewrite.unread import skip_unread_rows
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
 from nxrt.geometry import Geometry
@@ -56,6 +57,7 @@ def plan_for_cpu(primitives: Sequence[Tensor], weights: Weights, target: Target)
     primitives = run_pass(widen_halves, primitives)
     primitives = run_pass(fuse_image_norms, primitives)
     primitives = _rewrite_for_any_device(primitives)
+    primitives = run_pass(skip_unread_rows, primitives)
     primitives = run_pass(cpu_expand.expand_products, primitives, target)
     primitives = run_pass(shorten_requantization, primitives)
     steps = run_pass(fuse, primitives, weights)

@@ -65,7 +65,7 @@ def output_shapes(node: Node, types: Mapping[str, ValueType]) -> dict[str, Sizes
     if rule is None or node.user_lowering:
         return {}
     first = next(iter(node.inputs), None)
-    shapes = {}
+    shapes: dict[str, Sizes] = {}
     for name, shape in zip(
         node.outputs, rule(node, types[first].shape if first else None), strict=False
     ):

@@ -405,7 +405,8 @@ def at_start(dim: Dim, counter: Expr) -> Dim:
     builders: dict[str, Callable[..., Dim]] = {
         "floor_divide": floor_divide, "min": minimum, "max": maximum, "less": less,
         "equal": equal, "select": select, "broadcast": _broadcast, "sum": OPERATIONS["sum"],
-    } | {op: functools.partial(on_floats, op) for op in FLOAT_OPERATIONS}  # fmt: skip
+        **{op: functools.partial(on_floats, op) for op in FLOAT_OPERATIONS},
+    }  # fmt: skip
 
     @functools.cache
     def of_atom(atom: Atom) -> Dim:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def from_bits(bits: int) -> float:
     return float(struct.unpack("<d", bits.to_bytes(8, "little", signed=True))[0])
 
 
-def _quietly(function: Callable[..., float]) -> Callable[..., int]:
+def _quietly(function: Callable[..., SupportsFloat]) -> Callable[..., int]:
     """NumPy gives infinities and NaN where Python would raise."""
 
     def on_bits(*operands: int) -> int:
@@ -41,11 +42,15 @@ def _truncate(bits: int) -> int:
     return math.trunc(number) if abs(number) < 2**63 else _LEAST
 
 
+def _less(a: int, b: int) -> int:
+    return from_bits(a) < from_bits(b)
+
+
 FLOAT_OPERATIONS: dict[str, Callable[..., int]] = {
     "float_add": _quietly(np.add),
     "float_multiply": _quietly(np.multiply),
     "float_divide": _quietly(np.divide),
-    "float_less": lambda a, b: from_bits(a) < from_bits(b),
+    "float_less": _less,
     "float_round": _quietly(np.float32),
     "float_widen": _widen,
     "to_float": to_bits,

@@ -135,6 +135,7 @@ CHECKS = {
     "fuse_image_norms": _check_rewrite,
     "pivot_means": _check_rewrite,
     "recognise_attention": _check_rewrite,
+    "skip_unread_rows": _check_rewrite,
     "expand_products": _check_expanded,
     "shorten_requantization": _check_expanded,
     "fuse": check_steps,
