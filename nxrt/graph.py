@@ -109,8 +109,13 @@ class Graph:
     """True for the body of a control-flow node."""
     parent_op: tuple[str, str] | None = None
     """The domain and the type of the node that owns a body, if ORT offers the body by itself."""
+    final_outputs: tuple[str, ...] = ()
+    """The outputs of a partition that go to the user, and to no node outside it."""
     find_override: Callable[[str, ValueType], Initializer | None] | None = None
     """For the constants inside an EPContext node: what the session's options put in their place."""
+
+    def final_positions(self) -> list[int]:
+        return [i for i, name in enumerate(self.outputs) if name in self.final_outputs]
 
     def all_graphs(self) -> Iterator[Graph]:
         """This graph, and the bodies in it at every depth."""

@@ -81,6 +81,8 @@ class Options:
     """When to run a compiled model's native code: if a trusted key signed it, always, or never."""
     precision: Literal["f32", "bf16", "i16"] = _one_of("f32", "bf16", "i16")
     """Whether float32 products with weights may run in bfloat16 or int16, where that is faster."""
+    padding: Literal["keep", "skip"] = _one_of("keep", "skip")
+    """Whether an output that shows the rows of masked tokens keeps them, or holds zeros there."""
     replacements: Literal["use", "ignore"] = _one_of("use", "ignore")
     """Whether a user's kernel for a built-in op takes that op's place."""
 

@@ -72,3 +72,5 @@ class Program:
     """The registers that take a weight's address."""
     errors: Sequence[tuple[str, ...]]
     """For each launch, the messages of its error codes."""
+    measured: Sequence[int] = ()
+    """For a profiler: the registers of its measured sizes, in order. These are not stored."""

@@ -49,6 +49,8 @@ class Target:
     """The left operands, besides int16, for which it has a dot product instruction."""
     precision: str = field(default="f32", repr=False)
     """What float32 products may round their operands to. It picks kernels, but shapes none."""
+    zeroes_padding: bool = field(default=False, repr=False)
+    """Whether a model's outputs may hold zeros for masked tokens. It shapes no kernel either."""
     cores: int = field(default_factory=core_count, repr=False)
     """How many threads to divide work for. No kernel depends on it, and any number can run it."""
 

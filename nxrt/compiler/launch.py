@@ -81,6 +81,8 @@ class Launch:
 
     copied_input: tuple[int, int] | None = None
     """An input and an output, if it only moves elements to the same positions in the output."""
+    measures: tuple[Expr, Address] | None = None
+    """A measured size that it finds, and where it writes that as an int64."""
     nested: Nested | None = None
     """Set for If, Loop and Scan, which need no kernel: the closure only lists their operands."""
 

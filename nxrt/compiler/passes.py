@@ -26,17 +26,17 @@ Watcher = Callable[[Outcome], None]
 
 watchers: list[Watcher] = []
 """These see the passes of every thread."""
-_own_watcher: ContextVar[Watcher | None] = ContextVar("own_watcher", default=None)
+_own_watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("own_watchers", default=())
 
 
 @contextmanager
 def watched_by(watcher: Watcher) -> Iterator[None]:
     """Meanwhile, `watcher` sees the passes of this thread."""
-    token = _own_watcher.set(watcher)
+    token = _own_watchers.set((*_own_watchers.get(), watcher))
     try:
         yield
     finally:
-        _own_watcher.reset(token)
+        _own_watchers.reset(token)
 
 
 def run_pass(
@@ -49,6 +49,6 @@ def run_pass(
     start = time.perf_counter()
     result = function(form, *arguments, **keywords)
     outcome = Outcome(function.__name__, form, result, time.perf_counter() - start)
-    for watcher in filter(None, (*watchers, _own_watcher.get())):
+    for watcher in (*watchers, *_own_watchers.get()):
         watcher(outcome)
     return result

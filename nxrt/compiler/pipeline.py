@@ -32,6 +32,7 @@ from nxrt.compiler.passes import run_pass
 from nxrt.compiler.rewrite.attention import recognise_attention
 from nxrt.compiler.rewrite.centring import pivot_means
 from nxrt.compiler.rewrite.halves import widen_halves
+from nxrt.compiler.rewrite.padding import skip_padding
 from nxrt.compiler.rewrite.unread import skip_unread_rows
 from nxrt.compiler.weights import Weights
 from nxrt.dtypes import Array
@@ -47,17 +48,21 @@ def compile_for_cpu(
 ) -> tuple[Program, list[Wave]]:
     """One variant of a partition. Without `feeds` it is the variant for every size."""
     lowered = run_pass(lower_graph, graph, feeds)
-    waves = plan_for_cpu(lowered.outputs, weights, target)
+    zeroable = graph.final_positions() if target.zeroes_padding else ()
+    waves = plan_for_cpu(lowered.outputs, weights, target, zeroable)
     return run_pass(assemble, waves, lowered), waves
 
 
-def plan_for_cpu(primitives: Sequence[Tensor], weights: Weights, target: Target) -> list[Wave]:
+def plan_for_cpu(
+    primitives: Sequence[Tensor], weights: Weights, target: Target, zeroable: Sequence[int] = ()
+) -> list[Wave]:
     """The body of an If, Loop or Scan takes these passes too, from inside `choose_kernels`."""
     plan_body = partial(plan_for_cpu, weights=weights, target=target)
     primitives = run_pass(widen_halves, primitives)
     primitives = run_pass(fuse_image_norms, primitives)
     primitives = _rewrite_for_any_device(primitives)
     primitives = run_pass(skip_unread_rows, primitives)
+    primitives = run_pass(skip_padding, primitives, zeroable)
     primitives = run_pass(cpu_expand.expand_products, primitives, target)
     primitives = run_pass(shorten_requantization, primitives)
     steps = run_pass(fuse, primitives, weights)

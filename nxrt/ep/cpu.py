@@ -79,6 +79,7 @@ class CpuDevice:
             )
         precision = Options.parse(self._shaping).precision
         cores = self.options.cores or settings.pool_size(self._config) or target.core_count()
+        level = dataclasses.replace(level, zeroes_padding=self._shaping.get("padding") == "skip")
         return dataclasses.replace(level, precision=precision, cores=cores)
 
     def _unit(self, graph: Graph, level: target.Target) -> Unit:

@@ -61,6 +61,8 @@ class Provider:
         self._exports = settings.exports(session_config) or samples.REHEARSAL_KEY in session_config
         self._types: dict[tuple[str, str], ValueType] = {}
         """The inferred type of each value that a claimed node reads, by node label and name."""
+        self._final: set[str] = set()
+        """The model's outputs that no node reads outside the partition that computes them."""
         self._bodies, self._is_in_body = Bodies(session_config.get(WAIT_KEY) == "1"), False
         self._user_ops = custom_ops.Snapshot(replaces=device.options.replacements == "use")
         self._claimer = Claimer(self._name, device.options.claim == "all", self._exports, log)
@@ -107,6 +109,7 @@ class Provider:
         refused = self.device.refusals(graph)
         claims = self._claimer.claim(graph, lambda node: self.refusal(node) or refused.get(node))
         self._types = {(node.label, name): claims.types[name] for node, name in claims.entering()}
+        self._final = set() if graph.is_subgraph else _final_outputs(graph, claims.partitions)
         positions = {node: position for position, node in enumerate(graph.nodes)}
         return [[positions[node] for node in nodes] for nodes in claims.partitions]
 
@@ -130,4 +133,13 @@ class Provider:
             for name in node.reads
             if name in inputs and (node.label, name) in self._types
         }
-        return self._user_ops.attach(dataclasses.replace(graph, types=graph.types | known))
+        final = graph.final_outputs or tuple(name for name in graph.outputs if name in self._final)
+        graph = dataclasses.replace(graph, types=graph.types | known, final_outputs=final)
+        return self._user_ops.attach(graph)
+
+
+def _final_outputs(graph: Graph, partitions: Sequence[Sequence[Node]]) -> set[str]:
+    homes = {node: number for number, nodes in enumerate(partitions) for node in nodes}
+    makers = {name: number for node, number in homes.items() for name in node.outputs}
+    reads = ((name, homes.get(node)) for node in graph.nodes for name in node.reads)
+    return set(graph.outputs) - {name for name, home in reads if home != makers.get(name)}

@@ -16,6 +16,7 @@ def write_graph(graph: Graph, number_of: Callable[[Initializer], int]) -> dict[s
         "name": graph.name,
         "inputs": graph.inputs,
         "outputs": graph.outputs,
+        "final_outputs": graph.final_outputs,
         "types": {name: write_type(kind) for name, kind in graph.types.items()},
         "constants": {name: number_of(constant) for name, constant in graph.constants.items()},
         "nodes": [
@@ -63,6 +64,7 @@ def read_graph(
         constants={name: constants[number] for name, number in stored["constants"].items()},
         name=_checked(stored["name"], str),
         is_subgraph=is_subgraph,
+        final_outputs=_tuple_of(stored.get("final_outputs", []), str),
     )
     _check_names(graph)
     return graph

@@ -6,7 +6,7 @@ sides is updated: the result starts as a copy of the input.
 
 from typing import Any, NamedTuple
 
-from nxrt.shape.dim import Dim
+from nxrt.shape.dim import Dim, Expr
 
 
 class TopIndices(NamedTuple):
@@ -113,6 +113,16 @@ class Owners(NamedTuple):
     """`offsets -> owners`: the number of the packed sequence that each token belongs to."""
 
     batch: Dim
+
+
+class FindSpans(NamedTuple):
+    """`flags -> count, spans, rows, sequences, tokens`: packs the needed tokens of a batch.
+
+    Each sequence keeps one span of its tokens: `spans` has its start, its end and its first packed
+    row. `rows` has each token's packed row, or -1, and the last two results invert that.
+    """
+
+    total: Expr  # a measured size, which takes the value in `count`
 
 
 class RaggedAttention(NamedTuple):

@@ -185,6 +185,13 @@ class Attention(Tensor):
     """Whether probabilities that would be NaN, as in a fully masked row, count as 0."""
 
 
+class PackedAttention(Attention):
+    """Self-attention within each of several sequences, whose tokens lie in one run of rows.
+
+    The logits keep their padded shape. A fifth input has the spans of `calls.FindSpans`.
+    """
+
+
 class Call(Tensor):
     """An operation of `primitives/calls.py`. `Result` picks its outputs."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 
 import numpy as np
@@ -35,6 +36,10 @@ class RunSlots:
     @property
     def busy(self) -> int:
         return int(np.count_nonzero(self._table[:, Slot.BUSY]))
+
+    def last_register(self, number: int) -> int:
+        """A register as the last run left it. That run must have been the only one under way."""
+        return ctypes.c_int64.from_address(int(self._table[0, Slot.REGISTERS]) + 8 * number).value
 
     def shrink(self) -> None:
         """Gives the system the workspace of each slot that no run is in."""

@@ -57,7 +57,7 @@ class Atom:
         """The value in the run that asked for this variant, if one did."""
         self.guards = guards
         """Shared by all atoms of a variant."""
-        self.varies: bool = op == "counter" or any(map(varies, operands))
+        self.varies: bool = op in ("counter", "measured") or any(map(varies, operands))
         self.name, self.source = name, source
         self.serial = next(_serials)
 
@@ -194,7 +194,7 @@ def as_atom(dim: Dim) -> Atom | None:
 
 
 def varies(dim: Dim) -> bool:
-    """Whether it depends on the counter of a loop, and so has many values in one run."""
+    """Whether it depends on a loop's counter or a measured size, which no guard can test."""
     return any(atom.varies for atoms, _ in _terms(dim) for atom in atoms)
 
 
@@ -400,18 +400,20 @@ def _broadcast(*sizes: Dim) -> Dim:
     return functools.reduce(lambda a, b: select(equal(a, 1), b, a), sizes)
 
 
+BUILDERS: dict[str, Callable[..., Dim]] = {
+    "floor_divide": floor_divide, "min": minimum, "max": maximum, "less": less,
+    "equal": equal, "select": select, "broadcast": _broadcast, "sum": OPERATIONS["sum"],
+    **{op: functools.partial(on_floats, op) for op in FLOAT_OPERATIONS},
+}  # fmt: skip
+
+
 def at_start(dim: Dim, counter: Expr) -> Dim:
     """`dim` with 0 in place of `counter`: its value in the first iteration of that loop."""
-    builders: dict[str, Callable[..., Dim]] = {
-        "floor_divide": floor_divide, "min": minimum, "max": maximum, "less": less,
-        "equal": equal, "select": select, "broadcast": _broadcast, "sum": OPERATIONS["sum"],
-        **{op: functools.partial(on_floats, op) for op in FLOAT_OPERATIONS},
-    }  # fmt: skip
 
     @functools.cache
     def of_atom(atom: Atom) -> Dim:
         if atom.varies and atom.operands:
-            return builders[atom.op](*map(of_dim, atom.operands))
+            return BUILDERS[atom.op](*map(of_dim, atom.operands))
         return 0 if atom is as_atom(counter) else from_atom(atom)
 
     def of_dim(part: Dim) -> Dim:

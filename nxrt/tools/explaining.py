@@ -80,6 +80,8 @@ class Partition(Report):
     """For intermediate results: a number, or a formula over the free dimensions."""
     flops: int | None = None
     """The floating-point operations of one run, if the sizes are known."""
+    padding: str | None = None
+    """If it has masked attention: whether the masked tokens are skipped, or why they are not."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -90,6 +92,7 @@ class Partition(Report):
             and [{"name": x.name, "nodes": x.nodes, "op_types": x.op_types} for x in self.steps],
             "workspace_bytes": self.workspace_bytes,
             "flops": self.flops,
+            "padding": self.padding,
         }
 
     @property
@@ -178,6 +181,8 @@ class Explanation(Report):
         if self.partitions:
             yield Heading("Partitions")
             yield from _capped(_partitions_table(self.partitions), "partition", graphical)
+            notes = (x.padding for x in self.partitions if x.padding)
+            yield from map(Text, list(dict.fromkeys(notes))[:_ALIKE_SHOWN])
         if graphical:
             details = [_folded(partition) for partition in self.partitions]
             yield from details if len(details) <= 4 else [Folded("Each one's steps", details)]

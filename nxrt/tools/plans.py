@@ -15,8 +15,11 @@ from nxrt.compiler.claim.partition import find_claims
 from nxrt.compiler.launch import Wave
 from nxrt.compiler.listing import Listing
 from nxrt.compiler.lowering import lower_graph
+from nxrt.compiler.passes import Outcome, watched_by
 from nxrt.compiler.planner import Planner
+from nxrt.compiler.rewrite.padding import attempts, skip_padding
 from nxrt.compiler.unit import Unit
+from nxrt.errors import Decline
 from nxrt.graph import Graph, ValueType
 from nxrt.shape import dim
 from nxrt.shape.dim import Atom, Dim
@@ -45,6 +48,7 @@ class Plan:
     steps: list[Step] | None
     workspace_bytes: int | str | None
     flops: int | None = None
+    padding: str | None = None
 
 
 class _Known:
@@ -55,6 +59,8 @@ class _Known:
         self.sizes = work.sizes_given(self._symbol)
 
     def _symbol(self, atom: Atom) -> int:
+        if atom.op == "measured":  # As if no token were padding.
+            return self.sizes(atom.operands[0])
         if _bare(atom.name) not in self._dims:
             raise work.UnknownSize
         return self._dims[_bare(atom.name)]
@@ -104,7 +110,9 @@ def plan_of(graph: Graph, target: Target | None, dims: Mapping[str, int]) -> Pla
     known = _Known(dims)
     inputs = [known.declared(name, graph.types[name]) for name in graph.inputs]
     unit = Unit(graph, target, Arena(), keeps_plans=True) if target else None
-    planned = Planner(unit).plan_ahead() if unit else None
+    outcomes: list[Outcome] = []
+    with watched_by(outcomes.append):
+        planned = Planner(unit).plan_ahead() if unit else None
     if target is None or planned is None:
         return Plan(inputs, [known.declared(x, graph.types[x]) for x in graph.outputs], None, None)
     outputs = [
@@ -115,7 +123,20 @@ def plan_of(graph: Graph, target: Target | None, dims: Mapping[str, int]) -> Pla
     steps = [step_of(wave, work.describe(wave, known.shown), target, listing) for wave in waves]
     slots = plan_workspace(planned.waves)
     workspace = sum(functools.reduce(dim.maximum, slot.byte_sizes) for slot in slots)
-    return Plan(inputs, outputs, steps, known.shown(workspace), _flops(waves, known.sizes))
+    flops, padding = _flops(waves, known.sizes), _padding(outcomes, graph)
+    return Plan(inputs, outputs, steps, known.shown(workspace), flops, padding)
+
+
+def _padding(outcomes: list[Outcome], graph: Graph) -> str | None:
+    """What becomes of masked tokens. None if the partition has no masked attention."""
+    outcome = next(each for each in outcomes if each.name == skip_padding.__name__)
+    found = list(attempts(outcome.before, graph.final_positions()))
+    reasons = [str(each) for each in found if isinstance(each, Decline)]
+    if len(reasons) == len(found):
+        return f"Padding is computed, since {reasons[0]}." if reasons else None
+    if outcome.after == list(outcome.before):
+        return "Padding is computed, since an output shows it. padding=skip would write zeros."
+    return "Padding is skipped."
 
 
 def _flops(waves: list[Wave], sizes: work.Sizes) -> int | None:

@@ -22,7 +22,7 @@ from nxrt.compiler.launch import Wave
 from nxrt.ep import sessions
 from nxrt.ep.profiling import TracingProvider, Visit
 from nxrt.ep.variants import Variant
-from nxrt.shape.dim import Atom
+from nxrt.shape.dim import Atom, as_atom
 from nxrt.target import Target
 from nxrt.tools import feeds as feeding
 from nxrt.tools import work
@@ -94,7 +94,11 @@ def _sizes_in(visit: Visit) -> work.Sizes:
         count = min(math.prod(shapes[-1]), _CONTROL_ELEMENTS) * (dtype.itemsize if dtype else 0)
         heads.append(ctypes.string_at(data.value, count) if count else b"")
 
+    measured = _measured_in(visit)
+
     def symbol(atom: Atom) -> int:
+        if atom in measured:
+            return measured[atom]
         match atom.op, atom.source:
             case "size", (position, axis):
                 return shapes[position][axis]
@@ -104,6 +108,15 @@ def _sizes_in(visit: Visit) -> work.Sizes:
         raise work.UnknownSize
 
     return work.sizes_given(symbol)
+
+
+def _measured_in(visit: Visit) -> dict[Atom | None, int]:
+    """The sizes that kernels found in this run, such as the tokens that are no padding."""
+    assert visit.variant is not None
+    launches = (launch for wave in visit.variant.waves for launch in work.launches_in(wave))
+    atoms = [as_atom(launch.measures[0]) for launch in launches if launch.measures]
+    values = map(visit.partition._slots.last_register, visit.variant.program.measured)
+    return dict(zip(atoms, values, strict=True))
 
 
 def record(

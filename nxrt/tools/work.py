@@ -90,7 +90,7 @@ def _describe(launch: Launch, show: Callable[[Dim], object]) -> str:
         batch = [n for n in [_count(step.batch)] if n != 1]
         extents = [*batch, _count(step.rows), _depth(step), step.product.shape[-1]]
     elif isinstance(step, AttentionStep):
-        extents = [_count(step.batch), step.queries.size, step.keys.size, step.depth.size]
+        extents = [*_scores(step), step.depth.size]
     elif isinstance(step, LoopStep):
         extents = [_count(step.store.axes)]
     texts = [str(show(n)) for n in extents]
@@ -105,7 +105,7 @@ def flops(launch: Launch, sizes: Sizes) -> int:
     if isinstance(step, MatMulStep):
         total = 2 * sizes(step.product.size * _depth(step))
     elif isinstance(step, AttentionStep):
-        scores = _count([*step.batch, step.queries, step.keys])
+        scores = dim.product(_scores(step))
         total = 2 * sizes(scores * (step.depth.size + step.width.size))
     for scalar, count in _visits(_scalars(step)):
         if isinstance(scalar, Apply | Fold) and scalar.dtype.is_float:
@@ -124,6 +124,15 @@ def traffic(launch: Launch, sizes: Sizes) -> int:
             touched[store.buffer] += sizes(_count(store.axes))
     whole = {address.buffer: sizes(address.buffer.size) for address in launch.addresses}
     return sum(min(n, touched.get(b, n)) * b.dtype.itemsize for b, n in whole.items())
+
+
+def _scores(step: AttentionStep) -> list[Dim]:
+    """The batch, queries and keys. Packed sequences count as if they were equally long."""
+    if step.padded is None:
+        return [_count(step.batch), step.queries.size, step.keys.size]
+    batch = _count(step.padded.batch)
+    length = step.queries.size * _count(step.batch) // batch
+    return [batch, length, length]
 
 
 def _depth(step: MatMulStep) -> Dim:

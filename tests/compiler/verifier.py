@@ -79,6 +79,7 @@ def _reads_and_writes(step):
         need(not any(isinstance(x, Tile) for x in reachable(values)), "a loop has a tile", store)
     elif isinstance(step, AttentionStep):
         values += [step.query, step.key, step.value, step.logits]
+        values += [step.padded.spans] if step.padded else []
     else:
         values += [x for x in (step.a, step.b) if not callable(x)]
     return [x.buffer for x in reachable(values) if isinstance(x, Load)], [store.buffer]
@@ -136,6 +137,7 @@ CHECKS = {
     "pivot_means": _check_rewrite,
     "recognise_attention": _check_rewrite,
     "skip_unread_rows": _check_rewrite,
+    "skip_padding": _check_rewrite,
     "expand_products": _check_expanded,
     "shorten_requantization": _check_expanded,
     "fuse": check_steps,

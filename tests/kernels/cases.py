@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import numpy_helper
 
+from tests.compiler import encoders
 from tests.ops import (
     stateful_support,
     test_group_query,
@@ -168,6 +169,13 @@ def attention_of_many_queries(batch, queries, keys, depth, width):
 @case("decoding", queries=up_to(2), needs_unit_stride=True, **ATTENTION)
 def attention_of_few_queries(batch, queries, keys, depth, width):
     return attention(batch, queries, keys, depth, width)
+
+
+@case("packed_attention find_spans", batch=up_to(3, 1), length=up_to(129, 2), kept=up_to(129, 1))
+def padded_sequences(batch, length, kept):
+    mask = np.ones((batch, length), np.int64)
+    mask[0, kept:], mask[2:, :-kept] = 0, 0
+    return encoders.encoder(head="mean"), encoders.feeds(mask)
 
 
 @case("extend_cache", batch=up_to(3, 1), held=up_to(513))

@@ -86,6 +86,9 @@ class Assembler(Code):
                 self._wave_number = number
             self._launch([launch for launch in wave if launch.nested is None])
             for launch in wave:
+                if launch.measures is not None:
+                    size, address = launch.measures
+                    self.read_size(size, self.table([address]))
                 if launch.nested is not None:
                     self._control(launch, launch.nested)
 

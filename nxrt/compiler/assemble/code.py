@@ -17,6 +17,7 @@ class Code:
         self.code: list[tuple[int, ...]] = []
         self.registers: list[int] = [0]
         """Initial values. Register 0 is the destination of unused results."""
+        self.measured: list[int] = []
         self._known: dict[object, int] = {}
 
     def allocate(self, count: int = 1) -> int:
@@ -105,6 +106,12 @@ class Code:
             self.move(register, argument)
         self.emit(Op.CALL, function, first, into=result)
         return result
+
+    def read_size(self, size: Expr, address: int) -> None:
+        """Give a measured size the value of the int64 at `address`."""
+        register = self._known[as_atom(size)] = self.allocate()
+        self.measured.append(register)
+        self.call(State.memmove, self.computed(Op.REGISTER, register), address, self.dim(8))
 
     @contextmanager
     def _scope(self) -> Iterator[None]:

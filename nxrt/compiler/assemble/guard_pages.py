@@ -13,6 +13,7 @@ from nxrt.bytecode import Op, State
 from nxrt.compiler.assemble.assembler import Assembler
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Launch, Wave
+from nxrt.shape.measured import largest
 
 _POISON = 0xFF
 
@@ -34,8 +35,8 @@ class GuardingAssembler(Assembler):
         return buffer
 
     def _bytes(self, buffer: Buffer) -> int:
-        size = buffer.size * buffer.dtype.itemsize if buffer.data is None else buffer.data.nbytes
-        return self.dim(size)
+        size = largest(buffer.size) * buffer.dtype.itemsize
+        return self.dim(size if buffer.data is None else buffer.data.nbytes)
 
     def _own_buffers(self, waves: Sequence[Wave]) -> list[Buffer]:
         """A body's inputs and outputs are buffers of the graph around it."""

@@ -17,6 +17,7 @@ from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Wave
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
+from nxrt.shape.measured import largest
 
 _CANDIDATES = 32
 """How many of the most recently freed slots to consider, which keeps planning linear."""
@@ -31,7 +32,7 @@ class Slot:
 
     @property
     def byte_sizes(self) -> list[Dim]:
-        return list(dict.fromkeys(b.size * b.dtype.itemsize for b in self.buffers))
+        return list(dict.fromkeys(largest(b.size) * b.dtype.itemsize for b in self.buffers))
 
 
 def _choose(free: list[Slot], needed: int) -> Slot:

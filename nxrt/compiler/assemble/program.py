@@ -58,4 +58,5 @@ def assemble(waves: Sequence[Wave], lowered: Lowered) -> Program:
     assembler.run(waves)
     assembler.emit(Op.END)
     code, registers = (np.array(words, np.int64) for words in (assembler.code, assembler.registers))
-    return Program(code, registers, assembler.kernels, assembler.weights, assembler.errors)
+    links = assembler.kernels, assembler.weights
+    return Program(code, registers, *links, assembler.errors, assembler.measured)

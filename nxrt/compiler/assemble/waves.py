@@ -20,15 +20,19 @@ def form_waves(launches: list[Launch]) -> list[Wave]:
     waves: list[Wave] = []
     written: dict[Buffer, int] = {}
     siblings: dict[Buffer | None, int] = {}
+    measuring = -1
     for launch in launches:
         addresses = launch.addresses
         earliest = 1 + max((written.get(a.buffer, -1) for a in addresses if a.reads), default=-1)
+        earliest = max(earliest, measuring + 1)  # Its sizes may be the measured ones.
         position = siblings.get(launch.shared_input, -1)
         if position < earliest:
             position = max(len(waves) - 1, earliest)
         if position == len(waves):
             waves.append([])
         waves[position].append(launch)
+        if launch.measures is not None:
+            measuring = position
         for address in addresses:
             if address.writes:
                 written[address.buffer] = max(position, written.get(address.buffer, -1))

@@ -11,10 +11,10 @@ from nxrt.compiler.cpu.loops.launches import origins, tile_function
 from nxrt.compiler.fusion.indexing import Axis, Loop, count, merge_axes, sizes
 from nxrt.compiler.fusion.nest import positions
 from nxrt.compiler.fusion.scalars import Apply, Tile, reachable
-from nxrt.compiler.fusion.steps import AttentionStep
+from nxrt.compiler.fusion.steps import AttentionStep, Padded
 from nxrt.compiler.launch import Closure, Launch, launch_of
 from nxrt.kernels.specs import Spec
-from nxrt.kernels.specs.attention import Attention, Decoding
+from nxrt.kernels.specs.attention import Attention, Decoding, PackedAttention
 from nxrt.primitives import known_scalar
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -26,9 +26,14 @@ _MAX_BLOCK_QUERIES = 256
 _BLOCKS_PER_CORE = 6
 
 
+def _scored(step: AttentionStep) -> AttentionStep | Padded:
+    """Has the axes of the logits."""
+    return step.padded or step
+
+
 def _adjustment(step: AttentionStep, rows: Axis, columns: Axis, target: Target) -> Closure:
     """The function that turns a block of scores into logits."""
-    batch = merge_axes(step.batch, positions(step.logits))
+    batch = merge_axes(_scored(step).batch, positions(step.logits))
     loops = [Loop((rows,))], Loop((columns,))
     return tile_function(step.logits, step.product.dtype, batch, *loops, target)[0]
 
@@ -45,9 +50,9 @@ def _has_mask(step: AttentionStep) -> bool:
 
 def _panels(step: AttentionStep, target: Target) -> tuple[int, Dim]:
     """How many vectors wide a panel of queries is, and how many queries make an item."""
-    lanes, queries = target.lanes(step.product.dtype), step.queries.size
+    lanes, queries = target.lanes(step.product.dtype), _scored(step).queries.size
     vectors = min(target.tile_vectors, _WIDEST_PANEL // lanes)
-    width, batch = vectors * lanes, count(step.batch)
+    width, batch = vectors * lanes, count(_scored(step).batch)
     fitting = 2 * MAX_HEAD_SIZE // dim.maximum(step.depth.size, step.width.size + 2) * width
     parts = dim.ceil_divide(_BLOCKS_PER_CORE * target.cores, dim.maximum(batch, 1))
     most = dim.minimum(dim.minimum(fitting, _MAX_BLOCK_QUERIES), queries // parts + width - 1)
@@ -57,20 +62,23 @@ def _panels(step: AttentionStep, target: Target) -> tuple[int, Dim]:
 def _choose(step: AttentionStep, finish: Closure, target: Target, by_query: bool) -> Spec:
     q, k, v = step.query.position, step.key.position, step.value.position
     q_batches, k_batches, v_batches = (walk_table(step.batch, x) for x in (q, k, v))
-    queries, keys, depth, channels = sizes((step.queries, step.keys, step.depth, step.width))
+    scored = _scored(step)
+    queries, keys, depth, channels = sizes((scored.queries, scored.keys, step.depth, step.width))
     shared: dict[str, Any] = dict(  # noqa: C408
         dtype=step.product.dtype, zero_nan=step.product.zero_nan, has_mask=_has_mask(step),
         q=address_of(step.query), q_batches=q_batches, q_stride=q.step(step.queries),
         k=address_of(step.key), k_batches=k_batches, k_stride=k.step(step.keys),
         v=address_of(step.value), v_batches=v_batches, v_stride=v.step(step.keys),
-        batch=count(step.batch), queries=queries, keys=keys, depth=depth,
+        batch=count(scored.batch), queries=queries, keys=keys, depth=depth,
         channels=channels, finish=finish,
     )  # fmt: skip
     if by_query:
         return Decoding(adjust=_adjustment(step, step.queries, step.keys, target), **shared)
     vectors, block_queries = _panels(step, target)
-    return Attention(
-        adjust=_adjustment(step, step.keys, step.queries, target), vectors=vectors,
+    if step.padded:
+        shared |= {"spans": address_of(step.padded.spans), "heads": count(step.batch)}
+    return (PackedAttention if step.padded else Attention)(
+        adjust=_adjustment(step, scored.keys, scored.queries, target), vectors=vectors,
         k_step=k.step(step.depth), v_step=v.step(step.width), block_queries=block_queries, **shared,
     )  # fmt: skip
 

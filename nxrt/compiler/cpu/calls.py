@@ -155,6 +155,11 @@ def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
             )  # fmt: skip
         case calls.Owners(batch), [out, offsets]:
             return attention.Owners(out=out, offsets=offsets, batch=batch, tokens=out.shape[0])
+        case calls.FindSpans(), [count, spans, rows, sequences, tokens, flags]:
+            return attention.FindSpans(
+                count=count, spans=spans, rows=rows, sequences=sequences, tokens=tokens,
+                flags=flags, batch=flags.shape[0], length=flags.shape[1],
+            )  # fmt: skip
         case calls.RaggedAttention() as op, [y, q, k, v, offsets, pasts, table, sinks, bias]:
             (heads, tokens, group, depth), batch = q.shape, pasts.shape[0]
             return attention.RaggedAttention(
@@ -198,4 +203,7 @@ def call_launch(step: CallStep, target: Target) -> Launch:
         closure = bind(name, (*operands, *numbers), foreign=code)
         return Launch(closure, items, cycles, (f"{label}{name} failed",) * bool(code), nodes)
     spec = _choose(call.operation, operands)
-    return launch_of(spec, target, tuple(label + error for error in spec.errors), nodes)
+    launch = launch_of(spec, target, tuple(label + error for error in spec.errors), nodes)
+    if isinstance(call.operation, calls.FindSpans):
+        launch.measures = call.operation.total, operands[0]
+    return launch

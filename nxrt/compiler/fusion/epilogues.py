@@ -8,7 +8,7 @@ from typing import cast
 from nxrt.compiler.fusion.indexing import Affine, Axis, Loop, count, flatten, leaves, merge_axes
 from nxrt.compiler.fusion.nest import make_nest, positions, reject_repeats
 from nxrt.compiler.fusion.scalars import Load, MustStore, Scalar, Tile, folds_in, reachable
-from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, MatMulStep, Store
+from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, MatMulStep, Padded, Store
 from nxrt.compiler.weights import Packing
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t
@@ -80,11 +80,22 @@ def matmul_step(
 
 
 def attention_step(product: t.Attention, epilogue: Epilogue, expand: Expand) -> AttentionStep:
-    query, _key, value, _logits = inputs = product.inputs
+    query, key, value, logits = product.inputs[:4]
     *batch, queries, depth = (Axis(size) for size in query.shape)
     keys, width = (Axis(size) for size in value.shape[-2:])
-    sides = (queries, depth), (depth, keys), (keys, width), (queries, keys)
-    *loads, scaled = expand([(x, [*batch, *own]) for x, own in zip(inputs, sides, strict=True)])
-    q, k, v = cast(list[Load], loads)
+    sides = (query, queries, depth), (key, depth, keys), (value, keys, width)
+    elements: list[tuple[Tensor, list[Axis]]] = [(x, [*batch, *own]) for x, *own in sides]
+    if isinstance(product, t.PackedAttention):
+        # A span ends anywhere, so its loops must not rely on what divides the padded length.
+        length = dim.select(dim.less(0, queries.size), logits.shape[-1], 0)
+        own, spans = (
+            [Axis(size) for size in (*logits.shape[:-2], length, length)],
+            product.inputs[4],
+        )
+        elements += [(logits, own), (spans, [Axis(size) for size in spans.shape])]
+    else:
+        elements.append((logits, [*batch, queries, keys]))
+    q, k, v, scaled, *table = cast(list[Load], expand(elements))
+    padded = Padded(tuple(leaves(own[:-2])), own[-2], own[-1], table[0]) if table else None
     axes = tuple(leaves(batch)), queries, keys, depth, width
-    return AttentionStep(product, q, k, v, scaled, *axes, epilogue)
+    return AttentionStep(product, q, k, v, scaled, *axes, epilogue, padded)

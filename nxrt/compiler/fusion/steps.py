@@ -51,6 +51,16 @@ class MatMulStep:
 
 
 @dataclass(frozen=True)
+class Padded:
+    """The axes of the logits of a `PackedAttention`, and where each sequence's tokens are."""
+
+    batch: tuple[Axis, ...]
+    queries: Axis
+    keys: Axis
+    spans: Load
+
+
+@dataclass(frozen=True)
 class AttentionStep:
     product: t.Attention
     query: Load
@@ -63,6 +73,7 @@ class AttentionStep:
     depth: Axis
     width: Axis
     epilogue: Epilogue
+    padded: Padded | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Attention, and the caches of keys and values that it reads."""
 
+from enum import IntFlag
 from typing import Annotated
 
 from nxrt.dtypes import DType
@@ -63,6 +64,49 @@ class Attention(_Attention):
         from nxrt.kernels.cpu.attention.tiled import attention
 
         return attention(self, target)
+
+
+class PackedAttention(Attention):
+    """Each sequence attends within its span. `queries`, `keys` and `adjust` keep the padding.
+
+    The operands and the result are `heads` matrices, with the spans one after another in them.
+    """
+
+    spans: Indices  # for each sequence: its start, its end, and its first row in those matrices
+    heads: Size
+
+
+class TokenFlags(IntFlag):
+    NEEDED = 1
+    BLIND = 2
+    """As a query it sees no key clearly, so the hidden keys count for it."""
+    UNSAFE = 4
+    """Its row may not be finite, which would spread to the whole sequence."""
+    REAL = 8
+    """No mask marks it as padding. The spans do not depend on this."""
+
+
+class FindSpans(Spec):
+    """One item. A span is the whole sequence if a token in it is blind, or any token is unsafe."""
+
+    dtype = DType.int64
+
+    count: Out
+    spans: Out
+    rows: Out
+    sequences: Out
+    tokens: Out
+    flags: Annotated[In, DType.uint8]
+    batch: Size
+    length: Size
+
+    def work(self, target: Target) -> tuple[Dim, Dim]:
+        return 1, 4 * self.batch * self.length
+
+    def build(self, target: Target) -> Function:
+        from nxrt.kernels.cpu.attention.spans import find_spans
+
+        return find_spans
 
 
 class RaggedAttention(Spec):

@@ -20,6 +20,7 @@ import numpy as np
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cpu.attention.softmax import inverse_of, mask_probe, normalized, shift_for
+from nxrt.kernels.cpu.attention.spans import extent_finder
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
 from nxrt.kernels.dsl.arithmetic import larger, quotient_and_remainder
@@ -95,7 +96,7 @@ def attention(spec: Attention, target: Target) -> Callable[..., int]:
     head_room, score_room = 2 * MAX_HEAD_SIZE * width, _MAX_KEYS * width
     multiply, transpose = panel_product(target, prefetching=False), transposer(target, dtype)
     fill, weigh, normalize = panel_stages(dtype, width, spec.zero_nan)
-    is_hidden = mask_probe(width)
+    is_hidden, extent = mask_probe(width), extent_finder(spec)
 
     def kernel(start: int, stop: int, args: Attention) -> int:
         adjust, keys, depth, channels = args.adjust, args.keys, args.depth, args.channels
@@ -117,11 +118,14 @@ def attention(spec: Attention, target: Target) -> Callable[..., int]:
         for item in range(start, stop):
             blocks = ceil_divide(args.queries, args.block_queries)
             batch, block = quotient_and_remainder(item, blocks)
-            first = block * args.block_queries
-            count = min(args.block_queries, args.queries - first)
-            q_matrix = args.q + (offset_at(args.q_batches, batch) + first * args.q_stride)
-            k_matrix = args.k + offset_at(args.k_batches, batch)
-            v_matrix = args.v + offset_at(args.v_batches, batch)
+            matrix, shift, begin, query_end, key_end = extent(args, batch)
+            first = begin + block * args.block_queries
+            count = min(args.block_queries, query_end - first)
+            q_matrix = args.q + (
+                offset_at(args.q_batches, matrix) + (shift + first) * args.q_stride
+            )
+            k_matrix = args.k + (offset_at(args.k_batches, matrix) + shift * args.k_stride)
+            v_matrix = args.v + (offset_at(args.v_batches, matrix) + shift * args.v_stride)
             for lane in range(0, count, width):
                 panel, state = panels + lane * depth, states + lane * (channels + 2)
                 fill(panel, depth if count - lane < width else 0, 0.0)
@@ -130,8 +134,8 @@ def attention(spec: Attention, target: Target) -> Callable[..., int]:
                 fill(state, 1, -math.inf)
                 fill(state + width, channels + 1, 0.0)
 
-            for top in range(0, keys, block_keys):
-                height = min(block_keys, keys - top)
+            for top in range(begin, key_end, block_keys):
+                height = min(block_keys, key_end - top)
                 block_of_keys = k_matrix + top * args.k_stride
                 if turns_keys and args.k_stride == 1:
                     transpose(copied, depth, block_of_keys, args.k_step, depth, height)
@@ -164,9 +168,9 @@ def attention(spec: Attention, target: Target) -> Callable[..., int]:
                 state, used = states + lane * (channels + 2), min(width, count - lane)
                 normalize(state, channels, keys)
                 transpose(panels, channels, state + 2 * width, width, channels, used)
-                left = first + lane
+                left = shift + first + lane
                 error = call_closure(
-                    args.finish, panels, channels, batch, left, left + used, 0, channels
+                    args.finish, panels, channels, matrix, left, left + used, 0, channels
                 )
                 if error:
                     return error
