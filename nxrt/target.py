@@ -51,6 +51,8 @@ class Target:
     """What float32 products may round their operands to. It picks kernels, but shapes none."""
     zeroes_padding: bool = field(default=False, repr=False)
     """Whether a model's outputs may hold zeros for masked tokens. It shapes no kernel either."""
+    has_spare_adders: bool = field(default=False, repr=False)
+    """Whether vector additions have units of their own. It picks kernels, but shapes none."""
     cores: int = field(default_factory=core_count, repr=False)
     """How many threads to divide work for. No kernel depends on it, and any number can run it."""
 
@@ -133,6 +135,15 @@ def runnable() -> tuple[Target, ...]:
         for target in LEVELS.values()
         if target.triple == triple and present.issuperset(target.features)
     )
+
+
+def host_has_spare_adders() -> bool:
+    """True from Zen 3 on. `NXRT_CPU` asks for a level alone, whatever CPU runs it."""
+    import llvmlite.binding as llvm
+
+    name = llvm.get_host_cpu_name()
+    is_recent_zen = name.startswith("znver") and name not in ("znver1", "znver2")
+    return is_recent_zen and not os.environ.get("NXRT_CPU")
 
 
 def host() -> Target:

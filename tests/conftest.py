@@ -9,6 +9,12 @@ fingerprints.FEWEST_NODES = 80  # Small graphs then meet the verifier in every r
 
 
 @pytest.fixture
+def spare_adders(monkeypatch):
+    """Winograd's inner product is used even where the CPU would not gain."""
+    monkeypatch.setattr("nxrt.target.host_has_spare_adders", lambda: True)
+
+
+@pytest.fixture
 def int16_on_any_cpu(monkeypatch):
     """`precision=i16` takes effect even where the CPU would not gain, and for the same layers."""
     speed = property(lambda cpu: 1.5 if cpu.precision == "i16" else 1)

@@ -80,7 +80,8 @@ class CpuDevice:
         precision = Options.parse(self._shaping).precision
         cores = self.options.cores or settings.pool_size(self._config) or target.core_count()
         level = dataclasses.replace(level, zeroes_padding=self._shaping.get("padding") == "skip")
-        return dataclasses.replace(level, precision=precision, cores=cores)
+        adders = cpu is None and target.host_has_spare_adders()
+        return dataclasses.replace(level, precision=precision, has_spare_adders=adders, cores=cores)
 
     def _unit(self, graph: Graph, level: target.Target) -> Unit:
         return Unit(graph, level, self._arena, self.keeps_plans)

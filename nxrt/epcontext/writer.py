@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
@@ -26,7 +26,11 @@ from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.target import Target
 
 _SMALL_BYTES = 16 << 10
-"""A derived weight up to this size is stored. A larger one is derived again at load."""
+_SMALL_SHARE = 64
+"""A derived weight is stored if it is small, or this many times smaller than its source.
+
+Any other is derived again at load.
+"""
 
 
 class ModelWriter:
@@ -94,9 +98,10 @@ class CodeWriter:
     def _weight(self, key: object, packed: Packed) -> dict[str, Any]:
         entry = {"key": objects.encode(key, lambda _: None)}
         array, span = packed.array, self._archive.find(packed.array)
-        if span is None and array.nbytes > _SMALL_BYTES and packed.tensor is not None:
+        source = packed.tensor if span is None and array.nbytes > _SMALL_BYTES else None
+        if source is not None and array.size * _SMALL_SHARE > cast(int, source.size):
             with contextlib.suppress(objects.Unstorable):
-                return entry | {"recipe": self._recipe(packed.tensor)}
+                return entry | {"recipe": self._recipe(source)}
         return entry | {"array": _described(array, span or self._archive.add(array))}
 
     def _recipe(self, root: Tensor) -> list[Any]:

@@ -47,6 +47,7 @@ def case(kernels, oracle=on_ort, **given):
     def add(build):
         sizes = {name: given.pop(name) for name in inspect.signature(build).parameters}
         CASES[build.__name__] = Case(kernels.split(), build, sizes, oracle, **given)
+        return build
 
     return add
 
@@ -94,6 +95,14 @@ def product_with_weights(m, k, n):
 )  # fmt: skip
 def product_in_int16(m, k, n):
     return CASES["product_with_weights"].build(m, k, n)
+
+
+@case(
+    "matmul", on_reference, reads_views=True,
+    m=up_to(289), k=(264, 96, 256, 1032), n=(127, 128, 250, 513, 1025),
+)  # fmt: skip
+def inner_product(m, k, n):
+    return product_with_weights(m, k, n)
 
 
 @case(

@@ -133,7 +133,7 @@ def test_every_hand_written_kernel_has_a_case():
     assert described == covered | BENCHMARKS
 
 
-@pytest.mark.usefixtures("int16_on_any_cpu")
+@pytest.mark.usefixtures("int16_on_any_cpu", "spare_adders")
 @pytest.mark.parametrize(("case", "layout"), list(parameters()))
 def test_a_kernel_agrees_with_its_oracle_at_every_edge(case, layout):
     sessions = {}

@@ -11,6 +11,7 @@ from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.calls import call_launch
 from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
+from nxrt.compiler.cpu.gemm.inner_product import as_inner_product
 from nxrt.compiler.cpu.gemm.int16 import int16_blocks, runs_in_int16, scaled_panels
 from nxrt.compiler.cpu.gemm.operands import (
     address_of,
@@ -89,7 +90,7 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     batch, rows = count(step.batch), count(step.rows)
     (segments, depth), packed = _segments(step), not isinstance(step.b, Load)
     runs, rounds = len(segments), runs_in_int16(step, target, len(segments), depth)
-    target = fitting_tile(target, dtype, columns, DType.int16 if rounds else left)
+    cpu, target = target, fitting_tile(target, dtype, columns, DType.int16 if rounds else left)
     if not rounds:
         b, b_batches, b_row_stride, b_column_stride = _right_operand(step, target, runs)
         blocks = choose_blocks(target, dtype, group, batch, rows, columns, runs, depth, packed)
@@ -114,7 +115,9 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
         block_rows=blocks.rows, block_columns=blocks.columns,
         block_segments=blocks.segments, block_depth=blocks.depth,
     )  # fmt: skip
-    return replace(launch_of(spec, target, finish.errors, finish.nodes), shared_input=step.a.buffer)
+    chosen = as_inner_product(spec, step, cpu) or spec
+    launch = launch_of(chosen, target, finish.errors, finish.nodes)
+    return replace(launch, shared_input=step.a.buffer)
 
 
 def _launches(step: Step, target: Target) -> list[Launch]:

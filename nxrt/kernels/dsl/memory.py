@@ -283,11 +283,11 @@ def any_false(condition: Value, span: Span | None = None) -> Value:
 
 
 @lanewise
-def prefetch(pointer: Pointer) -> None:
-    """Prefetch a line into the L2 cache. The address need not be valid."""
+def prefetch(pointer: Pointer, nearest: bool = False) -> None:
+    """Prefetch a line into the L2 cache, or the L1 if `nearest`. The address need not be valid."""
     address = pointer.builder.bitcast(pointer.llvm, ir.IntType(8).as_pointer())
-    read, second_level, data = _INT32(0), _INT32(2), _INT32(1)
-    arguments = [address, read, second_level, data]
+    read, level, data = _INT32(0), _INT32(2 + nearest), _INT32(1)
+    arguments = [address, read, level, data]
     call_llvm(pointer.builder, "prefetch", [address.type], ir.VoidType(), arguments)
 
 

@@ -122,11 +122,11 @@ def _is_ordinary(weights: Array) -> bool:
         return False
     # A few weights of each filter rule out nearly all of them.
     exponents = np.frexp(np.maximum(highest, -lowest))[1][:, None]
-    suspects = is_live & _are_whole(rows[:, :16], exponents)
-    return not _are_whole(rows[suspects], exponents[suspects]).any()
+    suspects = is_live & are_whole(rows[:, :16], exponents)
+    return not are_whole(rows[suspects], exponents[suspects]).any()
 
 
-def _are_whole(rows: Array, exponents: Array) -> Array:
+def are_whole(rows: Array, exponents: Array) -> Array:
     units = np.ldexp(rows, _WHOLE_BITS - exponents)
     return np.asarray((units == np.rint(units)).all(1))
 

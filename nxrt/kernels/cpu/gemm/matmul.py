@@ -28,7 +28,7 @@ from nxrt.target import Target
 
 
 @lanewise
-def _stream_at(
+def stream_at(
     matrix: Pointer, table: Pointer, batch: Value, row: Value, rows: Value
 ) -> tuple[Pointer, Value]:
     """The address of a row that the epilogue will touch, and the stride to the next, in bytes."""
@@ -112,8 +112,8 @@ def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
                     row_offsets[row] = offset_at(args.a_rows, top + row)
             a = args.a + offset_at(args.a_batches, batch)
             b = args.b + offset_at(args.b_batches, batch)
-            out, out_stride = _stream_at(args.out, args.out_rows, batch, top, rows)
-            addends, added_stride = _stream_at(args.residual, args.residual_rows, batch, top, rows)
+            out, out_stride = stream_at(args.out, args.out_rows, batch, top, rows)
+            addends, added_stride = stream_at(args.residual, args.residual_rows, batch, top, rows)
             next_block = b + right * panel_depth
             if right == columns:
                 next_batch = batch + (row_block == row_blocks - 1)

@@ -1,0 +1,123 @@
+"""Decides where Winograd's inner product replaces the plain one, and prepares its launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nxrt.compiler.cpu.gemm.blocking import Panels, even_share
+from nxrt.compiler.cpu.gemm.operands import weight_address
+from nxrt.compiler.cpu.gemm.winograd import are_whole
+from nxrt.compiler.fusion.steps import MatMulStep
+from nxrt.compiler.weights import Arena
+from nxrt.dtypes import Array, DType
+from nxrt.kernels.specs.gemm import Matmul
+from nxrt.kernels.specs.inner_product import InnerProduct
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+from nxrt.target import Target
+
+_LEAST_ROWS, _LEAST_DEPTH, _LEAST_COLUMNS = 8, 96, 96
+_MOST_COLUMNS = 512
+_SCALING_COLUMNS, _READING_ROWS = 12, 4
+"""Each item scales its rows and reads its weights anew. That costs as many columns and rows."""
+_WEAKEST = 2.0**-10
+"""The least mean square of a row or a column, as a share of the whole matrix's."""
+_SQUARES_RANGE = 1e-12, 1e8
+_SAMPLED_ROWS = 64
+_MOST_NEGLIGIBLE = 0.25
+"""The share of a column that may be zero, or nearly so beside the rest."""
+
+
+@dataclass(frozen=True)
+class PairSums:
+    """`InnerProduct.terms`, for blocks of `length` rows and panels of `width` columns."""
+
+    length: int
+    width: int
+    unpack = None
+
+    def pack(self, values: Array, arena: Arena) -> Array:
+        values = values.reshape(values.shape[-2:])
+        (depth, columns), step = values.shape, InnerProduct.chunk
+        starts, padded = range(0, depth, self.length), -(-columns // self.width) * self.width
+        terms = arena.zeros((1 + len(starts) * padded,), values.dtype)
+        terms[0] = np.einsum("kn,kn->k", values, values).mean(dtype=float) / columns
+        for sums, start in zip(terms[1:].reshape(-1, padded), starts, strict=True):
+            block = values[start : start + self.length]
+            for k, sign in ((0, 1), (4, -1)):
+                sums[:columns] += sign * np.einsum("kn,kn->n", block[k::step], block[k + 1 :: step])
+        return terms
+
+
+def _is_well_mixed(panels: Array, columns: int) -> bool:
+    """Whether all parts of `[panels, depth, width]` are of a size, as learned weights are.
+
+    The rounding error follows the size of the whole matrix, and would swamp a weak row or column.
+    Weights that are sparse, integral or of one sign promise exact results, which it would spoil.
+    """
+    depth = panels.shape[1]
+    with np.errstate(all="ignore"):
+        by_column = np.einsum("pkw,pkw->pw", panels, panels).ravel()[:columns] / depth
+        by_row = np.einsum("pkw,pkw->pk", panels, panels).sum(0) / columns
+        level = by_row.mean()
+    if not _SQUARES_RANGE[0] < level < _SQUARES_RANGE[1]:
+        return False
+    if min(by_column.min(), by_row.min()) < _WEAKEST * level:
+        return False
+    sample = panels[:, :: depth // _SAMPLED_ROWS].swapaxes(0, 1)
+    sample = sample.reshape(len(sample), -1)[:, :columns]
+    negligible = (sample * sample < 2.0**-14 * by_column).mean(0).max()
+    is_whole = are_whole(sample, np.frexp(abs(sample).max())[1]).all()
+    return bool(negligible < _MOST_NEGLIGIBLE and sample.min() < 0 < sample.max() and not is_whole)
+
+
+def _blocks(rows: Dim, columns: int, target: Target) -> tuple[Dim, Dim]:
+    """The rows and columns of an item: as large as the caches and the number of cores allow."""
+    unit, width, cores = InnerProduct.tile_rows, target.tile_columns(DType.float32), target.cores
+    fewest_parts, strip = -(-columns // _MOST_COLUMNS), InnerProduct.strip
+
+    def divided(sharing: int) -> tuple[Dim, Dim, Dim]:
+        """The duration and the block, if `sharing` cores divide the columns of each row."""
+        wide = -(-columns // (-(-fewest_parts // sharing) * sharing * width)) * width
+        fitting = InnerProduct.block_bytes // (4 * strip * -(-wide // strip)) // unit * unit
+        groups, tallest = cores // sharing, min(fitting, InnerProduct.most_rows)
+        some = dim.maximum(rows, 1)
+        tall = dim.ceil_divide(some, dim.ceil_divide(some, tallest * groups) * groups * unit) * unit
+        turns = dim.ceil_divide(-(-columns // wide) * dim.ceil_divide(some, tall), cores)
+        return turns * (tall + _READING_ROWS) * (wide + _SCALING_COLUMNS), tall, wide
+
+    best, *others = (divided(n) for n in range(cores, 0, -1) if cores % n == 0)
+    for other in others:
+        is_faster = dim.less(other[0], best[0])
+        duration, tall, wide = (dim.select(is_faster, *x) for x in zip(other, best, strict=True))
+        best = duration, tall, wide
+    return best[1:]
+
+
+def as_inner_product(plain: Matmul, step: MatMulStep, target: Target) -> InnerProduct | None:
+    """The same product by the faster kernel, if that pays and is as accurate."""
+    is_float32 = plain.left is plain.right is DType.float32
+    if not (target.has_spare_adders and is_float32 and callable(step.b) and plain.batch == 1):
+        return None
+    columns, depth, chunk = plain.columns, plain.segment_count * plain.depth, InnerProduct.chunk
+    if plain.depth % chunk or depth < _LEAST_DEPTH or columns < _LEAST_COLUMNS:
+        return None
+    width = target.tile_columns(DType.float32)
+    if plain.vectors != target.tile_vectors or dim.bounds(plain.rows)[1] < _LEAST_ROWS:
+        return None
+    if not _is_well_mixed(step.b(Panels(width)).reshape(-1, depth, width), columns):
+        return None
+    length = even_share(depth, InnerProduct.block_depth, chunk)
+    assert isinstance(length, int)
+    block_rows, block_columns = _blocks(plain.rows, columns, target)
+    return InnerProduct(
+        a=plain.a, a_rows=plain.a_rows, segments=plain.segments, segment_length=plain.depth,
+        b=plain.b, terms=weight_address(step.b(PairSums(length, width)), DType.float32),
+        out=plain.out, out_rows=plain.out_rows, out_itemsize=plain.out_itemsize,
+        residual=plain.residual, residual_rows=plain.residual_rows,
+        finish=plain.finish, finish_instructions=plain.finish_instructions,
+        rows=plain.rows, columns=columns, depth=depth,
+        block_rows=block_rows, block_columns=block_columns, block_length=length,
+    )  # fmt: skip
