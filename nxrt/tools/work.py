@@ -136,8 +136,9 @@ def _scores(step: AttentionStep) -> list[Dim]:
 
 
 def _depth(step: MatMulStep) -> Dim:
-    """Winograd's method is credited with the work of the 3 x 3 convolution that it stands for."""
-    return _count(step.depth) * (9 if isinstance(step.product, Winograd) else 1)
+    """Winograd's method is credited with the work of the convolution that it stands for."""
+    windows = step.product.windows if isinstance(step.product, Winograd) else ()
+    return _count(step.depth) * math.prod(window.size for window in windows)
 
 
 def _visits(scalars: list[Scalar]) -> Iterator[tuple[Scalar, Dim]]:

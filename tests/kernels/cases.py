@@ -121,6 +121,19 @@ def group_norm(batch, h, w, channels):
     return test_image_norms.normalized("group", channels, 2), {"x": random(batch, channels, h, w)}
 
 
+@case(
+    "winograd_line", reads_views=True, tolerance=5e-5,
+    batch=up_to(3), length=up_to(577, 1), channels=(35, 16, 257), filters=(83, 31, 129),
+    taps=(5, 7, 11), dilation=(1, 3, 12),
+)  # fmt: skip
+def winograd_line(batch, length, channels, filters, taps, dilation):
+    pad = taps // 2 * dilation
+    text = f"""g (float[n, {channels}, length] x) => (y) {{
+        y = Conv<dilations = [{dilation}], pads = [{pad}, {pad}]>(x, w) }}"""
+    model = parse(text, w=random(filters, channels, taps, seed=1))
+    return model, {"x": random(batch, channels, length)}
+
+
 def n_bits(k, n, accuracy_level):
     blocks = -(-k // 32)
     text = f"""g (float[m, {k}] x) => (y) {{

@@ -12,6 +12,8 @@ from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.gemm.int16 import int16_speedup
 from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
+from nxrt.compiler.cpu.gemm.winograd_line import expand_winograd_line
+from nxrt.compiler.rewrite.one_hot import as_lookup
 from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.compiler.rewrite.windows import im2col, windowed
 from nxrt.dtypes import DType
@@ -91,6 +93,8 @@ class _Expander:
             return self._packed(x.call, layer)[x.position]
         if not isinstance(x, t.MatMul):
             return None
+        if (lookup := as_lookup(x)) is not None:
+            return lookup
         if isinstance(x, BlockMatMul):
             packed = expand_blockwise(x, self._target, self._formats)
             if packed is not None:
@@ -117,6 +121,8 @@ class _Expander:
             outputs = choose_outputs(x, self._target, speed)
             if outputs is not None:
                 return expand_winograd(x, outputs)
+            if (along_line := expand_winograd_line(x, self._target, speed)) is not None:
+                return along_line
         return _convolution(x, form)
 
 

@@ -22,6 +22,7 @@ from nxrt.compiler.cpu.gemm.operands import (
 )
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
 from nxrt.compiler.cpu.gemm.winograd import Winograd, winograd_launch
+from nxrt.compiler.cpu.gemm.winograd_line import WinogradLine, winograd_line_launch
 from nxrt.compiler.cpu.loops.launches import loop_launch
 from nxrt.compiler.fusion.indexing import Affine, Axis, count, merge_axes
 from nxrt.compiler.fusion.scalars import Load, reachable
@@ -124,6 +125,8 @@ def _launches(step: Step, target: Target) -> list[Launch]:
     match step:
         case LoopStep():
             return [loop_launch(step, target)]
+        case MatMulStep(product=WinogradLine()):
+            return [winograd_line_launch(step, target)]
         case MatMulStep(product=Winograd()):
             return [winograd_launch(step, target)]
         case MatMulStep(product=Blockwise()):

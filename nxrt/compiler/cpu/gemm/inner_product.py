@@ -39,8 +39,8 @@ class PairSums:
     unpack = None
 
     def pack(self, values: Array, arena: Arena) -> Array:
-        values = values.reshape(values.shape[-2:])
-        (depth, columns), step = values.shape, InnerProduct.chunk
+        depth, columns = values.shape[-2:]
+        values, step = values.reshape(depth, columns), InnerProduct.chunk
         starts, padded = range(0, depth, self.length), -(-columns // self.width) * self.width
         terms = arena.zeros((1 + len(starts) * padded,), values.dtype)
         terms[0] = np.einsum("kn,kn->k", values, values).mean(dtype=float) / columns

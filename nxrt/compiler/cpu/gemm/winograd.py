@@ -92,10 +92,11 @@ class Taps:
 class ChannelGains:
     """How much the filters use each channel: the mean square of its weights, with 1 the most."""
 
+    taps: int = 9
     unpack = None
 
     def pack(self, values: Array, arena: Arena) -> Array:
-        taps = values.reshape(9, -1, values.shape[-1])
+        taps = values.reshape(self.taps, -1, values.shape[-1])
         # Scaling keeps the squares in range.
         taps = taps / max(taps.max(), -taps.min())
         squares = np.einsum("tcf,tcf->cf", taps, taps)
@@ -104,19 +105,19 @@ class ChannelGains:
         return ROW_MAJOR.pack(np.maximum(gains / gains.max(), _LEAST_GAIN), arena)
 
 
-def _is_ordinary(weights: Array) -> bool:
-    """Whether `[filters, channels, 3, 3]` looks learned, so that only rounding is at stake.
+def is_ordinary(weights: Array) -> bool:
+    """Whether `[filters, channels, *window]` looks learned, so that only rounding is at stake.
 
     With weights that are sparse, whole multiples of a unit, or of one sign, the direct method
     gives exact zeros, counts or signs. Models rely on those, and the transforms would lose them.
     """
-    rows = weights.reshape(len(weights), -1)
+    rows, taps = weights.reshape(len(weights), -1), weights[0, 0].size
     highest, lowest = rows.max(1), rows.min(1)
     peak, is_live = max(highest.max(), -lowest.min()), (highest != 0) | (lowest != 0)
     if not 0 < peak < np.inf or (is_live & ((lowest >= 0) | (highest <= 0))).any():
         return False
     is_used = rows != 0
-    live_taps = 9 * np.count_nonzero(is_used.any(0).reshape(-1, 9).any(1))
+    live_taps = taps * np.count_nonzero(is_used.any(0).reshape(-1, taps).any(1))
     density = np.count_nonzero(is_used, 1)[is_live] / live_taps
     if density.mean() < _LEAST_MEAN_DENSITY or density.min() < _LEAST_DENSITY:
         return False
@@ -162,7 +163,7 @@ def choose_outputs(x: t.Conv, target: Target, direct_speed: float) -> int | None
     if best is not None and not isinstance(batch, int):
         # Hold the weights that suit one image. A larger batch can afford to derive its own.
         best = choice(1) or min(WINOGRAD_POINTS)
-    return best if best is not None and _is_ordinary(p.value_of(x.inputs[1])) else None
+    return best if best is not None and is_ordinary(p.value_of(x.inputs[1])) else None
 
 
 def expand_winograd(x: t.Conv, outputs: int) -> Tensor:

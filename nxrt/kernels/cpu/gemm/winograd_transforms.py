@@ -36,11 +36,12 @@ def forward(pixels: Sequence[Value], points: Sequence[float]) -> list[Value]:
     return [*result, weighted(_vanishing(points), pixels[1::2])]
 
 
-def backward(sums: Sequence[Value], points: Sequence[float]) -> list[Value]:
-    """`A' @ sums`."""
+def backward(sums: Sequence[Value], points: Sequence[float], outputs: int = 0) -> list[Value]:
+    """`A' @ sums`. Without `outputs`, there are as many as three taps leave."""
     pairs = list(zip(sums[1:-1:2], sums[2:-1:2], strict=True))
     halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    result = [weighted([x**j for x in points], halves[j % 2]) for j in range(2 * len(points))]
+    powers = range(outputs or 2 * len(points))
+    result = [weighted([x**j for x in points], halves[j % 2]) for j in powers]
     return [result[0] + sums[0], *result[1:-1], result[-1] + sums[-1]]
 
 
