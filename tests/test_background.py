@@ -291,6 +291,19 @@ def test_exec_passes_it_on_and_reports_both_outcomes(tmp_path):
     assert "valid values" in run(exec_command("-o", "start=soon", "--", "true"), status=2).stderr
 
 
+def test_the_first_result_needs_no_part_of_the_compiler():
+    output = process.run("""
+        import sys
+        from tests.activation.support import *
+        import nxrt.ep.background
+        nxrt.ep.background._AFTER_LOAD_SECONDS = nxrt.ep.background._AFTER_FIRST_RUN_SECONDS = 1e6
+        runners(nxrt.session(MODEL, recording(), start="background"))
+        nxrt.enable(start="background")
+        print(*new_session_runners(), "nxrt.ep.cpu" in sys.modules)
+    """)
+    assert output == f"{CPU} False"
+
+
 def test_exit_does_not_wait_for_the_compiler():
     output = process.run("""
         import atexit, threading, time

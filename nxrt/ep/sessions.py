@@ -272,6 +272,11 @@ def _create_in_background(
     def load_on_ort() -> ort.InferenceSession:
         copy = copy_options(options, source)
         copy.add_provider_for_devices(_devices(_CPU_EP_NAME)[:1], {})
+        try:
+            return _open_once(source, copy, sess_options)  # `_open` would get nxrt ready first.
+        except Exception as error:
+            if _UNKNOWN_OP not in str(error):
+                raise
         return _open(source, copy, sess_options)
 
     def load_on_nxrt(source: str | bytes, given: Mapping[str, str]) -> ort.InferenceSession:
@@ -337,10 +342,16 @@ def add_providers(
 def _open(
     source: str | bytes, copy: ort.SessionOptions, original: ort.SessionOptions | None
 ) -> ort.InferenceSession:
+    return with_remedies(lambda: _open_once(source, copy, original), copy, original)
+
+
+def _open_once(
+    source: str | bytes, copy: ort.SessionOptions, original: ort.SessionOptions | None
+) -> ort.InferenceSession:
     # Not `ort.InferenceSession`, which a user may have replaced with a call of `session`.
     from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
-    made = with_remedies(lambda: InferenceSession(source, copy, enable_fallback=0), copy, original)
+    made = InferenceSession(source, copy, enable_fallback=0)
     # They may be all that keeps the tensors of `add_initializer` alive.
     made._nxrt_given_options = original
     return made
