@@ -17,6 +17,8 @@ COMPILER = "nxrt.primitives"
 """Every op and pass imports this. A compiled model loads without them, so they count as heavy."""
 HEAVY = NOT_AT_A_WARM_START | {"onnxruntime", "llvmlite", "cryptography", "openvino", COMPILER}
 HEAVY |= {"multiprocessing"}
+PLUGIN = {"nxrt.abi.factory", "nxrt.abi.gpu.backend", "nxrt.runtime.cuda"}
+"""A session that starts in the background gives its first result without these."""
 
 
 def imports_in(node, is_deferred=False):
@@ -60,7 +62,7 @@ def test_an_import_in_a_function_keeps_something_heavy_unloaded():
     needless = [
         f"{FILES[module].relative_to(ROOT)}:{line} imports {name}"
         for module, name, line in deferred
-        if not (HEAVY | {"numpy"}) & (loaded_by(name) - loaded_by(module))
+        if not (HEAVY | PLUGIN | {"numpy"}) & (loaded_by(name) - loaded_by(module))
         and not module.endswith(".sitecustomize")  # It runs in processes that never use nxrt.
     ]
     assert needless == []
@@ -68,6 +70,10 @@ def test_an_import_in_a_function_keeps_something_heavy_unloaded():
 
 def test_importing_nxrt_loads_nothing_heavy():
     assert HEAVY & loaded_by("nxrt") == set()
+
+
+def test_a_background_start_needs_no_plugin():
+    assert PLUGIN & loaded_by("nxrt.ep.sessions", "nxrt.activation.inference_session") == set()
 
 
 def test_a_compiled_model_loads_without_the_compiler():

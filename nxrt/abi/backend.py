@@ -11,6 +11,7 @@ from nxrt.graph import Graph, Node
 from nxrt.system import Draft
 
 CONTEXT_OP = "com.microsoft", "EPContext"
+CUDA_EP_NAME = "NxrtCudaExecutionProvider"
 METADATA_PREFIX = "ep_compatibility_info."
 """Followed by a provider's name, the metadata key of a model's compatibility string."""
 

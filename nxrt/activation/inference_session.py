@@ -122,20 +122,18 @@ def _start_on_ort(
     own = {**chosen.options, **named.get(NXRT, {})}
     if providers.has_accelerator(given, named) or not sessions.can_start_on_ort(source, given, own):
         return False
-    try:
-        # Made now: the package may change its options before the second load.
-        copy = providers.with_nxrt(given, source, named, own | background.AS_ON_ORT)
-    except Exception:
-        return False  # The caller meets the same error, and reports it.
-    copy.optimized_model_filepath = ""  # The first load writes that file.
     # Of ORT's own class, and with no attribute of a subclass, which could refer to the session.
     twin = object.__new__(collection.InferenceSession)
     vars(twin).update({name: getattr(session, name) for name in _CONSTRUCTED})
     twin._model_path = session._model_path and source
-    capture = None
+    capture, kept = None, None
 
     def load_on_ort() -> Any:
-        nonlocal capture
+        nonlocal capture, kept
+        if given is not None:
+            # The package may change its options before the second load.
+            kept = sessions.copy_options(given, source)
+            kept.optimized_model_filepath = ""  # The first load writes that file.
         create(session, others, None)
         if chosen.capture and isinstance(session._sess, NativeSession):
             capture = session._sess.capture = Capture(chosen.capture, source, outcome.model)
@@ -143,6 +141,7 @@ def _start_on_ort(
 
     def load_on_nxrt() -> Any:
         with sessions.new_providers() as made:
+            copy = providers.with_nxrt(kept, source, named, own | background.AS_ON_ORT)
             _create_on_nxrt(twin, create, named, copy)
             outcome.served(made[-1:])
         if isinstance(native := twin._sess, NativeSession):

@@ -17,10 +17,7 @@ from nxrt import custom_ops, system
 from nxrt._version import VERSION
 from nxrt.abi import api, backend
 from nxrt.abi.backend import Backend
-from nxrt.abi.factory import Library
 from nxrt.abi.generated import API_VERSION
-from nxrt.abi.gpu.backend import GpuBackend
-from nxrt.abi.private import OptionsEditor
 from nxrt.abi.profiler import Trace
 from nxrt.ep import background, bodies, settings
 from nxrt.ep.provider import Device, Provider
@@ -28,15 +25,17 @@ from nxrt.epcontext.compatibility import code_digest, judge
 from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text, starts_in_background
-from nxrt.runtime import cuda
 
 if TYPE_CHECKING:
     import onnx
     import onnxruntime as ort
 
+    from nxrt.abi.factory import Library
+    from nxrt.abi.private import OptionsEditor
+
 _EP_NAME = "NxrtExecutionProvider"
 _CPU_EP_NAME = "CPUExecutionProvider"
-_EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME, "cuda": cuda.EP_NAME}
+_EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME, "cuda": backend.CUDA_EP_NAME}
 _DECLINES_SHOWN = 20
 _COMPLAINTS = (
     "fallback to CPU EP has been explicitly disabled",
@@ -76,6 +75,11 @@ def _get_library() -> Library:
     system.require_linux()
     with system.delaying_forks(), _lock:
         if _library is None:
+            # A session that starts in the background gives its first result without these.
+            from nxrt.abi.factory import Library
+            from nxrt.abi.gpu.backend import GpuBackend
+            from nxrt.runtime import cuda
+
             _library = Library(
                 [
                     Backend(
@@ -217,7 +221,7 @@ def intercepted(wrap: Callable[[Any], Any]) -> Iterator[None]:
 
 def _open_device(config: Mapping[str, str]) -> Device:
     """Imported only now: the CPU's loads llvmlite, and the GPU's the whole compiler."""
-    if config[backend.NAME_KEY] == cuda.EP_NAME:
+    if config[backend.NAME_KEY] == backend.CUDA_EP_NAME:
         from nxrt.ep.cuda.device import CudaDevice
 
         return CudaDevice(config)
@@ -460,6 +464,8 @@ def _devices(ep_name: str) -> list[Any]:
 def _choose_device(ep_name: str, device_id: str | None) -> Any:
     devices = {device.ep_options.get("device_id"): device for device in _devices(ep_name)}
     if not devices:
+        from nxrt.runtime import cuda
+
         raise NxrtError(f"there is no CUDA device: {'; '.join(cuda.missing())}")
     if device_id is not None and device_id not in devices:
         raise OptionError(f"unknown device_id {device_id}; valid values: {', '.join(devices)}")

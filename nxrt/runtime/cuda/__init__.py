@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import os
 
+from nxrt.abi.backend import CUDA_EP_NAME
 from nxrt.errors import NxrtError
 from nxrt.jit.cuda import toolkit
 from nxrt.runtime.cuda.device import Device
 from nxrt.runtime.cuda.hardware import find_hardware
 from nxrt.runtime.cuda.simulated import SimulatedDevice
 
-EP_NAME = "NxrtCudaExecutionProvider"
+EP_NAME = CUDA_EP_NAME
 
 
 def devices() -> tuple[Device, ...]:
