@@ -23,6 +23,7 @@ from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
 from nxrt.compiler.cpu.image_norms import fuse_image_norms
 from nxrt.compiler.cpu.loops.short_rows import provide_for_short_rows
 from nxrt.compiler.cpu.loops.stages import split_reductions
+from nxrt.compiler.cpu.upsampling import fuse_upsampling
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
 from nxrt.compiler.fusion.schedule import fuse
@@ -59,6 +60,7 @@ def plan_for_cpu(
     """The body of an If, Loop or Scan takes these passes too, from inside `choose_kernels`."""
     plan_body = partial(plan_for_cpu, weights=weights, target=target)
     primitives = run_pass(widen_halves, primitives)
+    primitives = run_pass(fuse_upsampling, primitives)
     primitives = run_pass(fuse_image_norms, primitives)
     primitives = _rewrite_for_any_device(primitives)
     primitives = run_pass(skip_unread_rows, primitives)

@@ -133,6 +133,7 @@ def check_program(_, program):
 CHECKS = {
     "lower_graph": lambda _, lowered: check_primitives(lowered.outputs),
     "widen_halves": _check_rewrite,
+    "fuse_upsampling": _check_rewrite,
     "fuse_image_norms": _check_rewrite,
     "pivot_means": _check_rewrite,
     "recognise_attention": _check_rewrite,

@@ -14,11 +14,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 from nxrt import primitives as p
+from nxrt.compiler.cpu.image_layouts import has_channels_last
 from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
-from nxrt.primitives.views import buffered, permutation, unrepeated
+from nxrt.primitives.views import buffered, unrepeated
 from nxrt.shape import dim
 from nxrt.shape.dim import Shape
 from nxrt.shape.guards import assume
@@ -130,23 +131,9 @@ class _Norms:
             y = self._ungroup(x) if y is x else y
             if x.op == "multiply" and x.source is x.inputs[1] and x.source in self._centred:
                 self._squared[y] = self._centred[x.source]
-        if self._has_channels_last(x):
+        if has_channels_last(x, self._channels_last):
             self._channels_last.add(y)
         return y
-
-    def _has_channels_last(self, x: Tensor) -> bool:
-        """Predicts the layout that `fuse` will choose. A wrong guess costs a copy."""
-        if x.rank < 3:
-            return False
-        if isinstance(x, t.Conv) and (x.inputs[1].shape[1] != 1 or x.groups == 1):
-            return True
-        sources = [source for source in x.inputs if source in self._channels_last]
-        order = permutation(x)
-        if order and list(order) != sorted(order):
-            return not sources and cast(t.View, x).steps[-1] == ((1, 1),)
-        if sources and isinstance(x, t.View):
-            return [axis for axis, _ in x.steps[1]] == [1]
-        return bool(sources) and not isinstance(x, t.MatMul | t.Attention)
 
     def _centre(self, x: t.Map) -> Tensor:
         """Replaces the mean, if `x` is an image minus the mean of each group of its channels."""

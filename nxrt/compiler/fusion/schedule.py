@@ -52,7 +52,7 @@ def _inherited_order(value: Scalar, axes: Sequence[Axis]) -> list[int]:
     """The result's axes, outermost first, as in its main input: channels-last stays so."""
     access = dominant_access(value)
     steps = {
-        d: _stride_along(access, axis.leaves()[-1])
+        d: next(filter(None, (_stride_along(access, x) for x in reversed(axis.leaves()))), 0)
         for d, axis in enumerate(axes)
         if access is not None and axis.leaves()
     }
