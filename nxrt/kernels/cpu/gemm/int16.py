@@ -15,7 +15,7 @@ from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.dot import scale_behind
 from nxrt.kernels.dsl.arithmetic import across_add, larger, multiply_add, sqrt
 from nxrt.kernels.dsl.lanewise import lanewise
-from nxrt.kernels.dsl.memory import load, on_stack, store
+from nxrt.kernels.dsl.memory import load, on_stack, prefetch, store
 from nxrt.kernels.dsl.values import (
     Pointer,
     Span,
@@ -35,6 +35,7 @@ _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**120
 """Between these, a float32 sum of squares has lost nothing to underflow or overflow."""
 _LEAST_FLOAT = 2.0**-149
 _INFINITY = float("inf")
+_ROWS_AHEAD, _LINE_FLOATS = 2, 16
 
 _Block = tuple[Pointer, Pointer, Pointer, Value, Value]
 """`a, row_offsets, segments, segment_count, length`, as `panel_product` takes them."""
@@ -52,6 +53,15 @@ def _each_vector(block: _Block, row: Value, visit: _Visit, lanes: int) -> None:
             visit(load(start + k, Span(lanes)), first + k)
         with when(whole < length):
             visit(load(start + whole, Span(lanes, length - whole)), first + whole)
+
+
+def _fetch_row(block: _Block, row: Value) -> None:
+    """Rounding has too little arithmetic to hide a cache miss behind."""
+    a, row_offsets, segments, runs, length = block
+    with loop(0, runs) as run:
+        start = a + load(row_offsets + row) + load(segments + run)
+        with loop(0, length, _LINE_FLOATS) as k:
+            prefetch(start + k)
 
 
 def _codes(x: Value) -> Value:
@@ -120,6 +130,8 @@ def block_rounding(spec: Matmul, target: Target) -> tuple[Callable[..., Any], Ca
             return block, runs * length, has_infinity.value
         offsets, depth = on_stack(row_offsets, spec.most_rows), (runs * length + 1) & -2
         with loop(0, height) as row:
+            with when(row + _ROWS_AHEAD < height):
+                _fetch_row(block, row + _ROWS_AHEAD)
             codes, each = room + row * MatmulI16.row_room, partial(_each_vector, block, row)
             scale = _round_row(codes, each, height.constant(0, DType.float32), lanes)
             has_infinity.value |= scale == _INFINITY
