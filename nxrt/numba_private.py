@@ -33,13 +33,26 @@ _require_release("Numba", numba.__version__, "0.68")
 _require_release("llvmlite", llvmlite.__version__, "0.50")  # Tracing uses its `IRBuilder._insert`.
 
 from numba import cloudpickle
-from numba.core import analysis, cgutils, compiler, config, imputils, ir_utils, types
+from numba.core import (
+    analysis,
+    cgutils,
+    compiler,
+    config,
+    imputils,
+    ir_utils,
+    typed_passes,
+    types,
+    untyped_passes,
+)
 from numba.core import ir as numba_ir
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
+from numba.core.cpu import CPUContext
 from numba.core.datamodel import default_manager
 from numba.core.environment import lookup_environment
 from numba.core.registry import cpu_target
+from numba.core.typing import context as typing_context
 from numba.core.typing import templates
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.np import arrayobj, numpy_support
@@ -80,6 +93,68 @@ class _UnoptimizedLibrary(JITCodeLibrary):  # type: ignore[misc]
         self._final_module.link_in(module)
 
 
+class _KernelTyping(typing_context.BaseContext):  # type: ignore[misc]
+    """Knows numbers, tuples, ranges and what `declare_typing` adds, but no `@overload`.
+
+    Loading and searching the rest of Numba takes as long as compiling a small model's kernels.
+    """
+
+    def init(self) -> None:
+        importlib.import_module("numba.core.typing.collections")  # The fields of named tuples.
+        self._all = templates.RegistryLoader(templates.builtin_registry)
+        self._kept = templates.Registry()
+
+    def refresh(self) -> None:
+        for kind in "functions", "attributes", "globals":
+            for item in self._all.new_registrations(kind):
+                forms = getattr(item[1], "templates", ()) if kind == "globals" else [item]
+                if not any(hasattr(each, "_overload_func") for each in forms):
+                    getattr(self._kept, kind).append(item)
+        self.install_registry(self._kept)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        return super().resolve_value_type(stand_ins.get(id(value), value))
+
+
+class _KernelLowering(CPUContext):  # type: ignore[misc]
+    def load_additional_registries(self) -> None:
+        from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
+
+    def post_lowering(self, module: Any, library: Any) -> None:
+        """Numba's allocator is not linked in: a kernel does not allocate."""
+
+
+class _KernelCompiler(compiler.CompilerBase):  # type: ignore[misc]
+    def define_pipelines(self) -> list[Any]:
+        """Numba's own, less the passes for closures, `with`, exceptions and literal tuples."""
+        manager = PassManager("nopython")
+        for each in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.ReconstructSSA,
+            typed_passes.NopythonTypeInference,
+            typed_passes.PreLowerStripPhis,
+            typed_passes.IRLegalization,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            manager.add_pass(each)
+        manager.finalize()
+        return [manager]
+
+
+stand_ins: dict[int, Callable[..., Any]] = {}
+"""By the `id` of a built-in function, what nxrt's own kernels call in its place."""
+
+
+@functools.cache
+def kernel_context() -> Any:
+    with compiler_lock:
+        (context := _KernelLowering(_KernelTyping())).refresh()
+    return context
+
+
 class Lowered:
     """A function that returns an int64, typed and lowered to LLVM IR, but not compiled."""
 
@@ -88,18 +163,17 @@ class Lowered:
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
         flags.no_rewrites = flags.forceinline = True
         flags.error_model = "numpy"
-        typing, context = cpu_target.typing_context, cpu_target.target_context
+        context = kernel_context()
         self._library = _UnoptimizedLibrary(context.codegen(), name)
-        self._function = compiler.compile_extra(
-            typing, context, function, kinds, types.int64, flags, {}, self._library
-        ).fndesc
-        self.kinds = kinds
+        arguments = context.typing_context, context, self._library, kinds, types.int64, flags, {}
+        self._function = _KernelCompiler(*arguments).compile_extra(function).fndesc
+        self._convention, self.kinds = context.call_conv, kinds
         self.module = self._library.create_ir_module(name)
         """An empty module, for the function that calls this one."""
 
     def call(self, builder: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
         """Emits a call. Gives whether the function raised, and its result."""
-        convention, kinds = cpu_target.target_context.call_conv, self.kinds
+        convention, kinds = self._convention, self.kinds
         kind = convention.get_function_type(types.int64, kinds)
         body = declare_function(self.module, kind, self._function.llvm_func_name)
         status, result = convention.call_function(builder, body, types.int64, kinds, arguments)

@@ -20,7 +20,7 @@ def main() -> None:
     from nxrt.jit import cache
     from nxrt.kernels import generated  # noqa: F401
 
-    numba_private.export_runtime()
+    numba_private.kernel_context()
     gc.freeze()
     files = [Connection(int(each)) for each in sys.argv[2].split(",")]
     own = files.pop(system.fork_workers(len(files)))

@@ -18,7 +18,7 @@ from numba.extending import lower_builtin, models, register_model
 
 from nxrt import dtypes, numba_private
 from nxrt.dtypes import DType
-from nxrt.kernels.dsl.values import Pointer, Span, Value, llvm_type
+from nxrt.kernels.dsl.values import Pointer, Span, Value, llvm_type, where
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -167,3 +167,21 @@ for _add in (operator.add, operator.iadd):
 for _other in (operator.sub, operator.isub, operator.mul, operator.imul, operator.truediv):
     _extend_operator(_other, *_VECTOR_PAIRS)
 _extend_operator(operator.neg, (VectorType,))
+
+
+def _choosing(prefers: Callable[[Value, Value], Value]) -> Callable[..., Any]:
+    def choose(first: Value, *others: Value) -> Value:
+        return functools.reduce(lambda best, x: where(prefers(x, best), x, best), others, first)
+
+    return lanewise(choose)
+
+
+# Numba would compile a function for each signature of these. The operands must have one type.
+numba_private.stand_ins.update(
+    {
+        id(min): _choosing(operator.lt),
+        id(max): _choosing(operator.gt),
+        id(abs): lanewise(lambda x: abs(x)),
+        id(int): lanewise(lambda x: x.to(DType.int64)),
+    }
+)
