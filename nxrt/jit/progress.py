@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
+from nxrt import system
+
 _SHOWN_AFTER_SECONDS = 1.0
 _PAUSE_SECONDS = 2.0
 """Batches that follow each other within this time, as a model's partitions do, are one compile."""
@@ -17,6 +19,8 @@ _done = 0
 
 
 def _show(text: str) -> None:
+    if system.is_in_background():
+        return
     with contextlib.suppress(OSError, ValueError, AttributeError):  # A missing or closed stream.
         if type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty():
             print(f"\r{text:{_WIDTH}}\r", end="", file=sys.stderr, flush=True)
