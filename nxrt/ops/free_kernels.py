@@ -15,9 +15,12 @@ from nxrt.primitives import Tensor
 from nxrt.primitives.views import buffered, fixed_shape
 from nxrt.shape import dim
 from nxrt.shape.dim import Shape, product
-from nxrt.shape.guards import assume, require
+from nxrt.shape.guards import assume, pin, require
 from nxrt.shape.rules import dense_strides
 from nxrt.shape.window import Window
+
+_FEW_FILTERS = 3
+"""Up to this many in a group, each number gets a variant: dot products then beat a wide tile."""
 
 
 def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
@@ -33,6 +36,9 @@ def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int)
     (filters, channels, *sizes), batch, space = weights.shape, x.shape[0], x.shape[2:]
     problem = "{} filters do not divide into {} groups"
     require(dim.equal(filters % groups, 0), problem, filters, groups)
+    if not (dim.varies(filters) or assume(dim.less(_FEW_FILTERS * groups, filters))):
+        filters = pin(filters)
+        weights = p.with_shape(weights, (filters, channels, *sizes))
     x = p.with_shape(x, (batch, channels * groups, *space), "the input")
     rank, counts = len(windows), [w.count for w in windows]
     margins = [

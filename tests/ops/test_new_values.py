@@ -136,12 +136,18 @@ def test_every_float16_is_decoded():
 def test_convolution_by_fed_weights_of_any_shape(op_type, rank, node):
     rng, cases, groups = seeded(op_type, rank), [], node.get("group", 1)
     for _ in range(20):
-        batch, channels, filters = rng.integers(1, [3, 6, 20])
+        batch, channels, filters = rng.integers([1, 1, 4], [3, 6, 20])
         sides = (filters, channels) if op_type == "Conv" else (channels, filters)
         weights = random(sides[0] * groups, sides[1], *rng.integers(1, 6, rank))
         x = random(batch, channels * groups, *rng.integers(9, 20, rank))
         cases.append((x, weights, random(filters * groups)))
     assert_one_variant_of(op_type, cases, **node)
+
+
+@pytest.mark.slow
+def test_few_filters_take_one_variant_each():
+    cases = [(random(1, 2, 30), random(n, 2, 9 - n)) for n in (1, 3, 4, 7, 1)]
+    assert_one_variant_of("Conv", cases, most=3)
 
 
 @pytest.mark.slow
@@ -158,6 +164,7 @@ PINS = {
         *("Unsqueeze", "Squeeze", "Slice", "Pad", "dft_by_input", "_axis", "_read_axes"),
     },
     "the width of an index tuple, which the rank bounds": {"GatherND", "ScatterND"},
+    "a number of filters that is at most 3 in a group": {"convolve"},
     "a size that is fixed already": {"_interpolate", "_convolve_phases", "_by_phases"},
     "ends so far apart that their distance may not fit an int64": {"_range_length"},
 }

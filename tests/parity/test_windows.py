@@ -138,6 +138,23 @@ def test_conv_transpose(seed):
     compare("ConvTranspose", cases, tolerance=SUMS, least=10, **attributes)
 
 
+@slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("op_type", ["Conv", "ConvInteger", "ConvTranspose"])
+def test_weights_of_free_sizes(op_type, seed):
+    rng, rank, group = seeded(op_type, "free", seed), 1 + seed, 2 - seed
+    attributes, dtype = geometry(rng, rank), np.uint8 if op_type == "ConvInteger" else np.float32
+    del attributes["kernel_shape"]
+    if attributes.get("auto_pad") in SAME:
+        attributes.pop("dilations", None)
+    sides = (4, 5) if op_type == "ConvTranspose" else (8, 4 // group)
+    cases = [
+        (x, plain_values(rng, (*sides, *rng.integers(1, 5, rank)), dtype))
+        for x in images(rng, rank, dtype, channels=4)
+    ]
+    compare(op_type, cases, group=group, tolerance=SUMS, least=3, **attributes)
+
+
 def test_a_vast_stride_is_left_to_ort():
     case = np.ones((1, 1, 1), np.float32), Fixed(np.ones((1, 1, 2), np.float32))
     assert compare("ConvTranspose", [case], strides=[2**20], may_decline=True, least=0).declined
@@ -162,6 +179,9 @@ def test_deform_conv():
         offset = odd_values(rng, (1, 12, *counts), among=[np.inf, -np.inf, 1e30, 0, -1])
         cases.append((plain_values(rng, (1, 2, height, width)), weights, offset, bias))
     compare("DeformConv", cases, strides=[2, 1], pads=[0, 1, 0, 1], opset=22, least=5)
+    x, _, offset, _ = cases[0]
+    fed = x, plain_values(rng, (5, 2, 3, 2)), offset
+    compare("DeformConv", [fed], strides=[2, 1], pads=[0, 1, 0, 1], opset=22)
 
 
 def row(*values):
