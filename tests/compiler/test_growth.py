@@ -63,10 +63,11 @@ def calls_to_plan(model):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_four_times_the_graph_takes_four_times_the_calls(name):
     plan(GRAPHS[name](2))
-    small, large = (calls_to_plan(GRAPHS[name](count)) for count in (30, 120))
-    assert large < 4.6 * small
+    small, large = (calls_to_plan(GRAPHS[name](count)) for count in (20, 80))
+    assert large < 4.4 * small
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [15, 40])
 def test_sizes_of_many_parts_are_right(count):
     """Past 16 parts, a sum or a broadcast is abridged."""

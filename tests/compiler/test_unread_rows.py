@@ -107,6 +107,7 @@ def test_rows_that_another_reader_needs_are_all_computed():
     assert products(model, feeds(2, 19)) == [ONE] + [ALL] * 5
 
 
+@pytest.mark.slow
 def test_nothing_moves_through_a_reduction_over_the_rows():
     nodes = "a = MatMul(x, wq) s = Softmax<axis=0>(a) h = MatMul(s, wk) y = Gather(h, zero)"
     model = parse(f"g (float[n, 16] x) => (float[] y) {{ {nodes} }}", **CONSTANTS)

@@ -11,9 +11,10 @@ import onnx
 import pytest
 
 import nxrt.ops
-from nxrt.compiler.claim.partition import Claims
+from nxrt.compiler.claim.declines import Claims
 from nxrt.compiler.lowering import Feed, lower_graph
 from nxrt.dtypes import DType
+from nxrt.ep.claiming import Claimer
 from nxrt.errors import NxrtError
 from nxrt.shape.float_bits import from_bits
 from nxrt.shape.reals import Real
@@ -73,6 +74,7 @@ def test_resize_by_fed_scales(dtype, node):
     assert_one_variant_of("Resize", cases, EXACT if dtype is np.uint8 else (1e-4, 1e-4), **node)
 
 
+@pytest.mark.slow
 def test_resize_by_scales_from_the_shape_is_one_partition():
     model = parse(
         """g (float[1, 1, h, w] x) => (float[] y) {
@@ -85,6 +87,7 @@ def test_resize_by_scales_from_the_shape_is_one_partition():
     assert_one_variant(model, [{"x": random(1, 1, n, 100 - n)} for n in range(1, 60)])
 
 
+@pytest.mark.slow
 def test_a_constant_scale_rounds_every_length_in_one_variant():
     cases = [(random(1, n), None, Fixed(np.float32([1, 0.7]))) for n in range(2, 400)]
     assert_one_variant_of("Resize", cases, EXACT)
@@ -98,7 +101,7 @@ def test_a_bad_scale_is_an_error_of_its_run(scale):
         session.run(None, {"x0": good[0], "x2": np.float32([1, 1, 2, scale])})
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16])
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float64), slow(np.int16)])
 def test_range_of_fed_numbers(dtype):
     """The limit lies on a step, or next to one."""
     rng, cases = seeded("range"), []
@@ -125,7 +128,7 @@ def test_every_float16_is_decoded():
 @pytest.mark.parametrize(
     ("op_type", "rank", "node"),
     [
-        ("Conv", 1, {}),
+        slow("Conv", 1, {}),
         slow("Conv", 2, {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 3]}),
         slow("Conv", 2, {"dilations": [2, 2]}),
         slow("Conv", 1, {"auto_pad": "SAME_LOWER", "strides": [5]}),
@@ -192,12 +195,12 @@ def graph_with_free_sizes(source):
     for value in model.graph.output:
         value.type.tensor_type.ClearField("shape")
 
-    def capture(graph, *_):
+    def capture(claimer, graph, refusal):
         graphs.append(graph)
         return Claims([], [], graph.types)
 
     # ORT may have no kernel of its own.
-    with mock.patch("nxrt.ep.claiming.find_claims", capture), contextlib.suppress(*ORT_ERRORS):
+    with mock.patch.object(Claimer, "claim", capture), contextlib.suppress(*ORT_ERRORS):
         nxrt.session(model, session_options(threads=1))
     return graphs[0] if graphs else None
 
