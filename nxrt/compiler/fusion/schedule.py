@@ -17,6 +17,7 @@ from nxrt.compiler.fusion.epilogues import attention_step, fit_epilogue, matmul_
 from nxrt.compiler.fusion.indexing import Axis, AxisSplit, leaves
 from nxrt.compiler.fusion.materialize import choose_materialized
 from nxrt.compiler.fusion.nest import dominant_access
+from nxrt.compiler.fusion.pieces import Piece, stored_pieces
 from nxrt.compiler.fusion.scalars import Load, MustStore, Positioned, Scalar, ScalarBuilder
 from nxrt.compiler.fusion.steps import CallStep, LoopStep, Step, Store
 from nxrt.compiler.fusion.storage import Buffer, Stored, lay_out
@@ -67,6 +68,8 @@ class _Scheduler:
         self._stored: dict[Tensor, Stored] = {}
         self._destinations: dict[Tensor, Stored] = {}
         """Tensors to compute straight into an output buffer, which saves a copy."""
+        self._pieces: dict[Tensor, Piece] = {}
+        self._in_place: set[Piece] = set()
         self._constants: dict[Tensor, str] = {}
         self._results: dict[Tensor, dict[int, Tensor]] = {}
 
@@ -80,6 +83,8 @@ class _Scheduler:
                 self._results.setdefault(tensor.source, {})[tensor.position] = tensor
         for output, place in zip(outputs, places, strict=True):
             self._set_destination(output, place, materialized)
+        stored = materialized.keys() - self._constants.keys() - self._destinations.keys()
+        self._pieces = stored_pieces(order, stored)
         for tensor in order:
             if tensor in materialized and tensor not in self._constants:
                 self._materialize(tensor, materialized[tensor])
@@ -160,8 +165,28 @@ class _Scheduler:
         elif isinstance(tensor, t.Assemble):
             self._assemble(tensor, reason)
         else:
-            place = self._destinations.get(tensor) or _temporary(tensor, reason)
-            self._stored[tensor] = self._compute(tensor, place)
+            place = self._destinations.get(tensor) or self._inside_whole(tensor)
+            self._stored[tensor] = self._compute(tensor, place or _temporary(tensor, reason))
+
+    def _order_of(self, tensor: Tensor) -> list[int]:
+        axes = [Axis(size) for size in tensor.shape]
+        return _inherited_order(self._expand([(tensor, axes)])[0], axes)
+
+    def _inside_whole(self, tensor: Tensor) -> Stored | None:
+        """Its place in the Concat or the padded copy that it is a piece of, if that suits it."""
+        piece = self._pieces.pop(tensor, None)
+        if piece is None:
+            return None
+        whole, order = piece.whole, self._order_of(piece.tensor)
+        place = self._destinations.get(whole)
+        if place is None:
+            buffer = _temporary(whole, "its pieces are written into place one by one")
+            place = lay_out(buffer, whole.shape, None if whole.dense else order)
+        if not piece.fits(place, order[-1]):
+            return None
+        self._destinations[whole] = place
+        self._in_place.add(piece)
+        return piece.place_of(tensor, place)
 
     def _compute(self, tensor: Tensor, place: Stored | Buffer, dense_axes: int = 0) -> Stored:
         """Add a step that writes `tensor` to `place`. A bare buffer gets the best layout."""
@@ -221,13 +246,11 @@ class _Scheduler:
         place = self._destinations.get(tensor)
         if place is None:
             largest = max(tensor.inputs, key=lambda piece: typical(piece.size))
-            axes = [Axis(size) for size in largest.shape]
-            order = (
-                None if tensor.dense else _inherited_order(self._expand([(largest, axes)])[0], axes)
-            )
+            order = None if tensor.dense else self._order_of(largest)
             place = lay_out(_temporary(tensor, reason), tensor.shape, order)
-        for piece, corner in zip(tensor.inputs, tensor.corners, strict=True):
-            self._compute(piece, place.moved_to(corner))
+        for position, (piece, corner) in enumerate(zip(tensor.inputs, tensor.corners, strict=True)):
+            if Piece(tensor, position) not in self._in_place:
+                self._compute(piece, place.moved_to(corner))
         self._stored[tensor] = place
 
     def _call(self, call: t.Call) -> None:
