@@ -12,7 +12,7 @@ from nxrt.bytecode import OPERANDS, Op
 from nxrt.compiler.fusion import scalars
 from nxrt.compiler.fusion.indexing import Affine, Axis
 from nxrt.compiler.fusion.nest import Nest
-from nxrt.compiler.fusion.steps import AttentionStep, CallStep, LoopStep, Step, Store
+from nxrt.compiler.fusion.steps import AttentionStep, CallStep, ChainStep, LoopStep, Step, Store
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Closure, Launch
 from nxrt.compiler.lowering import Lowered
@@ -155,6 +155,11 @@ class Listing:
             name = operation.name if isinstance(operation, External) else type(operation).__name__
             yield f"{results} = {name}({inputs})"
             yield "in memory because a hand-written kernel writes whole buffers"
+        elif isinstance(step, ChainStep):
+            yield f"depthwise, band by band, over {self._ranges(step.store.axes)}"
+            *lines, _ = self._step(step.product)
+            yield from (*lines, "in the cache only, a few rows at a time")
+            yield from self._store(step.store)
         elif isinstance(step, LoopStep):
             yield f"loops over {self._ranges(step.store.axes)}; {self._roles(step.nest)}"
             if step.condition != 1:

@@ -19,6 +19,7 @@ from nxrt.compiler.assemble.program import assemble
 from nxrt.compiler.assemble.waves import form_waves
 from nxrt.compiler.cpu import expand as cpu_expand
 from nxrt.compiler.cpu import launches as cpu_launches
+from nxrt.compiler.cpu.chains import chain_layers
 from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
 from nxrt.compiler.cpu.image_norms import fuse_image_norms
 from nxrt.compiler.cpu.loops.short_rows import provide_for_short_rows
@@ -70,6 +71,7 @@ def plan_for_cpu(
     steps = run_pass(fuse, primitives, weights)
     steps = run_pass(split_reductions, steps)
     steps = run_pass(provide_for_short_rows, steps)
+    steps = run_pass(chain_layers, steps, target)
     launches = run_pass(cpu_launches.choose_kernels, steps, target, plan_body)
     return run_pass(form_waves, launches)
 

@@ -15,6 +15,8 @@ from numba import types
 
 from nxrt.dtypes import DType
 from nxrt.kernels import math as vector_math
+from nxrt.kernels.cpu import ring
+from nxrt.kernels.cpu.gemm import thin
 from nxrt.kernels.dsl import arithmetic, iteration, memory, shuffles
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.totals import Total
@@ -33,6 +35,10 @@ _NAMESPACE = {
     **{name: elementwise(item) for name, item in _ELEMENTWISE.items()},
     **{x: getattr(shuffles, x) for x in ("load_strided", "store", "store_every", "store_strided")},
     **{dtype.name: dtype for dtype in DType},
+    **{x: getattr(thin, x) for x in ("Depth", "result_blocks", "row_offsets", "product_tiles")},
+    "store_in_ring": for_each(ring.store_in_ring),
+    "window_sums": ring.window_sums,
+    "in_registers": shuffles.in_registers,
     "pinned": shuffles.pinned,
     "Total": Total,
     "inf": math.inf,

@@ -12,7 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from nxrt.compiler.cpu.gemm.winograd import Winograd
 from nxrt.compiler.fusion.indexing import Axis
 from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Scalar, Tile, reachable
-from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Store
+from nxrt.compiler.fusion.steps import (
+    AttentionStep,
+    ChainStep,
+    Epilogue,
+    LoopStep,
+    MatMulStep,
+    Store,
+)
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Launch, Wave
 from nxrt.graph import Node
@@ -86,6 +93,8 @@ def _heaviest_first(wave: Wave) -> list[Launch]:
 def _describe(launch: Launch, show: Callable[[Dim], object]) -> str:
     step = launch.step
     extents: list[Dim] = []
+    if isinstance(step, ChainStep):
+        step = step.product
     if isinstance(step, MatMulStep):
         batch = [n for n in [_count(step.batch)] if n != 1]
         extents = [*batch, _count(step.rows), _depth(step), step.product.shape[-1]]
@@ -102,8 +111,8 @@ def flops(launch: Launch, sizes: Sizes) -> int:
     if launch.nested is not None:
         raise UnknownSize
     step, total = launch.step, 0
-    if isinstance(step, MatMulStep):
-        total = 2 * sizes(step.product.size * _depth(step))
+    if isinstance(main := step.product if isinstance(step, ChainStep) else step, MatMulStep):
+        total = 2 * sizes(main.product.size * _depth(main))
     elif isinstance(step, AttentionStep):
         scores = dim.product(_scores(step))
         total = 2 * sizes(scores * (step.depth.size + step.width.size))
@@ -155,7 +164,9 @@ def _count(axes: Iterable[Axis]) -> Dim:
 
 
 def _parts(step: object) -> Iterator[object]:
-    if dataclasses.is_dataclass(step):
+    if isinstance(step, ChainStep):
+        yield from (*_parts(step.product), step.store)
+    elif dataclasses.is_dataclass(step):
         for field in dataclasses.fields(step):
             part = getattr(step, field.name)
             yield part.store if isinstance(part, Epilogue) else part

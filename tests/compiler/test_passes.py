@@ -71,7 +71,7 @@ def test_an_image_between_convolutions_stays_channels_last():
     body = "a = Conv(x, w)  b = Relu(a)  y = Conv(b, w)"
     found = forms(body, (1, 16, 6, 7), w=random(16, 16, 1, 1))
     assert kinds(found["expand_products"])["MatMul"] == 2
-    assert kernel_names(found["form_waves"]) == ["loops", "matmul", "matmul"]
+    assert kernel_names(found["form_waves"]) == ["loops", "thin", "matmul"]
     strides = [{axis.size: step for axis, step in x.position.terms} for x in stores(found["fuse"])]
     assert strides == [{6: 112, 7: 16, 16: 1}, {6: 112, 7: 16, 16: 1}, {16: 42, 6: 7, 7: 1}]
 

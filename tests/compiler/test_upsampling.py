@@ -49,7 +49,7 @@ SWISH = "g = Mul(t, gain)  s = Sigmoid(g)  m = Mul(g, s)  y = Conv(m, w)"
 
 
 def test_the_maps_after_a_transposed_convolution_are_its_epilogue():
-    assert transposed(SWISH)[1] == ["loops", "matmul", "matmul", "matmul"]
+    assert transposed(SWISH)[1] == ["loops", "thin", "thin", "matmul"]
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_cropped_uneven_and_empty_phases_take_the_maps_too(kernel, pad):
 
 def test_a_result_that_others_read_ends_the_epilogue():
     steps, names = transposed("g = Relu(t)  y = Conv(g, w)", outputs="y, t")
-    assert names.count("matmul") == 3
+    assert names.count("matmul") + names.count("thin") == 3
     assert steps[1].epilogue.store.value.op == "add"
 
 

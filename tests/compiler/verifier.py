@@ -2,7 +2,7 @@
 
 from nxrt.bytecode import OPERANDS, Op
 from nxrt.compiler.fusion.scalars import Load, Tile, reachable
-from nxrt.compiler.fusion.steps import AttentionStep, CallStep, LoopStep
+from nxrt.compiler.fusion.steps import AttentionStep, CallStep, ChainStep, LoopStep
 from nxrt.compiler.launch import closures_in
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
@@ -71,6 +71,11 @@ def _check_expanded(before, after):
 def _reads_and_writes(step):
     if isinstance(step, CallStep):
         return [x.buffer for x in step.inputs], [x.buffer for x in step.results]
+    if isinstance(step, ChainStep):
+        reads, writes = _reads_and_writes(LoopStep(step.store, None))
+        more, made = _reads_and_writes(step.product)
+        need(made == [step.image.buffer], "a product does not feed its windows", step.store)
+        return [x for x in reads if x is not step.image.buffer] + more, writes
     store = step.store if isinstance(step, LoopStep) else step.epilogue.store
     need(store.value.axes <= set(store.axes), "a value uses an axis that no loop runs", store)
     need(store.value.dtype is store.buffer.dtype, "a store changes type", store)
@@ -144,6 +149,7 @@ CHECKS = {
     "fuse": check_steps,
     "split_reductions": check_steps,
     "provide_for_short_rows": check_steps,
+    "chain_layers": check_steps,
     "choose_kernels": check_launches,
     "form_waves": check_waves,
     "assemble": check_program,

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from tests.compiler import encoders
+from tests.compiler.test_chains import block
 from tests.ops import (
     stateful_support,
     test_group_query,
@@ -132,6 +133,14 @@ def winograd_line(batch, length, channels, filters, taps, dilation):
         y = Conv<dilations = [{dilation}], pads = [{pad}, {pad}]>(x, w) }}"""
     model = parse(text, w=random(filters, channels, taps, seed=1))
     return model, {"x": random(batch, channels, length)}
+
+
+@case(
+    "depthwise", reads_views=True,
+    batch=up_to(3), h=up_to(65, 1), w=up_to(385, 1), wide=(40, 17, 112),
+)  # fmt: skip
+def product_then_depthwise(batch, h, w, wide):
+    return block("NHW", 5, wide, pads=[1, 1, 1, 1]), {"x": random(batch, 5, h, w)}
 
 
 def n_bits(k, n, accuracy_level):

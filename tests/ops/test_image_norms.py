@@ -58,7 +58,7 @@ def test_a_norm_between_convolutions_transposes_nothing(spelling, groups):
         check(model, *({"x": random(*shape)} for shape in shapes), oracle=in_float64(groups))
     [waves] = plans
     assert kernel_names(waves) == [
-        "loops", "matmul", "channel_sums", "group_moments", "loops", "loops", "matmul"
+        "loops", "thin", "channel_sums", "group_moments", "loops", "loops", "matmul"
     ]  # fmt: skip
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import cast
 
 from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.calls import call_launch
+from nxrt.compiler.cpu.depthwise import chain_launch
 from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
 from nxrt.compiler.cpu.gemm.inner_product import as_inner_product
@@ -16,17 +15,27 @@ from nxrt.compiler.cpu.gemm.int16 import int16_blocks, runs_in_int16, scaled_pan
 from nxrt.compiler.cpu.gemm.operands import (
     address_of,
     finishing,
+    segments_of,
     stream,
     walk_table,
     weight_address,
 )
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
+from nxrt.compiler.cpu.gemm.thin import is_thin, thin_launch
 from nxrt.compiler.cpu.gemm.winograd import Winograd, winograd_launch
 from nxrt.compiler.cpu.gemm.winograd_line import WinogradLine, winograd_line_launch
 from nxrt.compiler.cpu.loops.launches import loop_launch
-from nxrt.compiler.fusion.indexing import Affine, Axis, count, merge_axes
+from nxrt.compiler.fusion.indexing import Affine, Axis, count
 from nxrt.compiler.fusion.scalars import Load, reachable
-from nxrt.compiler.fusion.steps import AttentionStep, CallStep, Epilogue, LoopStep, MatMulStep, Step
+from nxrt.compiler.fusion.steps import (
+    AttentionStep,
+    CallStep,
+    ChainStep,
+    Epilogue,
+    LoopStep,
+    MatMulStep,
+    Step,
+)
 from nxrt.compiler.launch import Address, Launch, Nested, Wave, launch_of
 from nxrt.dtypes import Array, DType
 from nxrt.kernels.specs import gemm
@@ -34,15 +43,6 @@ from nxrt.primitives import Tensor
 from nxrt.primitives.control import Control
 from nxrt.shape.dim import Dim, Shape
 from nxrt.target import Target, depth_group
-
-
-def _segments(step: MatMulStep) -> tuple[tuple[Dim, ...], Dim]:
-    """A row of `a` as equally long contiguous runs: where each starts, and their length."""
-    position = step.a.position
-    loops = merge_axes(step.depth, [position])
-    length = loops.pop().size if loops and loops[-1].step(position) == 1 else 1
-    starts = ([i * loop.step(position) for i in range(cast(int, loop.size))] for loop in loops)
-    return tuple(sum(parts) for parts in itertools.product(*starts)), length
 
 
 def _residual(epilogue: Epilogue) -> tuple[Address, Shape] | None:
@@ -89,7 +89,7 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     finish = finishing(step.epilogue, dtype, target)
     group = depth_group(left)
     batch, rows = count(step.batch), count(step.rows)
-    (segments, depth), packed = _segments(step), not isinstance(step.b, Load)
+    (segments, depth), packed = segments_of(step), not isinstance(step.b, Load)
     runs, rounds = len(segments), runs_in_int16(step, target, len(segments), depth)
     cpu, target = target, fitting_tile(target, dtype, columns, DType.int16 if rounds else left)
     if not rounds:
@@ -131,8 +131,12 @@ def _launches(step: Step, target: Target) -> list[Launch]:
             return [winograd_launch(step, target)]
         case MatMulStep(product=Blockwise()):
             return [blockwise_launch(step, target)]
+        case MatMulStep() if is_thin(step, target):
+            return [thin_launch(step, target)]
         case MatMulStep():
             return [_matmul(step, target)]
+        case ChainStep():
+            return [chain_launch(step, target)]
         case AttentionStep():
             return attention_launches(step, target)
         case CallStep():

@@ -13,6 +13,7 @@ from nxrt.compiler.weights import Packing
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t
 from nxrt.shape.dim import Dim
+from nxrt.shape.window import Window
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,32 @@ class LoopStep:
     """The step is skipped in a run where this is 0. Another then writes the same result."""
 
 
-Step = LoopStep | MatMulStep | AttentionStep | CallStep
+@dataclass(frozen=True)
+class Side:
+    """One spatial axis of a depthwise convolution."""
+
+    loop: Loop
+    """Over the outputs."""
+    window: Window
+    length: Dim
+    step: Dim
+    """The input's length, and its stride in memory."""
+
+
+@dataclass(frozen=True)
+class ChainStep:
+    """A product and the depthwise convolution of its result, which is never whole in memory."""
+
+    product: MatMulStep
+    store: Store
+    epilogue: Scalar
+    """The stored value, with a `Tile` in place of the sum over the window."""
+    image: Load
+    weights: Load
+    batch: tuple[Axis, ...]
+    down: Side
+    across: Side
+    channels: Loop
+
+
+Step = LoopStep | MatMulStep | AttentionStep | CallStep | ChainStep

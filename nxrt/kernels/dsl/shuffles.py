@@ -34,6 +34,14 @@ def pinned(pointer: Pointer) -> Pointer:
     return Pointer(pointer.builder, hidden, pointer.dtype)
 
 
+def in_registers(pointers: Unrolled) -> Unrolled:
+    """Has LLVM reload these addresses now: on Zen, a load between two stores costs 8 cycles."""
+    operands = [pointer.llvm for pointer in pointers.items]
+    kind = ir.FunctionType(ir.VoidType(), [x.type for x in operands])
+    pointers.items[0].builder.asm(kind, "", ",".join("r" * len(operands)), operands, True)
+    return pointers
+
+
 def joined(vectors: Sequence[Value]) -> Value:
     """Concatenates vectors of equal length. The last is repeated to make a power of two."""
     while len(vectors) > 1:

@@ -96,13 +96,21 @@ def _blocks(rows: Dim, columns: int, target: Target) -> tuple[Dim, Dim]:
     return best[1:]
 
 
+def suits_inner_product(segments: int, length: Dim, columns: Dim, target: Target) -> bool:
+    """Whether it pays on this CPU, for constant weights of `segments * length` rows."""
+    if not (target.has_spare_adders and isinstance(length, int) and isinstance(columns, int)):
+        return False
+    is_large = segments * length >= _LEAST_DEPTH and columns >= _LEAST_COLUMNS
+    return is_large and length % InnerProduct.chunk == 0
+
+
 def as_inner_product(plain: Matmul, step: MatMulStep, target: Target) -> InnerProduct | None:
     """The same product by the faster kernel, if that pays and is as accurate."""
     is_float32 = plain.left is plain.right is DType.float32
-    if not (target.has_spare_adders and is_float32 and callable(step.b) and plain.batch == 1):
+    if not (is_float32 and callable(step.b) and plain.batch == 1):
         return None
     columns, depth, chunk = plain.columns, plain.segment_count * plain.depth, InnerProduct.chunk
-    if plain.depth % chunk or depth < _LEAST_DEPTH or columns < _LEAST_COLUMNS:
+    if not suits_inner_product(plain.segment_count, plain.depth, columns, target):
         return None
     width = target.tile_columns(DType.float32)
     if plain.vectors != target.tile_vectors or dim.bounds(plain.rows)[1] < _LEAST_ROWS:

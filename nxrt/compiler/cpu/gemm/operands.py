@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from nxrt.compiler.cpu.loops.launches import origins, tile_function
 from nxrt.compiler.fusion.indexing import Affine, Axis, axes_of, combine, merge_axes
 from nxrt.compiler.fusion.scalars import Load
-from nxrt.compiler.fusion.steps import Epilogue
+from nxrt.compiler.fusion.steps import Epilogue, MatMulStep
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Address, Closure
 from nxrt.dtypes import Array, DType
@@ -37,6 +39,15 @@ def stream(epilogue: Epilogue, buffer: Buffer, position: Affine) -> tuple[Addres
     axes = axes_of((*epilogue.batch, *epilogue.rows))
     in_bytes = combine([(position, buffer.dtype.itemsize * (epilogue.columns.step(position) == 1))])
     return Address(buffer, position.offset, reads=False), walk_table(axes, in_bytes)
+
+
+def segments_of(step: MatMulStep) -> tuple[tuple[Dim, ...], Dim]:
+    """A row of `a` as equally long contiguous runs: where each starts, and their length."""
+    position = step.a.position
+    loops = merge_axes(step.depth, [position])
+    length = loops.pop().size if loops and loops[-1].step(position) == 1 else 1
+    starts = ([i * loop.step(position) for i in range(cast(int, loop.size))] for loop in loops)
+    return tuple(sum(parts) for parts in itertools.product(*starts)), length
 
 
 @dataclass(frozen=True)
