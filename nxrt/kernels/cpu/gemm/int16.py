@@ -35,7 +35,7 @@ _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**120
 """Between these, a float32 sum of squares has lost nothing to underflow or overflow."""
 _LEAST_FLOAT = 2.0**-149
 _INFINITY = float("inf")
-_ROWS_AHEAD, _LINE_FLOATS = 2, 16
+_ROWS_AHEAD, _LINE_FLOATS = 3, 16
 
 _Block = tuple[Pointer, Pointer, Pointer, Value, Value]
 """`a, row_offsets, segments, segment_count, length`, as `panel_product` takes them."""
@@ -74,15 +74,20 @@ def _codes(x: Value) -> Value:
     return where(whole < 2**15 - 1, whole, 2**15 - 1).to(DType.int16)
 
 
-def _round_row(codes: Pointer, each: _Each, zero: Value, lanes: int) -> Value:
+def _sum_of_squares(each: _Each, zero: Value, lanes: int) -> Value:
+    """In the type of `zero`."""
+    squares = Variable(zero.spread(lanes))
+
+    def add(x: Value, _: Value) -> None:
+        squares.value = multiply_add(x.to(zero.dtype), x.to(zero.dtype), squares.value)
+
+    each(add, lanes)
+    return across_add(squares.value)
+
+
+def _round_row(codes: Pointer, each: _Each, total: Value, lanes: int) -> Value:
     """Stores the codes, and gives their scale. If the norm is NaN or infinite, so is the scale."""
-    squares, scale = Variable(zero.spread(4 * lanes)), Variable(zero)
-
-    def add_squares(x: Value, _: Value) -> None:
-        squares.value = multiply_add(x, x, squares.value)
-
-    each(add_squares, 4 * lanes)
-    total = across_add(squares.value)
+    scale = Variable(total)
     is_ordinary = (total > _LEAST_SQUARES) & (total < _MOST_SQUARES)
     with branch(is_ordinary, likely=True) as (ordinary, extreme):
         with ordinary:
@@ -90,19 +95,13 @@ def _round_row(codes: Pointer, each: _Each, zero: Value, lanes: int) -> Value:
             factor, scale.value = MatmulI16.left_norm / norm, norm * (1 / MatmulI16.left_norm)
             each(lambda x, at: store(codes + at, _codes(x * factor)), 4 * lanes)
         with extreme:
-            scale.value = _round_extreme_row(codes, each, zero, lanes)
+            scale.value = _round_extreme_row(codes, each, total.constant(0, DType.float64), lanes)
     return scale.value
 
 
 def _round_extreme_row(codes: Pointer, each: _Each, zero: Value, lanes: int) -> Value:
     """The same in float64, where no square of a float32 overflows or vanishes."""
-    squares = Variable(zero.to(DType.float64).spread(lanes))
-
-    def add_squares(x: Value, _: Value) -> None:
-        squares.value = multiply_add(x.to(DType.float64), x.to(DType.float64), squares.value)
-
-    each(add_squares, lanes)
-    norm = sqrt(across_add(squares.value))
+    norm = sqrt(_sum_of_squares(each, zero, lanes))
     # A subnormal scale has few digits, and must not be rounded down.
     scale = where(norm == 0, 0, norm / MatmulI16.left_norm + _LEAST_FLOAT).to(DType.float32)
     factor = 1 / scale.to(DType.float64)
@@ -129,14 +128,22 @@ def block_rounding(spec: Matmul, target: Target) -> tuple[Callable[..., Any], Ca
         if not rounds:
             return block, runs * length, has_infinity.value
         offsets, depth = on_stack(row_offsets, spec.most_rows), (runs * length + 1) & -2
-        with loop(0, height) as row:
+        zero = height.constant(0, DType.float32)
+        squares = Variable(zero)
+        # A row is measured one turn before it is rounded, which hides the latency of the sum.
+        with loop(-1, height) as row:
+            total = squares.value
             with when(row + _ROWS_AHEAD < height):
                 _fetch_row(block, row + _ROWS_AHEAD)
-            codes, each = room + row * MatmulI16.row_room, partial(_each_vector, block, row)
-            scale = _round_row(codes, each, height.constant(0, DType.float32), lanes)
-            has_infinity.value |= scale == _INFINITY
-            store(scale_behind(codes, depth), where(scale == _INFINITY, 0, scale))
-            store(offsets + row, row * MatmulI16.row_room)
+            with when(row + 1 < height):
+                each = partial(_each_vector, block, row + 1)
+                squares.value = _sum_of_squares(each, zero, 4 * lanes)
+            with when(row >= 0):
+                codes, each = room + row * MatmulI16.row_room, partial(_each_vector, block, row)
+                scale = _round_row(codes, each, total, lanes)
+                has_infinity.value |= scale == _INFINITY
+                store(scale_behind(codes, depth), where(scale == _INFINITY, 0, scale))
+                store(offsets + row, row * MatmulI16.row_room)
         # One run that starts at 0, as the first row does.
         return (room, offsets, offsets, runs.constant(1), depth), depth + 2, has_infinity.value
 
