@@ -70,8 +70,9 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     require(int(added >= 0), "cannot broadcast {} to {}", x.shape, shape)
     steps: list[dict[int, Dim]] = []
     for axis, size in enumerate(x.shape, added):
-        legal = either(equal(size, shape[axis]), equal(size, 1))
-        require(legal, "cannot broadcast {} to {}", x.shape, shape)
+        if size not in (1, shape[axis]):
+            legal = either(equal(size, shape[axis]), equal(size, 1))
+            require(legal, "cannot broadcast {} to {}", x.shape, shape)
         # Whether a symbolic size is 1, and so repeats, shows only at run time.
         steps.append({axis: 1 if size == shape[axis] else 1 - equal(size, 1)})
     return view(x, shape, steps)

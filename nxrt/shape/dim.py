@@ -17,7 +17,7 @@ from typing import Any
 
 from nxrt.shape.float_bits import FLOAT_OPERATIONS
 
-_serials = itertools.count()
+_serials, _serial_of = itertools.count(), operator.attrgetter("serial")
 _SPELLED_DEPTH = 3
 TYPICAL_SIZE = 64
 _MOST_PARTS = 16
@@ -70,7 +70,7 @@ Monomial = tuple[Atom, ...]
 
 def _rank(monomial: Monomial) -> tuple[int, list[int]]:
     """The sort key of the normal form: by degree, then by the order in which atoms were made."""
-    return len(monomial), [atom.serial for atom in monomial]
+    return len(monomial), [*map(_serial_of, monomial)]
 
 
 class Expr:
@@ -92,17 +92,26 @@ class Expr:
         raise TypeError(f"{self} is known only at run time: use require() or assume()")
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
+        if isinstance(other, Expr):
+            return _abridged(_collect(self.terms + other.terms))
+        if not isinstance(other, int):
             return NotImplemented
-        return _abridged(_collect((*self.terms, *_terms(other))))
+        # Planning is mostly arithmetic with plain numbers, which keeps the terms in order.
+        (monomial, first), *rest = self.terms
+        constant, kept = (other, self.terms) if monomial else (first + other, tuple(rest))
+        return _abridged(Expr(_terms(constant) + kept))
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
+        if isinstance(other, int):
+            if other in (0, 1):
+                return self if other else 0
+            return Expr(tuple([(monomial, factor * other) for monomial, factor in self.terms]))
+        if not isinstance(other, Expr):
             return NotImplemented
         return _collect(
-            (tuple(sorted(left + right, key=lambda atom: atom.serial)), a * b)
+            (tuple(sorted(left + right, key=_serial_of)), a * b)
             for left, a in self.terms
-            for right, b in _terms(other)
+            for right, b in other.terms
         )
 
     __radd__, __rmul__ = __add__, __mul__
@@ -169,7 +178,9 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     totals: dict[Monomial, int] = {}
     for monomial, factor in terms:
         totals[monomial] = totals.get(monomial, 0) + factor
-    kept = sorted((term for term in totals.items() if term[1]), key=lambda term: _rank(term[0]))
+    kept = [term for term in totals.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: _rank(term[0]))
     if not kept or not kept[-1][0]:
         return kept[0][1] if kept else 0
     return Expr(tuple(kept))
@@ -217,14 +228,18 @@ def actual(dim: Dim) -> int | None:
 
 def bounds(dim: Dim) -> tuple[float, float]:
     """The least and the greatest possible value, by interval arithmetic."""
+    if not isinstance(dim, Expr):
+        return dim, dim
     low: float = 0
     high: float = 0
-    for atoms, factor in _terms(dim):
-        ends: list[float] = [factor]
+    for atoms, factor in dim.terms:
+        least: float = factor
+        most: float = factor
         for atom in atoms:
             # Zero times an unbounded end is zero.
-            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in atom.bounds]
-        low, high = low + min(ends), high + max(ends)
+            ends = [a * b if a and b else 0 for a in (least, most) for b in atom.bounds]
+            least, most = min(ends), max(ends)
+        low, high = low + least, high + most
     return low, high
 
 
@@ -320,6 +335,8 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
 
 def known_at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` is provable for all sizes. It adds no guard."""
+    if not (isinstance(a, Expr) or isinstance(b, Expr)):
+        return a <= b
     if bounds(b - a)[0] >= 0:
         return True
     smaller, larger = as_atom(a), as_atom(b)
