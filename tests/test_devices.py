@@ -22,7 +22,7 @@ class NumpyDevice:
         self.options = Options.from_session_config(config, config[NAME_KEY])
         self.partitions, self.runs = [], []
 
-    def warm_up(self):
+    def warm_up(self, graph):
         pass
 
     def refusals(self, graph):

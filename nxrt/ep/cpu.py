@@ -45,10 +45,13 @@ class CpuDevice:
         self.partitions: list[Partition] = []
         self.export: backend.Export | None = None
 
-    def warm_up(self) -> None:
-        if not self._config[backend.MODEL_COMPATIBILITY_KEY]:
-            # A cache that lacks the executor lacks all else: workers can start during planning.
-            cache.prepare(EXECUTOR, self.target, more_follow=True)
+    def warm_up(self, graph: Graph) -> None:
+        """A cache that lacks the executor lacks all else: workers can start during planning."""
+        is_compiled = self._config[backend.MODEL_COMPATIBILITY_KEY]
+        if not is_compiled and cache.prepare(EXECUTOR, self.target, more_follow=True):
+            from nxrt.compiler.cpu.gemm.usual import likely_kernels
+
+            cache.prepare(likely_kernels(graph, self.target), self.target)
 
     def refusals(self, graph: Graph) -> dict[Node, str]:
         return {}

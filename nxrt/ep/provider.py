@@ -35,8 +35,8 @@ class Device(Protocol):
     def export(self) -> Export | None:
         """The compiled model that `build` wrote, if the session asks for one."""
 
-    def warm_up(self) -> None:
-        """Starts, without waiting, on what `build` will need whatever the model is."""
+    def warm_up(self, graph: Graph) -> None:
+        """Starts, without waiting, on what `build` is likely to need for a graph on offer."""
 
     def refusals(self, graph: Graph) -> Mapping[Node, str]:
         """The nodes that this device cannot run although they lower, each with the reason."""
@@ -66,6 +66,8 @@ class Provider:
         self._bodies, self._is_in_body = Bodies(session_config.get(WAIT_KEY) == "1"), False
         self._user_ops = custom_ops.Snapshot(replaces=device.options.replacements == "use")
         self._claimer = Claimer(self._name, device.options.claim == "all", self._exports, log)
+        self.may_warm_up = False
+        """Not set for a tool, which may only want to know the claims."""
         self._left_by_model: list[Node] = []
         self.refusal: Callable[[Node], str | None] = device.options.refusal
         if reason := settings.reason_to_claim_nothing(session_config):
@@ -106,6 +108,9 @@ class Provider:
 
     def _claim_source(self, graph: Graph) -> list[list[int]]:
         graph = self._user_ops.attach(self._bodies.restore(graph))
+        if self.may_warm_up:
+            self.may_warm_up = False
+            self.device.warm_up(graph)
         refused = self.device.refusals(graph)
         claims = self._claimer.claim(graph, lambda node: self.refusal(node) or refused.get(node))
         self._types = {(node.label, name): claims.types[name] for node, name in claims.entering()}

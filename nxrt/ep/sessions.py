@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from nxrt import custom_ops, system
 from nxrt._version import VERSION
@@ -231,12 +231,11 @@ def _open_device(config: Mapping[str, str]) -> Device:
 
 
 def _create_provider(config: Mapping[str, str], log: Callable[[str], None]) -> backend.Provider:
-    provider = Provider(device := _open_device(config), config, log)
+    provider = Provider(_open_device(config), config, log)
     _new_providers.get([]).append(provider)
-    if wrap := _interceptor.get():
-        return cast(backend.Provider, wrap(provider))
-    device.warm_up()
-    return provider
+    wrap = _interceptor.get()
+    provider.may_warm_up = wrap is None
+    return wrap(provider) if wrap else provider
 
 
 def _trace_provider(provider: backend.Provider, trace: Trace) -> backend.Provider:

@@ -59,14 +59,15 @@ def compile_exactly(kernel: Kernel, symbol: str, target: Target) -> bytes:
     return code if is_same and sources.are_unchanged("nxrt.jit.build", kernel.module) else b""
 
 
-def prepare(kernels: Iterable[Kernel | str], target: Target, more_follow: bool = False) -> None:
-    """Has workers start on the kernels that are not cached, and does not wait for them."""
+def prepare(kernels: Iterable[Kernel | str], target: Target, more_follow: bool = False) -> bool:
+    """Has workers start on the kernels that are not cached, without waiting. False if all are."""
     own = (x for x in dict.fromkeys(kernels) if isinstance(x, Kernel) and is_storable(x))
     named = ((symbol_of(kernel, target), kernel) for kernel in own)
     if missing := {x: kernel for x, kernel in named if not (loader.is_loaded(x) or store.has(x))}:
         from nxrt.jit import workers
 
         workers.submit(missing, target, more_follow)
+    return bool(missing)
 
 
 def object_codes(kernels: Mapping[str, Kernel], target: Target) -> dict[str, bytes]:

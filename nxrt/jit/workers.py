@@ -55,7 +55,9 @@ class _Job:
 
 def _seconds(kernel: Kernel) -> float:
     """Roughly how long a kernel takes to compile."""
-    return 0.5 if kernel.spec else 0.03 + 0.002 * kernel.source.count("\n")
+    if kernel.spec is None:
+        return 0.03 + 0.002 * kernel.source.count("\n")
+    return 1.0 if "finish" in kernel.names else 0.25  # A product has the microkernel in it.
 
 
 def _worker_count() -> int:
@@ -122,7 +124,7 @@ class _Pool:
                 self._ends.append(ours)
                 files.append(cleanup.enter_context(theirs).fileno())
             arguments = [str(os.getpid()), ",".join(map(str, files)), *map(str, sys.path), _ROOT]
-            # Without `site`, no start-up hook of the user's runs. Without the terminal, no Ctrl-C.
+            # Without `site`, no start-up hook of the user's runs. In its own group, no Ctrl-C.
             return subprocess.Popen(
                 [sys.executable, "-S", "-c", _MAIN, *arguments],
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
@@ -130,7 +132,7 @@ class _Pool:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=files,
-                start_new_session=True,
+                process_group=0,
             )
 
     def _serve(self) -> None:

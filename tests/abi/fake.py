@@ -92,7 +92,7 @@ def install(provider_class=FakeProvider):
 
 def open_device(config):
     options = Options.from_session_config(config, config[NAME_KEY])
-    return types.SimpleNamespace(options=options, warm_up=lambda: None)
+    return types.SimpleNamespace(options=options)
 
 
 def parse(graph, opset=18):

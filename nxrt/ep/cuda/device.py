@@ -34,7 +34,7 @@ class CudaDevice:
         self._arena = Arena()
         self.partitions: list[CudaPartition] = []
 
-    def warm_up(self) -> None:
+    def warm_up(self, graph: Graph) -> None:
         """Its kernels are compiled in this process, so nothing can start early."""
 
     def refusals(self, graph: Graph) -> dict[Node, str]:

@@ -15,6 +15,8 @@ class InnerProduct(Gemm):
 
     dtype, tile_rows, chunk = DType.float32, 4, 8
     most_rows, block_depth, block_bytes = 160, 256, 240 << 10
+    least_size = 96
+    """The depth and the width from which it pays."""
     few_rows = 2
     """So few are multiplied directly."""
     strip = 64

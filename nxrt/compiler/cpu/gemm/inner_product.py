@@ -18,7 +18,7 @@ from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.target import Target
 
-_LEAST_ROWS, _LEAST_DEPTH, _LEAST_COLUMNS = 8, 96, 96
+_LEAST_ROWS = 8
 _MOST_COLUMNS = 512
 _SCALING_COLUMNS, _READING_ROWS = 12, 4
 """Each item scales its rows and reads its weights anew. That costs as many columns and rows."""
@@ -100,7 +100,7 @@ def suits_inner_product(segments: int, length: Dim, columns: Dim, target: Target
     """Whether it pays on this CPU, for constant weights of `segments * length` rows."""
     if not (target.has_spare_adders and isinstance(length, int) and isinstance(columns, int)):
         return False
-    is_large = segments * length >= _LEAST_DEPTH and columns >= _LEAST_COLUMNS
+    is_large = min(segments * length, columns) >= InnerProduct.least_size
     return is_large and length % InnerProduct.chunk == 0
 
 
