@@ -18,6 +18,7 @@ from tests.compiler.encoders import LOWEST, WIDTH, WORDS, encoder, feeds, spans
 from tests.epcontext import models
 from tests.support import (
     assert_close,
+    check,
     mixed_session,
     nxrt_session,
     on_ort,
@@ -77,6 +78,7 @@ def test_an_empty_batch(shape):
     assert nxrt_session(encoder(head="mean")).run(None, given)[0].shape == (0, 1, WIDTH)
 
 
+@slow
 def test_a_classifier_gets_its_token_even_if_that_is_masked():
     tokens = Counting(encoder())
     assert tokens(PADDED) == 34
@@ -157,6 +159,23 @@ def test_a_wild_value_in_the_padding_has_its_effect(value):
     tokens, rows = Counting(encoder(head="mean", embeds=False)), random(3, 20, WIDTH)
     assert tokens({"x0": rows, "mask": PADDED}) == 34
     assert tokens({"x0": changed(rows, ((1, 15, 7), value)), "mask": PADDED}) == 51
+    assert tokens({"x0": rows, "mask": PADDED}) == 34  # That run's workspace leaves no trace.
+
+
+@slow
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_no_skipped_row_is_read(monkeypatch, side):
+    """Under guard pages, memory that no kernel wrote holds NaN."""
+    monkeypatch.setenv("NXRT_GUARD_PAGES", side)
+    tokens = Counting(encoder(head="query"))
+    assert tokens(spans(37, (0, 5), (0, 36), (30, 37), (0, 1))) == 79
+
+
+@slow
+def test_a_scale_that_is_computed_from_the_shape():
+    between = """sizes = Shape(x1) width = Gather(sizes, last) real_width = Cast<to = 1>(width)
+        root = Sqrt(real_width) inverse = Div(one, root) changed = Div(x1, inverse)"""
+    assert Counting(encoder(head="mean", between=between))(PADDED) == 34
 
 
 def test_a_bad_token_in_the_padding_is_an_error():
@@ -195,6 +214,9 @@ def test_the_option_writes_zeros_for_padding():
     tokens = Counting(model, padding="skip")
     assert tokens(PADDED, zeroed) == 34
     assert tokens(changed(PADDED, (1, 0), (np.s_[2, 2:9], 0)), zeroed) == 51
+    # Each has a plan of its own in the cache.
+    check(model, feeds(PADDED), oracle=zeroed, padding="skip")
+    check(model, feeds(PADDED))
 
 
 @slow
@@ -232,6 +254,7 @@ def test_orts_fused_attention():
     assert Counting(model)({name: x.astype(np.int32) for name, x in feeds(PADDED).items()}) == 34
 
 
+@slow
 def test_results_do_not_depend_on_the_threads():
     model, given = encoder(head="mean"), feeds(spans(150, (0, 150), (33, 131), (140, 150)))
     results = [nxrt_session(model, threads=n).run(None, given)[0] for n in (1, 3)]

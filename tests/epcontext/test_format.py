@@ -46,7 +46,7 @@ def test_every_field_of_a_graph_is_stored_or_known_to_be_needless():
     assert names == {
         Graph: {
             "nodes", "inputs", "outputs", "types", "constants", "name", "is_subgraph",
-            "find_override", "parent_op",
+            "final_outputs", "find_override", "parent_op",
         },
         Node: {
             "name", "op_type", "domain", "version", "inputs", "outputs", "attributes",

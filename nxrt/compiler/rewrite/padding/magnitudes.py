@@ -17,9 +17,10 @@ from nxrt import primitives as p
 from nxrt.dtypes import Array, DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.evaluate import can_compute, evaluate
+from nxrt.primitives.operations import OPERATIONS
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import before_views, fixed_shape, is_fixed, unrepeated
-from nxrt.shape.dim import Dim, bounds, product, typical
+from nxrt.shape.dim import Dim, Expr, bounds, product, typical
 
 _LARGEST = 1e28
 """Beyond this a bound counts as infinite. Added to the lowest float32, it is still finite."""
@@ -75,12 +76,24 @@ def _constant(x: Tensor) -> Array | None:
     return evaluate(x) if is_known and not x.dtype.is_raw_bits else None
 
 
-def _scalar(x: Tensor) -> float | None:
-    """The one number in `x`, also where constants compute it, as in `sqrt(64)`."""
-    number, base = p.known_scalar(x), before_views(x)
-    if number is None and base.size == 1 and (values := _constant(base)) is not None:
-        return float(values.item())
-    return number
+def _scalar(x: Tensor, budget: int = 8) -> float | None:
+    """The one number in `x`, also where it is computed from a fixed size, as in `sqrt(depth)`."""
+    if (number := p.known_scalar(x)) is not None:
+        return number
+    base = before_views(x)
+    if isinstance(base, t.Map) and base.size == 1 and base.dtype.is_float and budget:
+        numbers = [_scalar(source, budget - 1) for source in base.inputs]
+        function = float if base.op == "convert" else OPERATIONS[base.op].numeric
+        if function is None or None in numbers or base.dtype.is_raw_bits:
+            return None
+        with np.errstate(all="ignore"):
+            return float(base.dtype.storage.type(function(*map(np.float64, numbers))))
+    if x.dtype is DType.int64 and x.size == 1:
+        moves = walk([x], stop=lambda y: isinstance(y, t.Fill) and fixed_shape(y) is not None)
+        if all(isinstance(y, _MOVES | t.Constant) and is_fixed(y) for y in moves):
+            [size] = p.dims_of(x)
+            return size if isinstance(size, int) else None
+    return None
 
 
 def _peak(values: Array) -> float:
@@ -127,7 +140,9 @@ class Magnitudes:
             case t.Constant():
                 return _peak(x.data.read())
             case t.Fill():
-                return abs(x.value) if isinstance(x.value, int | float) else 2.0**63
+                if isinstance(x.value, int | float):
+                    return abs(x.value)
+                return 2.0**63 if isinstance(x.value, Expr) else math.inf
             case t.Take():
                 return given[0]
             case _ if isinstance(x, _MOVES):

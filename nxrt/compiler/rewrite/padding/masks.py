@@ -29,6 +29,7 @@ VISIBLE = 100.0
 """A query that has no key with a smaller penalty is *blind*: the hidden keys count for it."""
 _UNDERFLOW = 110.0
 """`exp` of minus this is 0 in float32."""
+_LINKS = "inputs", "origin"
 
 
 def compact(x: Tensor, budget: int = 4) -> Tensor:
@@ -118,7 +119,8 @@ class Masks:
         """From `[*batch axes, queries, keys]` to the four axes of a penalty."""
         whole, batch = self._tokens.shape(x), self._tokens.batch
         heads = dim.exact_quotient(dim.product(whole[:-2]), batch)
-        assert heads is not None
+        if heads is None:
+            raise Decline(f"the mask of {label(x)} does not follow the sequences")
         small = compact(x)
         small = p.crop(small, self._tokens.shape(small))
         outer, matrix = small.shape[:-2], small.shape[-2:]
@@ -135,7 +137,7 @@ class Masks:
             if (number := p.known_scalar(x)) is not None:
                 recipe = x.dtype, x.shape, repr(number)
             elif type(x) in (t.Map, t.View, t.Reshape, t.Buffered, t.Reduce, t.Iota):
-                own = (value for name, value in vars(x).items() if name not in ("inputs", "origin"))
+                own = (getattr(x, f.name) for f in dataclasses.fields(x) if f.name not in _LINKS)
                 recipe = type(x), *own, *(self._shared[source] for source in x.inputs)
             self._shared[x] = self._first.setdefault(recipe, x)
         return self._shared[root]

@@ -41,7 +41,9 @@ class Tokens:
     def __init__(self, batch: Dim, length: Dim) -> None:
         self.assumed: list[Dim] = []
         """The conditions under which every size so far equals its `plain` form."""
-        self._plain: dict[Atom, Dim] = {}
+        self._plain: dict[Dim, Dim] = {}
+        self._packed: dict[tuple[Shape, Place, Dim], Shape] = {}
+        self._whole: dict[t.View, dict[int, int]] = {}
         self.batch, self.length = self.plain(batch), self.plain(length)
 
     def plain(self, size: Dim) -> Dim:
@@ -51,20 +53,23 @@ class Tokens:
         """
         if isinstance(size, int):
             return size
-        terms = (factor * dim.product(map(self._atom, atoms)) for atoms, factor in size.terms)
-        return sum(terms)
+        if size not in self._plain:
+            if (atom := dim.as_atom(size)) is not None:
+                self._plain[size] = self._simplified(atom)
+                self.assumed.append(dim.equal(size, self._plain[size]))
+            else:
+                self._plain[size] = sum(
+                    factor * dim.product(self.plain(dim.from_atom(x)) for x in atoms)
+                    for atoms, factor in size.terms
+                )
+        return self._plain[size]
 
-    def _atom(self, atom: Atom) -> Dim:
-        if atom not in self._plain:
-            own: Dim = dim.from_atom(atom)
-            simple = own
-            if atom.op == "broadcast":
-                simple = self.plain(next(x for x in atom.operands if _may_equal(x, atom)))
-            elif atom.op in dim.BUILDERS:
-                simple = dim.BUILDERS[atom.op](*map(self.plain, atom.operands))
-            self.assumed.append(dim.equal(own, simple))
-            self._plain[atom] = simple
-        return self._plain[atom]
+    def _simplified(self, atom: Atom) -> Dim:
+        if atom.op == "broadcast":
+            return self.plain(next(x for x in atom.operands if _may_equal(x, atom)))
+        if atom.op in dim.BUILDERS:
+            return dim.BUILDERS[atom.op](*map(self.plain, atom.operands))
+        return dim.from_atom(atom)
 
     def shape(self, x: Tensor) -> Shape:
         return tuple(map(self.plain, x.shape))
@@ -94,12 +99,14 @@ class Tokens:
 
     def packed_shape(self, shape: Shape, place: Place, rows: Dim) -> Shape:
         """The plain `shape` with one sequence, of `rows` tokens."""
-        sizes = list(shape)
-        for digit, count in ((place.sequence, self.batch), (place.token, self.length)):
-            if digit is not None:
-                sizes[digit.axis] = cast(Dim, dim.exact_quotient(sizes[digit.axis], count))
-        sizes[place.token.axis] *= rows
-        return tuple(sizes)
+        if (shape, place, rows) not in self._packed:
+            sizes = list(shape)
+            for digit, count in ((place.sequence, self.batch), (place.token, self.length)):
+                if digit is not None:
+                    sizes[digit.axis] = cast(Dim, dim.exact_quotient(sizes[digit.axis], count))
+            sizes[place.token.axis] *= rows
+            self._packed[shape, place, rows] = tuple(sizes)
+        return self._packed[shape, place, rows]
 
     def in_result(self, x: Tensor, position: int, place: Place) -> Place | None:
         """From the place in an input of `x` to that in `x`. None if `x` mixes or drops tokens."""
@@ -150,13 +157,15 @@ class Tokens:
 
     def whole_axes(self, x: t.View) -> dict[int, int]:
         """The axes of its source that a view only moves, with their new positions."""
+        if x in self._whole:
+            return self._whole[x]
         before, after = self.shape(x.source), self.shape(x)
         moving = [axis for terms in x.steps for axis, _ in terms]
-        kept = {}
+        kept = self._whole[x] = {}
         for old, (size, offset, terms) in enumerate(zip(before, x.offsets, x.steps, strict=True)):
             if len(terms) == 1 and offset == 0:
                 [(new, step)] = terms
-                is_unit = self.plain(step) in (1, 1 - dim.equal(size, 1))
+                is_unit = step == 1 or self.plain(step) in (1, 1 - dim.equal(size, 1))
                 if is_unit and after[new] == size and moving.count(new) == 1:
                     kept[old] = new
         return kept
