@@ -118,7 +118,8 @@ class _KernelTyping(typing_context.BaseContext):  # type: ignore[misc]
 
 class _KernelLowering(CPUContext):  # type: ignore[misc]
     def load_additional_registries(self) -> None:
-        from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
+        for name in "builtins", "iterators", "numbers", "rangeobj", "tupleobj":
+            importlib.import_module(f"numba.cpython.{name}")
 
     def post_lowering(self, module: Any, library: Any) -> None:
         """Numba's allocator is not linked in: a kernel does not allocate."""
@@ -165,8 +166,10 @@ class Lowered:
         flags.error_model = "numpy"
         context = kernel_context()
         self._library = _UnoptimizedLibrary(context.codegen(), name)
-        arguments = context.typing_context, context, self._library, kinds, types.int64, flags, {}
-        self._function = _KernelCompiler(*arguments).compile_extra(function).fndesc
+        pipeline = _KernelCompiler(
+            context.typing_context, context, self._library, kinds, types.int64, flags, {}
+        )
+        self._function = pipeline.compile_extra(function).fndesc
         self._convention, self.kinds = context.call_conv, kinds
         self.module = self._library.create_ir_module(name)
         """An empty module, for the function that calls this one."""
