@@ -49,7 +49,8 @@ def pack_recurrence(call: Call, layer: calls.Recurrence) -> list[Tensor]:
         return p.pad(x, [(0, panels * panel - hidden if d == 2 else 0) for d in range(x.rank)])
 
     weights = p.reshape(padded(weights), (directions, gates, panels, panel, hidden))
-    updated = [p.full((2,), 0, DType.int64), padded(state), padded(memory)]
+    counters = p.full((directions * recurrent.Recurrence.counter_room,), 0, DType.int64)
+    updated = [counters, padded(state), padded(memory)]
     read = [inputs, p.transpose(weights, (0, 2, 1, 4, 3)), padded(extras), lengths]
     results = [*((x.dtype, x.shape) for x in updated), call.results[2]]
     _, *states, y = p.call(PackedRecurrence(layer), updated + read, results, updates=3)

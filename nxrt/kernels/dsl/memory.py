@@ -283,7 +283,7 @@ def any_false(condition: Value, span: Span | None = None) -> Value:
 
 
 @lanewise
-def prefetch(pointer: Pointer, nearest: bool = False) -> None:
+def prefetch(pointer: Pointer, nearest: int = False) -> None:
     """Prefetch a line into the L2 cache, or the L1 if `nearest`. The address need not be valid."""
     address = pointer.builder.bitcast(pointer.llvm, ir.IntType(8).as_pointer())
     read, level, data = _INT32(0), _INT32(2 + nearest), _INT32(1)

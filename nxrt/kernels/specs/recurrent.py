@@ -14,7 +14,7 @@ class Recurrence(Spec):
     A panel is 16 hidden units. All but `y` and `inputs` are padded to whole panels.
     """
 
-    panel, block_rows = 16, 24
+    panel, block_rows, counter_room = 16, 24, 16
     dtype: DType
     cell: str
     gates: int
@@ -24,7 +24,7 @@ class Recurrence(Spec):
     variant: bool
     has_peepholes: bool
 
-    counters: Annotated[InOut, DType.int64]  # two zeros, for `next_task`
+    counters: Annotated[InOut, DType.int64]  # for `next_task`: zeros, far apart by direction
     state: InOut
     memory: InOut
     y: Out

@@ -1,7 +1,8 @@
 """The recurrence of RNN, GRU and LSTM.
 
 Each step multiplies the hidden state by R and applies the cell while the sums are in cache.
-Threads share a step by direction, block of the batch and panels of hidden units.
+Threads share a step by block of the batch and panels of hidden units. Each keeps to one direction
+until that is done, so that it finds the weights in its own cache and need not wait for the other.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ def recurrence(spec: Recurrence, target: Target) -> Callable[..., int]:
     # The last of two phases multiplies by the last gate alone.
     split = gates - phases + 1
     vectors, span, sums_room = panel // lanes, Span(panel), block_rows * gates * panel
-    heights = target.tile_heights
+    heights, counter_room = target.tile_heights, spec.counter_room
     rows = heights[vectors - 1] if vectors <= len(heights) else max(8 // vectors, 1)
     shape = dataclasses.replace(target, tile_vectors=vectors, tile_heights=(rows,) * vectors)
     multiply = panel_product(shape, prefetching=False)
@@ -43,8 +44,10 @@ def recurrence(spec: Recurrence, target: Target) -> Callable[..., int]:
     ) -> None:  # fmt: skip
         """One panel of one row, of which `count` units exist."""
         real = Span(panel, count)
+        # Each of these loads branches. Apart from them, the gates' arithmetic can overlap.
+        from_input = [load(inputs + gate * hidden, real) for gate in range(gates)]
         units = Units(
-            lambda gate: load(inputs + gate * hidden, real),
+            from_input.__getitem__,
             lambda gate: load(sums + gate * panel, span),
             lambda gate: load(extras + gate * padded, span),
             load(previous, span),
@@ -67,26 +70,30 @@ def recurrence(spec: Recurrence, target: Target) -> Callable[..., int]:
         directions, batch, hidden, lengths = args.directions, args.batch, args.hidden, args.lengths
         panels, blocks = ceil_divide(hidden, panel), ceil_divide(batch, block_rows)
         padded, parts = panels * panel, ceil_divide(panels, args.task_panels)
-        per_stage, size = directions * blocks * parts, directions * batch * padded
+        per_stage, size = blocks * parts, directions * batch * padded
         sums, offsets = scratch(args.state, sums_room), scratch(lengths, block_rows)
         for row in range(block_rows):
             offsets[row] = row * padded
         # A lone step cannot update the state in place, so a last stage copies it back.
         stages = args.steps * phases + 1
-        while True:
-            task = next_task(args.counters, per_stage, stages)
+        direction, directions_left = start // per_stage, directions
+        while directions_left:
+            counters = args.counters + direction * counter_room
+            task = next_task(counters, per_stage, stages)
             if task < 0:
-                return 0
+                direction, directions_left = directions - 1 - direction, directions_left - 1
+                continue
             stage, rest = quotient_and_remainder(task, per_stage)
             step, phase = quotient_and_remainder(stage, phases)
-            rest, part = quotient_and_remainder(rest, parts)
-            direction, block = quotient_and_remainder(rest, blocks)
+            block, part = quotient_and_remainder(rest, parts)
             top, bottom = block * batch // blocks, (block + 1) * batch // blocks
             previous = args.spares + (1 - step % 2) * size if step else args.state
             between = args.spares + 2 * size
             source = between if phase else previous
             following = args.spares + step % 2 * size if phase == phases - 1 else between
-            for index in range(part * args.task_panels, min((part + 1) * args.task_panels, panels)):
+            for turn in range(part * args.task_panels, min((part + 1) * args.task_panels, panels)):
+                # Every other step goes backwards, and begins with the weights that are in cache.
+                index = panels - 1 - turn if step % 2 else turn
                 left = index * panel
                 if step == args.steps:
                     for row in range(direction * batch + top, direction * batch + bottom):
@@ -98,7 +105,9 @@ def recurrence(spec: Recurrence, target: Target) -> Callable[..., int]:
                     time = lengths[row] - 1 - step if direction + args.reverse else step
                     token = (time * batch + row) * directions + direction
                     for gate in range(gates):
-                        prefetch(args.inputs + ((token * gates + gate) * hidden + left))
+                        prefetch(args.inputs + ((token * gates + gate) * hidden + left), True)
+                    line = (time * directions + direction) * batch + row
+                    prefetch(args.y + (line * hidden + left))
                 for gate in range(split * phase, gates if phase else split):
                     matrix = (direction * panels + index) * gates + gate
                     packed = args.weights + matrix * hidden * panel
@@ -120,6 +129,7 @@ def recurrence(spec: Recurrence, target: Target) -> Callable[..., int]:
                         previous + here, following + here, args.memory + here,
                         args.y + (line * hidden + left), min(panel, hidden - left), hidden, padded,
                     )  # fmt: skip
-            finish_task(args.counters)
+            finish_task(counters)
+        return 0
 
     return kernel
