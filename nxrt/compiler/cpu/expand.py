@@ -13,6 +13,7 @@ from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.gemm.int16 import int16_speedup
 from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
 from nxrt.compiler.cpu.gemm.winograd_line import expand_winograd_line
+from nxrt.compiler.rewrite.gelu import as_gelu
 from nxrt.compiler.rewrite.hard_swish import without_division
 from nxrt.compiler.rewrite.one_hot import as_lookup
 from nxrt.compiler.rewrite.rules import rewrite
@@ -89,7 +90,8 @@ class _Expander:
         if isinstance(x, t.Conv):
             return self._convolution(x)
         if isinstance(x, t.Map):
-            return without_division(x)
+            gelu = as_gelu(x)
+            return without_division(x) if gelu is None else gelu
         if isinstance(x, t.Reduce):
             return _pooling(x)
         if isinstance(x, t.Result) and isinstance(layer := x.call.operation, Recurrence):
