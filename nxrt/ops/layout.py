@@ -124,9 +124,14 @@ def _divided(size: Dim, divisor: int) -> Dim:
 @op()
 def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     require_rank(x, 2)
-    diagonal = p.iota(x.shape[-1], 1, 2) - p.iota(x.shape[-2], 0, 2)
-    edge = 0 if k is None else scalar(k, "k")
-    return p.where(diagonal >= edge if upper else diagonal <= edge, x, 0)
+    height, width = x.shape[-2:]
+    shift = p.full((), 0, DType.int64) if k is None else scalar(k, "k")
+    edge = p.iota(height, 0, 2) + p.minimum(p.maximum(shift, -height), width)
+    # Twice as many int32 indices fit a vector.
+    fits = dim.less(height + width, 2**31)
+    integer = DType.int32 if not dim.varies(fits) and assume(fits) else DType.int64
+    column, edge = p.cast(p.iota(width, 1, 2), integer), p.cast(edge, integer)
+    return p.where(column >= edge if upper else column <= edge, x, 0)
 
 
 def _fit_together(parts: Sequence[Tensor], axis: int) -> Dim:

@@ -11,6 +11,7 @@ from nxrt.compiler.cpu.calls import pack_recurrence
 from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.gemm.int16 import int16_speedup
+from nxrt.compiler.cpu.gemm.summed_rows import as_summed_rows
 from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
 from nxrt.compiler.cpu.gemm.winograd_line import expand_winograd_line
 from nxrt.compiler.rewrite.gelu import as_gelu
@@ -40,6 +41,8 @@ def _narrow_matmul(x: t.MatMul) -> Tensor:
 
 
 def _matmul(x: t.MatMul, form: Format) -> Tensor:
+    if (summed := as_summed_rows(x, form)) is not None:
+        return summed
     operands = buffered(form.a, dense_axes=1), buffered(form.b, whole_axes=2)
     return form.restore(t.MatMul(form.sums, x.shape, operands, x.batch_rank, 1), -1, x.dtype)
 

@@ -44,6 +44,13 @@ def _bounds_a_fold(loop: Loop, value: Scalar) -> bool:
     return False
 
 
+def _sums_rows(fold: Fold, loop: Loop) -> bool:
+    """Whether a fold weighs rows that are contiguous along `loop` by factors that are scalars."""
+    reads = [x for x in reachable(fold.operands) if isinstance(x, Load) and x.axes & set(fold.over)]
+    steps = {loop.step(x.position) for x in reads}
+    return steps == {0, 1} and not fold.slides and not any(x.operands for x in reads)
+
+
 def _choose_vector(loops: list[Loop], rows: list[Loop], folds: list[Fold]) -> Loop | None:
     """The loop to vectorise, or None to leave the lanes to the reductions."""
     usable = [loop for loop in loops if not is_short(loop)] or loops
@@ -52,6 +59,8 @@ def _choose_vector(loops: list[Loop], rows: list[Loop], folds: list[Fold]) -> Lo
         return usable[-1] if usable else None
     fold = max(folds, key=lambda fold: typical(count(fold.over)))
     access, innermost = dominant_access(fold.operands[0]), fold_loops(fold)[-1]
+    if usable[-1] in rows and not is_short(usable[-1]) and _sums_rows(fold, usable[-1]):
+        return usable[-1]
     if access is not None:
         for loop in reversed(usable):
             if loop in rows and typical(loop.step(access.position)) == 1 and not is_short(loop):

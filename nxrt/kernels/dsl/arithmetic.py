@@ -69,8 +69,9 @@ def _float_remainder(a: Value, b: Value) -> Value:
     rest = intrinsic("fma", -quotient, step, size)
     # The division may have rounded up to a whole number.
     result = values.Variable(intrinsic("copysign", values.where(rest < 0, rest + step, rest), a))
-    is_exact = (quotient < 2.0 ** np.finfo(a.dtype.storage).nmant) & (rest == rest)
-    with values.when(values.any_lane(~is_exact), likely=False):
+    # A divisor of 0, which inactive lanes have, gives NaN as it should.
+    is_large = (quotient >= 2.0 ** np.finfo(a.dtype.storage).nmant) & (step > 0)
+    with values.when(values.any_lane(is_large | (step == np.inf)), likely=False):
         result.value = a % b
     return result.value
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from nxrt.compiler.fusion.nest import Block, Nest, is_short, own_cost
-from nxrt.compiler.fusion.scalars import Fold, Scalar
+from nxrt.compiler.fusion.scalars import Counted, Fold, Scalar
 from nxrt.dtypes import DType
 from nxrt.shape.dim import typical
 from nxrt.target import Target
@@ -69,7 +69,9 @@ def _registers(nest: Nest, block: Block, inside: list[Scalar], target: Target) -
 def vector_width(nest: Nest, block: Block, target: Target) -> Width:
     """The width of a vectorised loop, before any loop around it is unrolled and jammed."""
     inside, size = _inside(nest, block), block.loops[0].size
-    widest = max((x.dtype.compute.itemsize for x in inside if block.binds(x)), default=4)
+    # A counter is int64, but LLVM computes it in the type that its reader converts it to.
+    held = (x for x in inside if block.binds(x) and not isinstance(x, Counted))
+    widest = max((x.dtype.compute.itemsize for x in held), default=4)
     lanes = target.vector_bytes // widest
     registers = _registers(nest, block, inside, target)
     if any(x.dtype is DType.bool_ for x in inside):
@@ -77,7 +79,9 @@ def vector_width(nest: Nest, block: Block, target: Target) -> Width:
         registers = max(min(registers, target.vector_bytes // lanes), 1)
     if not isinstance(size, int):
         return Width(lanes, registers, 1)
-    while lanes > max(size, 2):
+    # One masked vector costs less than two that overlap, if the work is long.
+    is_heavy = block in nest.inner and _heaviest_body(nest, block) > _CROWDED
+    while lanes > max(2 * size - 1 if is_heavy else size, 2):
         lanes //= 2
     while registers > 1 and lanes * registers > size:
         registers //= 2
