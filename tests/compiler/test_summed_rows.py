@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.support import check, kernel_names, parse, random, recorded_plans
+from tests.support import check, kernel_names, on_reference, parse, random, recorded_plans
 
 
 def is_tiled(model, *feed_sets):
     with recorded_plans() as plans:
-        check(model, *feed_sets)
+        check(model, *feed_sets, oracle=on_reference)
     return "matmul" in kernel_names(plans[0])
 
 
@@ -16,8 +16,9 @@ def is_tiled(model, *feed_sets):
     [
         ("n", 24, 47, False),
         ("n", 25, 47, True),
-        (256, 2, 6, False),
-        (255, 2, 6, True),
+        (256, 2, 17, False),
+        (255, 2, 17, True),
+        (256, 2, 16, True),
         ("n", 8, 1024, False),
         ("n", 8, 1025, True),
     ],

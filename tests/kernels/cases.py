@@ -83,7 +83,7 @@ def product_of_inputs(batch, m, k, n):
 
 @case(
     "matmul", on_reference, reads_views=True,
-    m=up_to(289), k=(5, 1, 767, 769, 1025), n=(65, 4, 15, 17, 63, 64, 129),
+    m=up_to(289), k=(29, 25, 767, 769, 1025), n=(65, 4, 15, 17, 63, 64, 129),
 )  # fmt: skip
 def product_with_weights(m, k, n):
     model = parse(f"g (float[m, {k}] x) => (y) {{ y = MatMul(x, w) }}", w=random(k, n, seed=1))

@@ -194,14 +194,14 @@ def test_a_residual_block_is_two_products_that_write_bytes(dots):
 
 
 def test_scales_along_the_depth_stay_in_floats():
-    text = """g (uint8[M, 12] q) => (y) {
+    text = """g (uint8[M, 32] q) => (y) {
         x = DequantizeLinear(q, scale)
         w = DequantizeLinear<axis = 0>(codes, scales)
         y = MatMul(x, w)
     }"""
-    model = parse(text, codes=codes(12, 131, dtype=np.int8), scales=random(12), scale=np.float32(2))
+    model = parse(text, codes=codes(32, 131, dtype=np.int8), scales=random(32), scale=np.float32(2))
     with recorded_plans() as plans:
-        check(model, {"q": codes(5, 12, dtype=np.uint8)})
+        check(model, {"q": codes(5, 32, dtype=np.uint8)})
     assert operand_types(plans) == [(DType.float32, DType.float32)]
 
 

@@ -12,6 +12,8 @@ from nxrt.shape import dim
 _MOST_DEPTH, _MANY_ROWS = 24, 256
 _CACHED_BYTES = 32 << 10
 _FEW_ROWS = 4
+_TILE = 16
+"""So few columns are one tile, which stays in the cache until it is stored."""
 
 
 def as_summed_rows(x: MatMul, form: Format) -> Tensor | None:
@@ -27,7 +29,8 @@ def as_summed_rows(x: MatMul, form: Format) -> Tensor | None:
     depth = a.shape[-1]
     matrix_bytes = depth * x.shape[-1] * x.dtype.itemsize
     if dim.known_at_most(matrix_bytes, _CACHED_BYTES):
-        if not dim.known_at_most(depth, _MOST_DEPTH) or dim.known_at_most(rows, _MANY_ROWS - 1):
+        is_small = dim.known_at_most(rows, _MANY_ROWS - 1) or dim.known_at_most(x.shape[-1], _TILE)
+        if is_small or not dim.known_at_most(depth, _MOST_DEPTH):
             return None
         b = buffered(b, dense_axes=1)
     elif not is_constant(b) and dim.known_at_most(rows, _FEW_ROWS):
