@@ -31,16 +31,16 @@ def test_transposing_a_few_channels(shape, dtype):
 
 def test_a_product_stores_its_result_transposed():
     model = parse(
-        """g (float[B, M, 9] x, float[B, 21, M] other) => (float[B, 21, M] y) {
+        """g (float[B, M, 29] x, float[B, 21, M] other) => (float[B, 21, M] y) {
             product = MatMul(x, w)
             turned = Transpose<perm = [0, 2, 1]>(product)
             y = Add(turned, other)
         }""",
-        w=random(9, 21),
+        w=random(29, 21),
     )
     sizes = [(1, 1), (3, 7), (2, 203)]
     with recorded_plans() as plans:
-        check(model, *({"x": random(b, m, 9), "other": random(b, 21, m)} for b, m in sizes))
+        check(model, *({"x": random(b, m, 29), "other": random(b, 21, m)} for b, m in sizes))
     assert kernel_names(plans[0]) == ["matmul"]
 
 
@@ -88,14 +88,14 @@ def test_a_broadcast_may_show_only_at_run_time(op, dtype):
 
 def test_producers_write_straight_into_a_join():
     model = parse(
-        """g (float[N, 9] x) => (float[N, 30] y) {
+        """g (float[N, 29] x) => (float[N, 30] y) {
             a = Tanh(x)
             b = MatMul(x, w)
             y = Concat<axis = 1>(a, b)
         }""",
-        w=random(9, 21),
+        w=random(29, 21),
     )
     with recorded_plans() as plans:
-        check(model, {"x": random(13, 9)})
+        check(model, {"x": random(13, 29)})
     assert len(plans[0]) == 1
     assert sorted(kernel_names(plans[0])) == ["loops", "matmul"]

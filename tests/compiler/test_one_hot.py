@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import check, kernel_names, parse, random, recorded_plans
 
-WEIGHTS = random(9, 20)
+WEIGHTS = random(9, 16)
 LABELS = np.array([[0, 8, 3, 9, 10], [-1, -9, -10, 2, 2**31 - 1]], np.int32)
 COMPARED = """column = Unsqueeze(x, axes)  is_class = Equal(column, classes)
     hot = Cast<to = 1>(is_class)"""
@@ -15,7 +15,7 @@ ONE_HOT = "wide = Cast<to = 7>(x)  hot = OneHot(wide, depth, values)"
 def looks_up(nodes, w=WEIGHTS, classes=range(9), values=(0, 1), **options):
     model = parse(
         f"g (int32[n, m] x) => (y) {{ {nodes}  p = MatMul(hot, w)  y = Add(p, bias) }}",
-        w=w, bias=random(20), axes=np.array([2]), classes=np.array(classes, np.int32),
+        w=w, bias=random(16), axes=np.array([2]), classes=np.array(classes, np.int32),
         depth=np.array(9), values=np.array(values, np.float32),
     )  # fmt: skip
     with recorded_plans() as plans:

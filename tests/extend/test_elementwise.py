@@ -51,8 +51,8 @@ def test_it_fuses_with_its_neighbours_into_vector_code():
 
 def test_it_fuses_into_a_product():
     nxrt.elementwise("my", "F")(lambda x: x if x > 0 else 0.1 * x)
-    w, x = random(24, 40), random(7, 24)
-    model = parse("g (float[N, 24] x) => (float[N, 40] y) { a = MatMul(x, w) y = my.F(a) }", w=w)
+    w, x = random(26, 40), random(7, 26)
+    model = parse("g (float[N, 26] x) => (float[N, 40] y) { a = MatMul(x, w) y = my.F(a) }", w=w)
     with support.recorded_plans() as plans:
         actual = support.nxrt_session(model).run(None, {"x": x})
     assert_close(actual, [np.maximum(x @ w, 0.1 * (x @ w))], terms=product_terms(x, w))

@@ -127,7 +127,7 @@ def test_weights_that_no_scale_fits_stay_in_float32(odd):
 
 
 @forced
-@pytest.mark.parametrize(("depth", "columns"), [(8, 512), (512, 16)])
+@pytest.mark.parametrize(("depth", "columns"), [(8, 2048), (512, 16)])
 def test_products_that_would_not_gain_keep_their_bits(depth, columns):
     a, weights = random(7, depth), random(depth, columns)
     [wanted] = nxrt_session(dense(weights)).run(None, {"x": a})
