@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from nxrt import primitives as p
 from nxrt.compiler.cpu.image_layouts import has_channels_last
@@ -46,7 +47,8 @@ def _before_repeats(x: Tensor) -> Tensor | None:
 def _as_indexed_load(x: Tensor) -> Tensor:
     image = _before_repeats(x)
     assert image is not None
-    shifts = {d: int(n).bit_length() - 1 for d, n in enumerate(x.source.shape[1::2]) if n != 1}
+    factors = cast(tuple[int, ...], x.source.shape[1::2])
+    shifts = {d: n.bit_length() - 1 for d, n in enumerate(factors) if n != 1}
     indices = {d: p.apply("right_shift", p.iota(x.shape[d], d, x.rank), shifts[d]) for d in shifts}
     return p.take_along(image, indices)
 

@@ -154,8 +154,8 @@ def _collect_tile(m: Memory, outputs: int, out: Pointer, tile: Value, stride: Va
     sums = m.sums + tile * m.sums_stride
     with loop(0, side * stride, span.count) as k:
         row = [load(sums + j * m.sums_plane + k, span) for j in range(side)]
-        for x, value in enumerate(backward(row, points)):
-            store(m.half + x * m.sums_stride + k, value, span)
+        for place, value in enumerate(backward(row, points)):
+            store(m.half + place * m.sums_stride + k, value, span)
     probe = Variable(tile.constant(0, DType.float32).spread(span.count))
     with loop(0, tile.constant(outputs)) as x, loop(0, stride, span.count) as k:
         half = m.half + (x * m.sums_stride + k)
@@ -211,6 +211,6 @@ def winograd(spec: Winograd, target: Target) -> Callable[..., int]:
     def kernel(start: int, stop: int, args: Winograd) -> int:
         result = scratch(args.finish, 1)
         run(start, stop, args, result)
-        return result[0]  # type: ignore[no-any-return]
+        return result[0]
 
     return kernel
