@@ -24,6 +24,7 @@ from nxrt.compiler.cpu.gemm.requantize import shorten_requantization
 from nxrt.compiler.cpu.image_norms import fuse_image_norms
 from nxrt.compiler.cpu.loops.short_rows import provide_for_short_rows
 from nxrt.compiler.cpu.loops.stages import split_reductions
+from nxrt.compiler.cpu.planar import convolve_in_planes
 from nxrt.compiler.cpu.upsampling import fuse_upsampling
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
@@ -66,6 +67,7 @@ def plan_for_cpu(
     primitives = _rewrite_for_any_device(primitives)
     primitives = run_pass(skip_unread_rows, primitives)
     primitives = run_pass(skip_padding, primitives, zeroable)
+    primitives = run_pass(convolve_in_planes, primitives, target)
     primitives = run_pass(cpu_expand.expand_products, primitives, target)
     primitives = run_pass(shorten_requantization, primitives)
     steps = run_pass(fuse, primitives, weights)

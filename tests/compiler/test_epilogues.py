@@ -37,15 +37,15 @@ def test_an_activation_joins_its_product(activation):
 
 
 def test_batch_norm_and_a_residual_join_a_convolution():
-    text = """g (float[1, 5, 6, 7] x, float[1, 131, 6, 7] r) => (y) {
+    text = """g (float[1, 97, 6, 7] x, float[1, 131, 6, 7] r) => (y) {
         c = Conv(x, w)
         n = BatchNormalization(c, gain, bias, mean, variance)
         s = Add(n, r)
         y = Relu(s)
     }"""
     statistics = {name: random(131, seed=i) for i, name in enumerate(("gain", "bias", "mean"))}
-    model = parse(text, w=random(131, 5, 1, 1), variance=np.abs(random(131)) + 1, **statistics)
-    steps = steps_of(model, {"x": random(1, 5, 6, 7), "r": random(1, 131, 6, 7)})
+    model = parse(text, w=random(131, 97, 1, 1), variance=np.abs(random(131)) + 1, **statistics)
+    steps = steps_of(model, {"x": random(1, 97, 6, 7), "r": random(1, 131, 6, 7)})
     assert steps[-1] == "matmul"
 
 

@@ -9,7 +9,7 @@ def copies_in(body, channels, *shapes, outputs="y"):
     """How many steps only move the result of the first convolution, `a`."""
     weights = {
         "w": random(channels, 4, 1, 1),
-        "w3": random(5, channels, 3, 3),
+        "w3": random(8, channels, 3, 3),
         "w2": random(5, 2 * channels, 1, 1),
     }
     text = f"g (float[n, 4, h, v] x) => ({outputs}) {{ a = Conv(x, w)  {body} }}"

@@ -144,6 +144,7 @@ CHECKS = {
     "recognise_attention": _check_rewrite,
     "skip_unread_rows": _check_rewrite,
     "skip_padding": _check_rewrite,
+    "convolve_in_planes": _check_rewrite,
     "expand_products": _check_expanded,
     "shorten_requantization": _check_expanded,
     "fuse": check_steps,

@@ -8,6 +8,7 @@ from typing import cast
 
 from nxrt import primitives as p
 from nxrt.compiler.cpu.calls import pack_recurrence
+from nxrt.compiler.cpu.dead_taps import without_dead_taps
 from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.gemm.int16 import int16_speedup
@@ -91,7 +92,7 @@ class _Expander:
 
     def __call__(self, x: Tensor) -> Tensor | None:
         if isinstance(x, t.Conv):
-            return self._convolution(x)
+            return self._convolution(without_dead_taps(x))
         if isinstance(x, t.Map):
             gelu = as_gelu(x)
             return without_division(x) if gelu is None else gelu

@@ -77,10 +77,14 @@ def crossing(loops: Sequence[Loop], vector: Loop, accesses: Sequence[Affine]) ->
     return next((loop for x in scattered for loop in loops if typical(loop.step(x)) == 1), None)
 
 
-def shares_reads(loop: Loop, value: Scalar) -> bool:
-    """Whether a reduction has a load that is invariant in `loop`, which unrolling would share."""
+def shares_reads(loop: Loop, value: Scalar, along: Loop | None = None) -> bool:
+    """Whether a reduction has a load that is invariant in `loop`, which unrolling would share.
+
+    With `along`, only a load that moves with that loop counts.
+    """
     for fold in folds_in(value):
         reads = (x for x in reachable(fold.operands) if isinstance(x, Load))
+        reads = (x for x in reads if along is None or along.axes[-1] in x.axes)
         if any(x.axes & set(fold.over) and loop.axes[-1] not in x.axes for x in reads):
             return True
     return False
@@ -103,8 +107,10 @@ def _choose_blocked(
     access = dominant_access(value)
     is_affine = access is not None and not access.operands and not folds
     accesses = [destination, *([access.position] if access and is_affine else [])]
-    reusing = (loop for loop in others if not rest and shares_reads(loop, value))
-    return crossing(others, vector, accesses) or next(reusing, None)
+    reusing = [loop for loop in others if not rest and shares_reads(loop, value)]
+    # A shared vector saves more than a shared scalar.
+    reusing.sort(key=lambda loop: not shares_reads(loop, value, vector))
+    return crossing(others, vector, accesses) or next(iter(reusing), None)
 
 
 def arrange(value: Scalar, destination: Affine, axes: Sequence[Axis]) -> Nest:

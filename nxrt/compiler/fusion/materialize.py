@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
-from nxrt.compiler.rewrite.windows import Windowed
+from nxrt.compiler.rewrite.windows import PlanarSum, Windowed
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import is_rearrangement
@@ -22,7 +22,7 @@ from nxrt.primitives.views import is_rearrangement
 _MAX_DEPTH = 64
 _MAX_MEMBERS = 160
 
-_WITH_EPILOGUE = t.MatMul | t.Attention | Windowed
+_WITH_EPILOGUE = t.MatMul | t.Attention | Windowed | PlanarSum
 
 Consumers = dict[Tensor, list[Tensor]]
 

@@ -17,6 +17,10 @@ _MOST_TERMS = 8192
 """A window is summed serially. A longer one stays a plain reduction, which is more accurate."""
 
 
+class PlanarSum(t.Reduce):
+    """A convolution's sum over channels and taps. Like a product, it gets a kernel of its own."""
+
+
 class Windowed(Tensor):
     """Pooling or depthwise convolution: reduces `patches` of the first input, times the second.
 
