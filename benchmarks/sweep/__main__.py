@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 def _names(chosen: Sequence[str], seed: int) -> Iterator[str]:
     """The draws that were named, then those of the families in turn, without end."""
     yield from (name for name in chosen if name not in FAMILIES)
-    if families := [name for name in chosen if name in FAMILIES]:
+    if families := [name for name in FAMILIES if name in chosen]:
         yield from (f"{name}:{seed}:{number}" for number in itertools.count() for name in families)
 
 

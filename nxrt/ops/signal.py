@@ -260,7 +260,10 @@ def MelWeightMatrix(
     corners = buffered(p.cast(bin_of(700 * p.apply("expm1", mels)), wide), dense_axes=1)
     left, centre, right = (p.narrow(corners, 0, i, filters) for i in range(3))
     row = p.cast(p.iota(bins, 0, 2), wide)
-    reach = p.where(row < centre, centre - left, right - centre)
-    weights = p.maximum(reach - abs(row - centre), 0) / p.maximum(reach, 1)
+    rise, fall = p.maximum(centre - left, 1), p.maximum(right - centre, 1)
     # If the edges are the wrong way round, ORT leaves out the peak of a filter that has a width.
-    return p.cast(p.where(p.equal(row, centre) & (left <= centre), 1, weights), dtype)
+    area = p.where(left <= centre, rise * fall, math.inf)
+    start, end, rise, fall, divisor = map(buffered, (centre - rise, centre + fall, rise, fall, -area))
+    # The lower of the two slopes, over their common denominator.
+    weights = p.apply("larger", (start - row) * fall, (row - end) * rise) / divisor
+    return p.cast(p.apply("larger", 0, weights), dtype)

@@ -18,7 +18,7 @@ def is_tiled(model, *feed_sets):
         ("n", 25, 47, True),
         (256, 2, 17, False),
         (255, 2, 17, True),
-        (256, 2, 16, True),
+        ("n", 2, 16, True),
         ("n", 8, 1024, False),
         ("n", 8, 1025, True),
     ],

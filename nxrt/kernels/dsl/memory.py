@@ -245,9 +245,18 @@ def _write_pieces(pointer: Pointer, lanes: Value, active: Value) -> None:
 def store_strided(pointer: Pointer, stride: Value | int, value: Value, span: Span) -> None:
     lanes = _storable(pointer, value, span.count)
 
-    def full() -> None:
+    def one_by_one() -> None:
         for lane in range(span.count):
             _write(pointer + stride * lane, lanes.lane(lane))
+
+    def full() -> None:
+        if isinstance(stride, int):
+            return one_by_one()
+        with branch(stride == 1) as (consecutive, scattered):
+            with consecutive:
+                _write(pointer, lanes)
+            with scattered:
+                return one_by_one()
 
     def partial(active: Value) -> None:
         with loop(0, active) as lane:

@@ -13,7 +13,7 @@ _MOST_DEPTH, _MANY_ROWS = 24, 256
 _CACHED_BYTES = 32 << 10
 _FEW_ROWS = 4
 _TILE = 16
-"""So few columns are one tile, which stays in the cache until it is stored."""
+"""So few columns gain only with thousands of rows, which a free size seldom has."""
 
 
 def as_summed_rows(x: MatMul, form: Format) -> Tensor | None:
@@ -29,7 +29,8 @@ def as_summed_rows(x: MatMul, form: Format) -> Tensor | None:
     depth = a.shape[-1]
     matrix_bytes = depth * x.shape[-1] * x.dtype.itemsize
     if dim.known_at_most(matrix_bytes, _CACHED_BYTES):
-        is_small = dim.known_at_most(rows, _MANY_ROWS - 1) or dim.known_at_most(x.shape[-1], _TILE)
+        is_narrow = not isinstance(rows, int) and dim.known_at_most(x.shape[-1], _TILE)
+        is_small = is_narrow or dim.known_at_most(rows, _MANY_ROWS - 1)
         if is_small or not dim.known_at_most(depth, _MOST_DEPTH):
             return None
         b = buffered(b, dense_axes=1)
