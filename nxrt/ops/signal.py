@@ -263,7 +263,9 @@ def MelWeightMatrix(
     rise, fall = p.maximum(centre - left, 1), p.maximum(right - centre, 1)
     # If the edges are the wrong way round, ORT leaves out the peak of a filter that has a width.
     area = p.where(left <= centre, rise * fall, math.inf)
-    start, end, rise, fall, divisor = map(buffered, (centre - rise, centre + fall, rise, fall, -area))
+    start, end, rise, fall, divisor = map(
+        buffered, (centre - rise, centre + fall, rise, fall, -area)
+    )
     # The lower of the two slopes, over their common denominator.
     weights = p.apply("larger", (start - row) * fall, (row - end) * rise) / divisor
     return p.cast(p.apply("larger", 0, weights), dtype)
