@@ -27,6 +27,8 @@ from nxrt.graph import Graph, Initializer, Node, ValueType
 
 _SHARED_BYTES = 1 << 20
 """A smaller constant is always copied."""
+_MAPPED_BYTES = 1 << 16
+"""From this size, an external tensor is mapped for each read, and only for as long as that."""
 
 
 class Offer:
@@ -185,12 +187,13 @@ class GraphReader:
         constant = self._find_override(name, declared)
         if constant is None:
             constant = _constant(name, tensor, declared)
-            if (is_outer or _is_large(constant)) and (location := external.location_of(value)):
+            is_mapped = is_outer or _is_large(constant, _MAPPED_BYTES)
+            if is_mapped and (location := external.location_of(value)):
                 path, offset = os.path.join(self._folder, location[0]), location[1]
                 where = name, path, offset, constant.dtype, constant.shape
-                if is_outer:
-                    # ORT looks for the tensor in the body alone, and fails.
-                    constant.read = functools.partial(external.view, system.map_file, *where)
+                # ORT's mapping would keep each page that was read until all are packed. For an
+                # outer scope's tensor, it looks in the body alone, and fails.
+                constant.read = functools.partial(external.view, system.map_file, *where)
                 if _is_large(constant):
                     # Not ORT's own mapping, which ends with the callback.
                     constant.share = functools.partial(external.view, self._map_once, *where)
@@ -227,8 +230,8 @@ def _constant(name: str, tensor: Callable[[], int], declared: ValueType) -> Init
     return Initializer(dtype, shape, read)
 
 
-def _is_large(constant: Initializer) -> bool:
-    return math.prod(constant.shape) * constant.dtype.itemsize >= _SHARED_BYTES
+def _is_large(constant: Initializer, least: int = _SHARED_BYTES) -> bool:
+    return math.prod(constant.shape) * constant.dtype.itemsize >= least
 
 
 def _unreadable(name: str, value: int, error: OrtError) -> NxrtError:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import blake3
@@ -21,7 +22,7 @@ from nxrt.threads import map_on_threads
 
 FEWEST_NODES = 1
 """Nothing is cached for a smaller graph. Tests raise it, to watch the compiler's work."""
-_PIECE_BYTES = 4 << 20
+_LARGE_BYTES = 1 << 16
 
 
 def is_cached(graph: Graph) -> bool:
@@ -69,11 +70,15 @@ class Fingerprint:
         return self._hash([self.constants[number] for number in numbers]) == digest
 
     def _hash(self, constants: Sequence[Initializer]) -> str:
+        """A large constant is read when its turn comes, so that few are in memory at once."""
         whole, large = blake3.blake3(), []
-        for data in (bytes_of(each.read()) for each in constants):
-            if len(data) < _PIECE_BYTES // 16:
-                whole.update(data)
+        for each in constants:
+            if math.prod(each.shape) * each.dtype.itemsize < _LARGE_BYTES:
+                whole.update(bytes_of(each.read()))
             else:
-                large += [data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES)]
-        digests = map_on_threads(lambda x: blake3.blake3(x).digest(), large, self._threads)
-        return whole.update(b"".join(digests)).hexdigest()
+                large.append(each)
+        return whole.update(b"".join(map_on_threads(_digest, large, self._threads))).hexdigest()
+
+
+def _digest(constant: Initializer) -> bytes:
+    return blake3.blake3(bytes_of(constant.read())).digest()

@@ -10,8 +10,8 @@ import pytest
 import nxrt.backend
 from nxrt import target
 from nxrt.compiler.arena import Arena
-from nxrt.compiler.cpu.gemm.blocking import Panels
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
+from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.dtypes import DType
 from nxrt.jit import build, cache
 from nxrt.kernels.specs.gemm import Matmul

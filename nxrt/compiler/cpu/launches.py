@@ -8,8 +8,9 @@ from dataclasses import replace
 from nxrt.compiler.cpu.attention import attention_launches
 from nxrt.compiler.cpu.calls import call_launch
 from nxrt.compiler.cpu.depthwise import chain_launch
-from nxrt.compiler.cpu.gemm.blocking import Panels, RoundedPanels, choose_blocks, fitting_tile
+from nxrt.compiler.cpu.gemm.blocking import choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
+from nxrt.compiler.cpu.gemm.exact_halves import half_panels
 from nxrt.compiler.cpu.gemm.inner_product import as_inner_product
 from nxrt.compiler.cpu.gemm.int16 import int16_blocks, runs_in_int16, scaled_panels
 from nxrt.compiler.cpu.gemm.operands import (
@@ -21,6 +22,7 @@ from nxrt.compiler.cpu.gemm.operands import (
     weight_address,
 )
 from nxrt.compiler.cpu.gemm.pairs import SafePairs
+from nxrt.compiler.cpu.gemm.panels import Panels, RoundedPanels
 from nxrt.compiler.cpu.gemm.thin import is_thin, thin_launch
 from nxrt.compiler.cpu.gemm.winograd import Winograd, winograd_launch
 from nxrt.compiler.cpu.gemm.winograd_line import WinogradLine, winograd_line_launch
@@ -71,6 +73,8 @@ def _right_operand(
         panels = step.b(SafePairs(width, target.lanes(DType.int32), segments))
     elif left is DType.bfloat16 and right is DType.float32:
         panels, right = step.b(RoundedPanels(width)), left
+    elif halves := half_panels(step.product.inputs[1], width):
+        panels, right = step.b(halves), halves.dtype
     else:
         panels = step.b(Panels(width, depth_group(left)))
     return *_packed_operand(step, panels, right), 0, 0
@@ -104,7 +108,8 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
     store = step.epilogue.store
     out, out_rows = stream(step.epilogue, store.buffer, store.position)
     residual, residual_rows = _residual(step.epilogue) or (out, (0, 0, 0))
-    spec = (gemm.MatmulI16 if rounds else gemm.Matmul)(
+    is_halved = left is step.product.inputs[1].dtype is DType.float32 is not b.buffer.dtype
+    spec = (gemm.MatmulI16 if rounds else gemm.MatmulHalves if is_halved else gemm.Matmul)(
         left=left, right=b.buffer.dtype, dtype=dtype, packed=packed, vectors=target.tile_vectors,
         a=address_of(step.a), a_batches=walk_table(step.batch, step.a.position),
         a_rows=walk_table(step.rows, step.a.position), segments=segments,

@@ -74,6 +74,13 @@ class Matmul(Gemm):
         return matmul(self, target)
 
 
+class MatmulHalves(Matmul):
+    """A float32 product whose weights are stored in 16 bits. It sums as `Matmul` does."""
+
+    few_rows = 2
+    """So few widen the weights in registers. More share a widened copy of each panel."""
+
+
 class MatmulI16(Matmul):
     """A float32 product on int16. Each row and column has a scale for each block of the depth.
 

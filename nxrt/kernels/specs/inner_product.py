@@ -1,6 +1,7 @@
 """Float32 products with constant weights, on a CPU whose adders work beside its multipliers."""
 
 from dataclasses import replace
+from typing import Annotated
 
 from nxrt.dtypes import DType
 from nxrt.kernels.specs import Function, Hint, In, Prefetched, Size, Table
@@ -22,11 +23,13 @@ class InnerProduct(Gemm):
     strip = 64
     """How many columns go to the epilogue at once."""
 
+    right: DType  # float32, or the type of `MatmulHalves`
+
     a: In
     a_rows: Table
     segments: Table  # where each run starts in a row
     segment_length: Size
-    b: In  # in panels
+    b: Annotated[In, "right"]  # in panels
     terms: In  # the mean square of `b`, then the sums of its pairs: [blocks of depth, columns]
     out: Prefetched  # as in `Matmul`
     out_rows: Table
@@ -44,7 +47,8 @@ class InnerProduct(Gemm):
 
     def kernel(self) -> Kernel:
         """A step has the same name in listings and profiles on every CPU."""
-        return replace(super().kernel(), name="matmul")
+        name = "matmul" if self.right is self.dtype else "matmul_halves"
+        return replace(super().kernel(), name=name)
 
     def build(self, target: Target) -> Function:
         from nxrt.kernels.cpu.gemm.inner_product import inner_product

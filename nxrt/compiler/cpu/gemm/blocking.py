@@ -1,13 +1,10 @@
-"""Chooses a GEMM's cache blocks and register tile, and packs weights into panels."""
+"""Chooses a GEMM's cache blocks and register tile."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from nxrt.compiler.weights import Arena
-from nxrt.dtypes import Array, DType
+from nxrt.dtypes import DType
 from nxrt.kernels.specs.gemm import Gemm
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -16,56 +13,6 @@ from nxrt.target import Target
 _BLOCKS_PER_CORE = 8
 _MOST_TURNS = 3
 _SMALL_BLOCK_BYTES = 16 << 10
-
-
-@dataclass(frozen=True)
-class Panels:
-    """`[*batch, depth, n]` as `[*batch, n / width, depth / group, width, group]`, zero-padded."""
-
-    width: int
-    group: int = 1
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        # A batch axis that only repeats is stored once.
-        values = values[tuple(slice(1 if s == 0 else None) for s in values.strides[:-2])]
-        if extra := -values.shape[-2] % self.group:
-            values = np.pad(values, [*[(0, 0)] * (values.ndim - 2), (0, extra), (0, 0)])
-        *batch, depth, columns = values.shape
-        whole, rest = divmod(columns, self.width)
-        lines = (depth // self.group, self.group)
-        shape = (*batch, whole + bool(rest), lines[0], self.width, self.group)
-        packed = arena.zeros(shape, values.dtype)
-        even = values[..., : whole * self.width].reshape(*batch, *lines, whole, self.width)
-        panels, source = packed[..., :whole, :, :, :], np.moveaxis(even, (-2, -3), (-4, -1))
-        if self.group == 1 and even.size and even.strides[-1] == even.itemsize:
-            # NumPy copies twice as fast when a panel's line is a single element.
-            line = f"V{self.width * even.itemsize}"
-            panels, source = panels[..., 0].view(line), source[..., 0].view(line)
-        panels[...] = source
-        if rest:
-            last = values[..., -rest:].reshape(*batch, *lines, rest)
-            packed[..., whole, :, :rest, :] = last.swapaxes(-1, -2)
-        return packed
-
-    def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array:
-        *batch, panels, lines, width, group = packed.shape
-        values = np.moveaxis(packed, (-4, -1), (-2, -3))
-        values = values.reshape(*batch, lines * group, panels * width)
-        return np.broadcast_to(values[..., : shape[-2], : shape[-1]], shape)
-
-
-@dataclass(frozen=True)
-class RoundedPanels:
-    """float32 as panels of bfloat16 pairs."""
-
-    width: int
-    unpack = None
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        bits = np.ascontiguousarray(values).view(np.uint32)
-        nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-        rounded = np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16)
-        return Panels(self.width, 2).pack(rounded, arena)
 
 
 def fitting_tile(target: Target, dtype: DType, columns: Dim, left: DType) -> Target:

@@ -8,9 +8,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.gemm.blocking import Panels, even_share
+from nxrt.compiler.cpu.gemm.blocking import even_share
 from nxrt.compiler.cpu.gemm.formats import Formats, is_constant
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
+from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.compiler.fusion.indexing import count
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nxrt.compiler.cpu.gemm.blocking import Panels, even_share
+from nxrt import primitives as p
+from nxrt.compiler.cpu.gemm.blocking import even_share
 from nxrt.compiler.cpu.gemm.operands import weight_address
+from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.compiler.cpu.gemm.winograd import are_whole
 from nxrt.compiler.fusion.steps import MatMulStep
 from nxrt.compiler.weights import Arena
 from nxrt.dtypes import Array, DType
-from nxrt.kernels.specs.gemm import Matmul
+from nxrt.kernels.specs.gemm import Matmul, MatmulHalves
 from nxrt.kernels.specs.inner_product import InnerProduct
 from nxrt.shape import dim
 from nxrt.shape.dim import Dim
@@ -106,7 +108,7 @@ def suits_inner_product(segments: int, length: Dim, columns: Dim, target: Target
 
 def as_inner_product(plain: Matmul, step: MatMulStep, target: Target) -> InnerProduct | None:
     """The same product by the faster kernel, if that pays and is as accurate."""
-    is_float32 = plain.left is plain.right is DType.float32
+    is_float32 = plain.left is plain.right is DType.float32 or isinstance(plain, MatmulHalves)
     if not (is_float32 and callable(step.b) and plain.batch == 1):
         return None
     columns, depth, chunk = plain.columns, plain.segment_count * plain.depth, InnerProduct.chunk
@@ -115,14 +117,19 @@ def as_inner_product(plain: Matmul, step: MatMulStep, target: Target) -> InnerPr
     width = target.tile_columns(DType.float32)
     if plain.vectors != target.tile_vectors or dim.bounds(plain.rows)[1] < _LEAST_ROWS:
         return None
-    if not _is_well_mixed(step.b(Panels(width)).reshape(-1, depth, width), columns):
+    if isinstance(plain, MatmulHalves):
+        weights = p.value_of(step.product.inputs[1]).reshape(1, depth, columns)
+    else:
+        weights = step.b(Panels(width)).reshape(-1, depth, width)
+    if not _is_well_mixed(weights, columns):
         return None
     length = even_share(depth, InnerProduct.block_depth, chunk)
     assert isinstance(length, int)
     block_rows, block_columns = _blocks(plain.rows, columns, target)
     return InnerProduct(
         a=plain.a, a_rows=plain.a_rows, segments=plain.segments, segment_length=plain.depth,
-        b=plain.b, terms=weight_address(step.b(PairSums(length, width)), DType.float32),
+        right=plain.right, b=plain.b,
+        terms=weight_address(step.b(PairSums(length, width)), DType.float32),
         out=plain.out, out_rows=plain.out_rows, out_itemsize=plain.out_itemsize,
         residual=plain.residual, residual_rows=plain.residual_rows,
         finish=plain.finish, finish_instructions=plain.finish_instructions,

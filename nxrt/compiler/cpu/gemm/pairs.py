@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nxrt.compiler.cpu.gemm.blocking import Panels
+from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.compiler.weights import Arena
 from nxrt.dtypes import Array
 

@@ -8,8 +8,9 @@ from typing import cast
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.gemm.blocking import Panels, balanced_rows, even_share, fitting_tile
+from nxrt.compiler.cpu.gemm.blocking import balanced_rows, even_share, fitting_tile
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, stream, weight_address
+from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
 from nxrt.compiler.launch import Launch, launch_of

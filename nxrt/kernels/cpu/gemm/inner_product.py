@@ -17,6 +17,8 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from nxrt.dtypes import DType
+from nxrt.kernels.cpu.gemm.halves import widen_panel
 from nxrt.kernels.cpu.gemm.matmul import stream_at
 from nxrt.kernels.cpu.gemm.scaled_rows import CHUNK, HEADER, ROWS, scale_rows, tile_size
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at
@@ -38,10 +40,11 @@ from nxrt.kernels.dsl.values import (
     when,
     where,
 )
+from nxrt.kernels.math.narrow import widened
 from nxrt.kernels.specs.inner_product import InnerProduct
 from nxrt.target import Target
 
-_LINE = 16
+_LINE_BYTES = 64
 _STRIP = InnerProduct.strip
 
 
@@ -90,8 +93,9 @@ def _add_chunk(totals: list[list[Variable]], a: Pointer, b: Pointer, span: Span)
                     accumulate(total, x, w)
 
 
-def _panel_stages(span: Span, width: int) -> tuple[Callable[..., None], ...]:
-    places, chunk_lines = range(0, width, span.count), CHUNK * width // _LINE
+def _panel_stages(span: Span, width: int, right: DType) -> tuple[Callable[..., None], ...]:
+    per_line = _LINE_BYTES // right.itemsize
+    places, chunk_lines = range(0, width, span.count), CHUNK * width // per_line
 
     def add_chunks(
         totals: list[list[Variable]], starts: list[Pointer], chunks: Value, pace: Value,
@@ -101,7 +105,10 @@ def _panel_stages(span: Span, width: int) -> tuple[Callable[..., None], ...]:
         cursors = [Variable(address_of(x)) for x in starts]
         end = cursors[0].value + chunks * (4 * CHUNK * ROWS)
         with repeat_while(lambda: cursors[0].value != end):
-            a, b, upcoming = (pinned(pointer_to(x.value, starts[0].dtype)) for x in cursors)
+            a, b, upcoming = (
+                pinned(pointer_to(x.value, start.dtype))
+                for x, start in zip(cursors, starts, strict=True)
+            )
             fetch(upcoming)
             _add_chunk(totals, a, b, span)
             moved = a + CHUNK * ROWS, b + CHUNK * width, upcoming + pace
@@ -110,7 +117,7 @@ def _panel_stages(span: Span, width: int) -> tuple[Callable[..., None], ...]:
 
     def fetch(upcoming: Pointer, first: int, last: int) -> None:
         for line in range(first, last):
-            prefetch(upcoming + line * _LINE)
+            prefetch(upcoming + line * per_line)
 
     @lanewise
     def multiply(
@@ -119,20 +126,23 @@ def _panel_stages(span: Span, width: int) -> tuple[Callable[..., None], ...]:
     ) -> None:  # fmt: skip
         """Meanwhile it fetches `next_panel` at an even pace, and the epilogue's `streams`."""
         pace = ceil_divide(tiles.constant(CHUNK * width), where(tiles > 0, tiles, 1))
+        if right is not sums.dtype:
+            halves, panel = panel, scratch(sums, InnerProduct.block_depth * width)
+            widen_panel(panel, halves, right, where(tiles > 0, chunks * (CHUNK * width), 0), width)
 
         def fetch_little(upcoming: Pointer) -> None:
-            fetch(upcoming, 0, chunk_lines // 8)
+            fetch(upcoming, 0, -(-chunk_lines // 8))
 
         def fetch_more(upcoming: Pointer) -> None:
-            fetch(upcoming, 0, chunk_lines // 4)
+            fetch(upcoming, 0, -(-chunk_lines // 4))
             with when(tiles < 4, likely=False):
-                fetch(upcoming, chunk_lines // 4, chunk_lines)
+                fetch(upcoming, -(-chunk_lines // 4), chunk_lines)
 
         with loop(0, tiles) as tile:
             for matrix, row_bytes in streams:
                 with when(row_bytes != 0):
                     for i in range(ROWS):
-                        for offset in range(0, 4 * width, 4 * _LINE):
+                        for offset in range(0, 4 * width, _LINE_BYTES):
                             prefetch(matrix + (tile * ROWS + i) * row_bytes + offset)
             header = scaled + tile * tile_size(chunks)
             starts = [-load(column_pairs + j, span) for j in places]
@@ -166,10 +176,10 @@ def _panel_stages(span: Span, width: int) -> tuple[Callable[..., None], ...]:
         with loop(0, chunks) as chunk:
             a, passed = row + load(chunk_offsets + chunk), chunk * (CHUNK * width)
             for line in range(chunk_lines):
-                prefetch(next_panel + passed + line * _LINE)
+                prefetch(next_panel + passed + line * per_line)
             for k in range(CHUNK):
                 total, weights = totals[k % len(totals)], load(panel + passed + k * width, whole)
-                total.value = multiply_add(load(a + k), weights, total.value)
+                total.value = multiply_add(load(a + k), widened(weights, right), total.value)
         result = Variable(sum((total.value for total in totals[1:]), totals[0].value))
         with when(accumulate):
             result.value += load(sums, whole)
@@ -182,7 +192,7 @@ def inner_product(spec: InnerProduct, target: Target) -> Callable[..., int]:
     width, most_rows, few_rows = target.tile_columns(spec.dtype), spec.most_rows, spec.few_rows
     sums_room, chunk_room = spec.block_bytes // 4, spec.block_depth // CHUNK
     scaled_room, offset_room = most_rows * (HEADER // ROWS + spec.block_depth), most_rows + 2 * ROWS
-    multiply, multiply_directly = _panel_stages(Span(target.lanes(spec.dtype)), width)
+    multiply, multiply_directly = _panel_stages(Span(target.lanes(spec.dtype)), width, spec.right)
 
     def kernel(start: int, stop: int, args: InnerProduct) -> int:
         rows, columns, depth = args.rows, args.columns, args.depth

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nxrt.dtypes import DType
+from nxrt.kernels.cpu.gemm.halves import half_panel_product
 from nxrt.kernels.cpu.gemm.int16 import block_rounding
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at, panel_product
 from nxrt.kernels.cpu.transpose import transposer
@@ -23,7 +24,7 @@ from nxrt.kernels.dsl.memory import call_closure, load, load_strided, store
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, branch, loop, when, where
-from nxrt.kernels.specs.gemm import Matmul, MatmulI16
+from nxrt.kernels.specs.gemm import Matmul, MatmulHalves, MatmulI16
 from nxrt.target import Target
 
 
@@ -90,6 +91,8 @@ def matmul(spec: Matmul, target: Target) -> Callable[..., int]:
     if rounds := isinstance(spec, MatmulI16):
         operands, panel_room = (DType.int16, DType.int16), most_rows * MatmulI16.row_room
     multiply = panel_product(target, packed, operands)
+    if isinstance(spec, MatmulHalves):
+        multiply = half_panel_product(spec, target)
     round_block, add_infinities = block_rounding(spec, target)
     copy, add_extra_lines = _panel_copier(target, spec.right, width), _extra_lines(target, operands)
 

@@ -183,7 +183,7 @@ def panel_product(
         depth = _Depth(segments, segment_count, length, a_step)
         width = target.tile_columns(sums.dtype)
         tiles = ceil_divide(row_count, row_count.constant(target.tile_rows))
-        step_bytes = width * dot.group * panel.dtype.itemsize
+        step_bytes = width * dot.group * next_panel.dtype.itemsize
         fetch_ahead = _pacer(next_panel, step_bytes, tiles) if prefetching else lambda: None
 
         def fetch_streams(first: Value, count: Value) -> None:
