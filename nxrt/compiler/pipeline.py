@@ -25,6 +25,7 @@ from nxrt.compiler.cpu.image_norms import fuse_image_norms
 from nxrt.compiler.cpu.loops.short_rows import provide_for_short_rows
 from nxrt.compiler.cpu.loops.stages import split_reductions
 from nxrt.compiler.cpu.planar import convolve_in_planes
+from nxrt.compiler.cpu.tied_embeddings import tie_embeddings
 from nxrt.compiler.cpu.upsampling import fuse_upsampling
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
@@ -70,6 +71,7 @@ def plan_for_cpu(
     primitives = run_pass(convolve_in_planes, primitives, target)
     primitives = run_pass(cpu_expand.expand_products, primitives, target)
     primitives = run_pass(shorten_requantization, primitives)
+    primitives = run_pass(tie_embeddings, primitives, target)
     steps = run_pass(fuse, primitives, weights)
     steps = run_pass(split_reductions, steps)
     steps = run_pass(provide_for_short_rows, steps)

@@ -14,7 +14,7 @@ from nxrt.dtypes import Array
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Initializer
 from nxrt.primitives.evaluate import can_compute, evaluate
-from nxrt.primitives.tensor import Buffered, Constant, Fill, Reshape, Tensor, View
+from nxrt.primitives.tensor import Buffered, Constant, Fill, Reshape, Tensor, Tied, View, walk
 from nxrt.primitives.views import fixed_shape, is_fixed, is_rearrangement, permutation
 
 _FREE_GROWTH = 1 << 20
@@ -50,12 +50,19 @@ class RowMajor:
 ROW_MAJOR = RowMajor()
 
 
+class Prepacked(Tensor):
+    """A constant in a packed layout, for a reader that is not a product. It has that shape."""
+
+    packing: Packing
+
+
 def constant_keys(order: list[Tensor]) -> dict[Tensor, str]:
     """The tensors to constant-fold, each with a hash of the expression that computes it."""
     keys: dict[Tensor, str] = {}
     held: dict[Tensor, int] = {}
     for tensor in order:
-        if not (all(x in keys for x in tensor.inputs) and can_compute(tensor) and is_fixed(tensor)):
+        can_fold = isinstance(tensor, Prepacked) or can_compute(tensor)
+        if not (all(x in keys for x in tensor.inputs) and can_fold and is_fixed(tensor)):
             continue
         size = cast(int, tensor.size)
         source_size = sum(held[source] for source in tensor.inputs)
@@ -65,7 +72,7 @@ def constant_keys(order: list[Tensor]) -> dict[Tensor, str]:
         largest = max(cast(int, x.size) for x in (tensor, *tensor.inputs))
         if isinstance(tensor, View | Reshape | Fill):
             held[tensor] = source_size
-        elif largest <= max(source_size, _FREE_GROWTH):
+        elif isinstance(tensor, Prepacked) or largest <= max(source_size, _FREE_GROWTH):
             held[tensor] = size
         else:
             continue
@@ -100,6 +107,9 @@ class Weights:
         self.holders: dict[Initializer, Holder] = {}
 
     def packed(self, tensor: Tensor, key: str, packing: Packing = ROW_MAJOR) -> Array:
+        if isinstance(inner := _unwrapped(tensor), Prepacked):
+            source = inner.source
+            return self.packed(source, constant_keys(walk([source]))[source], inner.packing)
         if (key, packing) not in self.entries:
             array = _shared(tensor) if packing == ROW_MAJOR else None
             if array is None:
@@ -113,6 +123,9 @@ class Weights:
         unpack, shape = packing.unpack, fixed_shape(tensor) or ()
         if unpack is None:
             return
+        if isinstance(tensor, Tied):
+            for twin in tensor.inputs:
+                self._remember_source(twin, packed, packing)
         undo: list[tuple[tuple[int, ...] | None, tuple[int, ...]]] = []
         while is_rearrangement(tensor):
             order = None if isinstance(tensor, Reshape | Buffered) else permutation(tensor)
@@ -150,11 +163,14 @@ def _evaluated(tensor: Tensor) -> Array:
         raise NxrtError(f"{tensor.origin.label if tensor.origin else ''}: {error}") from None
 
 
+def _unwrapped(tensor: Tensor) -> Tensor:
+    while isinstance(tensor, Reshape | Buffered):
+        tensor = tensor.source
+    return tensor
+
+
 def _shared(tensor: Tensor) -> Array | None:
     """The tensor's elements without a copy, if their memory lasts, as a mapped file's does."""
-    source = tensor
-    while isinstance(source, Reshape | Buffered):
-        source = source.source
-    if isinstance(source, Constant) and source.data.share:
+    if isinstance(source := _unwrapped(tensor), Constant) and source.data.share:
         return source.data.share().reshape(cast(tuple[int, ...], tensor.shape))
     return None

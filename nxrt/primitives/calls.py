@@ -105,6 +105,27 @@ class ExtendCache(NamedTuple):
     keeps_padding: bool
 
 
+class ExtendWindow(NamedTuple):
+    """`past, past, new, starts, ends, drops -> present`: an `ExtendCache` that does not grow.
+
+    It first evicts the oldest `drops` rows of each batch entry, and moves the others to the front.
+    """
+
+    used: Dim
+
+
+class ExpertProduct(NamedTuple):
+    """`a, choices, weights[, scales[, zeros]] -> y`: each row times the matrices that it chose.
+
+    `choices` is `[rows, k]`, and `y` has `k` rows for each of `a`. The rest are constants of
+    `[experts, columns, ...]`. Each expert's are as in `BlockWeights`, or else floats.
+    """
+
+    bits: int = 0  # of each code, or 0 for floats
+    block_size: int = 0  # 0 for one scale in each column
+    rounds_input: bool = False
+
+
 class FillSlots(NamedTuple):
     """`cache, new, slots -> cache`: writes each token to its slot in order, unless that is -1."""
 

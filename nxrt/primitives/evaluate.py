@@ -44,7 +44,7 @@ class DataDependent(Decline):
 
 def can_compute(tensor: Tensor) -> bool:
     """Whether `compute` handles this primitive, given its inputs."""
-    if isinstance(tensor, _FOR_ANY_TYPE):
+    if isinstance(tensor, _FOR_ANY_TYPE | t.Tied):
         return True
     if isinstance(tensor, t.Map) and tensor.op == "reinterpret":
         return True
@@ -180,7 +180,7 @@ def compute(tensor: Tensor, arrays: list[Array]) -> Array:
             return np.arange(shape[0], dtype=np.int64)
         case t.View():
             return _view(tensor, arrays[0], shape)
-        case t.Reshape() | t.Buffered():
+        case t.Reshape() | t.Buffered() | t.Tied():
             return arrays[0].reshape(shape)
         case t.Map():
             return _map(tensor, arrays)

@@ -157,6 +157,10 @@ class Buffered(Tensor):
     """How many of the last axes must be contiguous in row-major order."""
 
 
+class Tied(Tensor):
+    """Two constants of equal value. A packed copy of it then stands in for both."""
+
+
 class MatMul(Tensor):
     """`[*batch, *rows, *depth]` times `[*batch, *depth, n]` gives `[*batch, *rows, n]`."""
 

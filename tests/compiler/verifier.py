@@ -147,6 +147,7 @@ CHECKS = {
     "convolve_in_planes": _check_rewrite,
     "expand_products": _check_expanded,
     "shorten_requantization": _check_expanded,
+    "tie_embeddings": _check_expanded,
     "fuse": check_steps,
     "split_reductions": check_steps,
     "provide_for_short_rows": check_steps,

@@ -144,10 +144,3 @@ def test_bad_lengths_name_the_node(change, message):
     model, feeds = step(1, [5], 4)
     with pytest.raises(Exception, match=f"GroupQueryAttention node 'subject'.*{message}"):
         nxrt_session(model).run(None, feeds | change)
-
-
-@recent_schema
-def test_a_windowed_cache_is_declined_by_name():
-    model, _ = step(1, [5], 4, sliding_window_cache=1, local_window_size=4)
-    with pytest.raises(Exception, match="attribute 'sliding_window_cache' is not supported"):
-        nxrt_session(model)

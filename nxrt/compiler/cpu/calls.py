@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 
 from nxrt import primitives as p
 from nxrt.compiler.cpu.gemm.blockwise import RoundRuns
+from nxrt.compiler.cpu.gemm.experts import PackedExperts, experts_spec
 from nxrt.compiler.cpu.image_norms import ChannelSums, GroupMoments
 from nxrt.compiler.fusion.steps import CallStep
 from nxrt.compiler.launch import Address, Launch, bind, launch_of
@@ -149,6 +150,13 @@ def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
                 present=present, past=past, new=new, starts=starts, ends=ends, used=used,
                 batch=batch, heads=heads, held=past.shape[2], tokens=new.shape[1], width=width,
             )  # fmt: skip
+        case calls.ExtendWindow(used), [present, past, new, starts, ends, drops]:
+            batch, heads, held, width = present.shape
+            return attention.ExtendWindow(
+                dtype=past.dtype, grows=False, keeps_padding=True, drops=drops,
+                present=present, past=past, new=new, starts=starts, ends=ends, used=used,
+                batch=batch, heads=heads, held=held, tokens=new.shape[1], width=width,
+            )  # fmt: skip
         case calls.FillSlots(), [cache, new, slots]:
             return attention.FillSlots(
                 dtype=new.dtype, cache=cache, new=new, slots=slots,
@@ -186,6 +194,8 @@ def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
                 sums=sums, x=x, images=x.shape[0], pixels=product(x.shape[1:-1]),
                 channels=x.shape[-1], parts=sums.shape[1], groups=mean.shape[1],
             )  # fmt: skip
+        case PackedExperts() as op, _:
+            return experts_spec(op, operands)
         case RoundRuns(run, per_byte), [out, x]:
             runs = product(x.shape) // run
             return gemm.RoundRuns(size=run, per_byte=per_byte, out=out, x=x, runs=runs)

@@ -10,6 +10,7 @@ from nxrt import primitives as p
 from nxrt.compiler.cpu.calls import pack_recurrence
 from nxrt.compiler.cpu.dead_taps import without_dead_taps
 from nxrt.compiler.cpu.gemm.blockwise import expand_blockwise
+from nxrt.compiler.cpu.gemm.experts import expand_experts
 from nxrt.compiler.cpu.gemm.formats import Axes, Format, Formats, is_constant
 from nxrt.compiler.cpu.gemm.int16 import int16_speedup
 from nxrt.compiler.cpu.gemm.summed_rows import as_summed_rows
@@ -23,7 +24,7 @@ from nxrt.compiler.rewrite.windows import im2col, windowed
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul
-from nxrt.primitives.calls import Recurrence
+from nxrt.primitives.calls import ExpertProduct, Recurrence
 from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import buffered
 from nxrt.target import Target, depth_group
@@ -100,6 +101,8 @@ class _Expander:
             return _pooling(x)
         if isinstance(x, t.Result) and isinstance(layer := x.call.operation, Recurrence):
             return self._packed(x.call, layer)[x.position]
+        if isinstance(x, t.Result) and isinstance(layer := x.call.operation, ExpertProduct):
+            return expand_experts(x.call, layer, self._target)
         if not isinstance(x, t.MatMul):
             return None
         if (lookup := as_lookup(x)) is not None:

@@ -183,6 +183,13 @@ class ExtendCache(Spec):
         return extend_cache(self, target)
 
 
+class ExtendWindow(ExtendCache):
+    """An item is a whole head, since its rows first move `drops` places towards the front."""
+
+    block = 1 << 40
+    drops: Indices
+
+
 class FillSlots(Spec):
     """An item is a head, so that of two tokens with one slot the last wins."""
 

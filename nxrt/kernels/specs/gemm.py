@@ -96,8 +96,8 @@ class MatmulI16(Matmul):
     2**31, and by Cauchy-Schwarz so is every partial sum."""
 
 
-class Blockwise(Gemm):
-    """`a @ b`, where `b` is panels of 32-bit words of codes, with a scale and zero per block."""
+class BlockCoded(Spec):
+    """A product whose weights are panels of 32-bit words of codes, and tables for their blocks."""
 
     left: DType  # float32, or int8 as `RoundRuns` writes it
     code: str
@@ -109,11 +109,16 @@ class Blockwise(Gemm):
     has_zeros: bool  # if not, the zero point is the middle code
     vectors: int
 
+    scales: Annotated[In, "scale_type"]
+    zeros: Annotated[In, "zero_type"]
+
+
+class Blockwise(Gemm, BlockCoded):
+    """`a @ b`, where `b` is block-quantized."""
+
     a: Annotated[In, "left"]
     a_rows: Table
     codes: Annotated[In, DType.uint8]
-    scales: Annotated[In, "scale_type"]
-    zeros: Annotated[In, "zero_type"]
     words: Size  # in one column
 
     def work(self, target: Target) -> tuple[Dim, Dim]:

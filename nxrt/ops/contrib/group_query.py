@@ -50,6 +50,36 @@ def extend_cache(
     return present
 
 
+def _evicted(count: Tensor, held: Dim, window: int) -> Tensor:
+    """How many of `count` tokens have left a windowed cache. It evicts all its slack at once."""
+    step = dim.maximum(held - window + 1, 1)
+    return p.maximum(count - held + (step - 1), 0) / step * step
+
+
+def _extend_windows(
+    pairs: list[tuple[Tensor, Tensor]], starts: Tensor, ends: Tensor, used: Dim, window: int
+) -> tuple[list[Tensor], list[Tensor], Tensor, Dim]:
+    """For caches that hold only the latest tokens, from the past and the new rows of each.
+
+    Gives the presents, the caches to attend to, the position of their first row, and their length.
+    """
+    held, tokens = pairs[0][0].shape[2], pairs[0][1].shape[2]
+    require(dim.at_most(window, held), "past_key must have room for a window of {}", window)
+    before, after = _evicted(starts, held, window), _evicted(ends, held, window)
+    if assume(dim.less(0, dim.equal(tokens, 1) + dim.at_most(used, held))):
+        # No query needs a row that this step evicts, so it can work in place.
+        used, presents = dim.minimum(used, held), []
+        bounds = [starts - after, ends - after, after - before]
+        for past, new in pairs:
+            sources = [past, p.narrow(past, 0, 0, 0), p.move_axis(new, 1, 2), *bounds]
+            presents += p.call(calls.ExtendWindow(used), sources, [(past.dtype, past.shape)], 1)
+        return presents, presents, after, used
+    used, bounds = held + tokens, [starts - before, ends - before]
+    staged = [extend_cache(past, new, bounds[0], bounds[1], used, True) for past, new in pairs]
+    rows = p.minimum(p.iota(held, 2, 4) + p.along(after - before, 0, 4), used - 1)
+    return [p.take_along(x, {2: rows}) for x in staged], staged, before, used
+
+
 def _split_inputs(
     query: Tensor, key: Tensor | None, value: Tensor | None, query_heads: int, key_heads: int
 ) -> list[Tensor]:
@@ -199,8 +229,8 @@ def GroupQueryAttention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     decline_given(
         k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight,
-        qk_output=qk_output, sliding_window_cache=sliding_window_cache,
-        k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE",
+        qk_output=qk_output, k_quant_type=k_quant_type != "NONE",
+        v_quant_type=v_quant_type != "NONE",
     )  # fmt: skip
     require_both(past_key, past_value, "past_key and past_value")
     if local_window_size == 0 or (local_window_size > 0 and not causal):
@@ -212,6 +242,10 @@ def GroupQueryAttention(
     past_key, past_value = _cache(past_key, k, "past_key"), _cache(past_value, v, "past_value")
     p.with_shape(past_value, past_key.shape, "past_value")
     batch, _, tokens, _ = q.shape
+    if sliding_window_cache:
+        decline_given(attention_bias=attention_bias, query_seqlens=query_seqlens)
+        if local_window_size < 0 or k.shape[2] == 0:
+            raise Decline("sliding_window_cache needs a local_window_size, and keys of its own")
     name = "total_sequence_length"
     total = size_of(required(total_sequence_length, name), name, 1)
     seqlens_k, held = required(seqlens_k, "seqlens_k"), past_key.shape[2]
@@ -231,10 +265,19 @@ def GroupQueryAttention(
         positions = _positions(position_ids, starts, ends, tokens, is_prompt, cos.shape[0])
         tables = cos, sin, rotary_interleaved == 1
         q, k = (x if x.shape[2] == 0 else heads.rotate_at(x, positions, *tables) for x in (q, k))
-    kept = ends if k.shape[2] == 0 else starts
-    kept = p.check(kept, kept <= held, "past_key holds fewer tokens than seqlens_k says")
-    keys = extend_cache(past_key, k, kept, ends, used, keeps_padding=query_seqlens is None)
-    values = extend_cache(past_value, v, kept, ends, used, keeps_padding=query_seqlens is None)
+    pairs = [(past_key, k), (past_value, v)]
+    if sliding_window_cache:
+        presents, caches, first, used = _extend_windows(
+            pairs, starts, ends, used, local_window_size
+        )
+        starts, ends = starts - first, ends - first
+    else:
+        kept = ends if k.shape[2] == 0 else starts
+        kept = p.check(kept, kept <= held, "past_key holds fewer tokens than seqlens_k says")
+        presents = caches = [
+            extend_cache(past, new, kept, ends, used, keeps_padding=query_seqlens is None)
+            for past, new in pairs
+        ]
 
     if head_sink is None and smooth_softmax == 1:
         head_sink = p.full((num_heads,), 0, q.dtype)
@@ -247,7 +290,7 @@ def GroupQueryAttention(
         visible &= p.iota(tokens, 2, 4) < p.along(ends - starts, 0, 4)
     result = heads.attend(
         q,
-        *(p.narrow(cache, 2, 0, used) for cache in (keys, values)),
+        *(p.narrow(cache, 2, 0, used) for cache in caches),
         scale=scale or None,
         softcap=softcap,
         bias=None if attention_bias is None else _used_bias(attention_bias, used),
@@ -256,4 +299,4 @@ def GroupQueryAttention(
         may_be_empty=may_be_empty or query_seqlens is not None,
         hiding_bias=_hiding_bias(total) if is_tiled else -math.inf,
     )
-    return heads.join_heads(result.output), keys, values
+    return heads.join_heads(result.output), presents[0], presents[1]

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, cast
-
-import numpy as np
 
 from nxrt import primitives as p
 from nxrt.compiler.cpu.gemm.blocking import even_share
+from nxrt.compiler.cpu.gemm.exact_halves import half_panels
 from nxrt.compiler.cpu.gemm.formats import Formats, is_constant
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
-from nxrt.compiler.cpu.gemm.panels import Panels
+from nxrt.compiler.cpu.gemm.panels import Panels, UnpackedZeros
 from nxrt.compiler.fusion.indexing import count
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
 from nxrt.compiler.launch import Launch, launch_of
-from nxrt.compiler.weights import Arena, Packing
-from nxrt.dtypes import Array, DType
+from nxrt.compiler.weights import Packing
+from nxrt.dtypes import DType
 from nxrt.kernels.specs import gemm
 from nxrt.primitives import tensor as t
 from nxrt.primitives.blocks import BlockMatMul, BlockWeights
@@ -26,11 +25,13 @@ from nxrt.primitives.views import buffered
 from nxrt.shape import dim
 from nxrt.target import Target
 
-_ROUNDED_RUN = 32
+ROUNDED_RUN = 32
 """As many products of a 4-bit code and an int8 as an int16 lane can sum in pairs."""
 _INPUT_BYTES = 256 << 10
 _BLOCKS_PER_CORE = 6
 _MAX_ROWS = 96
+_FEWEST_SCALES = 1 << 10
+"""From so many, scales that are exact in 16 bits are stored so. They are a fifth of the bytes."""
 
 
 class Blockwise(t.MatMul):
@@ -46,30 +47,19 @@ class RoundRuns(NamedTuple):
     per_byte: int
 
 
-@dataclass(frozen=True)
-class UnpackedZeros:
-    """Zero points in panels, a byte each."""
-
-    width: int
-    bits: int
-    blocks: int
-    unpack = None
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)[:, None]
-        fields = (values[:, None] >> shifts) & (2**self.bits - 1)
-        return Panels(self.width).pack(fields.reshape(-1, values.shape[-1])[: self.blocks], arena)
-
-
-def _multiplies_bytes(weights: BlockWeights, target: Target) -> bool:
+def multiplies_bytes(bits: int, target: Target) -> bool:
     """Whether the CPU can do so without saturating."""
     has_small_dot = bool(target.dot_types) or "ssse3" in target.features
-    return DType.uint8 in target.dot_types or (weights.bits < 8 and has_small_dot)
+    return DType.uint8 in target.dot_types or (bits < 8 and has_small_dot)
 
 
-def _rounded(a: Tensor, run: int, bits: int) -> Tensor:
+def rounded_runs(a: Tensor, run: int, bits: int) -> Tensor:
     shape = (*a.shape[:-1], a.shape[-1] // run * (run + 8))
     return p.call(RoundRuns(run, 8 // bits), [a], [(DType.int8, shape)])[0]
+
+
+def panel_width(left: DType, target: Target) -> int:
+    return (2 if left is DType.int8 else target.tile_vectors) * target.lanes(DType.float32)
 
 
 def expand_blockwise(x: BlockMatMul, target: Target, formats: Formats) -> Tensor | None:
@@ -79,12 +69,12 @@ def expand_blockwise(x: BlockMatMul, target: Target, formats: Formats) -> Tensor
     if weights.block_size % per_word or not all(map(is_constant, tables)) or not weights.codes.size:
         return None
     depth = -(-cast(int, weights.codes.shape[1]) // 4) * per_word
-    run = min(weights.block_size, _ROUNDED_RUN)
-    rounds = weights.rounds_input and _multiplies_bytes(weights, target)
+    run = min(weights.block_size, ROUNDED_RUN)
+    rounds = weights.rounds_input and multiplies_bytes(weights.bits, target)
 
     def prepare() -> Tensor:
         a = p.pad(x.source, [*[(0, 0)] * (x.rank - 1), (0, depth - x.source.shape[-1])])
-        return _rounded(a, run, weights.bits) if rounds else a
+        return rounded_runs(a, run, weights.bits) if rounds else a
 
     is_widened = isinstance(x.source, t.Map) and x.source.op == "convert"
     origin = x.source.source if is_widened else x.source
@@ -96,11 +86,13 @@ def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
     product, rounded = cast(Blockwise, step.product), step.a.dtype is DType.int8
     assert not isinstance(step.b, Load)
     weights, finish = product.weights, finishing(step.epilogue, DType.float32, target)
-    vectors = 2 if rounded else target.tile_vectors
-    width, per_word = vectors * target.lanes(DType.float32), 32 // weights.bits
+    width, per_word = panel_width(step.a.dtype, target), 32 // weights.bits
+    vectors = width // target.lanes(DType.float32)
 
     codes = weight_address(step.b(Panels(width, 4)), DType.uint8)
-    scales = zeros = weight_address(step.tables[0](Panels(width)), weights.scales.dtype)
+    halves = half_panels(product.inputs[2], width, _FEWEST_SCALES)
+    scale_type = halves.dtype if halves else weights.scales.dtype
+    scales = zeros = weight_address(step.tables[0](halves or Panels(width)), scale_type)
     if weights.zeros is not None:
         blocks = cast(int, weights.scales.shape[1])
         is_packed = weights.zeros.dtype is DType.uint8
@@ -119,7 +111,7 @@ def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
     widest = dim.minimum(columns // parts + width - 1, gemm.Gemm.block_bytes // (4 * _MAX_ROWS))
     block_columns = even_share(columns, widest, width)
 
-    run = min(weights.block_size, _ROUNDED_RUN) if rounded else weights.block_size
+    run = min(weights.block_size, ROUNDED_RUN) if rounded else weights.block_size
     spec = gemm.Blockwise(
         left=step.a.dtype, vectors=vectors, code=weights.code, bits=weights.bits,
         block_words=weights.block_size // per_word, run_words=run // per_word,

@@ -34,7 +34,7 @@ def exact_half_type(x: Tensor, fewest: int = FEWEST_WEIGHTS) -> DType | None:
     """The 16-bit type that holds each bit of `x`, if that is a large float32 initializer."""
     if x.dtype is not DType.float32 or cast(int, x.size) < fewest:
         return None
-    while isinstance(x, t.View | t.Reshape | t.Buffered):
+    while isinstance(x, t.View | t.Reshape | t.Buffered | t.Tied):
         x = x.source
     if not isinstance(x, t.Constant):
         return None
@@ -50,6 +50,6 @@ def exact_half_type(x: Tensor, fewest: int = FEWEST_WEIGHTS) -> DType | None:
     return None
 
 
-def half_panels(x: Tensor, width: int) -> HalfPanels | None:
-    dtype = exact_half_type(x)
+def half_panels(x: Tensor, width: int, fewest: int = FEWEST_WEIGHTS) -> HalfPanels | None:
+    dtype = exact_half_type(x, fewest)
     return dtype and HalfPanels(width, dtype)

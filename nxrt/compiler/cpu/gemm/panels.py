@@ -101,3 +101,19 @@ class RoundedPanels:
         nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
         rounded = np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16)
         return Panels(self.width, 2).pack(rounded, arena)
+
+
+@dataclass(frozen=True)
+class UnpackedZeros:
+    """Zero points in panels, a byte each."""
+
+    width: int
+    bits: int
+    blocks: int
+    unpack = None
+
+    def pack(self, values: Array, arena: Arena) -> Array:
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)[:, None]
+        fields = (values[..., None, :] >> shifts) & (2**self.bits - 1)
+        lines = fields.reshape(*values.shape[:-2], -1, values.shape[-1])
+        return Panels(self.width).pack(lines[..., : self.blocks, :], arena)

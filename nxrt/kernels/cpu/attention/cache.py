@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.tile import ceil_divide
@@ -11,9 +12,9 @@ from nxrt.kernels.dsl.arithmetic import quotient_and_remainder
 from nxrt.kernels.dsl.iteration import vectors, vectors_then_scalars
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import load, store
-from nxrt.kernels.dsl.values import Pointer, Value, loop, where
+from nxrt.kernels.dsl.values import Pointer, Value, loop, when, where
 from nxrt.kernels.math.narrow import widened
-from nxrt.kernels.specs.attention import ExtendCache, FillSlots, Owners
+from nxrt.kernels.specs.attention import ExtendCache, ExtendWindow, FillSlots, Owners
 from nxrt.target import Target
 
 
@@ -42,6 +43,13 @@ def extend_cache(spec: ExtendCache, target: Target) -> Callable[..., int]:
         for i, span in vectors_then_scalars(count, lanes):
             store(out + i, i.constant(0, out.dtype), span)
 
+    @lanewise
+    def evict(out: Pointer, args: Any, batch: Value, kept: Value) -> None:
+        if isinstance(spec, ExtendWindow):
+            drop = load(args.drops + batch)
+            with when(drop > 0):
+                copy(out, out + drop * args.width, kept * args.width)
+
     def kernel(start: int, stop: int, args: ExtendCache) -> int:
         heads, held, used, width = args.heads, args.held, args.used, args.width
         capacity = used if grows else held
@@ -54,6 +62,7 @@ def extend_cache(spec: ExtendCache, target: Target) -> Callable[..., int]:
             written = begin + args.tokens if keeps_padding else end
             first, last = min(max(begin, top), bottom), min(max(written, top), bottom)
             out = args.present + matrix * capacity * width
+            evict(out, args, batch, begin)
             if grows:
                 kept = args.past + (matrix * held + top) * width
                 copy(out + top * width, kept, (first - top) * width)

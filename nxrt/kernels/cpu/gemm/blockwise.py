@@ -28,7 +28,7 @@ from nxrt.kernels.dsl.memory import call_closure, load, prefetch, store
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.scratch import scratch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, branch, loop, where
-from nxrt.kernels.specs.gemm import Blockwise, RoundRuns
+from nxrt.kernels.specs.gemm import BlockCoded, Blockwise, Gemm, RoundRuns
 from nxrt.target import Target
 
 _TILE_ROWS = 4
@@ -138,13 +138,13 @@ def _panel_functions(target: Target, coding: Coding, run_words: int) -> tuple[An
     return multiply_packed, decode
 
 
-def blockwise(spec: Blockwise, target: Target) -> Callable[..., int]:
+def coded_panel_product(spec: BlockCoded, target: Target) -> Callable[..., None]:
+    """Builds the function that multiplies any number of rows by one panel of codes."""
     target, coding = target.with_tile(spec.vectors), Coding(spec, target.lanes(DType.float32))
-    width, per_word, block_words = coding.width, coding.per_word, spec.block_words
+    per_word, panel_room = coding.per_word, Gemm.copied_bytes // 4
     multiply_packed, decode = _panel_functions(target, coding, spec.run_words)
     multiply = panel_product(target, prefetching=False)
-    panel_room, block_room = spec.copied_bytes // 4, spec.block_bytes // 4
-    piece_words, most_rows = panel_room // (width * per_word), spec.most_rows
+    piece_words = panel_room // (coding.width * per_word)
 
     @lanewise
     def multiply_panel(
@@ -166,6 +166,14 @@ def blockwise(spec: Blockwise, target: Target) -> Callable[..., int]:
                     sums, sums_stride, first > 0, a, row_offsets, row_count, one > 0, one,
                     one_run, one, (end - first) * per_word, piece, piece,
                 )  # fmt: skip
+
+    return multiply_panel
+
+
+def blockwise(spec: Blockwise, target: Target) -> Callable[..., int]:
+    multiply_panel, block_words = coded_panel_product(spec, target), spec.block_words
+    width = spec.vectors * target.lanes(DType.float32)
+    block_room, most_rows = spec.block_bytes // 4, spec.most_rows
 
     def kernel(start: int, stop: int, args: Blockwise) -> int:
         sums, stride = scratch(pointer_to(0, float32), block_room), args.block_columns

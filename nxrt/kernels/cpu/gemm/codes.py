@@ -8,7 +8,7 @@ from nxrt.dtypes import DType
 from nxrt.kernels.dsl.memory import load
 from nxrt.kernels.dsl.values import Pointer, Span, Value, where
 from nxrt.kernels.math.narrow import widen_float8e4m3fn, widened
-from nxrt.kernels.specs.gemm import Blockwise
+from nxrt.kernels.specs.gemm import BlockCoded
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class Coding:
-    spec: Blockwise
+    spec: BlockCoded
     lanes: int
 
     @property
