@@ -70,16 +70,16 @@ def exported_decoder(weights: str) -> Path:
     return _export_once(folder / f"{weights}.onnx", script, folder)
 
 
-def genai_model() -> Path:
-    """The folder of SmolLM2 in int4, as onnxruntime-genai's own builder writes it."""
+def genai_model(weights: str = "int4") -> Path:
+    """The folder of SmolLM2 in "int4" or "fp32", as onnxruntime-genai's own builder writes it."""
 
     def write(path: Path) -> None:
-        model = "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu"
+        model = "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", weights, "-e", "cpu"
         with tempfile.TemporaryDirectory() as downloads:
             rest = "-o", path, "-c", downloads, "--extra_options", "hf_token=false"
             _export_once(path, "-m", "onnxruntime_genai.models.builder", *model, *rest)
 
-    return cached("smollm2-genai", write, suffix="")
+    return cached("smollm2-genai" + ("" if weights == "int4" else f"-{weights}"), write, suffix="")
 
 
 def cached(name: str, write: Callable[[Path], None], suffix: str = ".onnx") -> Path:

@@ -10,15 +10,19 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import numpy_helper
 
+from nxrt.dtypes import DType
 from tests.compiler import encoders
 from tests.compiler.test_chains import block
+from tests.kernels import test_exact_halves
 from tests.ops import (
     stateful_support,
+    test_experts,
     test_group_query,
     test_image_norms,
     test_ragged_attention,
     test_recurrent,
     test_stateful,
+    test_windowed_cache,
 )
 from tests.ops.test_products import codes, convolution
 from tests.support import Fixed, on_ort, on_reference, one_node, parse, random
@@ -175,6 +179,24 @@ def int4_weights_and_int8_inputs(m, k, n):
     return n_bits(k, n, 4), {"x": (x * scales).astype(np.float32)}
 
 
+@case("matmul_halves", reads_views=True, m=up_to(193), k=(1024, 1025), n=(97, 65))
+def exact_halves(m, k, n):
+    return node("MatMul", random(m, k), Fixed(test_exact_halves.exact(DType.bfloat16, k, n) / 32))
+
+
+MIXTURES = {"tokens": up_to(193, 1), "hidden": (34, 2, 16, 66), "inner": (18, 2, 64)}
+
+
+@case("experts", is_recent=True, tolerance=1e-4, **MIXTURES)
+def float_experts(tokens, hidden, inner):
+    return test_experts.mixture((tokens,), hidden, inner)
+
+
+@case("blockwise_experts", is_recent=True, tolerance=1e-4, **MIXTURES)
+def int4_experts(tokens, hidden, inner):
+    return test_experts.mixture((tokens,), hidden, inner, bits=4, **test_experts.SWIGLU)
+
+
 def softmax_attention(q, k, v):
     weights = np.exp(q @ k.swapaxes(1, 2))
     return weights / weights.sum(2, keepdims=True) @ v
@@ -212,6 +234,13 @@ def padded_sequences(batch, length, kept):
 @case("extend_cache", batch=up_to(3, 1), held=up_to(513))
 def growing_cache(batch, held):
     return test_group_query.step(1, [held + 1] * batch, held)
+
+
+@case("extend_window", is_recent=True, batch=up_to(3, 1), window=(5, 1, 130), passed=up_to(9))
+def windowed_cache(batch, window, passed):
+    """With no slack, the schema specifies every row."""
+    options = test_windowed_cache.OPTIONS | {"local_window_size": window}
+    return test_group_query.step(1, [window + passed] * batch, window, **options)
 
 
 def packed_attention(_, feeds):

@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 
 from tests.ops.test_group_query import step
-from tests.support import assert_close, nxrt_session, on_ort
+from tests.support import assert_close, nxrt_session, on_ort, random
 from tests.versions import recent_schema
 
 pytestmark = recent_schema
@@ -16,7 +16,7 @@ OPTIONS = {"sliding_window_cache": 1, "local_window_size": WINDOW, "do_rotary": 
 def resident(count, capacity):
     """How many rows the schema specifies, after `count` tokens."""
     slack = capacity - WINDOW + 1
-    return count - slack * -(-max(count - capacity, 0) // slack)
+    return count - slack * -(-np.maximum(count - capacity, 0) // slack)
 
 
 def run_in_place(session, feeds, caches):
@@ -37,14 +37,16 @@ def run_in_place(session, feeds, caches):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(
     ("first", "counts"),
-    [([3], [1] * 12 + [2, 11, 1]), ([21], [1, 4, 1]), ([4, 2], [1] * 9), ([12, 7], [1] * 5)],
+    [([0], [3, *[1] * 12, 2, 11, 1]), ([0, 0], [21, 1, 1]), ([4, 1], [1] * 9), ([12, 7], [1] * 5)],
 )
 def test_any_steps_give_orts_results_and_cache(capacity, in_place, first, counts):
-    model, feeds = step(max(first), first, capacity, **OPTIONS)
+    model, feeds = step(1, [1], capacity, **OPTIONS)
     session, ends = nxrt_session(model), np.array(first)
-    theirs, ours = ([np.full_like(feeds["x3"], x) for _ in "kv"] for x in (0, np.nan))
-    for number, tokens in enumerate([max(first), *counts]):
-        ends = ends + tokens * (number > 0)
+    theirs = [random(len(ends), *feeds["x3"].shape[1:], seed=seed) for seed in (0, 1)]
+    is_held = np.arange(capacity)[:, None] < resident(ends, capacity)[:, None, None, None]
+    ours = [np.where(is_held, cache, np.float32("nan")) for cache in theirs]
+    for tokens in counts:
+        ends = ends + tokens
         _, feeds = step(tokens, ends.tolist(), capacity, **OPTIONS)
         _, *theirs = wanted = on_ort(model, feeds | {"x3": theirs[0], "x4": theirs[1]})
         if in_place:

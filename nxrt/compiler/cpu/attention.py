@@ -24,6 +24,7 @@ _WIDEST_PANEL = 32
 """A wider one leaves too many lanes idle at the end of a sequence."""
 _MAX_BLOCK_QUERIES = 256
 _BLOCKS_PER_CORE = 6
+_GROUPS_PER_CORE = 3
 
 
 def _scored(step: AttentionStep) -> AttentionStep | Padded:
@@ -59,6 +60,18 @@ def _panels(step: AttentionStep, target: Target) -> tuple[int, Dim]:
     return vectors, even_share(queries, most, width)
 
 
+def _item_queries(step: AttentionStep, target: Target) -> Dim:
+    """Those that share their keys. If such groups are too few to share out, one core's part."""
+    sharing = step.queries.size
+    for axis in reversed(step.batch):
+        if step.key.position.step(axis) != 0:
+            break
+        sharing *= axis.size
+    total, sharing = count(step.batch) * step.queries.size, dim.maximum(sharing, 1)
+    has_few = dim.less(total // sharing, _GROUPS_PER_CORE * target.cores)
+    return dim.select(has_few, dim.maximum(dim.ceil_divide(total, target.cores), 1), sharing)
+
+
 def _choose(step: AttentionStep, finish: Closure, target: Target, by_query: bool) -> Spec:
     q, k, v = step.query.position, step.key.position, step.value.position
     q_batches, k_batches, v_batches = (walk_table(step.batch, x) for x in (q, k, v))
@@ -73,7 +86,8 @@ def _choose(step: AttentionStep, finish: Closure, target: Target, by_query: bool
         channels=channels, finish=finish,
     )  # fmt: skip
     if by_query:
-        return Decoding(adjust=_adjustment(step, step.queries, step.keys, target), **shared)
+        adjust = _adjustment(step, step.queries, step.keys, target)
+        return Decoding(adjust=adjust, item_queries=_item_queries(step, target), **shared)
     vectors, block_queries = _panels(step, target)
     if step.padded:
         shared |= {"spans": address_of(step.padded.spans), "heads": count(step.batch)}

@@ -196,9 +196,9 @@ def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
             )  # fmt: skip
         case PackedExperts() as op, _:
             return experts_spec(op, operands)
-        case RoundRuns(run, per_byte), [out, x]:
+        case RoundRuns(run, per_byte, zero), [out, x]:
             runs = product(x.shape) // run
-            return gemm.RoundRuns(size=run, per_byte=per_byte, out=out, x=x, runs=runs)
+            return gemm.RoundRuns(size=run, per_byte=per_byte, zero=zero, out=out, x=x, runs=runs)
     raise TypeError(f"no CPU kernel does {operation} with {len(operands)} operands")
 
 

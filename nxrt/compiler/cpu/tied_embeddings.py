@@ -15,8 +15,8 @@ from nxrt import primitives as p
 from nxrt.compiler.cpu.gemm.blocking import fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, panel_width
 from nxrt.compiler.cpu.gemm.experts import in_panels
-from nxrt.compiler.cpu.gemm.formats import is_constant
 from nxrt.compiler.rewrite.rules import rewrite, with_inputs
+from nxrt.compiler.weights import constant_keys
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
@@ -36,9 +36,10 @@ def _initializer(x: Tensor) -> t.Constant | None:
 
 def _is_lookup(x: Tensor) -> bool:
     """In a large table that would be copied. A mapped one takes no memory until it is read."""
-    if not isinstance(x, t.Take) or x.source.rank != 2 or not (table := _initializer(x.source)):
+    table = _initializer(x.source) if isinstance(x, t.Take) and x.source.rank == 2 else None
+    if table is None or table.data.share or cast(int, table.size) < FEWEST_ELEMENTS:
         return False
-    return cast(int, table.size) >= FEWEST_ELEMENTS and not table.data.share and not is_constant(x)
+    return x not in constant_keys(walk([x]))
 
 
 def _layout(x: Tensor, target: Target) -> tuple[int, int] | None:

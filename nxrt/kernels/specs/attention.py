@@ -35,11 +35,17 @@ class _Attention(Spec):
 
 
 class Decoding(_Attention):
-    """An item is one query. Each key and each value is contiguous."""
+    """An item is `item_queries` queries, counted through the batch. Keys and values are rows."""
+
+    most_queries = 8
+    """So many can share one pass over their keys."""
+    batch: Size
+    item_queries: Size
 
     def work(self, target: Target) -> tuple[Dim, Dim]:
         per_key = 8 + 2 * (self.depth + self.channels) // target.lanes(self.dtype)
-        return self.batch * self.queries, (self.keys + 8) * per_key
+        items = ceil_divide(self.batch * self.queries, self.item_queries)
+        return items, self.item_queries * (self.keys + 8) * per_key
 
     def build(self, target: Target) -> Function:
         from nxrt.kernels.cpu.attention.decoding import decoding

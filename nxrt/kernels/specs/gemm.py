@@ -134,10 +134,15 @@ class Blockwise(Gemm, BlockCoded):
 
 
 class RoundRuns(Spec):
-    """An item is `size` floats, which become `size` int8s, their scale and their scaled sum."""
+    """An item is `size` floats, which become `size` int8s, their scale, and a word for the zeros.
+
+    That is their scaled sum. If all weights have one `zero`, it is what the integer sums start
+    from instead, which saves the product a step.
+    """
 
     size: int
     per_byte: int  # how many codes a byte of the weights holds
+    zero: int  # or 0 if they have a table of them
 
     out: Annotated[Out, DType.int8]
     x: Annotated[In, DType.float32]

@@ -30,6 +30,7 @@ ROUNDED_RUN = 32
 _INPUT_BYTES = 256 << 10
 _BLOCKS_PER_CORE = 6
 _MAX_ROWS = 96
+_STREAMING_ROWS, _STREAMS_PER_CORE, _STREAMED_COLUMNS = 2, 2, 512
 _FEWEST_SCALES = 1 << 10
 """From so many, scales that are exact in 16 bits are stored so. They are a fifth of the bytes."""
 
@@ -45,6 +46,7 @@ class RoundRuns(NamedTuple):
 
     size: int
     per_byte: int
+    zero: int
 
 
 def multiplies_bytes(bits: int, target: Target) -> bool:
@@ -53,9 +55,10 @@ def multiplies_bytes(bits: int, target: Target) -> bool:
     return DType.uint8 in target.dot_types or (bits < 8 and has_small_dot)
 
 
-def rounded_runs(a: Tensor, run: int, bits: int) -> Tensor:
+def rounded_runs(a: Tensor, run: int, bits: int, has_zeros: bool) -> Tensor:
     shape = (*a.shape[:-1], a.shape[-1] // run * (run + 8))
-    return p.call(RoundRuns(run, 8 // bits), [a], [(DType.int8, shape)])[0]
+    operation = RoundRuns(run, 8 // bits, 0 if has_zeros else 2 ** (bits - 1))
+    return p.call(operation, [a], [(DType.int8, shape)])[0]
 
 
 def panel_width(left: DType, target: Target) -> int:
@@ -69,16 +72,16 @@ def expand_blockwise(x: BlockMatMul, target: Target, formats: Formats) -> Tensor
     if weights.block_size % per_word or not all(map(is_constant, tables)) or not weights.codes.size:
         return None
     depth = -(-cast(int, weights.codes.shape[1]) // 4) * per_word
-    run = min(weights.block_size, ROUNDED_RUN)
+    rounding = min(weights.block_size, ROUNDED_RUN), weights.bits, weights.zeros is not None
     rounds = weights.rounds_input and multiplies_bytes(weights.bits, target)
 
     def prepare() -> Tensor:
         a = p.pad(x.source, [*[(0, 0)] * (x.rank - 1), (0, depth - x.source.shape[-1])])
-        return rounded_runs(a, run, weights.bits) if rounds else a
+        return rounded_runs(a, *rounding) if rounds else a
 
     is_widened = isinstance(x.source, t.Map) and x.source.op == "convert"
     origin = x.source.source if is_widened else x.source
-    a = formats.shared((origin, depth, rounds and (run, weights.bits)), prepare)
+    a = formats.shared((origin, depth, rounds and rounding), prepare)
     return Blockwise(x.dtype, x.shape, (buffered(a, dense_axes=1), *tables), 0, 1, weights)
 
 
@@ -107,8 +110,12 @@ def blockwise_launch(step: MatMulStep, target: Target) -> Launch:
     fitting = _INPUT_BYTES // (words * per_word * step.a.dtype.itemsize)
     block_rows = even_share(rows, min(max(fitting, _MAX_ROWS // 2), _MAX_ROWS), 12)
     row_blocks = dim.ceil_divide(rows, block_rows)
-    parts = dim.ceil_divide(_BLOCKS_PER_CORE * target.cores, dim.maximum(row_blocks, 1))
-    widest = dim.minimum(columns // parts + width - 1, gemm.Gemm.block_bytes // (4 * _MAX_ROWS))
+    # A few rows wait on memory, and the start of each item is not prefetched: so make fewer.
+    is_streaming = dim.at_most(rows, _STREAMING_ROWS)
+    wanted = dim.select(is_streaming, _STREAMS_PER_CORE, _BLOCKS_PER_CORE) * target.cores
+    parts = dim.ceil_divide(wanted, dim.maximum(row_blocks, 1))
+    room = dim.select(is_streaming, _STREAMED_COLUMNS, gemm.Gemm.block_bytes // (4 * _MAX_ROWS))
+    widest = dim.minimum(columns // parts + width - 1, room)
     block_columns = even_share(columns, widest, width)
 
     run = min(weights.block_size, ROUNDED_RUN) if rounded else weights.block_size

@@ -51,7 +51,7 @@ def expand_experts(call: Call, operation: calls.ExpertProduct, target: Target) -
         packed.append(Prepacked(zeros.dtype, packed[1].shape, (zeros,), packing))
     if bits:
         a = p.pad(a, [(0, 0), (0, packed[0].shape[2] * (32 // bits) - a.shape[1])])
-        a = rounded_runs(a, min(block_size, ROUNDED_RUN), bits) if rounds else a
+        a = rounded_runs(a, min(block_size, ROUNDED_RUN), bits, len(rest) > 1) if rounds else a
     [(dtype, (routes, columns))] = call.results
     result = dtype, (routes, packed[0].shape[1] * width)
     [y] = p.call(PackedExperts(bits, block_size, vectors), [a, choices, *packed], [result])

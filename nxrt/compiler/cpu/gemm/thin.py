@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import cast
 
-from nxrt.compiler.cpu.gemm.blocking import Panels, even_share, fitting_tile
+from nxrt.compiler.cpu.gemm.blocking import even_share, fitting_tile
 from nxrt.compiler.cpu.gemm.inner_product import suits_inner_product
 from nxrt.compiler.cpu.gemm.int16 import runs_in_int16
 from nxrt.compiler.cpu.gemm.operands import segments_of, walk_table, weight_address
+from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.compiler.cpu.loops.launches import origins
 from nxrt.compiler.cpu.loops.sums import SumsWriter
 from nxrt.compiler.fusion.indexing import count

@@ -1,12 +1,14 @@
 """Products with block-quantized weights, which stay packed in memory.
 
 A few rows decode the weights in registers. More rows decode a piece of a panel once, and run the
-float microkernel on it. Rows that were rounded to int8 always multiply the codes themselves.
+float microkernel on it. Rows that were rounded to int8 multiply the codes themselves, which for
+many rows are likewise first unpacked to bytes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, cycle
 from typing import Any
 
 from numpy import float32
@@ -27,13 +29,15 @@ from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import call_closure, load, prefetch, store
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.scratch import scratch
-from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, branch, loop, where
+from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, branch, loop, when, where
 from nxrt.kernels.specs.gemm import BlockCoded, Blockwise, Gemm, RoundRuns
 from nxrt.target import Target
 
 _TILE_ROWS = 4
 _MOST_DECODING_ROWS = 8
-_AHEAD_BYTES = 3 << 10
+_FEWEST_UNPACKING_ROWS = 24
+_UNPACKED_BYTES = 14 << 10
+_AHEAD_BYTES = 2 << 10
 _LINE_BYTES = 64
 _SMALLEST_PEAK = 1e-30
 """Below this the reciprocal could overflow, so the run counts as zeros."""
@@ -70,29 +74,82 @@ def _float_run(coding: Coding, panel: Panel, rows: list[Pointer], first: Value, 
     return [[sum((x.value for x in rest), one.value) for one, *rest in row] for row in totals]
 
 
-def _byte_run(
-    coding: Coding, dot: SmallCodeDot, panel: Panel, rows: list[Pointer], first: Value, count: int
-) -> Sums:
-    """Likewise for a run of int8 rows. After each run come its scale and its scaled sum."""
-    size = count * coding.per_word
-    run = (first.to(DType.uint64) // count).to(DType.int64)
-    starts = [row + run * (size + 8) for row in rows]
-    totals = [[dot.zeros(first)] * coding.spec.vectors for _ in rows]
-    per_byte, mask = 8 // coding.spec.bits, (2**coding.spec.bits - 1) * 0x01010101
-    for word in range(count):
+def _fields(coding: Coding, panel: Panel, first: Value) -> Iterator[list[Value]]:
+    """The lines of one run, with a byte for each code."""
+    bits = coding.spec.bits
+    for word in range(coding.spec.run_words):
         _fetch_ahead(coding, panel, first + word)
         words = coding.words(panel, first + word)
-        for field in range(per_byte):
-            columns = [((w >> coding.spec.bits * field) & mask).bits(DType.int32) for w in words]
-            for start, row in zip(starts, totals, strict=True):
-                factor = load(start.reinterpreted(DType.int32) + (word * per_byte + field))
-                row[:] = map(dot.accumulate, row, columns, [factor] * len(row))
-    zeros, sums = coding.zeros(panel, first), []
-    for start, row in zip(starts, totals, strict=True):
-        scale, total = (load((start + size).reinterpreted(DType.float32) + i) for i in (0, 1))
-        products = (dot.finish(x).to(DType.float32) * scale for x in row)
-        sums.append([multiply_add(-z, total, x) for x, z in zip(products, zeros, strict=True)])
+        for shift in range(0, 8, bits):
+            yield [((w >> shift) & (2**bits - 1) * 0x01010101).bits(DType.int32) for w in words]
+
+
+def _byte_run(
+    coding: Coding, dot: SmallCodeDot, panel: Panel, rows: list[Pointer], first: Value,
+    lines: Iterable[list[Value]],
+) -> Sums:  # fmt: skip
+    """Like `_float_run`, for one run of int8 rows, as `round_runs` writes them."""
+    size, has_zeros = coding.spec.run_words * coding.per_word, coding.spec.has_zeros
+    run = (first.to(DType.uint64) // coding.spec.run_words).to(DType.int64)
+    starts = [(row + run * (size + 8)).reinterpreted(DType.int32) for row in rows]
+    extras = [start + (size // 4 + 1) for start in starts]
+    totals = [
+        [dot.start(first.constant(0, DType.int32) if has_zeros else load(x))] * coding.spec.vectors
+        for x in extras
+    ]
+    for position, columns in enumerate(lines):
+        for start, row in zip(starts, totals, strict=True):
+            row[:] = map(dot.accumulate, row, columns, [load(start + position)] * len(row))
+    sums = []
+    for start, extra, row in zip(starts, extras, totals, strict=True):
+        scale = load((start + size // 4).reinterpreted(DType.float32))
+        products = [dot.finish(x).to(DType.float32) * scale for x in row]
+        if has_zeros:
+            total, zeros = load(extra.reinterpreted(DType.float32)), coding.zeros(panel, first)
+            products = [multiply_add(-z, total, x) for x, z in zip(products, zeros, strict=True)]
+        sums.append(products)
     return sums
+
+
+def _multiply_unpacked(
+    coding: Coding, dot: SmallCodeDot, sums: Pointer, sums_stride: Value, a: Pointer,
+    row_offsets: Pointer, row_count: Value, panel: Panel, word_count: Value,
+) -> None:  # fmt: skip
+    """Whole tiles of int8 rows. They share a copy of each run: its lines, and then its scales."""
+    span, run_words = Span(coding.lanes), coding.spec.run_words
+    lines = run_words * 8 // coding.spec.bits
+    run_size = (lines + 1) * coding.width
+    piece_runs = _UNPACKED_BYTES // (4 * run_size)
+    piece = scratch(sums, piece_runs * run_size)
+
+    def places(line: Pointer) -> list[Pointer]:
+        return [line + j for j in range(0, coding.width, coding.lanes)]
+
+    with loop(0, row_count) as row:
+        for place in places(sums + row * sums_stride):
+            store(place, row.constant(0, DType.float32).spread(span.count), span)
+    with loop(0, word_count, piece_runs * run_words) as begin:
+        runs = minimum((word_count - begin) // run_words, begin.constant(piece_runs))
+        with loop(0, runs) as run:
+            first, copy = begin + run * run_words, piece + run * run_size
+            parts = [*_fields(coding, panel, first), coding.scales(panel, first)]
+            for number, line in enumerate(parts):
+                for place, x in zip(places(copy + number * coding.width), line, strict=True):
+                    store(place, x.bits(DType.float32), span)
+        with loop(0, row_count, _TILE_ROWS) as top:
+            starts = [a + load(row_offsets + top + i) for i in range(_TILE_ROWS)]
+            results = [places(sums + (top + i) * sums_stride) for i in range(_TILE_ROWS)]
+            with loop(0, runs) as run:
+                *codes, scales = (
+                    places(piece + run * run_size + n * coding.width) for n in range(lines + 1)
+                )
+                copied = ([load(x, span).bits(DType.int32) for x in line] for line in codes)
+                run_sums = _byte_run(coding, dot, panel, starts, begin + run * run_words, copied)
+                # The totals stay in memory: beside the integer sums they would spill.
+                factors = [load(x, span) for x in scales]
+                for row_results, row_sums in zip(results, run_sums, strict=True):
+                    for place, part, scale in zip(row_results, row_sums, factors, strict=True):
+                        store(place, multiply_add(part, scale, load(place, span)), span)
 
 
 def _panel_functions(target: Target, coding: Coding, run_words: int) -> tuple[Any, Any]:
@@ -104,22 +161,31 @@ def _panel_functions(target: Target, coding: Coding, run_words: int) -> tuple[An
         parts: tuple[Pointer, Pointer, Pointer], word_count: Value,
     ) -> None:  # fmt: skip
         panel, nothing = Panel(*parts), row_count.constant(0, DType.float32).spread(coding.lanes)
-        for rows in tiles_of(row_count, _TILE_ROWS):
-            starts = [a + load(row_offsets + row) for row in rows]
-            totals = [[Variable(nothing) for _ in range(coding.spec.vectors)] for _ in rows]
-            with loop(0, word_count, run_words) as first:
-                if a.dtype is DType.int8:
-                    run = _byte_run(coding, dot, panel, starts, first, run_words)
-                else:
-                    end = minimum(first + run_words, word_count)
-                    run = _float_run(coding, panel, starts, first, end)
-                scales = coding.scales(panel, first)
-                for row_totals, row_run in zip(totals, run, strict=True):
-                    for total, part, scale in zip(row_totals, row_run, scales, strict=True):
+        if a.dtype is DType.int8 and coding.spec.bits < 8:
+            done = where(row_count >= _FEWEST_UNPACKING_ROWS, row_count & -_TILE_ROWS, 0)
+            with when(done > 0):
+                rows_done = sums, sums_stride, a, row_offsets, done
+                _multiply_unpacked(coding, dot, *rows_done, panel, word_count)
+            sums, row_offsets = sums + done * sums_stride, row_offsets + done
+            row_count -= done
+        with when(row_count > 0):
+            for rows in tiles_of(row_count, _TILE_ROWS):
+                starts = [a + load(row_offsets + row) for row in rows]
+                totals = [[Variable(nothing) for _ in range(coding.spec.vectors)] for _ in rows]
+                with loop(0, word_count, run_words) as first:
+                    coding.fetch_scales(panel, first + _AHEAD_BYTES // (4 * coding.width))
+                    if a.dtype is DType.int8:
+                        lines = _fields(coding, panel, first)
+                        run = _byte_run(coding, dot, panel, starts, first, lines)
+                    else:
+                        end = minimum(first + run_words, word_count)
+                        run = _float_run(coding, panel, starts, first, end)
+                    scales = coding.scales(panel, first)
+                    for total, part, scale in zip(chain(*totals), chain(*run), cycle(scales)):
                         total.value = multiply_add(part, scale, total.value)
-            for row, row_totals in zip(rows, totals, strict=True):
-                for j, total in enumerate(row_totals):
-                    store(sums + row * sums_stride + j * coding.lanes, total.value, span)
+                for row, row_totals in zip(rows, totals, strict=True):
+                    for j, total in enumerate(row_totals):
+                        store(sums + row * sums_stride + j * coding.lanes, total.value, span)
 
     @lanewise
     def decode(
@@ -216,10 +282,15 @@ def round_runs(spec: RoundRuns, target: Target) -> Callable[..., int]:
         values = load(x, span)
         peak = across_maximum(abs(values))
         levels = rint(values * where(peak > _SMALLEST_PEAK, 127 / peak, 0))
-        store(out, levels.to(DType.int8).shuffle(order), span)
+        ordered = levels.to(DType.int8).shuffle(order)
+        store(out, ordered, span)
         scale, after = peak / 127, (out + size).reinterpreted(DType.float32)
         store(after, scale)
-        store(after + 1, scale * across_add(levels))
+        if spec.zero:
+            start = SmallCodeDot(target).sum_of(ordered, -spec.zero)
+            store(after.reinterpreted(DType.int32) + 1, start)
+        else:
+            store(after + 1, scale * across_add(levels))
 
     def kernel(start: int, stop: int, args: RoundRuns) -> int:
         for run in range(start, stop):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nxrt.dtypes import DType
-from nxrt.kernels.dsl.memory import load
+from nxrt.kernels.dsl.memory import load, prefetch
 from nxrt.kernels.dsl.values import Pointer, Span, Value, where
 from nxrt.kernels.math.narrow import widen_float8e4m3fn, widened
 from nxrt.kernels.specs.gemm import BlockCoded
@@ -37,9 +37,14 @@ class Coding:
         start = table + line * self.width
         return [load(start + self.lanes * j, Span(self.lanes)) for j in range(self.spec.vectors)]
 
+    def _block(self, word: Value) -> Value:
+        return (word.to(DType.uint64) // self.spec.block_words).to(DType.int64)
+
     def _floats(self, table: Pointer, dtype: DType, word: Value) -> list[Value]:
-        block = (word.to(DType.uint64) // self.spec.block_words).to(DType.int64)
-        return [widened(values, dtype).to(DType.float32) for values in self._line(table, block)]
+        return [widened(x, dtype).to(DType.float32) for x in self._line(table, self._block(word))]
+
+    def fetch_scales(self, panel: Panel, word: Value) -> None:
+        prefetch(panel.scales + self._block(word) * self.width)
 
     def words(self, panel: Panel, word: Value) -> list[Value]:
         return self._line(panel.words.reinterpreted(DType.uint32), word)

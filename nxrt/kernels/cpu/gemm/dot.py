@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from nxrt.dtypes import DType
-from nxrt.kernels.dsl.arithmetic import multiply_add
+from nxrt.kernels.dsl.arithmetic import add, fold_halves, multiply_add
 from nxrt.kernels.dsl.memory import load
 from nxrt.kernels.dsl.values import Pointer, Span, Value, Variable, call_llvm, llvm_type
 from nxrt.kernels.math.narrow import widened
@@ -148,8 +148,15 @@ class SmallCodeDot:
     def _in_halves(self) -> bool:
         return not self.target.dot_types
 
-    def zeros(self, like: Value) -> Value:
-        words = like.constant(0, DType.int32).spread(self.target.lanes(DType.int32))
+    def sum_of(self, factors: Value, code: int) -> Value:
+        """The 32 bits that a lane holds after it has summed `code` times each of these int8s."""
+        by_byte = fold_halves(add, factors.to(DType.int16), 4).to(DType.int32) * code
+        low, high = (by_byte.lane(i) + by_byte.lane(i + 1) for i in (0, 2))
+        return (low & 0xFFFF) | high << 16 if self._in_halves else low + high
+
+    def start(self, word: Value) -> Value:
+        """Sums that each begin with these 32 bits."""
+        words = word.spread(self.target.lanes(DType.int32))
         return _as_lanes(words, DType.int16) if self._in_halves else words
 
     def accumulate(self, total: Value, codes: Value, factor: Value) -> Value:

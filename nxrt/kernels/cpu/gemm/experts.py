@@ -27,6 +27,7 @@ _AHEAD_BYTES = 3 << 10
 def experts(spec: Experts, target: Target) -> Callable[..., int]:
     target = target.with_tile(spec.vectors)
     width, most_rows = target.tile_columns(DType.float32), spec.most_rows
+    sums_room = most_rows * width
 
     @lanewise
     def multiply(sums: Pointer, args: Any, offsets: Pointer, height: Value, column: Value) -> None:
@@ -52,7 +53,7 @@ def experts(spec: Experts, target: Target) -> Callable[..., int]:
             store(out + load(routes + row) * stride, results, Span(width))
 
     def kernel(start: int, stop: int, args: Experts) -> int:
-        sums, columns = scratch(args.out, most_rows * width), args.panels * width
+        sums, columns = scratch(args.out, sums_room), args.panels * width
         routes, offsets = scratch(args.choices, most_rows), scratch(args.choices, most_rows)
         for expert in range(args.experts):
             height = 0

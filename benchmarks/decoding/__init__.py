@@ -1,0 +1,1 @@
+"""A language model through onnxruntime-genai: `python -m benchmarks.decoding`."""
