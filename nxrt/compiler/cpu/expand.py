@@ -16,9 +16,9 @@ from nxrt.compiler.cpu.gemm.int16 import int16_speedup
 from nxrt.compiler.cpu.gemm.summed_rows import as_summed_rows
 from nxrt.compiler.cpu.gemm.winograd import choose_outputs, expand_winograd
 from nxrt.compiler.cpu.gemm.winograd_line import expand_winograd_line
+from nxrt.compiler.cpu.one_hot import as_lookup
 from nxrt.compiler.rewrite.gelu import as_gelu
 from nxrt.compiler.rewrite.hard_swish import without_division
-from nxrt.compiler.rewrite.one_hot import as_lookup
 from nxrt.compiler.rewrite.rules import rewrite
 from nxrt.compiler.rewrite.windows import im2col, windowed
 from nxrt.dtypes import DType

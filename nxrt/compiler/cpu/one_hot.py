@@ -5,20 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.weights import constant_keys
+from nxrt.compiler.cpu.gemm.formats import is_constant
 from nxrt.dtypes import DType
 from nxrt.primitives import tensor as t
-from nxrt.primitives.tensor import Tensor, walk
+from nxrt.primitives.tensor import Tensor
 from nxrt.primitives.views import unrepeated
-
-
-def _is_constant(x: Tensor) -> bool:
-    return x in constant_keys(walk([x]))
 
 
 def _is_number(x: Tensor, number: int) -> bool:
     single = unrepeated(x)
-    if single.size != 1 or single.dtype.is_raw_bits or not _is_constant(single):
+    if single.size != 1 or single.dtype.is_raw_bits or not is_constant(single):
         return p.known_scalar(x) == number
     return bool(p.value_of(single).item() == number)
 
@@ -42,7 +38,7 @@ def _first_class(classes: Tensor) -> int | None:
     """The first element, if every row of `classes` is the same run of consecutive integers."""
     row = unrepeated(classes)
     is_integer = row.dtype.kind in ("int", "uint") and row.dtype is not DType.uint64
-    if not is_integer or row.size != classes.shape[-1] or not _is_constant(row):
+    if not is_integer or row.size != classes.shape[-1] or not is_constant(row):
         return None
     values = p.value_of(row).ravel().astype(np.int64)
     return int(values[0]) if values.size > 1 and (np.diff(values) == 1).all() else None
@@ -56,7 +52,7 @@ def as_lookup(x: t.MatMul) -> Tensor | None:
         return None
     for labels, classes in (comparison.inputs, comparison.inputs[::-1]):
         first = _first_class(classes) if unrepeated(labels).shape[-1] == 1 else None
-        if first is None or not _is_constant(weights):
+        if first is None or not is_constant(weights):
             continue
         if not np.isfinite(p.value_of(weights)).all():
             return None
