@@ -78,6 +78,8 @@ class Race:
         except WorkerError as error:
             self._revive(1)
             return Result(name, str(draw), seconds, fault=str(error))
+        if seconds < LEAST_SECONDS and fault is None:
+            return None
         return Result(name, str(draw), seconds, speedup, claimed, fault)
 
     def _load(self, side: int, name: str) -> Loading:
