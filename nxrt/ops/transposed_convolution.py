@@ -168,6 +168,25 @@ def _by_phases(x: Tensor, weights: Tensor, windows: Sequence[Window], lengths: S
     return p.move_axis(_interleave(axes, x.shape[:1], (channels,), x.dtype, block), -1, 1)
 
 
+def _is_unstrided(window: Window, length: Dim) -> bool:
+    """Whether this axis is a plain convolution's, of an input that is padded and not cropped."""
+    is_whole = dim.known_at_most(window.count, length + window.before)
+    return window.stride == 1 and is_whole and dim.known_at_most(window.before, window.reach - 1)
+
+
+def _by_flipping(x: Tensor, weights: Tensor, windows: Sequence[Window], lengths: Shape) -> Tensor:
+    """One convolution with the kernel reversed, which may then take any layout and method."""
+    groups, inputs, outputs, *sizes = weights.shape
+    for axis, size in enumerate(sizes, 3):
+        weights = p.narrow(weights, axis, size - 1, size, -1)
+    weights = p.reshape(p.move_axis(weights, 1, 2), (groups * outputs, inputs, *sizes))
+    plain = [
+        Window(w.size, 1, w.dilation, w.reach - 1 - w.before, n + w.before - w.count, n)
+        for w, n in zip(windows, lengths, strict=True)
+    ]
+    return p.convolve(x, weights, plain, pin(groups))
+
+
 def _overrunning_view(
     x: Tensor, shape: Shape, steps: Sequence[Mapping[int, Dim]], offsets: Shape
 ) -> Tensor:

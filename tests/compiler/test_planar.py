@@ -44,6 +44,7 @@ def convolution(image, weights, **attributes):
         pytest.param((1, 97, 3, ROW), (7, 97, 1, 1), {}, True, marks=slow),
         pytest.param((1, 97, 3, ROW), (8, 97, 1, 1), {}, False, marks=slow),
         pytest.param((1, 96, 3, ROW), (8, 96, 1, 1), {}, True, marks=slow),
+        pytest.param((2, 3, 40, 9), (9, 3, 1, 1), {"strides": [2, 5], "pads": [0, 1] * 2}, True),
         pytest.param((1, 1, 40), (1, 1, 1), {}, True, marks=slow),
         pytest.param((1, 7, 70), (9, 7, 15), {"dilations": [2]}, True, marks=slow),
         pytest.param((1, 8, 70), (9, 8, 15), {"dilations": [2]}, False, marks=slow),
@@ -81,6 +82,16 @@ def test_between_products_only_few_filters_are_planar():
     found = launches(model, {"x": random(1, 3, 6, 40)})
     products = {x.nodes[0].name for x in found if x.closure.kernel.name != "loops"}
     assert products == {"stem", "mixing", "head"}
+
+
+@pytest.mark.parametrize("pads", [[0, 4, 1, 0], pytest.param([2, 0, 0, 5], marks=slow)])
+def test_a_transposed_convolution_without_a_stride_copies_its_image_once(pads):
+    inputs = random(2, 6, 5, 40), Fixed(random(6, 2, 2, 3))
+    attributes = {"group": 2, "pads": pads, "dilations": [1, 2]}
+    found = launches(*one_node("ConvTranspose", *inputs, **attributes))
+    buffers = {x.buffer for launch in found for x in launch.addresses if x.writes}
+    # Padding beyond the window's reach crops the input, which only the general form does.
+    assert (len(buffers) == 2) == (max(pads) <= 4)
 
 
 def depth_of(model, feeds):

@@ -46,7 +46,12 @@ def _planar(x: Tensor) -> Tensor:
     shape = (x.shape[0], x.groups, filters // x.groups, *x.shape[2:], channels, *window)
     positions, taps = range(3, rank + 3), range(rank + 4, 2 * rank + 4)
     steps = [{0: 1}, {1: channels, rank + 3: 1}, *({axis: 1} for axis in (*positions, *taps))]
-    terms = p.view(p.sliding_windows(image, 2, x.windows, dense=True), shape, steps) * weights
+    is_pointwise = math.prod(window) == 1
+    patches = p.sliding_windows(image, 2, x.windows, dense=not is_pointwise)
+    if is_pointwise:
+        # Without gaps between them, all the pixels make one loop.
+        patches = buffered(patches, dense_axes=2 * rank)
+    terms = p.view(patches, shape, steps) * weights
     axes = tuple(axis for axis in range(rank + 3, len(shape)) if shape[axis] != 1)
     kept = (*shape[: rank + 3], *(1,) * (rank + 1))
     return p.reshape(PlanarSum(x.dtype, kept, (terms,), "add", axes) if axes else terms, x.shape)
@@ -59,15 +64,14 @@ def _pays(x: t.Conv, is_channels_last: bool, is_alone: bool, target: Target) -> 
     if x.dtype is not DType.float32 or (channels == 1 and x.groups > 1) or 0 in (filters, channels):
         return False
     along, taps = x.windows[-1], math.prod(window.size for window in x.windows)
-    if along.stride > 1 and max(along.stride, along.size) > _MOST_STRIDED:
+    if taps > 1 and along.stride > 1 and max(along.stride, along.size) > _MOST_STRIDED:
         return False
-    is_pointwise = taps == 1 and x.shape[2:] == image.shape[2:]
-    length = dim.product(x.shape[2:]) if is_pointwise else along.count
+    length = dim.product(x.shape[2:]) if taps == 1 else along.count
     if dim.bounds(length)[1] < 2 * target.lanes(x.dtype) or as_quantized(image) is not None:
         return False
     if filters // x.groups <= _FEW_FILTERS:
         # An image that needs no padding would be copied only to change its layout.
-        return not (is_channels_last and is_pointwise and x.groups == 1)
+        return not (is_channels_last and taps == 1 and x.groups == 1)
     run = channels * (along.size if along.dilation == x.groups == 1 else 1)
     is_thin = channels * taps <= _SMALL_DEPTH or run <= _SHORT_RUN
     keeps_floats = int16_speedup(target, filters // x.groups, channels * taps // run, run) == 1
