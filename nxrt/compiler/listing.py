@@ -157,8 +157,9 @@ class Listing:
             yield "in memory because a hand-written kernel writes whole buffers"
         elif isinstance(step, ChainStep):
             yield f"depthwise, band by band, over {self._ranges(step.store.axes)}"
-            *lines, _ = self._step(step.product)
-            yield from (*lines, "in the cache only, a few rows at a time")
+            if step.product is not None:
+                *lines, _ = self._step(step.product)
+                yield from (*lines, "in the cache only, a few rows at a time")
             yield from self._store(step.store)
         elif isinstance(step, LoopStep):
             yield f"loops over {self._ranges(step.store.axes)}; {self._roles(step.nest)}"

@@ -277,9 +277,10 @@ def ConvTranspose(
     image = p.cast(p.with_shape(x, (x.shape[0], inputs, *x.shape[2:]), "the input"), wide)
     columns = outputs * math.prod(w.stride for w in windows)
     is_wide = dim.known_at_most(dim.minimum(_FEW_FILTERS, inputs // group), columns)
-    y = (_by_phases if is_wide and fixed_shape(weights) else _by_patches)(
-        image, weights, windows, lengths
-    )
+    method = _by_patches
+    if is_wide and fixed_shape(weights):
+        method = _by_flipping if all(map(_is_unstrided, windows, lengths)) else _by_phases
+    y = method(image, weights, windows, lengths)
     y = with_bias(y, None if bias is None else p.cast(bias, wide))
     return p.cast(y, x.dtype)
 

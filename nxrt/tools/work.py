@@ -93,14 +93,14 @@ def _heaviest_first(wave: Wave) -> list[Launch]:
 def _describe(launch: Launch, show: Callable[[Dim], object]) -> str:
     step = launch.step
     extents: list[Dim] = []
-    if isinstance(step, ChainStep):
+    if isinstance(step, ChainStep) and step.product is not None:
         step = step.product
     if isinstance(step, MatMulStep):
         batch = [n for n in [_count(step.batch)] if n != 1]
         extents = [*batch, _count(step.rows), _depth(step), step.product.shape[-1]]
     elif isinstance(step, AttentionStep):
         extents = [*_scores(step), step.depth.size]
-    elif isinstance(step, LoopStep):
+    elif isinstance(step, LoopStep | ChainStep):
         extents = [_count(step.store.axes)]
     texts = [str(show(n)) for n in extents]
     return f"{_kind(launch)} {'×'.join(f'({n})' if ' ' in n else n for n in texts)}".strip()

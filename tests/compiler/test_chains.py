@@ -75,6 +75,21 @@ def test_an_image_with_another_reader_stays_in_memory(reader):
     assert "depthwise" not in kernels(model, (2, 8, 9, 14))
 
 
+@pytest.mark.parametrize(
+    ("wide", "window", "uses_ring"),
+    [
+        (19, (5, 5), True),
+        pytest.param(19, (4, 6), False, marks=slow),
+        pytest.param(256, (3, 3), True, marks=slow),
+    ],
+)
+def test_an_image_in_memory_is_copied_into_the_ring_where_that_pays(wide, window, uses_ring):
+    other = {"outputs": "y, z", "extra": "z = GlobalMaxPool(image)"}
+    model = block("NHW", 8, wide, window, pads=[2, 1, 3, 4], **other)
+    names = kernels(model, (2, 8, 9, 14), (1, 8, 1, 1), (1, 8, 2, 200), (0, 8, 5, 5))
+    assert ("depthwise" in names) == uses_ring
+
+
 def test_an_infinite_tap_never_meets_the_padding():
     model, taps = block((2, 9, 14), 8, 48, **SAME), random(48, 1, 3, 3)
     taps[0, 0, 0, 0] = np.inf

@@ -84,14 +84,20 @@ def test_between_products_only_few_filters_are_planar():
     assert products == {"stem", "mixing", "head"}
 
 
-@pytest.mark.parametrize("pads", [[0, 4, 1, 0], pytest.param([2, 0, 0, 5], marks=slow)])
-def test_a_transposed_convolution_without_a_stride_copies_its_image_once(pads):
-    inputs = random(2, 6, 5, 40), Fixed(random(6, 2, 2, 3))
-    attributes = {"group": 2, "pads": pads, "dilations": [1, 2]}
-    found = launches(*one_node("ConvTranspose", *inputs, **attributes))
-    buffers = {x.buffer for launch in found for x in launch.addresses if x.writes}
-    # Padding beyond the window's reach crops the input, which only the general form does.
-    assert (len(buffers) == 2) == (max(pads) <= 4)
+def unstrided_transposed(pads):
+    inputs = random(2, 4, 5, 40), Fixed(random(4, 2, 2, 3))
+    return one_node("ConvTranspose", *inputs, group=2, pads=pads, dilations=[1, 2])
+
+
+def test_an_unstrided_transposed_convolution_copies_its_image_only_to_pad_it():
+    found = launches(*unstrided_transposed([0, 4, 1, 0]))
+    assert len({x.buffer for launch in found for x in launch.addresses if x.writes}) == 2
+
+
+@slow
+@pytest.mark.parametrize("pads", [[2, 0, 0, 0], [0, 0, 0, 5]])
+def test_an_unstrided_transposed_convolution_may_crop_its_image(pads):
+    check(*unstrided_transposed(pads))
 
 
 def depth_of(model, feeds):

@@ -73,6 +73,8 @@ def _reads_and_writes(step):
         return [x.buffer for x in step.inputs], [x.buffer for x in step.results]
     if isinstance(step, ChainStep):
         reads, writes = _reads_and_writes(LoopStep(step.store, None))
+        if step.product is None:
+            return reads, writes
         more, made = _reads_and_writes(step.product)
         need(made == [step.image.buffer], "a product does not feed its windows", step.store)
         return [x for x in reads if x is not step.image.buffer] + more, writes

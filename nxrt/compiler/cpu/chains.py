@@ -6,7 +6,8 @@ The tensor between them, the widest in a MobileNet's block, then never goes to m
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -48,6 +49,9 @@ _MOST_REACH, _MOST_STRIDE = 13, 4
 """These keep the smallest band within the ring."""
 _FEWEST_CHANNELS = 16
 _FEWEST_COLUMNS = 7
+_LARGE_WINDOW = 25
+_ALIASING = 256
+"""Pixels this many floats apart share a few sets of the cache."""
 
 
 def _side(slide: Slide, image: Load) -> Side | None:
@@ -78,16 +82,14 @@ def _operands(fold: Fold) -> tuple[Load, Load] | None:
     return (image, weights) if np.isfinite(weights.buffer.data).all() else None
 
 
-def _chain(
-    step: LoopStep, products: Mapping[Buffer, MatMulStep], target: Target
-) -> ChainStep | None:
-    """Recognises a depthwise convolution along two axes of what one of `products` writes."""
+def _depthwise(step: LoopStep) -> ChainStep | None:
+    """Recognises a depthwise convolution along two axes of an image with its channels last."""
     store, folds = step.store, folds_in(step.store.value)
     if len(folds) != 1 or len(folds[0].slides) != 2 or not (operands := _operands(folds[0])):
         return None
     [fold], (image, weights) = folds, operands
-    own, product = weights.axes - set(fold.over), products.get(image.buffer)
-    if product is None or len(own) != 1 or fold.axes != set(store.axes):
+    own = weights.axes - set(fold.over)
+    if len(own) != 1 or fold.axes != set(store.axes):
         return None
     [channel] = own
     down, across = (_side(slide, image) for slide in fold.slides)
@@ -108,13 +110,12 @@ def _chain(
     value = replaced(store.value, lambda node, _: sums if node is fold else None)
     rest = set(store.axes) - {channel, *down.loop.axes, *across.loop.axes}
     batch = tuple(outermost_first([x for x in store.axes if x in rest], image.position))
-    chain = ChainStep(product, store, value, image, weights, batch, down, across, Loop((channel,)))
-    return chain if is_plain(value) and _is_fed(chain, target) else None
+    chain = ChainStep(None, store, value, image, weights, batch, down, across, Loop((channel,)))
+    return chain if is_plain(value) else None
 
 
-def _is_fed(step: ChainStep, target: Target) -> bool:
+def _feeds(product: MatMulStep, step: ChainStep, target: Target) -> bool:
     """Whether the product's rows are the image's pixels, in order, and its epilogue the same."""
-    product = step.product
     epilogue, store = product.epilogue, product.epilogue.store
     if not fits_registers(product, target) or len(epilogue.rows) != 1:
         return False
@@ -128,11 +129,10 @@ def _is_fed(step: ChainStep, target: Target) -> bool:
         stride *= size
     reads = (x for x in reachable([store.value]) if isinstance(x, Load | Counted))
     run = merge_axes(product.rows, [product.a.position])[-1].size
-    origin = step.image.position.offset + sum(x.window.before * x.step for x in (down, across))
     return (
         store.buffer.kind == "workspace"
         and (epilogue.columns.size, epilogue.rows[0].step(store.position)) == (channels, channels)
-        and (store.position.offset, store.buffer.size) == (origin, stride)
+        and (store.position.offset, store.buffer.size) == (step.origin, stride)
         and count(store.axes) == stride
         and all(x.axes <= set(epilogue.columns.axes) for x in reads)
         and dim.exact_quotient(run, across.length) is not None
@@ -149,12 +149,28 @@ def _reads(step: Step) -> Iterator[Buffer]:
     yield from (x.buffer for x in reachable([store.value, *values]) if isinstance(x, Load))
 
 
+def _gains_by_a_copy(step: ChainStep) -> bool:
+    """Whether a plain loop nest would lose the rows of its windows from the L1 cache."""
+    is_large = step.down.window.size * step.across.window.size >= _LARGE_WINDOW
+    return is_large or (isinstance(step.across.step, int) and step.across.step % _ALIASING == 0)
+
+
 def chain_layers(steps: Sequence[Step], target: Target) -> list[Step]:
-    products = {x.epilogue.store.buffer: x for x in steps if isinstance(x, MatMulStep)}
-    chains = [_chain(x, products, target) if isinstance(x, LoopStep) else None for x in steps]
-    if not any(chains):
+    found = {i: y for i, x in enumerate(steps) if isinstance(x, LoopStep) and (y := _depthwise(x))}
+    if not found:
         return list(steps)
     readers = Counter(buffer for step in steps for buffer in _reads(step))
-    chains = [x if x and readers[x.image.buffer] == 1 else None for x in chains]
-    moved = {id(chain.product) for chain in chains if chain}
-    return [chain or x for chain, x in zip(chains, steps, strict=True) if id(x) not in moved]
+    products = {
+        step.epilogue.store.buffer: (position, step)
+        for position, step in enumerate(steps)
+        if isinstance(step, MatMulStep) and readers[step.epilogue.store.buffer] == 1
+    }
+    result = dict(enumerate(steps))
+    for position, step in found.items():
+        earlier, product = products.get(step.image.buffer, (0, None))
+        if product is not None and _feeds(product, step, target):
+            del result[earlier]
+            result[position] = replace(step, product=product)
+        elif _gains_by_a_copy(step):
+            result[position] = step
+    return list(result.values())

@@ -10,15 +10,15 @@ from nxrt.compiler.cpu.gemm.operands import address_of, walk_table
 from nxrt.compiler.cpu.gemm.thin import split_bias, thin_tile, tiles_call, widest_block
 from nxrt.compiler.cpu.loops.launches import origins
 from nxrt.compiler.cpu.loops.sums import SumsWriter
-from nxrt.compiler.fusion.indexing import Affine, count, merge_axes
+from nxrt.compiler.fusion.indexing import Affine, Axis, count, merge_axes
 from nxrt.compiler.fusion.nest import make_nest, positions
 from nxrt.compiler.fusion.steps import ChainStep, MatMulStep
-from nxrt.compiler.launch import Closure, Launch, launch_of
+from nxrt.compiler.launch import Address, Closure, Launch, bind, launch_of
 from nxrt.dtypes import DType
 from nxrt.kernels.specs.depthwise import LINE, Depthwise
 from nxrt.program import Parameter
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim
+from nxrt.shape.dim import Dim, Shape
 from nxrt.target import Target
 
 _RING_LINES = 2048
@@ -32,6 +32,27 @@ _RING: dict[str, Parameter] = {"ring": DType.float32, "plane": None, "first": No
 _FILL = _RING | {"sources": DType.int64, "places": DType.int64, "count": None}
 _CONVOLVE = _RING | {"taps": DType.float32, "rows": DType.int64}
 _CONVOLVE |= dict.fromkeys(["image", "top", "bottom", "left", "right"])
+
+
+_COPY = """\
+def copy_into_ring(ring, plane, first, last, sources, places, count, x, ahead):
+    for i in counting(0, count):
+        source, place = x + load(sources + i), ring + load(places + i)
+        for channel, span in vectors(first, last, lanes={lanes}):
+            prefetch(source + channel + ahead)
+            store_in_ring(place, plane, channel - first, load(source + channel, span))
+"""
+_PIXELS_AHEAD = 24
+
+
+def _copy(step: ChainStep) -> tuple[Closure, Shape]:
+    """The kernel, and the walk table of the image's pixels."""
+    axes = Axis(step.down.length), Axis(step.across.length)
+    strides = zip(axes, (step.down.step, step.across.step), strict=True)
+    pixels = walk_table([*step.batch, *axes], Affine((*step.image.position.terms, *strides)))
+    arguments = Address(step.image.buffer, step.origin), _PIXELS_AHEAD * step.across.step
+    source = _COPY.format(lanes=LINE)
+    return bind("copy_into_ring", arguments, direct=(*_FILL.values(),), source=source), pixels
 
 
 def _product(step: MatMulStep, target: Target) -> Closure:
@@ -92,9 +113,16 @@ def _block_height(step: ChainStep, others: Dim, cores: int) -> Dim:
 def chain_launch(step: ChainStep, target: Target) -> Launch:
     down, across, product = step.down.window, step.across.window, step.product
     channels, batch = cast(int, step.channels.size), count(step.batch)
-    tile, taps = thin_tile(product, target), down.size * across.size
-    unit = math.lcm(LINE, tile.tile_columns(DType.float32))
-    widest = min(Depthwise.most_channels, widest_block(product, target))
+    taps, unit, widest = down.size * across.size, LINE, Depthwise.most_channels
+    values, depth = [step.store.value], cast(Dim, 2)
+    if product is None:
+        fill, pixels = _copy(step)
+    else:
+        tile, pixels = thin_tile(product, target), walk_table(product.rows, product.a.position)
+        fill, depth = _product(product, tile), count(product.depth)
+        unit = math.lcm(LINE, tile.tile_columns(DType.float32))
+        widest = min(widest, widest_block(product, target))
+        values.insert(0, product.epilogue.store.value)
 
     # The ring must hold the rows of one window for `unit` channels, whatever the image's size.
     room = min(Depthwise.ring_lines * LINE // (unit * down.reach), _MOST_RING_COLUMNS)
@@ -114,14 +142,13 @@ def chain_launch(step: ChainStep, target: Target) -> Launch:
     band = even_share(block_height, dim.minimum(wanted * 3 // 2, fitting + 1), 1)
 
     spec = Depthwise(
-        fill=_product(product, tile), convolve=_convolve(step, band, target),
-        pixels=walk_table(product.rows, product.a.position),
+        fill=fill, convolve=_convolve(step, band, target), pixels=pixels,
         weights=address_of(step.weights), channels=channels, taps=taps, batch=batch,
         height=step.down.length, width=step.across.length, out_height=down.count,
         out_width=across.count, reach_down=down.reach, reach_across=across.reach,
         stride_down=down.stride, stride_across=across.stride, pad_top=down.before,
         pad_left=across.before, block_height=block_height, block_width=block_width,
         block_channels=block_channels, band=band,
-        steps=count(product.depth) * down.stride * across.stride + taps,
+        steps=depth * down.stride * across.stride + taps,
     )  # fmt: skip
-    return launch_of(spec, target, nodes=origins(product.epilogue.store.value, step.store.value))
+    return launch_of(spec, target, nodes=origins(*values))

@@ -108,7 +108,8 @@ class Side:
 class ChainStep:
     """A product and the depthwise convolution of its result, which is never whole in memory."""
 
-    product: MatMulStep
+    product: MatMulStep | None
+    """Without one, the image is in memory, and is copied band by band."""
     store: Store
     epilogue: Scalar
     """The stored value, with a `Tile` in place of the sum over the window."""
@@ -118,6 +119,12 @@ class ChainStep:
     down: Side
     across: Side
     channels: Loop
+
+    @property
+    def origin(self) -> Dim:
+        """Where the image's first pixel lies."""
+        margins = (side.window.before * side.step for side in (self.down, self.across))
+        return self.image.position.offset + sum(margins)
 
 
 Step = LoopStep | MatMulStep | AttentionStep | CallStep | ChainStep

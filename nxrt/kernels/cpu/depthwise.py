@@ -2,7 +2,7 @@
 
     for each item, a block of the output's rows, columns and channels:
         for each band of the block's rows:
-            fill(ring, the rows of the input that the band adds)    # generated: a thin product
+            fill(ring, the rows of the input that the band adds)    # generated: a product or a copy
             convolve(ring)                                          # generated, with the epilogue
 
 The ring is `[channels / LINE, rows, columns, LINE]`, and holds the padding too. So a window meets

@@ -21,7 +21,7 @@ class Depthwise(Spec):
     most_taps = 128
     most_channels = 96
 
-    fill: Callback  # the product that computes pixels of the image
+    fill: Callback  # computes pixels of the image, or copies them
     convolve: Callback  # slides the windows over the ring, and runs an epilogue that cannot fail
     pixels: Table  # for `offset_at`: where `fill` finds the source of each pixel
     weights: In  # [taps, channels]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from nxrt import primitives as p
-from nxrt.compiler.cpu.gemm.blocking import even_share
-from nxrt.compiler.cpu.gemm.operands import weight_address
+from nxrt.compiler.cpu.gemm.blocking import even_share, fitting_tile
+from nxrt.compiler.cpu.gemm.operands import segments_of, weight_address
 from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.compiler.cpu.gemm.winograd import are_whole
 from nxrt.compiler.fusion.steps import MatMulStep
@@ -104,6 +105,18 @@ def suits_inner_product(segments: int, length: Dim, columns: Dim, target: Target
         return False
     is_large = min(segments * length, columns) >= InnerProduct.least_size
     return is_large and length % InnerProduct.chunk == 0
+
+
+def takes_inner_product(step: MatMulStep, target: Target) -> bool:
+    """For constant float32 weights: whether `as_inner_product` will accept them."""
+    (starts, length), columns = segments_of(step), step.product.shape[-1]
+    if not (callable(step.b) and suits_inner_product(len(starts), length, columns, target)):
+        return False
+    width = target.tile_columns(DType.float32)
+    if fitting_tile(target, DType.float32, columns, DType.float32) != target:
+        return False
+    weights = step.b(Panels(width)).reshape(-1, len(starts) * length, width)
+    return _is_well_mixed(weights, cast(int, columns))
 
 
 def as_inner_product(plain: Matmul, step: MatMulStep, target: Target) -> InnerProduct | None:

@@ -6,7 +6,7 @@ import math
 from typing import cast
 
 from nxrt.compiler.cpu.gemm.blocking import even_share, fitting_tile
-from nxrt.compiler.cpu.gemm.inner_product import suits_inner_product
+from nxrt.compiler.cpu.gemm.inner_product import takes_inner_product
 from nxrt.compiler.cpu.gemm.int16 import runs_in_int16
 from nxrt.compiler.cpu.gemm.operands import segments_of, walk_table, weight_address
 from nxrt.compiler.cpu.gemm.panels import Panels
@@ -47,12 +47,18 @@ def is_plain(value: Scalar) -> bool:
     return is_narrow and not can_fail and _instructions(value) <= _MOST_INSTRUCTIONS
 
 
+def _is_float_convolution(step: MatMulStep) -> bool:
+    """One of a single group, with constant weights."""
+    product = step.product
+    types = {product.dtype, *(x.dtype for x in product.inputs)}
+    is_convolution = type(product) is MatMul and product.depth_rank > 1 and not step.batch
+    return is_convolution and types == {DType.float32} and not isinstance(step.b, Load)
+
+
 def fits_registers(step: MatMulStep, target: Target) -> bool:
     """Whether `product_tiles` can run this step, and no kernel has a cheaper way to multiply."""
     product, epilogue, store = step.product, step.epilogue, step.epilogue.store
-    types = {product.dtype, *(x.dtype for x in product.inputs)}
-    is_convolution = type(product) is MatMul and product.depth_rank > 1 and not step.batch
-    if not is_convolution or types != {DType.float32} or isinstance(step.b, Load):
+    if not _is_float_convolution(step):
         return False
     pixels = math.prod(n if isinstance(n, int) else _FREE_SIDE for n in product.shape[2:-1])
     if pixels < _FEWEST_PIXELS or not epilogue.rows or not is_plain(store.value):
@@ -65,18 +71,19 @@ def fits_registers(step: MatMulStep, target: Target) -> bool:
         and 0 < cast(int, count(step.depth)) <= _MOST_DEPTH
         # No tile spans two runs of rows.
         and (len(epilogue.rows) == 1 or dim.typical(epilogue.rows[-1].size) >= _FEWEST_PIXELS)
-        and not suits_inner_product(len(starts), length, product.shape[-1], target)
         and not runs_in_int16(step, target, len(starts), length)
+        and not takes_inner_product(step, target)
     )
 
 
 def is_thin(step: MatMulStep, target: Target) -> bool:
     """Whether that pays. The general kernel is better at hiding the wait for large operands."""
-    if not fits_registers(step, target):
+    if not _is_float_convolution(step):
         return False
     columns, length = cast(tuple[int, int], (step.product.shape[-1], segments_of(step)[1]))
     is_costly = _instructions(step.epilogue.store.value) >= _COSTLY_EPILOGUE
-    return min(length, columns) < _THIN or (is_costly and columns <= widest_block(step, target))
+    pays = min(length, columns) < _THIN or (is_costly and columns <= widest_block(step, target))
+    return pays and fits_registers(step, target)
 
 
 def thin_tile(step: MatMulStep, target: Target) -> Target:

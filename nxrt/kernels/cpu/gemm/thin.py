@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nxrt.dtypes import DType
 from nxrt.kernels.cpu.gemm.tile import ceil_divide, offset_at
-from nxrt.kernels.dsl.arithmetic import maximum, minimum, multiply_add, quotient_and_remainder
+from nxrt.kernels.dsl.arithmetic import minimum, multiply_add, quotient_and_remainder
 from nxrt.kernels.dsl.iteration import indices
 from nxrt.kernels.dsl.memory import load, on_stack, prefetch, store
 from nxrt.kernels.dsl.shuffles import joined
@@ -71,9 +71,7 @@ class _Stream:
 
     def __init__(self, start: Pointer, floats: Value, steps: Value) -> None:
         self._start, self._fetched = start, Variable(steps.constant(0))
-        self._pace = minimum(
-            ceil_divide(floats, maximum(steps, steps.constant(1))), steps.constant(_LINE_FLOATS)
-        )
+        self._pace = minimum(ceil_divide(floats, steps), steps.constant(_LINE_FLOATS))
 
     def step(self) -> None:
         prefetch(self._start + self._fetched.value)
@@ -99,11 +97,13 @@ def _multiply(
         with repeat_while(lambda: k.value < depth.length):
             for stream in streams:
                 stream.step()
+            # Constant offsets from these need no strength reduction, which LLVM may give up on.
+            first_line, places = lines + k.value * width, [row + start + k.value for row in rows]
             for turn in range(depth.unroll):
-                line = lines + (k.value + turn) * width
+                line = first_line + turn * width
                 weights = [load(line + j, span) for j in range(0, width, span.count)]
-                for row, totals in zip(rows, sums, strict=False):
-                    factor = load(row + (start + k.value + turn))
+                for place, totals in zip(places, sums, strict=False):
+                    factor = load(place + turn)
                     for total, weight in zip(totals, weights, strict=True):
                         total.value = multiply_add(factor, weight, total.value)
             k.value += depth.unroll
@@ -138,7 +138,8 @@ def product_tiles(
     piece = _LINE_FLOATS if multiple % width == width % _LINE_FLOATS == 0 else lanes
     tiles = ceil_divide(count, count.constant(height))
     next_rows = _Stream(a, count.constant(height * depth.unroll * width), last - first)
-    next_panels = _Stream(panels + last * terms, count.constant(depth.unroll * width), tiles)
+    # `| 1` avoids a division by zero. With `maximum` instead, LLVM spills in the inner loop.
+    next_panels = _Stream(panels + last * terms, count.constant(depth.unroll * width), tiles | 1)
     streams = [next_rows, next_panels][: 2 if depth.starts is None else 0]
     top = Variable(count.constant(0))
     with loop(0, tiles) as tile:
