@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -12,8 +11,8 @@ from nxrt.compiler.cpu.gemm.blocking import even_share, fitting_tile
 from nxrt.compiler.cpu.gemm.operands import segments_of, weight_address
 from nxrt.compiler.cpu.gemm.panels import Panels
 from nxrt.compiler.cpu.gemm.winograd import are_whole
+from nxrt.compiler.cpu.gemm.winograd_weights import PairSums
 from nxrt.compiler.fusion.steps import MatMulStep
-from nxrt.compiler.weights import Arena
 from nxrt.dtypes import Array, DType
 from nxrt.kernels.specs.gemm import Matmul, MatmulHalves
 from nxrt.kernels.specs.inner_product import InnerProduct
@@ -31,27 +30,6 @@ _SQUARES_RANGE = 1e-12, 1e8
 _SAMPLED_ROWS = 64
 _MOST_NEGLIGIBLE = 0.25
 """The share of a column that may be zero, or nearly so beside the rest."""
-
-
-@dataclass(frozen=True)
-class PairSums:
-    """`InnerProduct.terms`, for blocks of `length` rows and panels of `width` columns."""
-
-    length: int
-    width: int
-    unpack = None
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        depth, columns = values.shape[-2:]
-        values, step = values.reshape(depth, columns), InnerProduct.chunk
-        starts, padded = range(0, depth, self.length), -(-columns // self.width) * self.width
-        terms = arena.zeros((1 + len(starts) * padded,), values.dtype)
-        terms[0] = np.einsum("kn,kn->k", values, values).mean(dtype=float) / columns
-        for sums, start in zip(terms[1:].reshape(-1, padded), starts, strict=True):
-            block = values[start : start + self.length]
-            for k, sign in ((0, 1), (4, -1)):
-                sums[:columns] += sign * np.einsum("kn,kn->n", block[k::step], block[k + 1 :: step])
-        return terms
 
 
 def _is_well_mixed(panels: Array, columns: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -10,11 +9,10 @@ import numpy as np
 from nxrt import primitives as p
 from nxrt.compiler.cpu.gemm.blocking import balanced_rows, even_share, fitting_tile
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, stream, weight_address
-from nxrt.compiler.cpu.gemm.panels import Panels
+from nxrt.compiler.cpu.gemm.winograd_weights import ChannelGains, Taps, Transformed
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
 from nxrt.compiler.launch import Launch, launch_of
-from nxrt.compiler.weights import ROW_MAJOR, Arena
 from nxrt.dtypes import Array, DType
 from nxrt.kernels.specs import gemm
 from nxrt.primitives import tensor as t
@@ -44,8 +42,6 @@ _LEAST_MEAN_DENSITY, _LEAST_DENSITY = 0.75, 0.5
 """The share of weights that are not zero, among all filters and in any one."""
 _WHOLE_BITS = 10
 """A filter is integral if a power of two makes all its weights integers of this many bits."""
-_LEAST_GAIN = 2.0**-40
-"""Only a pixel of zeros may have no energy."""
 
 
 class Winograd(t.MatMul):
@@ -54,56 +50,6 @@ class Winograd(t.MatMul):
     windows: tuple[Window, ...]
     outputs: int
     """The side of the square of results that one tile gives, with the weights that are held."""
-
-
-@dataclass(frozen=True)
-class Transformed:
-    """Each filter's polynomial at every pair of points, in panels."""
-
-    outputs: int
-    width: int
-    unpack = None
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        line = gemm.Winograd.factors(self.outputs)
-        square = np.kron(line, line).astype(np.float32)
-        taps = Panels(self.width).pack(values.reshape(9, -1, values.shape[-1]), Arena())
-        packed = arena.zeros((len(square), *taps.shape[1:]), taps.dtype)
-        with np.errstate(all="ignore"):
-            np.matmul(square, taps.reshape(9, -1), out=packed.reshape(len(square), -1))
-        return packed
-
-
-@dataclass(frozen=True)
-class Taps:
-    """The plain weights in panels, with the nine taps of each channel together."""
-
-    width: int
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        by_channel = values.reshape(9, -1, values.shape[-1]).swapaxes(0, 1)
-        return Panels(self.width).pack(by_channel.reshape(values.shape), arena)
-
-    def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array:
-        by_channel = Panels(self.width).unpack(packed, shape).reshape(-1, 9, shape[-1])
-        return by_channel.swapaxes(0, 1).reshape(shape)
-
-
-@dataclass(frozen=True)
-class ChannelGains:
-    """How much the filters use each channel: the mean square of its weights, with 1 the most."""
-
-    taps: int = 9
-    unpack = None
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        taps = values.reshape(self.taps, -1, values.shape[-1])
-        # Scaling keeps the squares in range.
-        taps = taps / max(taps.max(), -taps.min())
-        squares = np.einsum("tcf,tcf->cf", taps, taps)
-        totals = squares.sum(0)
-        gains = (squares / np.where(totals > 0, totals, 1)).sum(1)
-        return ROW_MAJOR.pack(np.maximum(gains / gains.max(), _LEAST_GAIN), arena)
 
 
 def is_ordinary(weights: Array) -> bool:

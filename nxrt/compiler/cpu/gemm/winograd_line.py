@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
 from typing import cast
-
-import numpy as np
 
 from nxrt import primitives as p
 from nxrt.compiler.cpu.gemm.blocking import balanced_rows, even_share, fitting_tile
 from nxrt.compiler.cpu.gemm.operands import address_of, finishing, walk_table, weight_address
 from nxrt.compiler.cpu.gemm.panels import Panels
-from nxrt.compiler.cpu.gemm.winograd import ChannelGains, Winograd, is_ordinary
+from nxrt.compiler.cpu.gemm.winograd import Winograd, is_ordinary
+from nxrt.compiler.cpu.gemm.winograd_weights import ChannelGains, TransformedLine, tap_groups
 from nxrt.compiler.fusion.scalars import Load
 from nxrt.compiler.fusion.steps import MatMulStep
 from nxrt.compiler.launch import Launch, launch_of
-from nxrt.compiler.weights import Arena
-from nxrt.dtypes import Array, DType
+from nxrt.dtypes import DType
 from nxrt.kernels.specs.winograd_line import WinogradLine as Spec
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor
@@ -43,37 +39,9 @@ class WinogradLine(Winograd):
     """Channels-last lines of pixels, convolved with constant `[taps * channels, filters]`."""
 
 
-def _groups(taps: int) -> int:
-    return -(-(taps - 1) // Spec.outputs)
-
-
-@dataclass(frozen=True)
-class TransformedLine:
-    """The polynomial of each group of a filter's taps, at every point, in panels."""
-
-    taps: int
-    width: int
-    unpack = None
-
-    def pack(self, values: Array, arena: Arena) -> Array:
-        finite = [0, *(sign * x for x in Spec.points for sign in (1, -1))]
-        gaps = [math.prod(x - other for other in finite if other != x) for x in finite]
-        line = np.vstack([np.vander(finite, 5, True) / np.c_[gaps], np.eye(5)[-1]])
-        taps = Panels(self.width).pack(values, Arena())
-        taps = taps.reshape(len(taps), self.taps, -1)
-        packed = arena.zeros((len(line), len(taps), _groups(self.taps), taps.shape[-1]), taps.dtype)
-        for group in range(_groups(self.taps)):
-            # A later group would share its first tap with the group before.
-            skipped = int(group > 0)
-            own = taps[:, 4 * group + skipped : 4 * group + 5]
-            factors = line[:, skipped : skipped + own.shape[1]].astype(np.float32)
-            np.matmul(factors, own, out=packed[:, :, group].swapaxes(0, 1))
-        return packed
-
-
 def _most_rows(channels: int, window: Window) -> int:
     """How many rows of interleaved tiles fit an item's scratch memory."""
-    extra = _groups(window.size) * window.dilation
+    extra = tap_groups(window.size) * window.dilation
     if channels > Spec.most_channels or extra > Spec.most_extra_tiles:
         return 0
     fitting = Spec.inputs_room // (8 * (channels + 48)) - extra
@@ -98,7 +66,7 @@ def _pays(x: t.Conv, window: Window, target: Target, direct_speed: float) -> boo
         return False
     length = length if isinstance(length, int) else _FREE_LENGTH
     tiles = -(-length // (Spec.outputs * window.dilation)) * window.dilation
-    products, pairs = 6 * _groups(taps) + 1 + (taps - 1) // 4, channels * filters
+    products, pairs = 6 * tap_groups(taps) + 1 + (taps - 1) // 4, channels * filters
     direct = taps * pairs * (length / (2 * lanes * direct_speed) + _WEIGHT_CYCLES)
     transforms = (channels * _SPREAD_CYCLES + filters * _COLLECT_CYCLES) / lanes + _GUARD_CYCLES
     own = products * pairs * (max(tiles, target.tile_rows) / (2 * lanes) + _WEIGHT_CYCLES)
@@ -150,7 +118,7 @@ def winograd_line_launch(step: MatMulStep, target: Target) -> Launch:
         line_offsets=walk_table(line_axes, step.a.position), lines=lines,
         pixel_stride=0 if length == 1 else step.a.position.step(step.rows[-1]),
         length=length, out_length=out_length, channels=channels, before=window.before,
-        taps=window.size, groups=_groups(window.size), dilation=window.dilation,
+        taps=window.size, groups=tap_groups(window.size), dilation=window.dilation,
         rows=rows, columns=columns, block_rows=block_rows, block_columns=block_columns,
     )  # fmt: skip
     return launch_of(spec, target, finish.errors, finish.nodes)
