@@ -278,7 +278,9 @@ def ConvTranspose(
     columns = outputs * math.prod(w.stride for w in windows)
     is_wide = dim.known_at_most(dim.minimum(_FEW_FILTERS, inputs // group), columns)
     method = _by_patches
-    if is_wide and fixed_shape(weights):
+    # Windows that do not overlap make a pointwise convolution, which takes channels last as it is.
+    is_tiled = group == 1 and all(1 < w.size == w.reach == w.stride for w in windows)
+    if (is_wide or is_tiled) and fixed_shape(weights):
         method = _by_flipping if all(map(_is_unstrided, windows, lengths)) else _by_phases
     y = method(image, weights, windows, lengths)
     y = with_bias(y, None if bias is None else p.cast(bias, wide))
