@@ -93,7 +93,7 @@ def takes_inner_product(step: MatMulStep, target: Target) -> bool:
     width = target.tile_columns(DType.float32)
     if fitting_tile(target, DType.float32, columns, DType.float32) != target:
         return False
-    weights = step.b(Panels(width)).reshape(-1, len(starts) * length, width)
+    weights = step.b(Panels(width)).reshape(-1, len(starts) * cast(int, length), width)
     return _is_well_mixed(weights, cast(int, columns))
 
 
