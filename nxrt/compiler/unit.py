@@ -39,6 +39,8 @@ class Unit:
         self._arena, self.keeps_plans = arena, keeps_plans or bool(debug_folder())
         self.stored_weights: Callable[[], dict[Any, Array]] = dict
         """Gives the weights that a compiled model holds already packed, by their keys."""
+        self.later_plans: Any = None
+        """The plan cache's `LaterPlans`, if it holds this unit's variants."""
 
     @functools.cached_property
     def weights(self) -> Weights:

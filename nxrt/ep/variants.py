@@ -11,6 +11,7 @@ one, or to report an error:
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -102,8 +103,11 @@ class Partition:
         self._output_names = part.outputs
         self.variants: list[Variant] = []
         self._retired: list[Variant] = []
-        self._asked_for: dict[int, Variant] = {}
-        """The variant that was last built for a run, by the address of that run's inputs."""
+        self._asked_for: dict[int, Variant | None] = {}
+        """The variant that was last built for a run, by the address of that run's inputs.
+
+        None if it came from the cache, and so may not suit that run.
+        """
         self.notes: Notes | None = None
         """Told of each run that asks for a variant, while samples are tried."""
         self._unit, self._slots = unit, slots
@@ -157,8 +161,12 @@ class Partition:
         was_dropped = event == Event.STILL_NO_VARIANT and self._asked_for[a] not in self.variants
         if event == Event.NO_VARIANT or was_dropped:
             with self._lock:
-                self._add_variant(self._plan_for(a))
-                self._asked_for[a] = self.variants[-1]
+                # Samples must be planned, to find what they need.
+                later = None if self.notes else self._unit.later_plans
+                plan = functools.partial(self._plan_for, a)
+                stored = later.next_stored(self._unit) if later else None
+                self._add_variant(stored or (later.add(self._unit, plan) if later else plan()))
+                self._asked_for[a] = None if stored else self.variants[-1]
         elif event == Event.KERNEL_FAILED:
             variant = next(v for v in (*self.variants, *self._retired) if v.address == a)
             raise classified(failures.message_for(c, variant.program.errors[b]), self.graph)

@@ -40,6 +40,7 @@ class Fingerprint:
         self.constants, self._threads = list(numbers), threads
         self._unnamed = [each for each in numbers if not is_in_name(each)]
         self._used: set[Initializer] = set()
+        self._digests: dict[tuple[int, ...], str] = {}
         kinds = [(x.dtype.value, x.shape, x.is_outer, is_in_name(x)) for x in numbers]
         values = self._hash(list(filter(is_in_name, numbers)))
         text = repr((code_digest(), facts, kinds, values)).encode() + to_json(written)
@@ -64,10 +65,25 @@ class Fingerprint:
     def reads(self) -> tuple[list[int], str]:
         """What an entry stores: the constants that were read, by number, and their hash."""
         numbers = [number for number, each in enumerate(self.constants) if each in self._used]
-        return numbers, self._hash([self.constants[number] for number in numbers])
+        return numbers, self._digest_of(tuple(numbers))
 
     def matches(self, numbers: Sequence[int], digest: str) -> bool:
-        return self._hash([self.constants[number] for number in numbers]) == digest
+        """If so, those constants count as read: what is decided next may build on the entry."""
+        if self._digest_of(tuple(numbers)) != digest:
+            return False
+        self._used.update(self.constants[number] for number in numbers)
+        return True
+
+    def add_reads_to_name(self) -> None:
+        """Later entries then need not hash those constants again."""
+        self.name = blake3.blake3(repr((self.name, self.reads())).encode()).hexdigest(20)
+        self._unnamed = [each for each in self._unnamed if each not in self._used]
+        self._used = set()
+
+    def _digest_of(self, numbers: tuple[int, ...]) -> str:
+        if numbers not in self._digests:
+            self._digests[numbers] = self._hash([self.constants[number] for number in numbers])
+        return self._digests[numbers]
 
     def _hash(self, constants: Sequence[Initializer]) -> str:
         """A large constant is read when its turn comes, so that few are in memory at once."""

@@ -1,4 +1,4 @@
-"""Caches a partition's first program on disk, so that a warm start skips the compiler.
+"""Caches a partition's programs on disk, so that a warm start skips the compiler.
 
 An entry holds no graph and no large weight: it refers to the model's initializers by number.
 """
@@ -20,6 +20,38 @@ from nxrt.epcontext.objects import Unstorable
 from nxrt.epcontext.programs import read_programs
 from nxrt.jit import loader, sources, store
 
+MOST_LATER = 8
+"""How many of the variants that runs ask for are cached."""
+
+
+class LaterPlans:
+    """The variants that runs have needed, in that order. A run that finds none tries these first.
+
+    A decoder needs one for its first prompt, if its cache is bound in place.
+    """
+
+    def __init__(self, mark: Fingerprint) -> None:
+        self._mark, self._count, self._may_be_more = mark, 0, True
+
+    def _name(self) -> str:
+        return f"plan_{self._mark.name}_{self._count}"
+
+    def next_stored(self, unit: Unit) -> Planned | None:
+        entry = store.read(self._name()) if self._may_be_more else None
+        planned = _read(entry, self._mark, unit) if entry else None
+        self._may_be_more = planned is not None
+        self._count += self._may_be_more
+        return planned
+
+    def add(self, unit: Unit, plan: Callable[[], Planned]) -> Planned:
+        if self._count >= MOST_LATER:
+            return plan()
+        with self._mark.noting_reads():
+            planned = plan()
+        _store(self._name(), planned, self._mark, unit)
+        self._count += 1
+        return planned
+
 
 def cached(unit: Unit, plan: Callable[[], Planned | None]) -> Planned | None:
     """`plan()`, or what that gave for the same unit in an earlier process."""
@@ -28,14 +60,20 @@ def cached(unit: Unit, plan: Callable[[], Planned | None]) -> Planned | None:
     # Hashing a memory-mapped constant would read it whole, which running it may never do.
     mark = Fingerprint(unit.graph, vars(unit.target), lambda x: not x.share, unit.target.cores)
     name = f"plan_{mark.name}"
-    if (entry := store.read(name)) and (planned := _read(entry, mark, unit)):
-        return planned
-    with mark.noting_reads():
-        planned = plan()
-    if planned and sources.package_is_unchanged():
+    if not ((entry := store.read(name)) and (planned := _read(entry, mark, unit))):
+        with mark.noting_reads():
+            planned = plan()
+        if planned:
+            _store(name, planned, mark, unit)
+    mark.add_reads_to_name()
+    unit.later_plans = LaterPlans(mark)
+    return planned
+
+
+def _store(name: str, planned: Planned, mark: Fingerprint, unit: Unit) -> None:
+    if sources.package_is_unchanged():
         with contextlib.suppress(Unstorable):
             store.write(name, _write(planned, mark, unit))
-    return planned
 
 
 def _write(planned: Planned, mark: Fingerprint, unit: Unit) -> bytes:

@@ -26,9 +26,13 @@ def read_programs(
     unit.stored_weights = lambda: {objects.decode(key, {}): x for key, x in stored}
     if not code["programs"]:
         return []
-    recipes = [_recipe(entry, constants) for entry in code["weights"] if "array" not in entry]
-    pack = unit.weights.packed if recipes else None
-    derived = iter(map_on_threads(lambda x: pack(*x), recipes, unit.target.cores) if pack else ())
+    keys = [objects.decode(entry["key"], {}) for entry in code["weights"] if "array" not in entry]
+    # An earlier variant has packed most of them.
+    held = unit.weights.entries if keys else {}
+    pairs = zip(keys, (entry for entry in code["weights"] if "array" not in entry), strict=True)
+    recipes = [(_recipe(entry, constants), *key) for key, entry in pairs if key not in held]
+    map_on_threads(lambda recipe: unit.weights.packed(*recipe), recipes, unit.target.cores)
+    derived = (held[key].array for key in keys)
     weights = [array(x["array"]) if "array" in x else next(derived) for x in code["weights"]]
 
     def view(described: list[Any]) -> Array:
@@ -44,10 +48,10 @@ def _array(archive: Archive, described: tuple[Span, str, list[int]]) -> Array:
     return archive.blob(span).view(dtype).reshape(shape)
 
 
-def _recipe(entry: dict[str, Any], constants: Sequence[Initializer]) -> tuple[Any, ...]:
-    """The arguments of `Weights.packed`."""
+def _recipe(entry: dict[str, Any], constants: Sequence[Initializer]) -> Any:
+    """The tensor to pack."""
     tensors: list[Any] = []
     special: dict[str, Any] = {"tensor": tensors.__getitem__, "constant": constants.__getitem__}
     for tensor in entry["recipe"]:
         tensors.append(objects.decode(tensor, special))
-    return tensors[-1], *objects.decode(entry["key"], {})
+    return tensors[-1]

@@ -122,3 +122,17 @@ def test_a_warm_start_imports_no_op_even_for_small_partitions_and_bodies(tmp_pat
     """
     runs = [process.run(script, NXRT_CACHE_DIR=tmp_path / "cache") for _ in range(2)]
     assert runs == ["[-1. -2.] 2 True", "[-1. -2.] 2 False"]
+
+
+def test_the_variants_that_runs_need_are_planned_once(planned):
+    reduction = parse("g (float[N, 96] x, int64[1] axes) => (y) { y = ReduceMax(x, axes) }")
+
+    def plans(*axes):
+        feeds = ({"x": random(3, 96), "axes": np.array([axis])} for axis in axes)
+        with mock.patch.object(pipeline, "plan_for_cpu", wraps=pipeline.plan_for_cpu) as plan:
+            support.check(reduction, *feeds)
+        return plan.call_count
+
+    assert [plans(0), plans(0), plans(1, 0), plans(1), plans(0, 1)] == [1, 0, 1, 0, 0]
+    with mock.patch.object(plan_cache, "MOST_LATER", 2):
+        assert [plans(-1), plans(-1)] == [1, 1]

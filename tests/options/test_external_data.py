@@ -146,3 +146,14 @@ def test_damaged_external_data_gets_one_line(damage, rows, tmp_path):
         nxrt_session(path)
     assert "internal error" not in str(raised.value)
     assert len(str(raised.value).strip().splitlines()) == 1
+
+
+def test_a_cached_variant_follows_the_file(tmp_path, monkeypatch):
+    """Only the variant reads the table, and it holds the folded result."""
+    monkeypatch.setattr(fingerprints, "FEWEST_NODES", 1)
+    folded = "g (int64[1] axes) => (y) { y = ReduceMax(table, axes) }"
+    for seed in (0, 1, 1):
+        table = random(256, WIDTH, seed=seed)
+        session = nxrt_session(save(tmp_path, folded, table))
+        assert_close(session.run(None, {"axes": np.array([0])}), [table.max(0, keepdims=True)])
+        del session
