@@ -42,6 +42,7 @@ def top(**changes):
         "length": 20,
         "count": 3,
         "room": 22,
+        "in_lanes": 0,
     } | changes
 
 
@@ -49,7 +50,7 @@ def test_a_launch_gets_its_arguments_items_and_scratch_from_the_description():
     launch = launch_of(TopIndices(**(fields := top())), host())
     given = dict(zip(launch.closure.kernel.names, launch.closure.arguments, strict=True))
     space = given.pop("workspace")
-    assert given == {name: fields[name] for name in ("indices", "x", "length", "count", "room")}
+    assert given == {name: fields[name] for name in fields.keys() - {"dtype", "largest"}}
     assert (space.buffer.dtype, space.buffer.size, space.writes) == (DType.int64, 440, True)
     assert launch.items == 5
 
