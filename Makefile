@@ -30,7 +30,7 @@ matrix: .venv/.installed-dev
 	$(BIN)/python scripts/matrix.py $(ARGS)
 
 test-full: test test-guarded .venv/.installed-browser .venv/.installed-dask .venv/.installed-hub \
-		$(NXRT_EXPORT_PYTHON) $(NXRT_PACKAGES_PYTHON)
+		.venv/.installed-ml $(NXRT_EXPORT_PYTHON) $(NXRT_PACKAGES_PYTHON)
 	$(BIN)/pytest -n 2 -m slow
 
 # The tests that run kernels at odd sizes, with every buffer hard against a page that faults.
@@ -45,7 +45,7 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # For example: make bench ARGS="--list"
-bench: .venv/.installed-bench $(NXRT_EXPORT_PYTHON)
+bench: .venv/.installed-bench .venv/.installed-ml $(NXRT_EXPORT_PYTHON)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-packages: $(NXRT_PACKAGES_PYTHON) $(NXRT_EXPORT_PYTHON)

@@ -11,6 +11,8 @@ RUN_SLOTS = 1024
 """How many runs of one session may be under way at once. Further ones wait their turn."""
 MAX_NESTING = 16
 """How many bodies of If, Loop and Scan nodes may lie inside one another."""
+STRINGS_DEPTH = MAX_NESTING + 1
+"""The workspace that holds the outputs of strings, as offsets, until the run hands them to ORT."""
 
 
 class Op(IntEnum):
@@ -48,6 +50,12 @@ class Op(IntEnum):
     """The address of `a` bytes, for the graph or body at nesting depth number `b`."""
     OUTPUT = auto()
     """The address of output number `a`, whose shape is the number `c` of registers from `b` on."""
+    STRINGS = auto()
+    """Fill output number `a`, of rank number `c`, with strings.
+
+    From register `b` on are the address of a text, that of each string's offset in it, their
+    count, and the shape. The offsets are overwritten.
+    """
     DETACH = auto()
     """Move each input that overlaps an output to a copy, and fail if two outputs overlap.
 
@@ -76,6 +84,7 @@ OPERANDS = dict.fromkeys(Op, "rr") | {
     Op.SELECT: "rrr", Op.RANK: "n", Op.SIZE: "nn", Op.ELEMENT: "nnn", Op.INPUT: "n",
     Op.REGISTER: "t", Op.BYTE: "r", Op.CALL: "nt", Op.JUMP_UNLESS: "rn", Op.CHECK: "rnn",
     Op.GUARD: "r", Op.WORKSPACE: "rn", Op.OUTPUT: "ntn", Op.DETACH: "tn", Op.LAUNCH: "tn",
+    Op.STRINGS: "ntn",
     Op.POLL: "", Op.END: "", Op.FLOAT_ROUND: "r", Op.FLOAT_WIDEN: "r", Op.TO_FLOAT: "r",
     Op.TO_INTEGER: "r",
 }  # fmt: skip
@@ -106,6 +115,7 @@ class State(IntEnum):
     KernelContext_GetInput = auto()
     KernelContext_GetOutput = auto()
     KernelContext_ParallelFor = auto()
+    FillStringTensor = auto()
     GetTensorElementTypeAndShapeDataReference = auto()
     GetTensorData = auto()
     GetTensorMutableData = auto()

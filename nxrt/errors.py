@@ -11,3 +11,7 @@ class Decline(NxrtError):
 
 class ShapeError(Decline):
     """Shapes or control values break an op's rule."""
+
+
+class Malformed(NxrtError):
+    """A node that no provider may run, such as a tree with a cycle. No session is created."""

@@ -11,6 +11,7 @@ from nxrt.dtypes import Array, DType, SubByte
 
 DeclaredDim = int | str | None
 """A fixed size, a symbolic name, or unknown."""
+STRING_TENSOR = "a string tensor"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class ValueType:
     """What the value is when `dtype` is None, such as "a string tensor" or "a sequence"."""
     sub_byte: SubByte | None = None
     """The type of a tensor of under 8 bits. Its initializer is the vector of its packed bytes."""
+
+    @property
+    def holds_strings(self) -> bool:
+        return self.dtype is None and self.description == STRING_TENSOR
 
     @property
     def packed_shape(self) -> tuple[int]:
@@ -47,6 +52,27 @@ class Initializer:
     """Like `read`, but the array may be kept. Set only if its memory lasts, as a mapped file's."""
 
 
+@dataclass(frozen=True)
+class LongList:
+    """A list attribute as an array, since a forest's may have millions of items."""
+
+    values: Initializer
+    """Float32, or integers of the narrowest type that holds them."""
+    words: tuple[str, ...] | None = None
+    """For a list of strings, the different ones. `values` then has positions among these."""
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        items = self.values.read().tolist()
+        return iter(items) if self.words is None else map(self.words.__getitem__, items)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        values = self.values.read()
+        return values.astype(dtype or values.dtype)
+
+
 class UserLowering(Protocol):
     def lower(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
         """From the tensors of a node's inputs to those of its outputs."""
@@ -66,6 +92,7 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     """Each is an int, float or str, a tuple of one of those, an Initializer or a Graph.
 
+    In a tree ensemble or an SVM, a `LongList` takes the place of a long tuple.
     None stands for any other kind, such as a sparse or a string tensor.
     """
     implicit_inputs: tuple[str, ...] = ()

@@ -47,6 +47,7 @@ FUNCTIONS = {
         "DisablePerSessionThreads",
         "ExternalInitializerInfo_GetFileOffset",
         "ExternalInitializerInfo_GetFilePath",
+        "FillStringTensor",
         "GetAllocatorWithDefaultOptions",
         "GetDimensions",
         "GetDimensionsCount",

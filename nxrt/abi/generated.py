@@ -28,6 +28,7 @@ FUNCTIONS: dict[str, dict[str, tuple[int, str]]] = {
         "RunOptionsSetTerminate": (46, "status(ptr)"),
         "CreateTensorWithDataAsOrtValue": (49, "status(ptr, ptr, size, ptr, size, int, ptr)"),
         "GetTensorMutableData": (51, "status(ptr, ptr)"),
+        "FillStringTensor": (52, "status(ptr, ptr, size)"),
         "CastTypeInfoToTensorInfo": (55, "status(ptr, ptr)"),
         "GetOnnxTypeFromTypeInfo": (56, "status(ptr, ptr)"),
         "GetTensorElementType": (60, "status(ptr, ptr)"),

@@ -35,7 +35,14 @@ def mark_obstacles(graph: Graph) -> None:
 
 
 def mark_unsaveable(graph: Graph, claimed: set[Node]) -> bool:
-    """Marks claimed nodes whose result a compiled model would leave untyped. True if any."""
+    """Marks claimed nodes whose result a compiled model could not type. True if any."""
+    wordy = [x for x in claimed if any(y and graph.types[y].holds_strings for y in x.outputs)]
+    for node in wordy:
+        node.obstacle = "an EPContext node can give no strings: nxrt.compile takes labels apart"
+    return _mark_untyped(graph, claimed) or bool(wordy)
+
+
+def _mark_untyped(graph: Graph, claimed: set[Node]) -> bool:
     if _release() >= _SAVES_OUTER_TYPES:
         return False
     left = [node for node in graph.nodes if node not in claimed]

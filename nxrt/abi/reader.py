@@ -14,7 +14,7 @@ import numpy as np
 from nxrt import system
 from nxrt.abi import external
 from nxrt.abi.api import OrtError, decode, ort
-from nxrt.abi.attributes import read_attribute
+from nxrt.abi.attributes import has_long_lists, read_attribute
 from nxrt.abi.backend import CONTEXT_OP
 from nxrt.abi.context import lend_payload, model_path
 from nxrt.abi.getters import Getters, result_of
@@ -134,14 +134,15 @@ class GraphReader:
         if (known := offer.nodes.get(outputs)) and known.inputs == inputs:
             return known
         handles = get.handles(ort.Node_GetNumAttributes, ort.Node_GetAttributes, node)
-        attributes = dict(map(self._read_attribute, handles))
+        domain, op_type = self._op_of(node)
+        may_be_long = has_long_lists(domain, op_type)
+        attributes = dict(self._read_attribute(handle, may_be_long) for handle in handles)
         implicit_inputs: list[int] = []
         if None in attributes.values():
             attributes.update(self._read_subgraphs(node))
             implicit_inputs = get.handles(
                 ort.Node_GetNumImplicitInputs, ort.Node_GetImplicitInputs, node
             )
-        domain, op_type = self._op_of(node)
         return Node(
             name=get.text(ort.Node_GetName, node),
             op_type=op_type,
@@ -154,11 +155,11 @@ class GraphReader:
             assigned_to=self.assigned_provider(node),
         )
 
-    def _read_attribute(self, attribute: int) -> tuple[str, Any]:
+    def _read_attribute(self, attribute: int, may_be_long: bool) -> tuple[str, Any]:
         name = self._get.text(ort.OpAttr_GetName, attribute)
         if name == "ep_cache_context":
             return name, lend_payload(attribute, lambda: self._is_open)
-        return name, read_attribute(self._get, attribute)
+        return name, read_attribute(self._get, attribute, may_be_long)
 
     def _read_subgraphs(self, node: int) -> dict[str, Graph]:
         count = self._get.word(ort.Node_GetNumSubgraphs, node)

@@ -11,10 +11,11 @@ from typing import cast
 
 from nxrt.bytecode import MAX_NESTING
 from nxrt.dtypes import Array
-from nxrt.errors import Decline, NxrtError, ShapeError
+from nxrt.errors import Decline, Malformed, NxrtError, ShapeError
 from nxrt.graph import Graph, Node
 from nxrt.ops import registry
 from nxrt.primitives.evaluate import remembering
+from nxrt.primitives.strings import Strings
 from nxrt.primitives.sub_byte import SubByteValue, from_packed
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
 from nxrt.shape import dim
@@ -40,6 +41,8 @@ class Lowered:
     guards: list[Expr]
     control_inputs: set[int]
     """The inputs whose elements the sizes are computed from."""
+    texts: dict[int, bytes] = dataclasses.field(default_factory=dict)
+    """For each output of strings, by position, the text that its elements are offsets into."""
 
 
 @dataclass
@@ -159,10 +162,15 @@ class Lowering:
             name: replaced[name] if name in replaced else self.value(name) for name in node.reads
         }
         inputs = [None if name is None else read[name] for name in node.inputs]
+        passes_strings = node.op_type == "Identity" and not node.user_lowering
+        if not passes_strings and any(isinstance(x, Strings) for x in read.values()):
+            raise Decline("it reads a string tensor")
         outer_label, guards.label = guards.label, node.label
         try:
             with remembering(self._evaluated):
                 results = op.lower(self._with_callable_bodies(node, read), inputs)
+        except Malformed as error:
+            raise Malformed(f"{node.label}: {error}") from None
         finally:
             guards.label = outer_label
         outputs = self._named(node, results)
@@ -194,6 +202,8 @@ class Lowering:
             declared = self.graph.types[name].dtype
             if declared not in (None, result.dtype):
                 raise Decline(f"{name!r} is declared as {declared} but would be {result.dtype}")
+            if self.graph.types[name].holds_strings != isinstance(result, Strings):
+                raise Decline(f"{name!r} must be declared as strings exactly if it holds them")
             if result.rank > MAX_RANK:
                 raise Decline(f"{name!r} has more than {MAX_RANK} axes")
             outputs[name] = result
@@ -232,6 +242,8 @@ class _Subgraph:
         outputs = [lowering.value(name) for name in graph.outputs]
         if any(isinstance(x, SubByteValue) for x in outputs):
             raise Decline("its body gives a value of fewer than 8 bits")
+        if any(isinstance(x, Strings) for x in outputs):
+            raise Decline("its body gives a string tensor")
         return outputs
 
 
@@ -251,4 +263,6 @@ def lower_graph(graph: Graph, feeds: Sequence[Feed] | None = None) -> Lowered:
         except Decline as error:
             raise NxrtError(f"{node.label}: {error}") from None
     outputs, symbols = [lowering.value(name) for name in graph.outputs], lowering.symbols
-    return Lowered(inputs, outputs, symbols.guards, symbols.control_inputs)
+    texts = {position: x.text for position, x in enumerate(outputs) if isinstance(x, Strings)}
+    outputs = [x.source if isinstance(x, Strings) else x for x in outputs]
+    return Lowered(inputs, outputs, symbols.guards, symbols.control_inputs, texts)

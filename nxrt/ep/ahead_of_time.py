@@ -17,6 +17,7 @@ from nxrt.ep import sessions
 from nxrt.ep.samples import REHEARSAL_KEY, Notes
 from nxrt.epcontext import files, keys
 from nxrt.epcontext.compatibility import PREFIX, Compatibility, judge
+from nxrt.epcontext.labels import with_numeric_labels
 from nxrt.epcontext.seals import add_seal
 from nxrt.errors import NxrtError
 from nxrt.options import Options, as_text
@@ -63,7 +64,7 @@ def compile(
         raise FileNotFoundError(f"the folder of the output {output} does not exist")
     if isinstance(samples, Mapping):
         raise TypeError("samples is a list of feeds: write samples=[feeds]")
-    samples = list(samples)
+    source, samples = with_numeric_labels(source), list(samples)
     notes = _rehearse(source, strict, given, samples) if samples else None
     with tempfile.TemporaryDirectory(prefix=".nxrt-", dir=output.parent) as drafts:
         draft = Path(drafts, output.name).absolute()

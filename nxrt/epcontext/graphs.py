@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from nxrt.dtypes import SUB_BYTE_CODES, DType
-from nxrt.graph import Graph, Initializer, Node, ValueType
+from nxrt.graph import Graph, Initializer, LongList, Node, ValueType
 
 Value = TypeVar("Value")
 
@@ -48,6 +48,8 @@ def _write_attribute(value: object, number_of: Callable[[Initializer], int]) -> 
         return [_write_attribute(item, number_of) for item in value]
     if isinstance(value, Initializer):
         return {"constant": number_of(value)}
+    if isinstance(value, LongList):
+        return {"list": number_of(value.values), "words": value.words}
     if isinstance(value, Graph):
         return {"graph": write_graph(value, number_of)}
     return value
@@ -92,6 +94,8 @@ def _read_attribute(value: Any, constants: Sequence[Initializer]) -> Any:
             return float.fromhex(text)
         case {"constant": number}:
             return constants[number]
+        case {"list": number, "words": words}:
+            return LongList(constants[number], None if words is None else _tuple_of(words, str))
         case {"graph": body}:
             return read_graph(body, constants, is_subgraph=True)
         case list():

@@ -13,7 +13,7 @@ from typing import Any
 
 from nxrt.custom_ops import ORT_DOMAINS
 from nxrt.dtypes import DType
-from nxrt.graph import Graph, Initializer, Node, ValueType
+from nxrt.graph import Graph, Initializer, LongList, Node, ValueType
 
 _KINDS = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": Initializer, "GRAPH": Graph}
 _ORT_NAMES = {DType.float32: "float", DType.float64: "double"}
@@ -79,7 +79,20 @@ def _check_node(node: Node, given: list[ValueType | None]) -> None:
     _check_types(node, given, schema.inputs)
 
 
+def _kind_of_list(value: LongList) -> str | None:
+    dtype = value.values.dtype
+    if len(value.values.shape) != 1 or not (dtype is DType.float32 or dtype.kind == "int"):
+        return None
+    if value.words is None:
+        return "FLOATS" if dtype.is_float else "INTS"
+    positions = value.values.read()
+    are_valid = not dtype.is_float and ((positions >= 0) & (positions < len(value.words))).all()
+    return "STRINGS" if are_valid else None
+
+
 def _has_kind(value: object, kind: str) -> bool:
+    if isinstance(value, LongList):
+        return _kind_of_list(value) == kind
     if isinstance(value, tuple):
         return kind.endswith("S") and all(_has_kind(item, kind[:-1]) for item in value)
     if type(value) is int and not -(2**63) <= value < 2**63:

@@ -10,7 +10,7 @@ from typing import Any
 from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline
-from nxrt.graph import Graph, Initializer, Node
+from nxrt.graph import Graph, Initializer, LongList, Node
 from nxrt.primitives import Tensor
 from nxrt.primitives.calls import External
 from nxrt.program import Foreign
@@ -83,6 +83,8 @@ def attribute_values(node: Node) -> dict[str, Any]:
         is_tensor = isinstance(value, Initializer)
         if value is None or isinstance(value, Graph) or (is_tensor and value.dtype.is_raw_bits):
             raise Decline(f"its attribute {name!r} is of a kind that no user-defined kernel takes")
+        if isinstance(value, LongList):
+            values[name] = tuple(value)
         if is_tensor:
             values[name] = value.read().copy()
             values[name].flags.writeable = False

@@ -29,11 +29,8 @@ _NAMES_BY_REASON = {
     "it works on maps: leave it to ORT, or export with tensors (zipmap=False in skl2onnx)": [
         _ML + "CastMap", _ML + "DictVectorizer", _ML + "ZipMap",
     ],
-    "it looks up categories: leave it to ORT, or index a table with Gather": [
-        _ML + "CategoryMapper", _ML + "LabelEncoder", _ML + "OneHotEncoder",
-    ],
-    "nxrt runs no tree ensembles: leave it to ORT": [
-        _ML + "TreeEnsemble", _ML + "TreeEnsembleClassifier", _ML + "TreeEnsembleRegressor",
+    "it maps between strings and numbers: leave it to ORT, or use LabelEncoder on numbers": [
+        _ML + "CategoryMapper",
     ],
 }  # fmt: skip
 

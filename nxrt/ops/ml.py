@@ -11,6 +11,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import DType
 from nxrt.errors import Decline, ShapeError
 from nxrt.ops.casts import as_float
+from nxrt.ops.ml_scores import ML, check_is_table, labels_at
 from nxrt.ops.normalization import softmax, to_unit_length
 from nxrt.ops.reductions import position_of
 from nxrt.ops.registry import op
@@ -18,31 +19,24 @@ from nxrt.primitives import Tensor
 from nxrt.shape import dim
 from nxrt.shape.guards import assume
 
-_ML = "ai.onnx.ml"
-
-
-def _check_is_table(x: Tensor) -> None:
-    if x.rank not in (1, 2):
-        raise ShapeError(f"the input must have the shape [C] or [N, C], not rank {x.rank}")
-
 
 def _per_feature(values: Sequence[float], x: Tensor, what: str) -> Tensor:
     if len(values) == 1:
         return p.constant(values[0], x.dtype)
-    _check_is_table(x)
+    check_is_table(x)
     return p.with_shape(p.constant(values, x.dtype), x.shape[-1:], what)
 
 
-@op(domain=_ML)
+@op(domain=ML)
 def Scaler(x: Tensor, *, offset: tuple[float, ...], scale: tuple[float, ...]) -> Tensor:
     x = x if x.dtype.is_float else p.cast(x, DType.float32)
     y = (x - _per_feature(offset, x, "offset")) * _per_feature(scale, x, "scale")
     return p.cast(y, DType.float32)
 
 
-@op(domain=_ML)
+@op(domain=ML)
 def Normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
-    _check_is_table(x)
+    check_is_table(x)
     x = as_float(x)
     if norm in ("L1", "L2"):
         return p.cast(to_unit_length(x, int(norm[1]), -1), DType.float32)
@@ -52,7 +46,7 @@ def Normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     return p.cast(x / p.where(p.equal(peak, 0), 1, peak), DType.float32)
 
 
-@op(domain=_ML)
+@op(domain=ML)
 def Binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
     return p.cast(as_float(x) > threshold, x.dtype)
 
@@ -60,12 +54,12 @@ def Binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
 def _imputed(values: Sequence[float], x: Tensor, what: str) -> Tensor:
     """Unless there is a value for each feature, ORT uses the first for all."""
     if len(values) > 1:
-        _check_is_table(x)
+        check_is_table(x)
         values = values if assume(dim.equal(x.shape[-1], len(values))) else values[:1]
     return _per_feature(values, x, what)
 
 
-@op(domain=_ML)
+@op(domain=ML)
 def Imputer(
     x: Tensor,
     *,
@@ -84,7 +78,7 @@ def Imputer(
     return p.where(missing, p.cast(values, x.dtype), x)
 
 
-@op(domain=_ML)
+@op(domain=ML)
 def ArrayFeatureExtractor(x: Tensor, indices: Tensor) -> Tensor:
     if not x.rank:
         raise ShapeError("a scalar has no features")
@@ -97,7 +91,7 @@ def ArrayFeatureExtractor(x: Tensor, indices: Tensor) -> Tensor:
 def _scores(
     x: Tensor, coefficients: Sequence[float], intercepts: Sequence[float], count: int
 ) -> Tensor:
-    _check_is_table(x)
+    check_is_table(x)
     if count < 1 or len(coefficients) % count or len(intercepts) not in (0, count):
         raise ShapeError(f"the coefficients and intercepts do not make {count} models")
     x = as_float(x if x.rank == 2 else p.unsqueeze(x, [0]))
@@ -113,7 +107,7 @@ def _transform(scores: Tensor, name: str) -> Tensor:
     return softmax(scores, [1]) if name == "SOFTMAX" else p.apply("sigmoid", scores)
 
 
-@op(domain=_ML)
+@op(domain=ML)
 def LinearRegressor(
     x: Tensor,
     *,
@@ -125,7 +119,7 @@ def LinearRegressor(
     return _transform(_scores(x, coefficients, intercepts, targets), post_transform)
 
 
-@op(domain=_ML)
+@op(domain=ML)
 def LinearClassifier(
     x: Tensor,
     *,
@@ -136,11 +130,8 @@ def LinearClassifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> tuple[Tensor, Tensor]:
-    if classlabels_strings:
-        raise Decline("its labels are strings: train it on integer labels, or leave it to ORT")
     if len(intercepts) == 1:
         raise Decline("runtimes disagree on two classes with one score: leave it to ORT")
-    scores = _scores(x, coefficients, intercepts, len(classlabels_ints))
-    best = p.squeeze(position_of("maximum", scores, 1), [1])
-    labels = p.take(p.constant(classlabels_ints, DType.int64), [best])
+    scores = _scores(x, coefficients, intercepts, len(classlabels_strings or classlabels_ints))
+    labels = labels_at(position_of("maximum", scores, 1), classlabels_ints, classlabels_strings)
     return labels, _transform(scores, post_transform)

@@ -161,6 +161,17 @@ class RaggedAttention(NamedTuple):
     after: int
 
 
+class Forest(NamedTuple):
+    """`x, *tables -> y`: a tree ensemble's sums, from the tables of `ops/trees/tables.py`."""
+
+    combine: str  # "add", "minimum" or "maximum"
+    is_ranked: bool  # whether the last three tables are filled
+
+
+class Couple(NamedTuple):
+    """`pairs -> y`: each class's probability, from the chance that the first of each pair wins."""
+
+
 class External(NamedTuple):
     """A user's kernel or a plugin's, which gets its results, its inputs and then `numbers`.
 

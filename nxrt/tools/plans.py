@@ -116,7 +116,9 @@ def plan_of(graph: Graph, target: Target | None, dims: Mapping[str, int]) -> Pla
     if target is None or planned is None:
         return Plan(inputs, [known.declared(x, graph.types[x]) for x in graph.outputs], None, None)
     outputs = [
-        Value(name, str(tensor.dtype), tuple(map(known.shown, tensor.shape)))
+        known.declared(name, graph.types[name])
+        if graph.types[name].holds_strings
+        else Value(name, str(tensor.dtype), tuple(map(known.shown, tensor.shape)))
         for name, tensor in zip(graph.outputs, lower_graph(graph).outputs, strict=True)
     ]
     waves, listing = [work.in_use(wave, known.sizes) for wave in planned.waves], Listing()

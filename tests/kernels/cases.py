@@ -15,6 +15,7 @@ from tests.compiler import encoders
 from tests.compiler.test_chains import block
 from tests.kernels import test_exact_halves
 from tests.ops import (
+    ensembles,
     stateful_support,
     test_experts,
     test_group_query,
@@ -22,6 +23,7 @@ from tests.ops import (
     test_ragged_attention,
     test_recurrent,
     test_stateful,
+    test_svm,
     test_windowed_cache,
 )
 from tests.ops.test_products import codes, convolution
@@ -376,3 +378,14 @@ def unpooling(channels, length):
 @case("top_indices", rows=up_to(33, 1), count=up_to(33), others=up_to(129))
 def top_k(rows, count, others):
     return node("TopK", random(rows, count + others), np.int64([count]), outputs=2)
+
+
+@case("forest", rows=up_to(257, 1), leaves=(9, 257))
+def tree_ensemble(rows, leaves):
+    ensemble = ensembles.Ensemble(0, trees=2, leaves=leaves)
+    return ensemble.regressor(), ensemble.feeds(rows)
+
+
+@case("couple", tolerance=1e-3, rows=up_to(9, 1), classes=(3,))
+def svm_probabilities(rows, classes):
+    return test_svm.classifier(classes, "RBF", probabilities=True), {"x": random(rows, 5)}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nxrt.bytecode import Extent, Op
+from nxrt.bytecode import STRINGS_DEPTH, Extent, Op
 from nxrt.compiler.assemble.assembler import Assembler, Frame
 from nxrt.compiler.assemble.guard_pages import GuardingAssembler
 from nxrt.compiler.launch import Wave
@@ -27,6 +27,22 @@ def _twins(lowered: Lowered, waves: Sequence[Wave]) -> dict[int, int]:
     return {position: output for position, output in only.items() if output is not None}
 
 
+def _place_strings(assembler: Assembler, lowered: Lowered, outputs: Sequence[int]) -> None:
+    """Kernels write an output of strings as int64 offsets, into a workspace of their own."""
+    sizes = [8 * lowered.outputs[position].size for position in lowered.texts]
+    for number, position in enumerate(lowered.texts):
+        area = assembler.computed(Op.WORKSPACE, assembler.dim(sum(sizes)), STRINGS_DEPTH)
+        assembler.emit(Op.ADD, area, assembler.dim(sum(sizes[:number])), into=outputs[position])
+
+
+def _write_strings(assembler: Assembler, lowered: Lowered) -> None:
+    for position, text in lowered.texts.items():
+        output, words = lowered.outputs[position], np.frombuffer(text + bytes(-len(text) % 8), "i8")
+        table = assembler.table((tuple(words.tolist()), 0, output.size, *output.shape))
+        assembler.move(table + 1, assembler.frame.outputs[position])
+        assembler.emit(Op.STRINGS, position, table, output.rank)
+
+
 def _bind(assembler: Assembler, lowered: Lowered, twins: dict[int, int]) -> Frame:
     """Emit the code that gets the outputs from ORT, and copies any input that overlaps one."""
     tensors, count = [*lowered.inputs, *lowered.outputs], len(lowered.inputs)
@@ -36,8 +52,10 @@ def _bind(assembler: Assembler, lowered: Lowered, twins: dict[int, int]) -> Fram
     for extent, tensor in zip(extents, tensors, strict=True):
         assembler.set(extent + Extent.BYTES, tensor.size * tensor.dtype.itemsize)
     for position, output in enumerate(lowered.outputs):
-        shape = assembler.table(output.shape)
-        assembler.emit(Op.OUTPUT, position, shape, output.rank, into=addresses[count + position])
+        if position not in lowered.texts:
+            shape, into = assembler.table(output.shape), addresses[count + position]
+            assembler.emit(Op.OUTPUT, position, shape, output.rank, into=into)
+    _place_strings(assembler, lowered, addresses[count:])
     for position in range(count):
         assembler.emit(Op.INPUT, position, into=addresses[position])
         if position in twins:
@@ -56,6 +74,7 @@ def assemble(waves: Sequence[Wave], lowered: Lowered) -> Program:
         assembler.emit(Op.GUARD, assembler.dim(guard))
     assembler.frame = _bind(assembler, lowered, _twins(lowered, waves))
     assembler.run(waves)
+    _write_strings(assembler, lowered)
     assembler.emit(Op.END)
     code, registers = (np.array(words, np.int64) for words in (assembler.code, assembler.registers))
     links = assembler.kernels, assembler.weights

@@ -22,10 +22,11 @@ from nxrt.compiler.claim.half_regions import half_regions
 from nxrt.compiler.claim.profitability import unprofitable_nodes
 from nxrt.compiler.lowering import Lowering
 from nxrt.errors import Decline
-from nxrt.graph import Graph, Node, ValueType
+from nxrt.graph import STRING_TENSOR, Graph, Node, ValueType
 from nxrt.ops.declined import differs_from_ort
 from nxrt.ops.declined_shapes import output_shapes
 from nxrt.primitives.evaluate import DataDependent
+from nxrt.primitives.strings import Strings
 from nxrt.primitives.sub_byte import SubByteValue
 from nxrt.primitives.tensor import Constant, Input, Tensor, walk
 from nxrt.primitives.views import before_views
@@ -61,6 +62,8 @@ def _type_of(name: str, tensor: Tensor, size_names: dict[Expr, str]) -> ValueTyp
     shape = tuple(itertools.starmap(declared, enumerate(tensor.shape)))
     if isinstance(tensor, SubByteValue):
         return ValueType(None, shape, f"a tensor of {tensor.kind.name}", tensor.kind)
+    if isinstance(tensor, Strings):
+        return ValueType(None, shape, STRING_TENSOR)
     return ValueType(tensor.dtype, shape)
 
 

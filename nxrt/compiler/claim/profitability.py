@@ -102,7 +102,8 @@ def unprofitable_nodes(
 ) -> dict[Node, str]:
     edges, reasons = Edges(graph), {}
     for nodes in edges.components([node for node in graph.nodes if node not in declined]):
-        if any(node.user_lowering for node in nodes):
+        # A forest or an SVM gains more than any border costs.
+        if any(x.user_lowering or x.op_type.startswith(("TreeEnsemble", "SVM")) for x in nodes):
             continue
         if (other := _losing_border(nodes, edges, values)) is not None:
             reason = (

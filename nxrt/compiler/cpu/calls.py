@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from nxrt import primitives as p
+from nxrt.compiler.cpu.forests import forest_spec
 from nxrt.compiler.cpu.gemm.blockwise import RoundRuns
 from nxrt.compiler.cpu.gemm.experts import PackedExperts, experts_spec
 from nxrt.compiler.cpu.image_norms import ChannelSums, GroupMoments
 from nxrt.compiler.fusion.steps import CallStep
 from nxrt.compiler.launch import Address, Launch, bind, launch_of
 from nxrt.dtypes import DType
-from nxrt.kernels.specs import Spec, arrays, attention, gemm, moments, recurrent
+from nxrt.kernels.specs import Spec, arrays, attention, forests, gemm, moments, recurrent
 from nxrt.primitives import Tensor, calls
 from nxrt.primitives.tensor import Call
 from nxrt.shape import dim
@@ -58,7 +59,7 @@ def pack_recurrence(call: Call, layer: calls.Recurrence) -> list[Tensor]:
     return [*(p.narrow(x, 2, 0, hidden) for x in states), y]
 
 
-def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
+def _choose(operation: object, operands: Sequence[_Operand], target: Target) -> Spec:
     """`operands` are the results, then the inputs that no result updates."""
     match operation, operands:
         case calls.TopIndices(largest), [indices, x]:
@@ -183,6 +184,10 @@ def _choose(operation: object, operands: Sequence[_Operand]) -> Spec:
                 bias_batch_stride=dim.less(1, bias.shape[0]) * product(bias.shape[1:]),
                 bias_head_stride=dim.less(1, bias.shape[1]) * product(bias.shape[2:]),
             )  # fmt: skip
+        case calls.Couple(), [y, pairs]:
+            return forests.Couple(y=y, pairs=pairs, rows=y.shape[0], classes=y.shape[1])
+        case calls.Forest() as forest, _:
+            return forest_spec(forest, operands, target)
         case ChannelSums(), [sums, x]:
             return moments.ChannelSums(
                 sums=sums, x=x, images=x.shape[0], pixels=product(x.shape[1:-1]),
@@ -213,7 +218,7 @@ def call_launch(step: CallStep, target: Target) -> Launch:
         name, code, numbers, items, cycles = call.operation
         closure = bind(name, (*operands, *numbers), foreign=code)
         return Launch(closure, items, cycles, (f"{label}{name} failed",) * bool(code), nodes)
-    spec = _choose(call.operation, operands)
+    spec = _choose(call.operation, operands, target)
     launch = launch_of(spec, target, tuple(label + error for error in spec.errors), nodes)
     if isinstance(call.operation, calls.FindSpans):
         launch.measures = call.operation.total, operands[0]

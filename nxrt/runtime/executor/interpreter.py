@@ -78,6 +78,7 @@ class Interpreter:
             Op.GUARD: lambda a, *_: self._stop(read(a) == 0, _REJECTED),
             Op.WORKSPACE: lambda a, b, _: run.reserve_bulk(b * 2 + Slot.WORKSPACE, read(a)),
             Op.OUTPUT: lambda a, b, c: run.allocate_output(a, registers + b, c),
+            Op.STRINGS: lambda a, b, c: run.write_strings(a, registers + b, c),
             Op.DETACH: lambda a, b, _: run.detach(self._inputs, registers + a, b),
             Op.LAUNCH: lambda a, b, _: self._launch(registers + a, b),
             Op.POLL: lambda *_: run.poll(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nxrt import system
-from nxrt.bytecode import MAX_NESTING, RUN_SLOTS, Event, Extent, Fed, Slot, State, Watch
+from nxrt.bytecode import RUN_SLOTS, STRINGS_DEPTH, Event, Extent, Fed, Slot, State, Watch
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.memory import load, on_stack, store
 from nxrt.kernels.dsl.native import call, exchange, load_acquire, pointer_to, store_release
@@ -87,7 +87,7 @@ class Run:
 
     def finish(self) -> Value:
         with when(self._allocator.value != 0, likely=False):
-            with loop(0, self.word(MAX_NESTING + 2)) as number:
+            with loop(0, self.word(STRINGS_DEPTH + 2)) as number:
                 self._give_back(self._slot + Slot.COPIES + 2 * number)
             self.call(State.ReleaseAllocator, self._allocator.value)
         store_release(self._slot + Slot.BUSY, self.word(0))
@@ -180,13 +180,24 @@ class Run:
             self.attempt(State.GetTensorData, load(found), fed + Fed.DATA)
         return inputs
 
-    def allocate_output(self, position: Value, shape: Pointer, rank: Value) -> Value:
+    def _output_value(self, position: Value, shape: Pointer, rank: Value) -> Value:
         found, index = self._found, self._ort_index(State.OUTPUT_ORDER, position)
         refusal = self.call(State.KernelContext_GetOutput, self.context, index, shape, rank, found)
         with when(refusal != 0, likely=False):
             self.report(Event.NO_OUTPUT, position, refusal)
-        self.attempt(State.GetTensorMutableData, load(found), found)
         return load(found)
+
+    def allocate_output(self, position: Value, shape: Pointer, rank: Value) -> Value:
+        value = self._output_value(position, shape, rank)
+        self.attempt(State.GetTensorMutableData, value, self._found)
+        return load(self._found)
+
+    def write_strings(self, position: Value, table: Pointer, rank: Value) -> None:
+        text, strings, count = load(table), words_at(load(table + 1)), load(table + 2)
+        with loop(0, count) as i:
+            store(strings + i, text + load(strings + i))
+        value = self._output_value(position, table + 3, rank)
+        self.attempt(State.FillStringTensor, value, strings, count)
 
     def detach(self, inputs: Pointer, extents: Pointer, output_count: Value) -> None:
         """Copies each input that overlaps an output, since a kernel may write before it reads."""

@@ -1,0 +1,52 @@
+"""Divides a tree ensemble's rows into blocks, which also chooses the kernel's method."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nxrt.kernels.specs import forests
+from nxrt.kernels.specs.forests import RANKED_ROWS, STREAMS
+from nxrt.primitives import calls
+from nxrt.primitives.operations import identity_of
+from nxrt.shape import dim
+from nxrt.shape.dim import Dim
+from nxrt.target import Target
+
+_FEWEST_RANKED = 6
+"""Fewer rows for each core walk the trees, one row at a time."""
+_MOST_WALKING = 2048
+_BLOCK_BYTES = 256 << 10
+"""The keys and sums of a block stay in the L2 cache, while each tree passes through it once."""
+_WALK_CYCLES, _RANKED_CYCLES = 25, 4
+"""For one row and one tree."""
+
+
+def _share(rows: Dim, cores: int, unit: int, most: int) -> Dim:
+    """A multiple of `unit`, up to `most`, that gives each core about as many rows."""
+    blocks = dim.maximum(dim.ceil_divide(rows, cores * most), 1) * cores
+    return dim.clamp(dim.ceil_divide(dim.ceil_divide(rows, blocks), unit) * unit, unit, most)
+
+
+def forest_spec(forest: calls.Forest, operands: Sequence[Any], target: Target) -> forests.Forest:
+    y, x, features, nodes, trees, values, columns, bounds, tests = operands
+    (rows, targets), width, cores = y.shape, values.shape[1], target.cores
+    if forest.is_ranked:
+        is_alone = dim.less(rows, _FEWEST_RANKED * min(cores, 2))
+        block = _share(rows, cores, target.vector_bytes, RANKED_ROWS)
+    else:
+        row_bytes = (features.shape[0] + targets + width) * x.dtype.itemsize
+        most = max(min(_BLOCK_BYTES // row_bytes, _MOST_WALKING) // STREAMS, 1) * STREAMS
+        is_alone, block = dim.less(rows, STREAMS * cores), _share(rows, cores, STREAMS, most)
+    cycles = dim.select(
+        is_alone, _WALK_CYCLES, _RANKED_CYCLES if forest.is_ranked else _WALK_CYCLES
+    )
+    return forests.Forest(
+        dtype=x.dtype, key_type=nodes.dtype, combine=forest.combine, is_ranked=forest.is_ranked,
+        identity=identity_of(forest.combine, x.dtype), lanes=forests.leaf_lanes(width),
+        y=y, x=x, features=features, nodes=nodes, trees=trees, values=values,
+        columns=columns, bounds=bounds, tests=tests,
+        rows=rows, block=dim.select(is_alone, 1, block), row_length=x.shape[1], targets=targets,
+        width=width, feature_count=features.shape[0], column_count=columns.shape[0],
+        tree_count=trees.shape[0], row_cycles=cycles * trees.shape[0],
+    )  # fmt: skip

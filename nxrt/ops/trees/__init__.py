@@ -1,0 +1,1 @@
+"""Tree ensembles: from attributes (`ensembles`), over one kind of node (`nodes`), to `tables`."""
