@@ -13,8 +13,9 @@ _INTRODUCTION = """\
 the whole-byte types that ONNX's schema allows for the first input (the output, if there is no
 input). `floats` are float16, bfloat16, float32 and float64; `integers` are the signed and unsigned
 ones of 8 to 64 bits; `float8` leaves out float8e8m0. For types of under 8 bits, see
-[Quantization](quantization.md). Strings and complex numbers are declined. So is a node with an
-attribute value or a shape that nxrt cannot handle: `nxrt explain` gives the reason.
+[Quantization](quantization.md). Complex numbers are declined, and strings but for a
+[classifier's labels](trees.md). So is a node with an attribute value
+or a shape that nxrt cannot handle: `nxrt explain` gives the reason.
 
 - Integers are exact, and wrap on overflow, but a signed Reduce op saturates. Division by zero is an
   error that names the node.

@@ -64,6 +64,19 @@ def _listed(tensor: Initializer | None, ints: tuple[int, ...], floats: tuple[flo
     return tensor.read().ravel()
 
 
+@op("LabelEncoder", domain=ML)
+def _name_classes(
+    x: Tensor,
+    *,
+    classes_strings: tuple[str, ...] = (),
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+) -> Tensor:
+    count = len(classes_strings)
+    index = p.where((x >= 0) & (x < count), x, count)
+    return choose_strings((*classes_strings, default_string), index)
+
+
 @op(domain=ML, since=2)
 def LabelEncoder(
     x: Tensor,

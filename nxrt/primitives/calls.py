@@ -165,7 +165,8 @@ class Forest(NamedTuple):
     """`x, *tables -> y`: a tree ensemble's sums, from the tables of `ops/trees/tables.py`."""
 
     combine: str  # "add", "minimum" or "maximum"
-    is_ranked: bool  # whether the last three tables are filled
+    is_ranked: bool  # whether a block of rows tests every branch, or else walks
+    rank_tables: int  # if not 0, one row does so too
 
 
 class Couple(NamedTuple):

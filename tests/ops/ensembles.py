@@ -24,16 +24,18 @@ def ml_model(op_type, dtype=np.float32, outputs=1, version=3, shape=(None, FEATU
 class Ensemble:
     """Weights are multiples of 1/16, so sums are exact, and ties are common."""
 
-    def __init__(self, seed, trees=5, leaves=8, dtype=np.float32, modes=MODES, values=12):
+    def __init__(
+        self, seed, trees=5, leaves=8, dtype=np.float32, modes=MODES, values=12, features=FEATURES
+    ):
         self.rng, self.dtype = np.random.default_rng(seed), dtype
-        self.trees, self.leaves, self.modes = trees, leaves, modes
+        self.trees, self.leaves, self.modes, self.features = trees, leaves, modes, features
         self.kind = np.float64 if dtype is np.float64 else np.float32
         self.pool = np.append(EDGES, self.rng.standard_normal(values) * 2).astype(self.kind)
 
     def feeds(self, rows):
         with np.errstate(over="ignore"):
             near = [np.nextafter(self.pool, self.kind(end)) for end in (-np.inf, np.inf)]
-        x = self.rng.choice(np.concatenate([self.pool, self.pool, *near]), (rows, FEATURES))
+        x = self.rng.choice(np.concatenate([self.pool, self.pool, *near]), (rows, self.features))
         if np.issubdtype(self.dtype, np.integer):
             x = self.rng.integers(-3, 4, x.shape)
         return {"x": x.astype(self.dtype)}
@@ -63,7 +65,7 @@ class Ensemble:
                 lists["nodes_treeids"].append(tree)
                 lists["nodes_nodeids"].append(ids[node])
                 lists["nodes_modes"].append(str(rng.choice(self.modes)) if pair else "LEAF")
-                lists["nodes_featureids"].append(int(rng.integers(FEATURES)))
+                lists["nodes_featureids"].append(int(rng.integers(self.features)))
                 lists["nodes_values"].append(rng.choice(self.pool) if pair else 0)
                 lists["nodes_missing_value_tracks_true"].append(int(rng.integers(2)))
                 lists["nodes_truenodeids"].append(ids[pair[0]] if pair else 0)
@@ -80,7 +82,11 @@ class Ensemble:
     def regressor(self, targets=1, targets_of=None, base=(), **attributes):
         lists = self.by_id("target", targets_of or (lambda _: range(targets)), base=base)
         return ml_model(
-            "TreeEnsembleRegressor", self.dtype, n_targets=targets, **lists | attributes
+            "TreeEnsembleRegressor",
+            self.dtype,
+            shape=[None, self.features],
+            n_targets=targets,
+            **lists | attributes,
         )
 
     def classifier(self, labels, targets_of=None, lowest=-16, base=(), **attributes):
@@ -98,7 +104,7 @@ class Ensemble:
             lists["tree_roots"].append(first)
             for node in branches:
                 lists["nodes_modes"].append(min(rng.integers(9), 6))
-                lists["nodes_featureids"].append(int(rng.integers(FEATURES)))
+                lists["nodes_featureids"].append(int(rng.integers(self.features)))
                 lists["nodes_splits"].append(rng.choice(self.pool))
                 lists["nodes_missing_value_tracks_true"].append(int(rng.integers(2)))
                 if lists["nodes_modes"][-1] == 6:

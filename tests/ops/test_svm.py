@@ -84,6 +84,12 @@ def test_float_keys_become_strings(version):
 
 
 @slow
+def test_the_first_label_encoder_names_classes():
+    model = ml_model("LabelEncoder", np.int64, version=1, shape=[None], classes_strings=["a", "b"])
+    check(model, {"x": np.arange(-1, 4)})
+
+
+@slow
 def test_an_unknown_category_is_an_error_where_zeros_are_forbidden():
     model = ml_model("OneHotEncoder", np.int64, shape=[None], cats_int64s=[4, 1, 9], zeros=0)
     session = check(model, {"x": np.array([9, 1, 4])})

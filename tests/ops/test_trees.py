@@ -80,7 +80,7 @@ def random_model(seed, plain):
 def test_random_ensembles(plain):
     for seed in range(18):
         model, ensemble = random_model(seed, plain)
-        agrees(model, *map(ensemble.feeds, (1, 20, 200)))
+        agrees(model, *map(ensemble.feeds, (1, 30, 200)))
 
 
 @pytest.mark.parametrize(("leaves", "is_ranked"), [(256, True), (257, False)])
@@ -88,7 +88,7 @@ def test_the_method_follows_the_size_of_the_trees(leaves, is_ranked):
     ensemble = Ensemble(1, trees=2, leaves=leaves, modes=MODES[:4])
     model = ensemble.regressor()
     assert kernel_options(model)["is_ranked"] == is_ranked
-    agrees(model, *map(ensemble.feeds, (0, 11, 12, 31, 32, 64, 65, 129, 4099)))
+    agrees(model, *map(ensemble.feeds, (0, 23, 24, 31, 32, 64, 65, 129, 4099)))
 
 
 @pytest.mark.parametrize("modes", [MODES[:1], MODES], ids=["orders", "equalities"])
@@ -97,6 +97,17 @@ def test_a_feature_with_more_thresholds_than_a_byte_can_rank(modes):
     model = ensemble.regressor()
     assert kernel_options(model)["is_ranked"]
     agrees(model, ensemble.feeds(3000))
+
+
+@pytest.mark.parametrize(
+    ("features", "rank_tables"),
+    [(32, 2), *(pytest.param(*x, marks=slow) for x in [(33, 4), (64, 4), (65, 0)])],
+)
+def test_one_row_looks_up_the_ranks_of_few_features(features, rank_tables):
+    ensemble = Ensemble(9, trees=70, leaves=20, features=features)
+    model = ensemble.regressor()
+    assert kernel_options(model)["rank_tables"] == rank_tables
+    agrees(model, *map(ensemble.feeds, (7, 8, 23, 24)))
 
 
 @pytest.mark.parametrize("leaves", [20, 300])
@@ -193,6 +204,17 @@ def test_a_compiled_model_with_string_labels(wordy, tmp_path, stored_code):
 
 
 @slow
+@pytest.mark.parametrize("cpu", ["x86-64-v2", "x86-64-v4", "armv8-a"])
+def test_it_compiles_for_other_cpus(cpu, tmp_path):
+    ensemble = Ensemble(10, trees=40)
+    model = ensemble.regressor()
+    path, _ = nxrt.compile(model, tmp_path / "forest.onnx", cpu=cpu, strict=True)
+    session = nxrt.session(path, session_options())
+    for feeds in map(ensemble.feeds, (3, 40, 200)):
+        np.testing.assert_array_equal(session.run(None, feeds), on_ort(model, feeds))
+
+
+@slow
 def test_the_tools(wordy):
     model, feeds = wordy
     assert "TreeEnsembleClassifier" in str(nxrt.explain(model))
@@ -249,6 +271,12 @@ def test_a_malformed_tree_fails_the_session(changes, cause):
 def test_a_malformed_tree_by_position_fails_the_session(changes, cause):
     with pytest.raises(Exception, match=f"TreeEnsemble node 'subject': {cause}"):
         mixed_session(edit(Ensemble(0, trees=1, leaves=2).by_position(), **changes))
+
+
+def test_a_leaf_without_a_weight():
+    weights = {"target_treeids": [0], "target_nodeids": [3], "target_ids": [0]}
+    model = stump(nodes_values=[0.0, 0.0, 7.0, 8.0, 9.0], target_weights=[2.0], **weights)
+    agrees(model, {"x": random(9, FEATURES)})
 
 
 def test_a_run_with_too_few_features_fails():

@@ -13,12 +13,12 @@ from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.target import Target
 
-_FEWEST_RANKED = 6
-"""Fewer rows for each core walk the trees, one row at a time."""
+_FEWEST_RANKED = 4
+"""Fewer rows for each of two cores walk one by one. A row that tests by ranks takes a third."""
 _MOST_WALKING = 2048
 _BLOCK_BYTES = 256 << 10
 """The keys and sums of a block stay in the L2 cache, while each tree passes through it once."""
-_WALK_CYCLES, _RANKED_CYCLES = 25, 4
+_WALK_CYCLES, _ACROSS_CYCLES, _RANKED_CYCLES = 30, 15, 4
 """For one row and one tree."""
 
 
@@ -29,23 +29,22 @@ def _share(rows: Dim, cores: int, unit: int, most: int) -> Dim:
 
 
 def forest_spec(forest: calls.Forest, operands: Sequence[Any], target: Target) -> forests.Forest:
-    y, x, features, nodes, trees, values, columns, bounds, tests = operands
+    y, x, features, nodes, trees, values, columns, bounds, tests, across = operands
     (rows, targets), width, cores = y.shape, values.shape[1], target.cores
     if forest.is_ranked:
-        is_alone = dim.less(rows, _FEWEST_RANKED * min(cores, 2))
+        is_alone = dim.less(rows, _FEWEST_RANKED * min(cores, 2) * (3 if forest.rank_tables else 1))
         block = _share(rows, cores, target.vector_bytes, RANKED_ROWS)
     else:
         row_bytes = (features.shape[0] + targets + width) * x.dtype.itemsize
         most = max(min(_BLOCK_BYTES // row_bytes, _MOST_WALKING) // STREAMS, 1) * STREAMS
         is_alone, block = dim.less(rows, STREAMS * cores), _share(rows, cores, STREAMS, most)
-    cycles = dim.select(
-        is_alone, _WALK_CYCLES, _RANKED_CYCLES if forest.is_ranked else _WALK_CYCLES
-    )
+    alone = _ACROSS_CYCLES if forest.rank_tables else _WALK_CYCLES
+    cycles = dim.select(is_alone, alone, _RANKED_CYCLES if forest.is_ranked else _WALK_CYCLES)
     return forests.Forest(
         dtype=x.dtype, key_type=nodes.dtype, combine=forest.combine, is_ranked=forest.is_ranked,
         identity=identity_of(forest.combine, x.dtype), lanes=forests.leaf_lanes(width),
         y=y, x=x, features=features, nodes=nodes, trees=trees, values=values,
-        columns=columns, bounds=bounds, tests=tests,
+        columns=columns, bounds=bounds, tests=tests, across=across, rank_tables=forest.rank_tables,
         rows=rows, block=dim.select(is_alone, 1, block), row_length=x.shape[1], targets=targets,
         width=width, feature_count=features.shape[0], column_count=columns.shape[0],
         tree_count=trees.shape[0], row_cycles=cycles * trees.shape[0],

@@ -1,4 +1,4 @@
-"""Finds each row's leaf in each tree, with no branch on the data, in one of three ways.
+"""Finds each row's leaf in each tree, with no branch on the data, by walking or by testing.
 
 A step down a tree is `record = next(record) + (key - start < length)`. Many walks go on at once,
 so that none waits for its loads. One row goes down several trees at a time, and a block of rows
@@ -9,7 +9,9 @@ it with, which fits a byte. Then every branch is tested for all rows, a vector o
 
     for each branch, parents first:  chain[(chain == its own) & (rank in its interval)] = other
 
-All three add the leaves' values in the order of the trees, so they give the same bits.
+For one row, the lanes are trees instead, and a byte shuffle gives each its branch's rank.
+
+All methods add the leaves' values in the order of the trees, so they give the same bits.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from nxrt.dtypes import DType
 from nxrt.kernels.dsl import arithmetic
 from nxrt.kernels.dsl.arithmetic import minimum
 from nxrt.kernels.dsl.lanewise import lanewise
+from nxrt.kernels.dsl.lookup import look_up_bytes
 from nxrt.kernels.dsl.memory import load, on_stack, store
 from nxrt.kernels.dsl.scratch import allocate, release
 from nxrt.kernels.dsl.values import (
@@ -37,11 +40,12 @@ from nxrt.kernels.dsl.values import (
     when,
     where,
 )
-from nxrt.kernels.specs.forests import BUCKET, RANKED_ROWS, STREAMS, Forest
+from nxrt.kernels.specs.forests import BUCKET, RANKED_ROWS, STREAMS, TABLE, TREE_LANES, Forest
 from nxrt.target import Target
 
 _RECORD = 4
-_TREES_AT_ONCE = 8
+_FIRST_TARGET, _FIRST_CHAIN, _TESTS_END, _ACROSS_END = range(4)
+_TREES_AT_ONCE = 12
 _UNSIGNED = {DType.int32: DType.uint32, DType.int64: DType.uint64}
 _UNROLLED_ROWS = 8
 
@@ -72,6 +76,7 @@ class _Block:
         self._spec, self._args, self._sums, self._keys = spec, args, sums, keys
         self._x, self._y = args.x + first * args.row_length, args.y + first * args.targets
         self._rows, self._stride = minimum(args.block, args.rows - first), _stride_of(args)
+        self._combine = getattr(arithmetic, spec.combine)
 
     def clear(self) -> None:
         padded = where(self._args.block == 1, 1, (self._rows + STREAMS - 1) & -STREAMS)
@@ -91,12 +96,12 @@ class _Block:
         return values + chain.to(DType.int64) * (lanes if lanes < 8 else self._args.width)
 
     def _add(self, places: Sequence[Pointer], leaves: Sequence[Pointer]) -> None:
-        lanes, combine = self._spec.lanes, getattr(arithmetic, self._spec.combine)
+        lanes = self._spec.lanes
         span = Span(lanes) if lanes > 1 else None
 
         def add_from(offset: Value | int) -> None:
             for place, leaf in zip(places, leaves, strict=True):
-                total = combine(load(place + offset, span), load(leaf + offset, span))
+                total = self._combine(load(place + offset, span), load(leaf + offset, span))
                 store(place + offset, total, span)
 
         if lanes < 8:
@@ -104,8 +109,11 @@ class _Block:
         with loop(0, self._args.width, lanes) as offset:
             return add_from(offset)
 
+    def _field(self, tree: Value, field: int) -> Value:
+        return _number(self._args.trees, 4 * tree + field)
+
     def _sums_of(self, tree: Value, row: Value | int) -> Pointer:
-        return self._sums + _number(self._args.trees, 3 * tree) + self._stride * row
+        return self._sums + self._field(tree, _FIRST_TARGET) + self._stride * row
 
     def find_keys(self) -> None:
         """Lays them out as `[groups of rows, features, STREAMS]`."""
@@ -145,7 +153,7 @@ class _Block:
             leaves = self._descend([tree] * STREAMS, [keys + i for i in range(STREAMS)])
             self._add([sums + self._stride * i for i in range(STREAMS)], leaves)
 
-    def find_ranks(self) -> None:
+    def find_ranks(self, column_stride: int) -> None:
         args, ranks = self._args, self._keys.reinterpreted(DType.int8)
         with loop(0, args.column_count) as column:
             feature = _number(args.columns, 2 * column)
@@ -154,7 +162,7 @@ class _Block:
                 key = self._key_at(row, feature)
                 passed = _count_at_most(bounds, key) * BUCKET
                 rank = passed + _count_at_most(bounds + BUCKET + passed, key)
-                store(ranks + (column * RANKED_ROWS + row), rank.to(DType.int8))
+                store(ranks + (column * column_stride + row), rank.to(DType.int8))
 
     def _run_tests(self, first: Value, last: Value, row: Value | int, lanes: int) -> Value:
         ranks = self._keys.reinterpreted(DType.int8) + row
@@ -168,18 +176,50 @@ class _Block:
             chains.value = where((chains.value == own) & is_inside, other, chains.value)
         return chains.value
 
+    def _run_tests_across(self, first: Value, last: Value) -> Value:
+        ranks, span = self._keys.reinterpreted(DType.int8), Span(TREE_LANES)
+        tables = [load(ranks + TABLE * i, Span(TABLE)) for i in range(self._spec.rank_tables)]
+        chains = Variable(first.constant(0, DType.int8).spread(TREE_LANES))
+        with loop(first, last) as number:
+            test = self._args.across + number * (5 * TREE_LANES)
+            column, own, other, shift, limit = (load(test + i * TREE_LANES, span) for i in range(5))
+            is_inside = look_up_bytes(tables, column) + shift <= limit
+            chains.value = where((chains.value == own) & is_inside, other, chains.value)
+        return chains.value
+
+    def test_one_row(self) -> None:
+        args, first = self._args, Variable(self._rows.constant(0))
+        chains = on_stack(self._keys.reinterpreted(DType.int8), TREE_LANES)
+        with loop(0, args.tree_count, TREE_LANES) as start:
+            last = self._field(start, _ACROSS_END)
+            store(chains, self._run_tests_across(first.value, last))
+            first.value, stop = last, minimum(start + TREE_LANES, args.tree_count)
+
+            def leaf_of(tree: Value) -> Pointer:
+                chain = load(chains + (tree - start)).bits(DType.uint8).to(DType.int64)
+                return self._leaf(self._field(tree, _FIRST_CHAIN) + chain, args.values)
+
+            with branch(self._stride == 1) as (one_target, several):
+                with one_target:  # In a register, a sum waits a third as long for the last.
+                    total = Variable(load(self._sums))
+                    with loop(start, stop) as tree:
+                        total.value = self._combine(total.value, load(leaf_of(tree)))
+                    store(self._sums, total.value)
+                with several, loop(start, stop) as tree:
+                    self._add([self._sums_of(tree, 0)], [leaf_of(tree)])
+
     def test_rows(self, lanes: int) -> None:
         args, first = self._args, Variable(self._rows.constant(0))
         chains = on_stack(self._keys.reinterpreted(DType.int8), RANKED_ROWS)
         with loop(0, args.tree_count) as tree:
-            last = _number(args.trees, 3 * tree + 2)
+            last = self._field(tree, _TESTS_END)
             with branch(self._rows > RANKED_ROWS // 2) as (many, few):
                 with many:
                     store(chains, self._run_tests(first.value, last, 0, RANKED_ROWS))
                 with few, loop(0, self._rows, lanes) as row:
                     store(chains + row, self._run_tests(first.value, last, row, lanes))
             first.value = last
-            values = self._leaf(_number(args.trees, 3 * tree + 1), args.values)
+            values = self._leaf(self._field(tree, _FIRST_CHAIN), args.values)
             sums = self._sums_of(tree, 0)
             with loop(0, self._rows, _UNROLLED_ROWS) as row:
                 rows = [row + i for i in range(_UNROLLED_ROWS)]
@@ -199,7 +239,7 @@ def forest(spec: Forest, target: Target) -> Callable[..., int]:
         room = padded * args.feature_count
         if spec.is_ranked:
             ranks = args.column_count * (RANKED_ROWS // spec.key_type.itemsize)
-            room = where(args.block == 1, room, ranks)
+            room = ranks if spec.rank_tables else where(args.block == 1, room, ranks)
         keys, keys_handle = allocate(args.nodes, room)
         sums, sums_handle = allocate(args.y, padded * _stride_of(args))
         failed = (keys_handle == 0) | (sums_handle == 0)
@@ -208,11 +248,15 @@ def forest(spec: Forest, target: Target) -> Callable[..., int]:
             block.clear()
             with branch(args.block == 1) as (one, several):
                 with one:
-                    block.find_keys()
-                    block.walk_one_row()
+                    if spec.rank_tables:
+                        block.find_ranks(column_stride=1)
+                        block.test_one_row()
+                    else:
+                        block.find_keys()
+                        block.walk_one_row()
                 with several:
                     if spec.is_ranked:
-                        block.find_ranks()
+                        block.find_ranks(RANKED_ROWS)
                         block.test_rows(target.vector_bytes)
                     else:
                         block.find_keys()

@@ -14,6 +14,10 @@ RANKED_ROWS = 128
 """How many rows a column of ranks holds."""
 BUCKET = 16
 """A rank is found by counting among this many bounds, twice."""
+TREE_LANES = 32
+"""How many trees one row tests at once."""
+TABLE = 16
+"""How many of one row's ranks a byte shuffle chooses among."""
 
 Keys = Annotated[Any, "input", "key_type"]
 Numbers = Annotated[In, DType.int32]
@@ -36,6 +40,7 @@ class Forest(Spec):
     identity: float
     lanes: int
     is_ranked: bool  # whether a block of several rows runs `tests`, or else walks `nodes`
+    rank_tables: int  # if not 0, one row runs `across`, with its ranks in so many tables
 
     y: Out
     x: In
@@ -46,7 +51,7 @@ class Forest(Spec):
     A key inside the interval takes the record after that one. The roots come first. A leaf has a
     length of 0, its chain for a start, and itself as the next.
     """
-    trees: Numbers  # for each: its first target, its first chain, and where its tests end
+    trees: Numbers  # for each: its first target, its first chain, its end in `tests` and `across`
     values: In  # `[chains, width]`
     columns: Numbers  # for each: a feature, and where its bounds start
     bounds: Keys  # for each column: the last bound of each bucket, then the buckets
@@ -55,6 +60,8 @@ class Forest(Spec):
 
     Rows in `chain` go to `other` if `rank + shift <= limit`. Chains count from the tree's first.
     """
+    across: Annotated[In, DType.int8]
+    """The same tests as `[steps, 5, TREE_LANES]`, with a tree in each lane, group after group."""
     rows: Size
     block: Size
     row_length: Size

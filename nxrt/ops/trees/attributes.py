@@ -54,8 +54,8 @@ def _modes(names: tuple[str, ...] | LongList) -> Array:
 class NodeIds:
     """Finds nodes by their tree's id and their own."""
 
-    def __init__(self, trees: Array, nodes: Array) -> None:
-        self.trees, joined = trees, self._joined(trees, nodes)
+    def __init__(self, trees: Array, nodes: Array, thresholds: Array) -> None:
+        self._thresholds, joined = thresholds, self._joined(trees, nodes)
         self._order = np.argsort(joined, kind="stable")
         self._sorted = joined[self._order]
         if (twice := self._order[1:][np.diff(self._sorted) == 0]).size:
@@ -65,7 +65,8 @@ class NodeIds:
     def _joined(trees: Array, nodes: Array) -> Array:
         if max(np.abs(x).max(initial=0) for x in (trees, nodes)) >= 2**31:
             raise Malformed("the id of a tree or of a node does not fit 32 bits")
-        return (trees << 32) + nodes
+        joined: Array = (trees << 32) + nodes
+        return joined
 
     def positions(self, trees: Array, nodes: Array) -> Array:
         wanted = self._joined(trees, nodes)
@@ -75,11 +76,16 @@ class NodeIds:
         return self._order[found]
 
     def weights(
-        self, trees: Integers, nodes: Integers, targets: Integers, values: Array
+        self, count: int, trees: Integers, nodes: Integers, targets: Integers, values: Array
     ) -> Weights:
+        """With a `count` of one target, ORT takes the threshold of a leaf that has no weight."""
         tree, node, target = map(integers, (trees, nodes, targets))
         _check_lengths("weights", tree, node, target, values)
-        return Weights(self.positions(tree, node), target, values)
+        weights = Weights(self.positions(tree, node), target, values)
+        if count != 1:
+            return weights
+        bare = np.flatnonzero(np.bincount(weights.leaf, minlength=self._order.size) == 0)
+        return Weights(*map(np.append, weights, (bare, 0 * bare, self._thresholds[bare])))
 
 
 def nodes_by_id(
@@ -108,7 +114,7 @@ def nodes_by_id(
     _check_lengths("nodes", tree, node, mode, feature, true, false, threshold)
     if not tree.size:
         raise Decline("it has no tree")
-    ids, is_leaf = NodeIds(tree, node), mode == Mode.LEAF
+    ids, is_leaf = NodeIds(tree, node, threshold), mode == Mode.LEAF
     true, false = (ids.positions(tree, np.where(is_leaf, node, x)) for x in (true, false))
     roots = np.flatnonzero(np.diff(tree, prepend=tree[0] - 1))
     tracks_true = _tracks_true(nodes_missing_value_tracks_true, tree.size)

@@ -61,6 +61,11 @@ class Layout:
     """
 
 
+def distinct(values: Array) -> Array:
+    """`np.unique`, whose hash table is many times slower than sorting for a million integers."""
+    return np.unique(values, return_counts=True)[0]
+
+
 def keys_of(values: Array) -> Array:
     bits = values.view(f"i{values.itemsize}")
     limits = np.iinfo(bits.dtype)
@@ -101,7 +106,7 @@ def as_intervals(
 
 
 def _with_members(nodes: Nodes, owners: Array, first: Array, last: Array) -> Nodes:
-    """Appends a branch for each range of keys, between its owner and the owner's `outside` child."""
+    """Appends a branch for each range of keys, between its owner and the `outside` child."""
     order = np.argsort(owners, kind="stable")
     owners, first, last = owners[order], first[order], last[order]
     added = nodes.feature.size + np.arange(owners.size)
@@ -129,7 +134,7 @@ def _trees(nodes: Nodes) -> Array:
         tree[level[is_new]] = numbers[is_new]
         if (tree[level] != numbers).any():
             raise Decline("two of its trees share a node: give each tree its own")
-        parents = np.unique(level[is_new & ~nodes.is_leaf[level]])
+        parents = distinct(level[is_new & ~nodes.is_leaf[level]])
         level, numbers = _children(nodes, parents), np.tile(tree[parents], 2)
     return tree
 

@@ -10,7 +10,7 @@ from nxrt import primitives as p
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, Malformed
 from nxrt.ops.trees import tables
-from nxrt.ops.trees.nodes import Layout, Nodes, lay_out
+from nxrt.ops.trees.nodes import Layout, Nodes, distinct, lay_out
 from nxrt.ops.trees.tables import Weights
 from nxrt.primitives import Tensor, calls
 from nxrt.shape import dim
@@ -49,7 +49,7 @@ def _reached(weights: Weights, nodes: Nodes, layout: Layout, targets: int) -> We
 
 def _always_given(weights: Weights, nodes: Nodes, layout: Layout, targets: int) -> Array | None:
     """For each target, whether all leaves of some tree name it. None if only some leaves do."""
-    leaf, target = np.divmod(np.unique(weights.leaf * targets + weights.target), targets)
+    leaf, target = np.divmod(distinct(weights.leaf * targets + weights.target), targets)
     pairs, counts = np.unique(layout.tree[leaf] * targets + target, return_counts=True)
     leaf_counts = np.bincount(layout.tree[nodes.is_leaf & (layout.tree >= 0)])
     always = np.zeros(targets, bool)
@@ -70,19 +70,21 @@ def _check_features(x: Tensor, features: Array) -> None:
 def _totals(
     x: Tensor, nodes: Nodes, layout: Layout, weights: Weights, targets: int, combine: str
 ) -> Tensor:
-    features, records = tables.walking_table(nodes, layout)
-    _check_features(x, features)
+    _check_features(x, features := tables.tested_features(nodes, layout))
     first, values = tables.leaf_table(layout, weights, combine)
-    ranked = tables.ranking_tables(nodes, layout)
-    unused = np.zeros(1, records.dtype)
-    columns, bounds, tests, ends = ranked or (unused, unused, unused, np.zeros_like(first))
-    trees = np.stack([first, layout.chain[nodes.roots], ends], 1)
+    unused, ranked = np.zeros(1, nodes.low.dtype), tables.ranking_tables(nodes, layout)
+    columns, bounds, tests, across, ends, rank_tables = ranked or tables.Ranked(
+        unused, unused, unused, unused, np.zeros((first.size, 2)), 0
+    )
+    records = unused if rank_tables else tables.walking_table(nodes, layout, features)
+    trees = np.column_stack([first, layout.chain[nodes.roots], ends])
     inputs = [
         *(x, p.constant(features, DType.int32), p.constant(records)),
         *(p.constant(trees, DType.int32), p.constant(values)),
-        *(p.constant(columns, DType.int32), p.constant(bounds), p.constant(tests, DType.int32)),
+        *(p.constant(columns, DType.int32), p.constant(bounds)),
+        *(p.constant(tests, DType.int32), p.constant(across, DType.int8)),
     ]
-    operation = calls.Forest(combine, is_ranked=ranked is not None)
+    operation = calls.Forest(combine, ranked is not None, rank_tables)
     return p.call(operation, inputs, [(x.dtype, (x.shape[0], targets))])[0]
 
 
@@ -90,10 +92,6 @@ def scores_of(x: Tensor, nodes: Nodes, weights: Weights, targets: int, combine: 
     """`combine` is "add", "minimum" or "maximum"."""
     layout = lay_out(nodes)
     weights = _reached(weights, nodes, layout, targets)
-    if targets == 1:  # ORT then takes a leaf without a weight for 0.
-        bare = np.setdiff1d(np.flatnonzero(nodes.is_leaf & (layout.tree >= 0)), weights.leaf)
-        zeros = bare, np.zeros_like(bare), np.zeros(bare.size, weights.value.dtype)
-        weights = Weights(*map(np.append, weights, zeros))
     always = _always_given(weights, nodes, layout, targets)
     if always is not None:
         return Scores(_totals(x, nodes, layout, weights, targets, combine), always)

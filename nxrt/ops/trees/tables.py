@@ -8,13 +8,15 @@ import numpy as np
 
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline
-from nxrt.kernels.specs.forests import BUCKET, RANKED_ROWS, STREAMS, leaf_lanes
+from nxrt.kernels.specs.forests import BUCKET, RANKED_ROWS, STREAMS, TABLE, TREE_LANES, leaf_lanes
 from nxrt.ops.trees.nodes import Layout, Nodes
 from nxrt.primitives.operations import identity_of
 
 _MOST_ELEMENTS = 1 << 28
 """Of any one table, so that an int32 holds its offsets."""
 _BYTE = 256
+_RANK_TABLES = 2, 4
+"""With more tables of ranks to look in, one row is faster if it walks."""
 
 
 class Weights(NamedTuple):
@@ -29,7 +31,10 @@ class Ranked(NamedTuple):
     columns: Array
     bounds: Array
     tests: Array
-    test_ends: Array
+    across: Array
+    ends: Array
+    """For each tree, where its tests end in `tests` and in `across`."""
+    rank_tables: int
 
 
 def _check_size(elements: int) -> None:
@@ -37,8 +42,14 @@ def _check_size(elements: int) -> None:
         raise Decline(f"a table of its nodes or leaves would hold {elements:,} numbers")
 
 
-def walking_table(nodes: Nodes, layout: Layout) -> tuple[Array, Array]:
-    """The features that any branch tests, and the records: the roots', then a pair for each branch.
+def tested_features(nodes: Nodes, layout: Layout) -> Array:
+    """In order. ORT wants the first feature even where there is no branch."""
+    features = np.unique(nodes.feature[layout.order[~nodes.is_leaf[layout.order]]])
+    return features if features.size else np.zeros(1, np.int64)
+
+
+def walking_table(nodes: Nodes, layout: Layout, features: Array) -> Array:
+    """The records of the roots, then those of each branch's two children.
 
     A record is a copy of its node, so a node with several parents needs nothing special.
     """
@@ -46,16 +57,15 @@ def walking_table(nodes: Nodes, layout: Layout) -> tuple[Array, Array]:
     pairs = np.stack([nodes.outside[branches], nodes.inside[branches]], 1)
     held = np.append(nodes.roots, pairs)
     _check_size(4 * held.size)
-    features, positions = np.unique(nodes.feature[branches], return_inverse=True)
     records = np.zeros((nodes.feature.size, 4), nodes.low.dtype)
     records[:, 1] = np.where(nodes.is_leaf, layout.chain, nodes.low)
-    records[branches, 0] = positions * STREAMS
+    records[branches, 0] = features.searchsorted(nodes.feature[branches]) * STREAMS
     records[branches, 2] = nodes.end[branches] - nodes.low[branches]
     records[branches, 3] = 4 * (nodes.roots.size + 2 * np.arange(branches.size))
-    records = records[held]
+    table: Array = records[held]
     leaves = np.flatnonzero(nodes.is_leaf[held])
-    records[leaves, 3] = 4 * leaves
-    return features if features.size else np.zeros(1, np.int64), records
+    table[leaves, 3] = 4 * leaves
+    return table
 
 
 def leaf_table(layout: Layout, weights: Weights, combine: str) -> tuple[Array, Array]:
@@ -117,6 +127,16 @@ def _rank_intervals(nodes: Nodes, branches: Array) -> tuple[Array, Array, Array]
     return np.array(columns), np.concatenate(tables), ranked
 
 
+def _across(tests: Array, tree: Array, counts: Array) -> tuple[Array, Array]:
+    """The tests with a tree in each lane, and where each tree's group ends. Zeros do nothing."""
+    steps = np.maximum.reduceat(counts, np.arange(0, counts.size, TREE_LANES))
+    _check_size(int(steps.sum()) * tests.shape[1] * TREE_LANES)
+    across = np.zeros((steps.sum(), tests.shape[1], TREE_LANES), np.int8)
+    within = np.arange(tree.size) - (counts.cumsum() - counts)[tree]
+    across[(steps.cumsum() - steps)[tree // TREE_LANES] + within, :, tree % TREE_LANES] = tests
+    return across, steps.cumsum()[np.arange(counts.size) // TREE_LANES]
+
+
 def ranking_tables(nodes: Nodes, layout: Layout) -> Ranked | None:
     """None if a tree has more chains than a byte can number, or no tree has a branch."""
     local = layout.chain - layout.chain[nodes.roots][layout.tree]
@@ -135,6 +155,9 @@ def ranking_tables(nodes: Nodes, layout: Layout) -> Ranked | None:
     fields = np.stack([np.stack(test, 1), np.stack(jump, 1)], 1)[is_needed]
     _check_size(len(columns) * RANKED_ROWS)
     packed = np.ascontiguousarray(fields[:, 1:].astype(np.uint8)).view(np.int32)
-    counts = np.bincount(layout.tree[branches], is_needed.sum(1), nodes.roots.size)
+    tree = np.repeat(layout.tree[branches], is_needed.sum(1))
+    counts = np.bincount(tree, minlength=nodes.roots.size)
     tests = np.hstack([fields[:, :1] * RANKED_ROWS, packed])
-    return Ranked(columns, bounds, tests, np.cumsum(counts))
+    rank_tables = next((n for n in _RANK_TABLES if len(columns) <= n * TABLE), 0)
+    across, ends = _across(fields, tree, counts) if rank_tables else (np.zeros(1), 0 * counts)
+    return Ranked(columns, bounds, tests, across, np.stack([counts.cumsum(), ends], 1), rank_tables)
