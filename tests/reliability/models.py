@@ -3,7 +3,11 @@
 import numpy as np
 
 import nxrt
+from nxrt.epcontext import fingerprints
 from tests.support import ORT_RELEASE, assert_close, assignment, parse, random, session_options
+
+# Tests wait for these to be planned, also in child processes, which do not read conftest.py.
+fingerprints.FEWEST_NODES = 80
 
 # ORT runs the NonZero nodes, which leaves three partitions.
 THREE_PARTS = parse(
