@@ -7,6 +7,7 @@ import pytest
 from nxrt import target
 from nxrt.dtypes import DType
 from tests.comparison import product_terms
+from tests.ops.ensembles import Ensemble
 from tests.ops.test_products import codes, convolution, operand_types
 from tests.support import (
     Fixed,
@@ -79,3 +80,9 @@ def test_a_fused_loop_with_exp_and_a_reduction(level):
         y = Div(e, m)
     }"""
     assert len(kernels_of(parse(text, opset=17), {"x": 9 * random(7, 45)})) == 1
+
+
+@pytest.mark.parametrize("leaves", [20, 300])
+def test_a_forest(level, leaves):
+    ensemble = Ensemble(0, trees=3, leaves=leaves, features=30)
+    assert kernels_of(ensemble.regressor(), *map(ensemble.feeds, (3, 40, 300))) == {"forest"}
