@@ -88,7 +88,7 @@ def test_the_method_follows_the_size_of_the_trees(leaves, is_ranked):
     ensemble = Ensemble(1, trees=2, leaves=leaves, modes=MODES[:4])
     model = ensemble.regressor()
     assert kernel_options(model)["is_ranked"] == is_ranked
-    agrees(model, *map(ensemble.feeds, (0, 23, 24, 31, 32, 64, 65, 129, 4099)))
+    agrees(model, *map(ensemble.feeds, (0, 23, 24, 31, 32, 64, 65, 129, 16411)))
 
 
 @pytest.mark.parametrize("modes", [MODES[:1], MODES], ids=["orders", "equalities"])

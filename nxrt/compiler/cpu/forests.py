@@ -15,9 +15,9 @@ from nxrt.target import Target
 
 _FEWEST_RANKED = 4
 """Fewer rows for each of two cores walk one by one. A row that tests by ranks takes a third."""
-_MOST_WALKING = 2048
-_BLOCK_BYTES = 256 << 10
-"""The keys and sums of a block stay in the L2 cache, while each tree passes through it once."""
+_MOST_WALKING = 8192
+_BLOCK_BYTES = 1 << 20
+"""Of a block's keys and sums. Each block reads the whole forest, so large blocks read less."""
 _WALK_CYCLES, _ACROSS_CYCLES, _RANKED_CYCLES = 30, 15, 4
 """For one row and one tree."""
 

@@ -26,7 +26,7 @@ from nxrt.kernels.dsl import arithmetic
 from nxrt.kernels.dsl.arithmetic import minimum
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.lookup import look_up_bytes
-from nxrt.kernels.dsl.memory import load, on_stack, store
+from nxrt.kernels.dsl.memory import load, on_stack, prefetch, store
 from nxrt.kernels.dsl.scratch import allocate, release
 from nxrt.kernels.dsl.values import (
     Pointer,
@@ -48,6 +48,9 @@ _FIRST_TARGET, _FIRST_CHAIN, _TESTS_END, _ACROSS_END = range(4)
 _TREES_AT_ONCE = 12
 _UNSIGNED = {DType.int32: DType.uint32, DType.int64: DType.uint64}
 _UNROLLED_ROWS = 8
+_MOST_PREFETCHED = 64
+"""With more features than this, a walk reads few of a row's keys."""
+_LINE_BYTES, _LINES_PER_ROW = 64, 8
 
 
 def _key(x: Value, dtype: DType) -> Value:
@@ -128,14 +131,15 @@ class _Block:
         unsigned = _UNSIGNED[self._spec.key_type]
         nodes = self._args.nodes.reinterpreted(unsigned)
         places = [Variable(tree * _RECORD) for tree in trees]
-        lengths = Variable(trees[0].constant(1, unsigned))
-        with repeat_while(lambda: lengths.value != 0):
-            lengths.value = lengths.value.constant(0)
+        moved = Variable(trees[0].constant(1))
+        with repeat_while(lambda: moved.value != 0):
+            moved.value = moved.value.constant(0)
             for place, keys in zip(places, rows, strict=True):
                 feature, start, length, pair = (load(nodes + place.value + i) for i in range(4))
                 is_inside = load(keys + feature).bits(unsigned) - start < length
-                place.value = pair.to(DType.int64) + is_inside.to(DType.int64) * _RECORD
-                lengths.value |= length
+                following = pair.to(DType.int64) + is_inside.to(DType.int64) * _RECORD
+                moved.value |= following ^ place.value
+                place.value = following
         return [self._leaf(load(nodes + place.value + 1), self._args.values) for place in places]
 
     def walk_one_row(self) -> None:
@@ -147,11 +151,22 @@ class _Block:
                     self._add([self._sums_of(first + i, 0)], [leaf])
 
     def walk_rows(self) -> None:
-        args = self._args
-        with loop(0, args.tree_count) as tree, loop(0, self._rows, STREAMS) as row:
-            keys, sums = self._keys + row * args.feature_count, self._sums_of(tree, row)
-            leaves = self._descend([tree] * STREAMS, [keys + i for i in range(STREAMS)])
-            self._add([sums + self._stride * i for i in range(STREAMS)], leaves)
+        args, first = self._args, Variable(self._args.tree_count * _RECORD)
+        line = _LINE_BYTES // self._spec.key_type.itemsize
+        with loop(0, args.tree_count) as tree:
+            # Where the rows will touch much of a tree, fetching it in order beats a miss a line.
+            last = self._field(tree, _TESTS_END)
+            is_dense = last - first.value < self._rows * (_LINES_PER_ROW * line)
+            with when(is_dense), loop(first.value, last, line) as place:
+                prefetch(args.nodes + place)
+            first.value = last
+            with loop(0, self._rows, STREAMS) as row:
+                keys, sums = self._keys + row * args.feature_count, self._sums_of(tree, row)
+                count = args.feature_count
+                with when(count <= _MOST_PREFETCHED), loop(count, 2 * count) as feature:
+                    prefetch(keys + feature * STREAMS, True)  # Those of the next rows.
+                leaves = self._descend([tree] * STREAMS, [keys + i for i in range(STREAMS)])
+                self._add([sums + self._stride * i for i in range(STREAMS)], leaves)
 
     def find_ranks(self, column_stride: int) -> None:
         args, ranks = self._args, self._keys.reinterpreted(DType.int8)

@@ -51,7 +51,8 @@ class Forest(Spec):
     A key inside the interval takes the record after that one. The roots come first. A leaf has a
     length of 0, its chain for a start, and itself as the next.
     """
-    trees: Numbers  # for each: its first target, its first chain, its end in `tests` and `across`
+    trees: Numbers
+    """For each: its first target and chain, its end in `tests` or else `nodes`, and in `across`."""
     values: In  # `[chains, width]`
     columns: Numbers  # for each: a feature, and where its bounds start
     bounds: Keys  # for each column: the last bound of each bucket, then the buckets

@@ -74,7 +74,7 @@ def _totals(
     first, values = tables.leaf_table(layout, weights, combine)
     unused, ranked = np.zeros(1, nodes.low.dtype), tables.ranking_tables(nodes, layout)
     columns, bounds, tests, across, ends, rank_tables = ranked or tables.Ranked(
-        unused, unused, unused, unused, np.zeros((first.size, 2)), 0
+        unused, unused, unused, unused, np.stack([tables.record_ends(nodes, layout)] * 2, 1), 0
     )
     records = unused if rank_tables else tables.walking_table(nodes, layout, features)
     trees = np.column_stack([first, layout.chain[nodes.roots], ends])

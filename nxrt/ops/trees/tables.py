@@ -68,6 +68,14 @@ def walking_table(nodes: Nodes, layout: Layout, features: Array) -> Array:
     return table
 
 
+def record_ends(nodes: Nodes, layout: Layout) -> Array:
+    """For each tree, where the records of its branches' children end."""
+    branches = layout.order[~nodes.is_leaf[layout.order]]
+    counts = np.bincount(layout.tree[branches], minlength=nodes.roots.size)
+    ends: Array = 4 * (nodes.roots.size + 2 * counts.cumsum())
+    return ends
+
+
 def leaf_table(layout: Layout, weights: Weights, combine: str) -> tuple[Array, Array]:
     """Each tree's first target, and each chain's values for as many targets as any tree spans."""
     tree = layout.tree[weights.leaf]
