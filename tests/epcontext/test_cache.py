@@ -80,7 +80,7 @@ def test_an_edit_changes_only_the_keys_that_it_can_affect(tmp_path):
     for name, changed in {
         "tools/limits.py": [False, False, False],
         "kernels/cpu/limits.py": [False, False, True],
-        "kernels/cpu/gemm/tile.py": [False, True, True],
+        "kernels/cpu/gemm/matmul.py": [False, True, True],
         "kernels/dsl/values.py": [True, True, True],
     }.items():
         with (tmp_path / "nxrt" / name).open("a") as file:

@@ -130,7 +130,7 @@ def group_norm(batch, h, w, channels):
 
 @case(
     "winograd_line", reads_views=True, tolerance=5e-5,
-    batch=up_to(3), length=up_to(577, 1), channels=(35, 16, 257), filters=(83, 31, 129),
+    batch=up_to(3), length=up_to(577, 1), channels=(35, 24, 257), filters=(83, 31, 129),
     taps=(5, 7, 11), dilation=(1, 3, 12),
 )  # fmt: skip
 def winograd_line(batch, length, channels, filters, taps, dilation):

@@ -10,6 +10,12 @@ from nxrt.ops.registry import OPS
 TESTED_ELSEWHERE = {
     "Constant": "ORT makes it an initializer before any provider sees it",
     **dict.fromkeys(["If", "Loop", "Scan"], "tests/ops/test_control.py compares whole bodies"),
+    **dict.fromkeys(
+        ["TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"],
+        "tests/ops/test_trees.py compares random ensembles, on odd rows too",
+    ),
+    "LabelEncoder": "tests/ops/test_svm.py compares each of its versions",
+    **dict.fromkeys(["MoE", "QMoE"], "tests/ops/test_experts.py builds weights that fit"),
 }
 WITHOUT_A_CPU_KERNEL = {
     "GroupNorm",

@@ -19,6 +19,8 @@ TABLE = np.float32(
     [[NAN, 1, 2], [1, NAN, 2], [INF, 1, 2], [0, 0, 0], [-1, -2, -3], [-1, 0, -2], [-INF] * 3]
 )
 LINEAR = {"coefficients": [1.0, 2, 3, -1, 0.5, 2, 0.25, -3, 1], "intercepts": [1.0, 2, 3]}
+KERNEL = {"kernel_type": "RBF", "kernel_params": [0.1, 0, 3], "rho": [0.5]}
+KERNEL["support_vectors"] = [1.0, 2, 3, -1, 0.5, 2]
 
 
 @pytest.mark.parametrize(
@@ -29,12 +31,30 @@ LINEAR = {"coefficients": [1.0, 2, 3, -1, 0.5, 2, 0.25, -3, 1], "intercepts": [1
         ("Binarizer", {"threshold": -1.0}),
         ("Imputer", {"imputed_value_floats": [1.0, 2, 3], "replaced_value_float": NAN}),
         ("LinearRegressor", {"targets": 3, "post_transform": "LOGISTIC", **LINEAR}),
+        ("FeatureVectorizer", {"inputdimensions": [4]}),
+        ("SVMRegressor", {"n_supports": 2, "coefficients": [1.0, -2], **KERNEL}),
+        (
+            "SVMClassifier",
+            {
+                "classlabels_ints": [4, 7],
+                "vectors_per_class": [1, 1],
+                "outputs": 2,
+                "coefficients": [1.0, -2],
+                **KERNEL,
+            },
+        ),
         ("LinearClassifier", {"classlabels_ints": [4, 7, 9], "outputs": 2, **LINEAR}),
     ],
     ids=lambda value: value if isinstance(value, str) else value.get("norm", ""),
 )
 def test_tables(op_type, node):
     compare(op_type, [(TABLE,), (TABLE[2:],), (TABLE[:0],), (TABLE[4],)], least=3, **node, **ML)
+
+
+def test_one_hot_encoder():
+    rng = seeded("OneHotEncoder")
+    cases = [(between(rng, -2, 6, (rows, 2)),) for rows in (0, 1, 3, 17)]
+    compare("OneHotEncoder", cases, cats_int64s=[5, -1, 2], least=3, **ML)
 
 
 def test_an_imputer_of_another_width_uses_its_first_value():
