@@ -18,9 +18,9 @@ PRIVATE_NUMBA = re.compile(
     r"|(typing_)?context\.(get_|make_|call_|add_linking|compile_|resolve_)"
 )
 
-PORTABLE_OS = """O_APPEND O_WRONLY PathLike W_OK X_OK access close cpu_count devnull dup2 environ
-    fsdecode fsencode fspath fstat getcwd getpid listdir makedirs open path pathsep scandir sep stat
-    stat_result urandom utime walk"""
+PORTABLE_OS = """O_APPEND O_WRONLY PathLike SEEK_END W_OK X_OK access close cpu_count devnull dup2
+    environ fsdecode fsencode fspath fstat getcwd getpid listdir makedirs open path pathsep scandir
+    sep stat stat_result urandom utime walk"""
 SYSTEM_CALL = re.compile(
     rf"os\.(?!({'|'.join(PORTABLE_OS.split())})\b)"
     r"|(_ctypes|fcntl|mmap|msvcrt|posix|pwd|resource|signal|termios|winreg)\b"

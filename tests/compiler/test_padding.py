@@ -272,3 +272,33 @@ def test_the_largest_value_of_a_measured_size_bounds_every_run():
         for count in range(3 * n + 1):
             values = {"n": n, "rows": count}
             assert work.sizes_given(lambda atom, values=values: values[atom.name])(size) <= most
+
+
+@slow
+@pytest.mark.parametrize("projected", ["", "q", "kv"])
+@pytest.mark.parametrize(("key_heads", "causal"), [(2, 0), (1, 1)])
+def test_operands_of_the_attention_that_come_from_outside(projected, key_heads, causal):
+    widths = {"q": 32, "k": 16 * key_heads, "v": 16 * key_heads}
+    made = (
+        f"{x}2 = MatMul({x}, w{x})" if x in projected else f"{x}2 = Identity({x})" for x in "qkv"
+    )
+    inputs = ", ".join(f"float[n, t, {width}] {x}" for x, width in widths.items())
+    text = f"""g ({inputs}, bool[n, 1, t, t] seen, float[n, t, 1] real) => (y) {{ {" ".join(made)}
+        a = Attention<q_num_heads = 2, kv_num_heads = {key_heads}, is_causal = {causal}>(
+            q2, k2, v2, seen)
+        p = MatMul(a, w)
+        y = Mul(p, real) }}"""
+    weights = {f"w{x}": random(widths[x], widths[x]) / 6 for x in projected}
+    model = parse(text, opset=23, w=random(32, 40), **weights)
+    given = {x: random(3, 20, width, seed=ord(x)) for x, width in widths.items()}
+    seen = np.broadcast_to(PADDED[:, None, None, :] > 0, (3, 1, 20, 20)).copy()
+    given |= {"seen": seen, "real": np.float32(PADDED[..., None])}
+    tokens = Counting(model)
+    assert tokens(given) == 34
+    seen[1, 0, 1] = False
+    assert tokens(given) > 34
+
+
+def test_an_attention_with_no_product_around_it_is_not_packed():
+    text = """g (float[n, 2, t, 8] x, bool[t, t] seen) => (y) { y = Attention(x, x, x, seen) }"""
+    assert Counting(parse(text, opset=23))({"x": random(1, 2, 5, 8), "seen": np.tri(5) > 0}) == 0

@@ -96,6 +96,7 @@ def attention_step(product: t.Attention, epilogue: Epilogue, expand: Expand) -> 
     else:
         elements.append((logits, [*batch, queries, keys]))
     q, k, v, scaled, *table = cast(list[Load], expand(elements))
+    assert not any(x.operands for x in (q, k, v)), "the kernel reads its operands by strides"
     padded = Padded(tuple(leaves(own[:-2])), own[-2], own[-1], table[0]) if table else None
     axes = tuple(leaves(batch)), queries, keys, depth, width
     return AttentionStep(product, q, k, v, scaled, *axes, epilogue, padded)

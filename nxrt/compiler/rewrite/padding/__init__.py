@@ -35,6 +35,8 @@ def attempts(
         try:
             region = Region(order, outputs, first)
             tried.update(x.inputs[3] for x in region.members if isinstance(x, t.Attention))
+            if not any(isinstance(x, t.MatMul) for x in region.members):
+                raise Decline("no product would skip it, and packing costs a copy")
             packed = Packer(region, Needs(region, outputs, zeroable)).rebuild(order, outputs)
             if not assume(dim.both(*region.tokens.assumed)):
                 raise Decline("an input is empty, or is broadcast")

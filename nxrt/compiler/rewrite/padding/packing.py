@@ -83,6 +83,9 @@ class Packer:
         return dataclasses.replace(x, shape=shape, inputs=tuple(inputs))
 
     def _entry(self, x: Tensor, place: Place) -> Tensor:
+        if isinstance(x, t.Buffered):  # Its reader needs the packed rows in memory too.
+            source = self._entry(x.source, place)
+            return dataclasses.replace(x, shape=source.shape, inputs=(source,))
         tokens, small = self._tokens, compact(x)
         shape = tokens.packed_shape(tokens.shape(x), place, self._rows)
         if all(small.shape[digit.axis] == 1 for digit in place if digit):
