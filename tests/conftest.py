@@ -10,7 +10,8 @@ fingerprints.FEWEST_NODES = 80  # Small graphs then meet the verifier in every r
 
 @pytest.fixture
 def spare_adders(monkeypatch):
-    """Winograd's inner product is used even where the CPU would not gain."""
+    """Winograd's inner product is used even where the CPU would not gain, and from 8 rows."""
+    monkeypatch.setattr("nxrt.compiler.cpu.gemm.inner_product._LEAST_ROWS", 8)
     monkeypatch.setattr("nxrt.target.host_has_spare_adders", lambda: True)
 
 

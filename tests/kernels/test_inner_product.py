@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nxrt.kernels.specs.inner_product import InnerProduct
+from nxrt.target import host
 from tests.comparison import product_terms
 from tests.support import Fixed, check, nxrt_session, one_node, parse, random, recorded_plans
 
@@ -107,6 +108,14 @@ def test_it_is_used_for_large_products_with_learned_weights(w, rows, used):
     with recorded_plans() as plans:
         check(product(w, rows), {"x": random(9 if rows == "m" else rows, len(w))})
     assert is_used(plans) == used
+
+
+def test_each_run_takes_the_kernel_that_suits_its_rows():
+    x = random(8, DEPTH)
+    plain = nxrt_session(product(WEIGHTS), cpu=host().name).run(None, {"x": x[:7]})[0]
+    multiply = multiplier()
+    np.testing.assert_array_equal(multiply(x[:7]), plain)
+    assert errors(inner := multiply(x), x).max() < 4e-6 and (inner[:7] != plain).any()
 
 
 def test_other_cpus_multiply_directly(monkeypatch):

@@ -11,7 +11,7 @@ from nxrt.compiler.cpu.depthwise import chain_launch
 from nxrt.compiler.cpu.gemm.blocking import choose_blocks, fitting_tile
 from nxrt.compiler.cpu.gemm.blockwise import Blockwise, blockwise_launch
 from nxrt.compiler.cpu.gemm.exact_halves import half_panels
-from nxrt.compiler.cpu.gemm.inner_product import as_inner_product
+from nxrt.compiler.cpu.gemm.inner_product import as_inner_product, has_enough_rows
 from nxrt.compiler.cpu.gemm.int16 import int16_blocks, runs_in_int16, scaled_panels
 from nxrt.compiler.cpu.gemm.operands import (
     address_of,
@@ -88,7 +88,7 @@ def _packed_operand(step: MatMulStep, panels: Array, right: DType) -> tuple[Addr
     return weight_address(panels, right), walk_table(axes, stored)
 
 
-def _matmul(step: MatMulStep, target: Target) -> Launch:
+def _matmul(step: MatMulStep, target: Target) -> list[Launch]:
     dtype, left, columns = step.product.dtype, step.a.dtype, step.product.shape[-1]
     finish = finishing(step.epilogue, dtype, target)
     group = depth_group(left)
@@ -121,9 +121,11 @@ def _matmul(step: MatMulStep, target: Target) -> Launch:
         block_rows=blocks.rows, block_columns=blocks.columns,
         block_segments=blocks.segments, block_depth=blocks.depth,
     )  # fmt: skip
-    chosen = as_inner_product(spec, step, cpu) or spec
-    launch = launch_of(chosen, target, finish.errors, finish.nodes)
-    return replace(launch, shared_input=step.a.buffer)
+    choices: list[tuple[gemm.Gemm, Dim]] = [(spec, 1)]
+    if inner := as_inner_product(spec, step, cpu):
+        choices = [(inner, is_tall := has_enough_rows(rows)), (spec, 1 - is_tall)]
+    launches = [(launch_of(x, target, finish.errors, finish.nodes), on) for x, on in choices]
+    return [replace(x, items=x.items * on, shared_input=step.a.buffer) for x, on in launches]
 
 
 def _launches(step: Step, target: Target) -> list[Launch]:
@@ -139,7 +141,7 @@ def _launches(step: Step, target: Target) -> list[Launch]:
         case MatMulStep() if is_thin(step, target):
             return [thin_launch(step, target)]
         case MatMulStep():
-            return [_matmul(step, target)]
+            return _matmul(step, target)
         case ChainStep():
             return [chain_launch(step, target)]
         case AttentionStep():

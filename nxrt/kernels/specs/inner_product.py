@@ -18,8 +18,6 @@ class InnerProduct(Gemm):
     most_rows, block_depth, block_bytes = 160, 256, 240 << 10
     least_size = 96
     """The depth and the width from which it pays."""
-    few_rows = 2
-    """So few are multiplied directly."""
     strip = 64
     """How many columns go to the epilogue at once."""
 

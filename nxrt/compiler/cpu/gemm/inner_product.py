@@ -20,7 +20,8 @@ from nxrt.shape import dim
 from nxrt.shape.dim import Dim
 from nxrt.target import Target
 
-_LEAST_ROWS = 8
+_LEAST_ROWS = 96
+"""With fewer, the time goes to reading the weights, which the plain kernel does better."""
 _MOST_COLUMNS = 512
 _SCALING_COLUMNS, _READING_ROWS = 12, 4
 """Each item scales its rows and reads its weights anew. That costs as many columns and rows."""
@@ -85,6 +86,10 @@ def suits_inner_product(segments: int, length: Dim, columns: Dim, target: Target
     return is_large and length % InnerProduct.chunk == 0
 
 
+def has_enough_rows(rows: Dim) -> Dim:
+    return dim.at_most(_LEAST_ROWS, rows)
+
+
 def takes_inner_product(step: MatMulStep, target: Target) -> bool:
     """For constant float32 weights: whether `as_inner_product` will accept them."""
     (starts, length), columns = segments_of(step), step.product.shape[-1]
@@ -98,7 +103,7 @@ def takes_inner_product(step: MatMulStep, target: Target) -> bool:
 
 
 def as_inner_product(plain: Matmul, step: MatMulStep, target: Target) -> InnerProduct | None:
-    """The same product by the faster kernel, if that pays and is as accurate."""
+    """The same product by the faster kernel, if that is as accurate and may have enough rows."""
     is_float32 = plain.left is plain.right is DType.float32 or isinstance(plain, MatmulHalves)
     if not (is_float32 and callable(step.b) and plain.batch == 1):
         return None
@@ -106,7 +111,7 @@ def as_inner_product(plain: Matmul, step: MatMulStep, target: Target) -> InnerPr
     if not suits_inner_product(plain.segment_count, plain.depth, columns, target):
         return None
     width = target.tile_columns(DType.float32)
-    if plain.vectors != target.tile_vectors or dim.bounds(plain.rows)[1] < _LEAST_ROWS:
+    if plain.vectors != target.tile_vectors or has_enough_rows(plain.rows) == 0:
         return None
     if isinstance(plain, MatmulHalves):
         weights = p.value_of(step.product.inputs[1]).reshape(1, depth, columns)

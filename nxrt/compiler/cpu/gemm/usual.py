@@ -16,11 +16,10 @@ def likely_kernels(graph: Graph, target: Target) -> list[Kernel]:
     weights = [graph.constants.get(node.inputs[1] or "") for node in products]
     sizes = [min(x.shape[:2]) for x in weights if x and x.dtype is DType.float32 and x.shape]
     kernels, single = [], DType.float32
-    # Each kernel is for layers of its own width, and one such layer may well be an exception.
-    is_wide = [target.has_spare_adders and size >= InnerProduct.least_size for size in sizes]
-    if is_wide.count(True) > 1:
+    # A single layer may well be an exception.
+    if target.has_spare_adders and sum(size >= InnerProduct.least_size for size in sizes) > 1:
         kernels.append(InnerProduct.unbound().kernel())
-    if is_wide.count(False) > 1:
+    if len(sizes) > 1:
         types = {"left": single, "right": single, "dtype": single}
         kernels.append(Matmul.unbound(**types, packed=True, vectors=target.tile_vectors).kernel())
     return kernels

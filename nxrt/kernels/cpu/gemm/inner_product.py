@@ -125,7 +125,7 @@ def _panel_stages(span: Span, width: int, right: DType) -> tuple[Callable[..., N
         panel: Pointer, column_pairs: Pointer, next_panel: Pointer, *streams: tuple[Pointer, Value],
     ) -> None:  # fmt: skip
         """Meanwhile it fetches `next_panel` at an even pace, and the epilogue's `streams`."""
-        pace = ceil_divide(tiles.constant(CHUNK * width), where(tiles > 0, tiles, 1))
+        pace = ceil_divide(tiles.constant(CHUNK * width), tiles)
         if right is not sums.dtype:
             halves, panel = panel, scratch(sums, InnerProduct.block_depth * width)
             widen_panel(panel, halves, right, where(tiles > 0, chunks * (CHUNK * width), 0), width)
@@ -168,7 +168,7 @@ def _panel_stages(span: Span, width: int, right: DType) -> tuple[Callable[..., N
 
     @lanewise
     def multiply_directly(
-        sums: Pointer, accumulate: Value, row: Pointer, chunk_offsets: Pointer, chunks: Value,
+        sums: Pointer, row: Pointer, chunk_offsets: Pointer, chunks: Value,
         panel: Pointer, next_panel: Pointer,
     ) -> None:  # fmt: skip
         whole, zeros = Span(width), chunks.constant(0, sums.dtype).spread(width)
@@ -180,16 +180,14 @@ def _panel_stages(span: Span, width: int, right: DType) -> tuple[Callable[..., N
             for k in range(CHUNK):
                 total, weights = totals[k % len(totals)], load(panel + passed + k * width, whole)
                 total.value = multiply_add(load(a + k), widened(weights, right), total.value)
-        result = Variable(sum((total.value for total in totals[1:]), totals[0].value))
-        with when(accumulate):
-            result.value += load(sums, whole)
-        store(sums, result.value, whole)
+        result = sum((total.value for total in totals[1:]), totals[0].value)
+        store(sums, result + load(sums, whole), whole)
 
     return multiply, multiply_directly
 
 
 def inner_product(spec: InnerProduct, target: Target) -> Callable[..., int]:
-    width, most_rows, few_rows = target.tile_columns(spec.dtype), spec.most_rows, spec.few_rows
+    width, most_rows = target.tile_columns(spec.dtype), spec.most_rows
     sums_room, chunk_room = spec.block_bytes // 4, spec.block_depth // CHUNK
     scaled_room, offset_room = most_rows * (HEADER // ROWS + spec.block_depth), most_rows + 2 * ROWS
     multiply, multiply_directly = _panel_stages(Span(target.lanes(spec.dtype)), width, spec.right)
@@ -212,7 +210,7 @@ def inner_product(spec: InnerProduct, target: Target) -> Callable[..., int]:
                 row_offsets[row] = offset_at(args.a_rows, top + min(row, height - 1))
             out, out_stride = stream_at(args.out, args.out_rows, 0, top, rows)
             addends, added_stride = stream_at(args.residual, args.residual_rows, 0, top, rows)
-            tiles = ceil_divide(height, ROWS) if rows > few_rows else 0
+            tiles = ceil_divide(height, ROWS)
             column_pairs, segment, within = args.terms + 1, 0, 0
             for k in range(0, depth, args.block_length):
                 length = min(args.block_length, depth - k)
@@ -222,12 +220,10 @@ def inner_product(spec: InnerProduct, target: Target) -> Callable[..., int]:
                     within += CHUNK
                     if within == args.segment_length:
                         segment, within = segment + 1, 0
-                direct_rows = height
-                if tiles:
-                    direct_rows = scale_rows(
-                        scaled, direct, args.a, row_offsets, height, chunk_offsets, chunks,
-                        args.terms[0],
-                    )  # fmt: skip
+                direct_rows = scale_rows(
+                    scaled, direct, args.a, row_offsets, height, chunk_offsets, chunks,
+                    args.terms[0],
+                )  # fmt: skip
                 for column in range(left, right, width):
                     panel = args.b + (column * depth + k * width)
                     if column + width < right:
@@ -246,9 +242,9 @@ def inner_product(spec: InnerProduct, target: Target) -> Callable[..., int]:
                         (addends + column * args.out_itemsize, added_stride * is_last),
                     )  # fmt: skip
                     for i in range(direct_rows):
-                        row = direct[i] if tiles else i
+                        row = direct[i]
                         multiply_directly(
-                            corner + row * _STRIP, k + tiles > 0, args.a + row_offsets[row],
+                            corner + row * _STRIP, args.a + row_offsets[row],
                             chunk_offsets, chunks, panel, next_panel,
                         )  # fmt: skip
                     end = min(left + first + _STRIP, right)
