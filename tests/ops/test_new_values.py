@@ -168,7 +168,12 @@ PINS = {
     },
     "the width of an index tuple, which the rank bounds": {"GatherND", "ScatterND"},
     "a number of filters that is at most 3 in a group": {"convolve"},
-    "a size that is fixed already": {"_interpolate", "_convolve_phases", "_by_phases"},
+    "a size that is fixed already": {
+        "_interpolate",
+        "_convolve_phases",
+        "_by_phases",
+        "_by_flipping",
+    },
     "ends so far apart that their distance may not fit an int64": {"_range_length"},
 }
 
