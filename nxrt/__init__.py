@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nxrt import system
 from nxrt._version import VERSION
+from nxrt.system.forks import delaying_forks
 
 if TYPE_CHECKING:
     from nxrt.activation.switch import disable, enable
@@ -79,7 +79,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'nxrt' has no attribute {name!r}")
-    with system.delaying_forks():  # A child would wait for ever for the module's import lock.
+    with delaying_forks():  # A child would wait for ever for the module's import lock.
         globals()[name] = found = getattr(importlib.import_module(_MODULES[name]), name)
     return found
 

@@ -6,11 +6,12 @@ import functools
 import os
 from dataclasses import dataclass, field, replace
 
-from nxrt import system
 from nxrt.dtypes import DType
 from nxrt.errors import NxrtError
+from nxrt.system.machine import arm_features, physical_cores, require_linux
+from nxrt.system.native import ARM_TRIPLE, X86_TRIPLE
 
-_X86, _ARM = system.X86_TRIPLE, system.ARM_TRIPLE
+_X86, _ARM = X86_TRIPLE, ARM_TRIPLE
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
@@ -28,7 +29,7 @@ WINOGRAD_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 def core_count() -> int:
     """The size of ORT's pool of threads, in a session that does not choose one."""
     wanted = os.environ.get("ORT_INTRA_OP_NUM_THREADS", "")
-    return (int(wanted) if wanted.isdecimal() else 0) or system.physical_cores()
+    return (int(wanted) if wanted.isdecimal() else 0) or physical_cores()
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,8 @@ def runnable() -> tuple[Target, ...]:
     """The levels whose code this machine can execute, best first."""
     import llvmlite.binding as llvm
 
-    system.require_linux()
-    triple, present = _ARM, system.arm_features()
+    require_linux()
+    triple, present = _ARM, arm_features()
     if present is None:
         triple = _X86
         present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}

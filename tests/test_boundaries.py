@@ -1,4 +1,4 @@
-"""`numba_private.py` alone uses Numba's private API, and `system.py` alone what a port changes."""
+"""`numba_private.py` alone uses Numba's private API, and `system/` alone what differs by system."""
 
 import ast
 import re
@@ -56,18 +56,19 @@ def uses(source):
 def uses_by_file():
     # The supervisor is a script of its own, which can import no part of nxrt.
     paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "activation/supervisor.py"}
-    return {str(x.relative_to(PACKAGE)): set(uses(x.read_text())) for x in paths}
+    return {x.relative_to(PACKAGE).as_posix(): set(uses(x.read_bytes())) for x in paths}
 
 
 @pytest.mark.parametrize(
     ("pattern", "owner"),
-    [(PRIVATE_NUMBA, "numba_private.py"), (SYSTEM_CALL, "system.py")],
+    [(PRIVATE_NUMBA, "numba_private.py"), (SYSTEM_CALL, "system/")],
     ids=["Numba", "system"],
 )
 def test_one_module_holds_them_all(pattern, owner, uses_by_file):
     found = {path: list(filter(pattern.match, names)) for path, names in uses_by_file.items()}
-    assert found.pop(owner)
-    assert {path: names for path, names in found.items() if names} == {}
+    found = {path: names for path, names in found.items() if names}
+    assert found
+    assert {path: names for path, names in found.items() if not path.startswith(owner)} == {}
 
 
 @pytest.mark.parametrize(

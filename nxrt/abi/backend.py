@@ -8,7 +8,7 @@ from typing import Protocol
 
 from nxrt.abi.profiler import Trace
 from nxrt.graph import Graph, Node
-from nxrt.system import Draft
+from nxrt.system.files import Draft
 
 CONTEXT_OP = "com.microsoft", "EPContext"
 CUDA_EP_NAME = "NxrtCudaExecutionProvider"

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nxrt import system
 from nxrt.abi import guard
 from nxrt.abi.api import OrtError, decode, encode, ort
 from nxrt.abi.backend import CONTEXT_OP, METADATA_PREFIX, Backend, ContextNode
@@ -21,6 +20,7 @@ from nxrt.abi.getters import Getters, c_strings, released, result_of
 from nxrt.abi.interrupts import lazy_calls
 from nxrt.dtypes import Array, DType
 from nxrt.graph import Initializer
+from nxrt.system.files import PATH_TYPE
 
 _ALIGNMENT = 64
 _MAX_INFO_BYTES = 1 << 16
@@ -52,7 +52,7 @@ def lend_payload(attribute: int, is_open: Callable[[], bool]) -> Initializer:
 
 def model_path(graph: int) -> str:
     """The path of the graph's model. Empty if it was loaded from memory."""
-    path = system.PATH_TYPE()
+    path = PATH_TYPE()
     ort.Graph_GetModelPath(graph, ctypes.byref(path))
     return os.fsdecode(path.value or b"")
 

@@ -6,7 +6,6 @@ import ctypes
 import functools
 from collections.abc import Mapping, Sequence
 
-from nxrt import system
 from nxrt.abi import context, guard
 from nxrt.abi.api import encode_message, ort, read_words, write_word
 from nxrt.abi.backend import (
@@ -25,8 +24,11 @@ from nxrt.abi.reader import GraphReader, Offer
 from nxrt.abi.session_options import SharedInitializers
 from nxrt.abi.structs import Struct, callback_for
 from nxrt.errors import NxrtError
+from nxrt.system.files import PATH_ENCODING
+from nxrt.system.memory import trim_heap
+from nxrt.system.threads import undisturbed
 
-_FILE = "nxrt\0".encode(system.PATH_ENCODING)
+_FILE = "nxrt\0".encode(PATH_ENCODING)
 """Where ORT's log says that a message comes from."""
 
 
@@ -99,7 +101,7 @@ class Ep:
     def _reader(self) -> GraphReader:
         return GraphReader(self._shared, self._config.get("session.disable_prepacking") != "1")
 
-    @system.undisturbed()
+    @undisturbed()
     def _get_capability(self, this: int, graph: int, support_info: int) -> None:
         with self._reader() as reader:
             nodes = reader.node_handles(graph)
@@ -141,7 +143,7 @@ class Ep:
         contexts = {each for each, node in pairs if is_context(node, self._backend.name)}
         return [[nodes[position] for position in group] for group in groups], contexts
 
-    @system.undisturbed()
+    @undisturbed()
     def _compile(
         self, this: int, graphs: int, fused_nodes: int, count: int, infos: int, context_nodes: int
     ) -> None:
@@ -178,7 +180,7 @@ class Ep:
         if self._export and self._export.side_file:
             self._export.side_file.commit()
 
-    @system.undisturbed()
+    @undisturbed()
     def _create_state(self, info: int, context: int, result: int) -> None:
         compiled = self._fused[info][1]
         try:
@@ -192,4 +194,4 @@ class Ep:
         if not self._heap_is_trimmed:
             # By now ORT has freed the weights that we took over.
             self._heap_is_trimmed = True
-            system.trim_heap()
+            trim_heap()

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from nxrt import system
 from nxrt.abi.api import ort
 from nxrt.abi.getters import released, result_of
+from nxrt.system.memory import heap_block, peek
 
 
 def fresh(kind: str) -> AbstractContextManager[int]:
@@ -29,13 +29,13 @@ def offset_of(
     options: int, change: Callable[[int], object], ctype: Any, old: int, new: int
 ) -> int | None:
     """The offset of the number that `change` turns from `old` to `new`. None unless unique."""
-    before = np.frombuffer(system.heap_block(options), ctype)
+    before = np.frombuffer(heap_block(options), ctype)
     change(options)
-    after = np.frombuffer(system.heap_block(options), ctype)
+    after = np.frombuffer(heap_block(options), ctype)
     [places] = np.nonzero((before == old) & (after == new))
     return int(places[0]) * before.itemsize if len(places) == 1 else None
 
 
 def peek_words(address: int, count: int) -> list[int]:
     """Follows what may not be a pointer. Empty if it is none."""
-    return memoryview(system.peek(address, 8 * count)).cast("Q").tolist()
+    return memoryview(peek(address, 8 * count)).cast("Q").tolist()

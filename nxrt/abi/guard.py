@@ -24,7 +24,7 @@ from nxrt.abi.interrupts import (
     without_entry_check,
 )
 from nxrt.errors import NxrtError
-from nxrt.system import call_parking_at_exit
+from nxrt.system.threads import call_parking_at_exit
 
 # Callbacks see every pointer as an int, NULL included.
 _CALLBACK_TYPES = C_TYPES | dict.fromkeys(("ptr", "str", "status"), ctypes.c_size_t)

@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from nxrt import system
 from nxrt.abi import api, fields, guard
 from nxrt.abi.api import encode, ort, read_words
 from nxrt.abi.generated import OrtHardwareDeviceType, OrtLoggingLevel
 from nxrt.abi.getters import Getters
 from nxrt.abi.stub import Stub
 from nxrt.errors import NxrtError
+from nxrt.system.memory import heap_block
 
 _SHARED_POINTER_BYTES = 16
 _action: ContextVar[Callable[[int], object] | None] = ContextVar("action", default=None)
@@ -155,9 +155,9 @@ def _domains_offset() -> int | None:
 
 def _vectors_begun(options: int, change: Callable[[int], object], words: int) -> dict[int, int]:
     """Each empty `std::vector` to which `change` adds so many words: its offset and first word."""
-    before = memoryview(system.heap_block(options)).cast("Q")
+    before = memoryview(heap_block(options)).cast("Q")
     change(options)
-    after = memoryview(system.heap_block(options)).cast("Q")
+    after = memoryview(heap_block(options)).cast("Q")
     return {
         8 * word: first
         for word in range(len(after) - 1)

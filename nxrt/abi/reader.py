@@ -11,7 +11,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from nxrt import system
 from nxrt.abi import external
 from nxrt.abi.api import OrtError, decode, ort
 from nxrt.abi.attributes import has_long_lists, read_attribute
@@ -24,6 +23,7 @@ from nxrt.abi.values import borrow_tensor, has_type, is_on_host, read_type, tens
 from nxrt.dtypes import Array, DType
 from nxrt.errors import Decline, NxrtError
 from nxrt.graph import Graph, Initializer, Node, ValueType
+from nxrt.system.files import map_file
 
 _SHARED_BYTES = 1 << 20
 """A smaller constant is always copied."""
@@ -50,7 +50,7 @@ class GraphReader:
 
     def __init__(self, shared: SharedInitializers, may_prepack: bool) -> None:
         self._get, self._shared, self._may_prepack = Getters(), shared, may_prepack
-        self._map_once, self._folder = functools.cache(system.map_file), ""
+        self._map_once, self._folder = functools.cache(map_file), ""
         self._is_open = True
 
     def __enter__(self) -> GraphReader:
@@ -194,7 +194,7 @@ class GraphReader:
                 where = name, path, offset, constant.dtype, constant.shape
                 # ORT's mapping would keep each page that was read until all are packed. For an
                 # outer scope's tensor, it looks in the body alone, and fails.
-                constant.read = functools.partial(external.view, system.map_file, *where)
+                constant.read = functools.partial(external.view, map_file, *where)
                 if _is_large(constant):
                     # Not ORT's own mapping, which ends with the callback.
                     constant.share = functools.partial(external.view, self._map_once, *where)

@@ -8,13 +8,13 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from nxrt import system
 from nxrt.abi import backend, fields
 from nxrt.abi.api import OrtError, decode, encode, ort, read_words
 from nxrt.abi.generated import OrtAllocatorType, OrtMemType
 from nxrt.abi.getters import released, result_of
 from nxrt.dtypes import DType
 from nxrt.errors import Decline
+from nxrt.system.memory import peek
 
 _NAME = b"the name of an initializer"
 _MARK = 13
@@ -132,6 +132,6 @@ def _table_layout() -> tuple[int, int] | None:
             return None
         match words := fields.peek_words(read_words(options + count - 8, 1)[0], 6):
             case [0, text, length, *rest] if length == len(_NAME) and _placeholder() in rest:
-                if system.peek(text, length) == _NAME:
+                if peek(text, length) == _NAME:
                     return count - 8, words.index(_placeholder())
     return None

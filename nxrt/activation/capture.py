@@ -22,10 +22,10 @@ from typing import Any
 import blake3
 import numpy as np
 
-from nxrt import system
 from nxrt.activation.outcomes import warn_once
 from nxrt.epcontext.files import files_of
 from nxrt.errors import NxrtError
+from nxrt.system.files import DRAFT_SUFFIX, make_private_folder, others_have_access
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
 
@@ -109,7 +109,7 @@ def _save_model(folder: Path, source: str | bytes) -> Path:
                         with part.open("rb") as original:
                             shutil.copyfileobj(original, file)
             _publish(draft / "model", place)
-    if system.others_have_access(place.lstat()) or not all((place / x).is_file() for x in parts):
+    if others_have_access(place.lstat()) or not all((place / x).is_file() for x in parts):
         raise NxrtError(f"{place} exists, and is not a private folder that holds this model")
     return place
 
@@ -146,13 +146,13 @@ def _write_protos(folder: Path, inputs: Mapping[str, Any]) -> None:
 
 def _create(path: Path) -> Any:
     for folder in reversed(path.parents):
-        system.make_private_folder(folder)
+        make_private_folder(folder)
     return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 @contextlib.contextmanager
 def _draft_in(folder: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(system.DRAFT_SUFFIX, ".", folder) as draft:
+    with tempfile.TemporaryDirectory(DRAFT_SUFFIX, ".", folder) as draft:
         yield Path(draft)
 
 

@@ -17,9 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from nxrt import system
 from nxrt.activation import settings, supervisor
 from nxrt.errors import NxrtError
+from nxrt.system.files import make_private_folder
+from nxrt.system.processes import replace_process
 
 PURPOSE = "run a command with nxrt in each session that its Python processes create"
 _OPTION_HELP = "of the provider, or start=background"
@@ -75,7 +76,7 @@ def _execute(arguments: argparse.Namespace) -> int:
         "PYTHONPATH": os.pathsep.join(search_path),
     }
     try:
-        system.replace_process(command, environment)
+        replace_process(command, environment)
     except OSError as error:
         _say(f"cannot run {name!r}: {error.strerror}")
         return _CANNOT_RUN
@@ -116,7 +117,7 @@ def _capture_folder(name: str) -> str:
     folder = Path(name).absolute()
     if not name or (folder.exists() and not folder.is_dir()):
         raise NxrtError(f"--capture needs a folder, which {name!r} is not")
-    system.make_private_folder(folder)
+    make_private_folder(folder)
     if not os.access(folder, os.W_OK | os.X_OK):
         raise NxrtError(f"cannot write to the folder {name!r}")
     return str(folder)

@@ -17,12 +17,12 @@ from typing import Any
 
 import onnxruntime_genai as og
 
-from nxrt import system
 from nxrt.activation import settings
 from nxrt.activation.capture import Capture, reporting_failure
 from nxrt.activation.outcomes import Outcome
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
+from nxrt.system.forks import delaying_forks
 
 _Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 _Recipes = weakref.WeakKeyDictionary[Any, list[_Call]]
@@ -72,7 +72,7 @@ def _serving(create: Callable[..., None], recipes: _Recipes) -> Any:
         folder = next((x for _, args, named in calls for x in (*args, *named.values())), None)
         outcome = Outcome(str(folder or "a model of onnxruntime-genai"), chosen)
         try:
-            with system.delaying_forks(), sessions.new_providers() as made:
+            with delaying_forks(), sessions.new_providers() as made:
                 create(model, _config_with_nxrt(calls, chosen.options))
                 outcome.served(made)
         except Exception as error:

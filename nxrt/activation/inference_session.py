@@ -23,13 +23,13 @@ from typing import Any
 from onnxruntime.capi import _pybind_state as binding
 from onnxruntime.capi import onnxruntime_inference_collection as collection
 
-from nxrt import system
 from nxrt.activation import providers, settings
 from nxrt.activation.bound_inputs import RecordingBinding
 from nxrt.activation.capture import Capture
 from nxrt.activation.outcomes import Outcome
 from nxrt.activation.providers import CPU, NXRT
 from nxrt.ep import background, sessions
+from nxrt.system.forks import RunLock, delaying_forks
 
 _CUDA = "CUDAExecutionProvider"
 _TENSORRT = {"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"}
@@ -85,7 +85,7 @@ def _create(
     if chosen.start == "background" and _start_on_ort(session, create, named, chosen, outcome):
         return None
     try:
-        with system.delaying_forks(), sessions.new_providers() as made:
+        with delaying_forks(), sessions.new_providers() as made:
             copy = providers.with_nxrt(given, source, named, chosen.options)
             _create_on_nxrt(session, create, named, copy)
             outcome.served(made[-1:])
@@ -187,7 +187,7 @@ class _Fallback:
         self._arguments, self._outcome = (outcome.source, given, others), outcome
         self._reported: list[str] = session._providers
         """The list that `get_providers` returns."""
-        self._loading, self._native = system.RunLock(), None
+        self._loading, self._native = RunLock(), None
 
     def load(self) -> Any:
         with self._loading.lock:

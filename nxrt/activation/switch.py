@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nxrt import system
 from nxrt.activation import settings
 from nxrt.activation._nxrt_import_hook import ImportHook
 from nxrt.activation.outcomes import warn_once
 from nxrt.activation.settings import Settings
 from nxrt.options import Options, as_text, starts_in_background
+from nxrt.system.forks import delaying_forks
 
 _ADAPTERS = {
     "onnxruntime": "nxrt.activation.inference_session",
@@ -90,7 +90,7 @@ def start_under_exec(text: str | None) -> Settings:
 @contextmanager
 def _changing() -> Iterator[list[Settings]]:
     """Gives the stack to change, then makes the libraries agree with it."""
-    with system.delaying_forks(), _lock:
+    with delaying_forks(), _lock:
         yield settings.stack
         if settings.stack:
             _hook.install()
@@ -114,7 +114,7 @@ def _replace_in(library: str) -> None:
     # Outside the lock: this waits for any thread that is importing the library, hook included.
     importlib.import_module(library)
     adapter = importlib.import_module(_ADAPTERS[library])
-    with system.delaying_forks(), _lock:
+    with delaying_forks(), _lock:
         if settings.stack and library not in _replaced:
             changes = adapter.replacements()
             _replaced[library] = [(x, name, vars(x)[name], new) for x, name, new in changes]

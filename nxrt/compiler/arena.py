@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import Array
-from nxrt.system import HUGE_PAGE_BYTES, map_huge_pages
+from nxrt.system.memory import map_huge_pages
+from nxrt.system.native import HUGE_PAGE_BYTES
 
 _LINE = 64
 _CHUNK = 64 << 20

@@ -21,11 +21,13 @@ from typing import Any
 
 import numpy as np
 
-from nxrt import custom_ops, system
+from nxrt import custom_ops
 from nxrt.abi.backend import METADATA_PREFIX
 from nxrt.epcontext.files import files_of
 from nxrt.errors import NxrtError
 from nxrt.jit.exclusive import exclusive
+from nxrt.system.forks import RunLock, delaying_forks
+from nxrt.system.threads import Background
 
 AS_ON_ORT = {"replacements": "ignore"}
 """Provider options for the second session: a kernel that is defined meanwhile must not reach it."""
@@ -43,7 +45,7 @@ _DESCRIPTIONS = (
 )
 """What an `InferenceSession` copies from its native session. Most of them keep that alive."""
 
-_building = system.RunLock()
+_building = RunLock()
 """One model at a time: threads that plan at once only share the GIL."""
 _holders: dict[object, int] = {}
 """The loads and first runs under way, each with the id of its process."""
@@ -146,7 +148,7 @@ class Switch:
         self._trial: tuple[Any, dict[str, Any]] | None = None
         """The output names and inputs of the first run."""
         self._has_run = False
-        self._launching, self._process = system.RunLock(), 0
+        self._launching, self._process = RunLock(), 0
         self._launch()
 
     def __getattr__(self, name: str) -> Any:
@@ -191,7 +193,7 @@ class Switch:
                 self._is_awaited, self._is_over = threading.Event(), threading.Event()
                 arguments = weakref.ref(self), job, self._is_awaited, self._is_over
                 try:
-                    system.Background(target=_work, args=arguments, name="nxrt").start()
+                    Background(target=_work, args=arguments, name="nxrt").start()
                 except RuntimeError as error:  # No thread is left, or Python is exiting.
                     self._job = None
                     self._is_over.set()
@@ -212,7 +214,7 @@ def _work(
     while switch() and _is_held_back() and not (_is_exiting or is_awaited.wait(_POLL_SECONDS)):
         pass
     # A child thus inherits a job that has not begun, or one that is over.
-    with _building.lock, system.delaying_forks():
+    with _building.lock, delaying_forks():
         try:
             if switch() and not _is_exiting:
                 _prepare(switch, job)
@@ -244,7 +246,7 @@ def _stop() -> None:
     """Exit frees what ORT and LLVM work with, so no thread may be left inside either."""
     global _is_exiting
     _is_exiting = True
-    threads = [each for each in threading.enumerate() if isinstance(each, system.Background)]
+    threads = [each for each in threading.enumerate() if isinstance(each, Background)]
     for thread in threads:
         thread.is_stopping = True
     if _building.lock.locked():

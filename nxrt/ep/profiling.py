@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nxrt import bytecode, system
+from nxrt import bytecode
 from nxrt.abi import guard
 from nxrt.abi.api import StatusError, ort, take_message
 from nxrt.abi.backend import Compiled
@@ -22,6 +22,7 @@ from nxrt.abi.structs import Struct
 from nxrt.dtypes import Array
 from nxrt.ep.variants import Partition, Variant
 from nxrt.graph import Graph
+from nxrt.system.forks import RunLock
 
 _NativeCompute = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 3)
 
@@ -64,7 +65,7 @@ class _Traced:
         self._compiled, self._partitions, self._listen = compiled, partitions, listen
         self._native = _NativeCompute(compiled.compute)
         self._timings: dict[Variant, Array] = {}
-        self._turn = system.RunLock()
+        self._turn = RunLock()
         # A weak reference, so that the weights go with the session.
         this = weakref.proxy(self)
         self._callback = guard.status_callback(lambda *words: this._compute(*words), 3)

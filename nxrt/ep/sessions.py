@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from nxrt import custom_ops, system
+from nxrt import custom_ops
 from nxrt._version import VERSION
 from nxrt.abi import api, backend
 from nxrt.abi.backend import Backend
@@ -25,6 +25,8 @@ from nxrt.epcontext.compatibility import code_digest, judge
 from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text, starts_in_background
+from nxrt.system.forks import delaying_forks
+from nxrt.system.machine import require_linux
 
 if TYPE_CHECKING:
     import onnx
@@ -72,8 +74,8 @@ def get_library_path() -> str:
 
 def _get_library() -> Library:
     global _library
-    system.require_linux()
-    with system.delaying_forks(), _lock:
+    require_linux()
+    with delaying_forks(), _lock:
         if _library is None:
             # A session that starts in the background gives its first result without these.
             from nxrt.abi.factory import Library
@@ -104,7 +106,7 @@ def register() -> None:
     import onnxruntime as ort
 
     _require_recent_ort()
-    with system.delaying_forks(), _lock:
+    with delaying_forks(), _lock:
         if not _devices(_EP_NAME):
             # Set first: Ctrl-C can be raised after a registration that succeeded.
             _is_registered = True
@@ -116,7 +118,7 @@ def unregister() -> None:
     global _is_registered
     import onnxruntime as ort
 
-    with system.delaying_forks(), _lock:
+    with delaying_forks(), _lock:
         if _is_registered and _devices(_EP_NAME):
             ort.unregister_execution_provider_library(_EP_NAME)
         _is_registered = False
@@ -148,8 +150,8 @@ def session(
     create = _create_in_background if starts_in_background(start) else _create_session
     source = path_or_bytes(model)
     _require_recent_ort()
-    system.require_linux()
-    with system.delaying_forks(), explaining_declines():
+    require_linux()
+    with delaying_forks(), explaining_declines():
         return create(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
 
 
@@ -205,7 +207,7 @@ def explaining_declines() -> Iterator[None]:
 def options_editor() -> Iterator[OptionsEditor]:
     """The editor of `SessionOptions`, for one thread at a time."""
     _require_recent_ort()
-    with system.delaying_forks(), _lock:
+    with delaying_forks(), _lock:
         yield _get_library().editor
 
 

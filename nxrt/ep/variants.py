@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nxrt import bytecode, system
+from nxrt import bytecode
 from nxrt.abi import api, guard
 from nxrt.abi.session_options import cpu_memory_info
 from nxrt.abi.structs import Struct
@@ -33,6 +33,8 @@ from nxrt.runtime import failures, hooks
 from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.runtime.error_classes import classified
 from nxrt.runtime.slots import RunSlots
+from nxrt.system import native
+from nxrt.system.threads import undisturbed
 from nxrt.target import Target
 
 if TYPE_CHECKING:
@@ -125,7 +127,7 @@ class Partition:
         self._state[[State.INPUT_ORDER, State.OUTPUT_ORDER]] = [x.ctypes.data for x in self._orders]
         self._state[State.RUN_TASK] = run_task
         for word in list(State)[State.RUN_TASK + 1 :]:
-            library = api if word.name[0].isupper() else system
+            library = api if word.name[0].isupper() else native
             self._state[word] = library.function_address(word.name)
         self.compute: int = compute
         self.state: int = self._state.ctypes.data
@@ -154,7 +156,7 @@ class Partition:
             # No other run can be inside a variant that is unlinked.
             self._retired.clear()
 
-    @system.undisturbed()
+    @undisturbed()
     def _report(self, event: int, a: int, b: int, c: int) -> None:
         """The executor's callback. `bytecode.Event` says what `a`, `b` and `c` are."""
         # Other runs may have pushed out the new variant before its own run could try it.

@@ -15,7 +15,7 @@ from nxrt.epcontext.compatibility import VARIANTS, Info
 from nxrt.epcontext.files import files_of, spare
 from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
-from nxrt.system import Draft
+from nxrt.system.files import Draft
 from nxrt.target import Target
 
 MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)

@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nxrt.errors import NxrtError
-from nxrt.system import config_folder, make_private_folder, others_have_access, write_atomically
+from nxrt.system.files import (
+    config_folder,
+    make_private_folder,
+    others_have_access,
+    write_atomically,
+)
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey

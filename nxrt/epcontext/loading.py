@@ -20,7 +20,7 @@ from nxrt.epcontext.seals import check_seal, inputs_of
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Initializer, Node
 from nxrt.options import OptionError, Options
-from nxrt.system import map_file
+from nxrt.system.files import map_file
 
 FAIL_ON_SUBOPTIMAL_KEY = "session.fail_on_suboptimal_compiled_model"
 

@@ -9,13 +9,14 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nxrt import custom_ops, dtypes, system
+from nxrt import custom_ops, dtypes
 from nxrt.abi.api import read_words
 from nxrt.custom_ops import Extension, Schema
 from nxrt.extend import contract, native
 from nxrt.extend.contract import MAJOR, MINOR, Capability
 from nxrt.extend.native import Owned, PluginError
 from nxrt.graph import UserLowering
+from nxrt.system.libraries import close_library
 
 _MAX_FACTORIES = 16
 _MAX_OPERANDS = 256
@@ -83,7 +84,7 @@ class _Library:
             library = ctypes.CDLL(path)
         except OSError as error:
             raise PluginError(str(error).removeprefix(f"{path}: ")) from None
-        weakref.finalize(self, system.close_library, library).atexit = False
+        weakref.finalize(self, close_library, library).atexit = False
         for name in contract.EXPORTS:
             if not hasattr(library, name):
                 raise PluginError(f"it does not export {name}: use the macro NXRT_PLUGIN")

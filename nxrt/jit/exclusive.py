@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nxrt.system import deferring_ctrl_c, undisturbed
+from nxrt.system.threads import deferring_ctrl_c, undisturbed
 
 _lock = threading.RLock()
 

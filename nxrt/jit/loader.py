@@ -10,9 +10,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from nxrt import system
 from nxrt.errors import NxrtError
 from nxrt.jit.exclusive import exclusive
+from nxrt.system.native import create_thread_key
 from nxrt.target import SCRATCH_KEY_SYMBOL
 
 _ELF_HEADER = struct.Struct("<40sQ12sH")
@@ -26,7 +26,7 @@ _addresses: dict[str, int] = {}
 
 
 def _define_scratch_key() -> None:
-    key = system.create_thread_key()
+    key = create_thread_key()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(key))
     llvm.add_symbol(SCRATCH_KEY_SYMBOL, ctypes.addressof(key))
 

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from nxrt import system
+from nxrt.system.threads import is_in_background
 
 _SHOWN_AFTER_SECONDS = 1.0
 _PAUSE_SECONDS = 2.0
@@ -19,7 +19,7 @@ _done = 0
 
 
 def _show(text: str) -> None:
-    if system.is_in_background():
+    if is_in_background():
         return
     with contextlib.suppress(OSError, ValueError, AttributeError):  # A missing or closed stream.
         if type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty():

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from nxrt.system import (
+from nxrt.system.files import (
     DRAFT_SUFFIX,
     NameLocks,
-    after_fork,
     cache_folder,
     make_private_folder,
     write_atomically,
 )
+from nxrt.system.forks import after_fork
 
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32

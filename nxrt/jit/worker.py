@@ -7,11 +7,11 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
-from nxrt import system
+from nxrt.system.processes import become_worker, fork_workers
 
 
 def main() -> None:
-    system.become_worker(int(sys.argv[1]))
+    become_worker(int(sys.argv[1]))
     # Nearly all that Numba allocates stays alive until the kernel is done.
     gc.disable()
     # Numba would import these only to look for BLAS, CFFI's types and a configuration file.
@@ -23,7 +23,7 @@ def main() -> None:
     numba_private.kernel_context()
     gc.freeze()
     files = [Connection(int(each)) for each in sys.argv[2].split(",")]
-    own = files.pop(system.fork_workers(len(files)))
+    own = files.pop(fork_workers(len(files)))
     for other in files:
         other.close()
     code = b""

@@ -20,10 +20,12 @@ from concurrent.futures import Future
 from multiprocessing import connection
 from typing import Any
 
-from nxrt import system
 from nxrt.errors import NxrtError
 from nxrt.jit import store
 from nxrt.program import Kernel
+from nxrt.system.forks import after_fork, delaying_forks
+from nxrt.system.machine import spare_bytes, usable_cpus
+from nxrt.system.threads import deferring_ctrl_c
 from nxrt.target import Target
 
 COUNT_VARIABLE = "NXRT_COMPILE_WORKERS"
@@ -68,7 +70,7 @@ def _worker_count() -> int:
     # In a frozen or an embedding program, `sys.executable` would start that program again.
     if hasattr(sys, "frozen") or not os.path.basename(sys.executable or "").startswith("python"):
         return 0
-    return min(_MOST_WORKERS, system.usable_cpus(), system.spare_bytes() // _WORKER_BYTES)
+    return min(_MOST_WORKERS, usable_cpus(), spare_bytes() // _WORKER_BYTES)
 
 
 class _Pool:
@@ -173,7 +175,7 @@ _has_failed = False
 def submit(kernels: Mapping[str, Kernel], target: Target, more_follow: bool = False) -> None:
     """Starts on the kernels, if that is likely to be faster than compiling them here."""
     global _pool
-    with system.delaying_forks(), _lock, system.deferring_ctrl_c():
+    with delaying_forks(), _lock, deferring_ctrl_c():
         fresh = {
             symbol: kernel
             for symbol, kernel in kernels.items()
@@ -238,4 +240,4 @@ def _forget() -> None:
     _jobs.clear()
 
 
-system.after_fork(_forget)
+after_fork(_forget)

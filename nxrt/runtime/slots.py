@@ -7,10 +7,10 @@ import weakref
 
 import numpy as np
 
-from nxrt import system
 from nxrt.bytecode import RUN_SLOTS, Slot
 from nxrt.dtypes import Array
 from nxrt.runtime import hooks
+from nxrt.system.memory import unmap
 
 
 def _unmap(slots: Array, first: Slot) -> None:
@@ -19,7 +19,7 @@ def _unmap(slots: Array, first: Slot) -> None:
         for slot in np.flatnonzero(slots[:, area]):
             address, capacity = slots[slot, area : area + 2].tolist()
             slots[slot, area : area + 2] = 0
-            system.unmap(address, capacity)
+            unmap(address, capacity)
 
 
 class RunSlots:

@@ -18,10 +18,10 @@ from onnxruntime.capi import _pybind_state
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
-from nxrt import system
 from nxrt.abi import api, backend, fields, interrupts, private, session_options
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
+from nxrt.system import memory, threads
 from tests.abi import fake, process
 from tests.abi.process import isolated
 from tests.options.support import by_session, configured
@@ -43,7 +43,7 @@ def forgetful(monkeypatch):
     monkeypatch.setattr(private, "_domains_offset", private._domains_offset.__wrapped__)
 
 
-def with_wild_pointers(address, heap_block=system.heap_block):
+def with_wild_pointers(address, heap_block=memory.heap_block):
     """As if what looks like a pointer to the heap were something else."""
     words = np.frombuffer(heap_block(address), np.uint64)
     return np.where(words > 1 << 20, words + (1 << 60), words).tobytes()
@@ -116,14 +116,14 @@ def libc_that_writes(word):
 
 
 def test_cleanup_handlers_are_used_only_if_their_record_is_the_known_one():
-    assert system._has_cleanup_handlers(ctypes.PyDLL(None))
-    assert system._has_cleanup_handlers(libc_that_writes(0))
+    assert threads._has_cleanup_handlers(ctypes.PyDLL(None))
+    assert threads._has_cleanup_handlers(libc_that_writes(0))
     for libc in (types.SimpleNamespace(), libc_that_writes(1), libc_that_writes(5)):
-        assert not system._has_cleanup_handlers(libc)
+        assert not threads._has_cleanup_handlers(libc)
 
 
 def test_without_cleanup_handlers_other_threads_still_get_results(monkeypatch):
-    monkeypatch.setattr(system, "_parks_threads", False)
+    monkeypatch.setattr(threads, "_parks_threads", False)
     results = []
 
     def work():
@@ -224,7 +224,8 @@ def test_a_replaced_weight_that_cannot_be_seen_is_left_to_ort(change, providers,
 
 def test_custom_ops_are_not_copied_through_a_pointer_that_is_none(forgetful, monkeypatch):
     assert private._domains_offset() is not None
-    monkeypatch.setattr(system, "heap_block", with_wild_pointers)
+    for module in fields, private:
+        monkeypatch.setattr(module, "heap_block", with_wild_pointers)
     editor = sessions._get_library().editor
     assert private._domains_offset() is None
     assert not editor.copy_custom_ops(ort.SessionOptions(), ort.SessionOptions())

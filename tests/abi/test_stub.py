@@ -11,7 +11,7 @@ import nxrt
 from nxrt.abi import stub
 from nxrt.abi.stub import code, elf
 from nxrt.errors import NxrtError
-from nxrt.system import cache_folder
+from nxrt.system.files import cache_folder
 from tests.abi import process
 
 REGISTER = """

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from nxrt import backend, dtypes, system
+from nxrt import backend, dtypes
+from nxrt.system.files import cache_folder, write_atomically
 from tests import support
 
 EXPECTED = Path(__file__).with_name("expected.txt")
@@ -86,9 +87,9 @@ def _collect():
 @functools.cache
 def all_cases():
     """Collecting takes seconds, so the result is kept in the cache folder."""
-    path = system.cache_folder() / f"node-tests-{onnx.__version__}-{NEWEST_OPSET}.pickle"
+    path = cache_folder() / f"node-tests-{onnx.__version__}-{NEWEST_OPSET}.pickle"
     if not path.exists():
-        system.write_atomically(path, pickle.dumps(_collect()))
+        write_atomically(path, pickle.dumps(_collect()))
     return pickle.loads(path.read_bytes())
 
 

@@ -43,7 +43,7 @@ def test_on_device(gpu, selection):
     [
         ("sys.modules['numba_cuda'] = None", {"NUMBA_ENABLE_CUDASIM": "1"}, "numba-cuda is not"),
         (
-            "from nxrt import system; system.CUDA_DRIVER = 'libabsent.so'",
+            "from nxrt.system import libraries; libraries.CUDA_DRIVER = 'libabsent.so'",
             {},
             "the NVIDIA driver is not installed",
         ),

@@ -165,7 +165,7 @@ def test_a_full_disk_gets_one_warning_and_no_litter(folder, monkeypatch, caplog)
         path.write_bytes(b"half")
         return open("/dev/full", "wb")
 
-    monkeypatch.setattr("nxrt.system.open", open_on_a_full_disk, raising=False)
+    monkeypatch.setattr("nxrt.system.files.open", open_on_a_full_disk, raising=False)
     assert cache.object_code(KERNEL, target.host()) and cache.object_code(KERNEL, target.host())
     [warning] = caplog.messages
     assert "No space left" in warning and "NXRT_CACHE_DIR" in warning

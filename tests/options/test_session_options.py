@@ -7,9 +7,9 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
-from nxrt import system
 from nxrt.bytecode import State
 from nxrt.ep.sessions import intercepted
+from nxrt.system import machine
 from tests.abi.process import isolated
 from tests.options.support import (
     by_devices,
@@ -46,7 +46,7 @@ def assert_runs_on_nxrt(session):
 @pytest.mark.parametrize(("threads", "variable", "cores"), [(3, "5", 3), (0, "5", 5), (0, "0", 7)])
 def test_work_is_divided_for_orts_pool(route, threads, variable, cores, monkeypatch):
     monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", variable)
-    monkeypatch.setattr(system, "physical_cores", lambda: 7)
+    monkeypatch.setattr("nxrt.target.physical_cores", lambda: 7)
     providers = []
     with intercepted(lambda provider: providers.append(provider) or provider):
         session = route(MODEL, configured(intra_op_num_threads=threads))
@@ -59,8 +59,8 @@ def test_threads_of_one_core_count_once(tmp_path, monkeypatch):
     for number, siblings in enumerate(["0,2", "1,3", "0,2", "1,3", "4"]):
         (folder := tmp_path / f"cpu{number}" / "topology").mkdir(parents=True)
         (folder / "thread_siblings_list").write_text(siblings)
-    monkeypatch.setattr(system, "_CPU_FOLDER", tmp_path)
-    assert system.physical_cores.__wrapped__() == 3
+    monkeypatch.setattr(machine, "_CPU_FOLDER", tmp_path)
+    assert machine.physical_cores.__wrapped__() == 3
 
 
 @pytest.mark.parametrize("name", ["saved.onnx", "saved.ort"])

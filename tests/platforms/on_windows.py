@@ -55,7 +55,7 @@ def ort_runs_a_provider_through_the_stub(model):
 
     fake.install(Provider)
     with (
-        mock.patch("nxrt.system.require_linux"),
+        mock.patch("nxrt.ep.sessions.require_linux"),
         mock.patch.object(context, "model_path", noting_the_path),
     ):
         nxrt.register()

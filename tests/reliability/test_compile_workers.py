@@ -12,10 +12,11 @@ from pathlib import Path
 import onnx
 import pytest
 
-from nxrt import system, target
+from nxrt import target
 from nxrt.errors import NxrtError
 from nxrt.jit import cache, store, workers
 from nxrt.program import Kernel
+from nxrt.system import machine
 from tests import support
 from tests.abi import process
 
@@ -80,7 +81,7 @@ def test_a_daemon_process_has_workers(program):
         "sys.frozen = True",
         "sys.executable = '/usr/bin/uwsgi'",
         "sys.executable = '/missing/python'",
-        "nxrt.system.spare_bytes = lambda: 100 << 20",
+        "from nxrt.system import machine; machine.spare_bytes = lambda: 100 << 20",
         "from nxrt.jit import sources; sources._toolchain = lambda: b'before an upgrade'",
     ],
 )
@@ -185,9 +186,9 @@ def test_a_containers_limits_bound_the_workers(tmp_path, monkeypatch, own, files
     for name, text in (files | {"own": own, "meminfo": "MemAvailable: 9000000 kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(system, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(system, "_MEMORY", tmp_path / "meminfo")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_MEMORY", tmp_path / "meminfo")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.delenv(workers.COUNT_VARIABLE, raising=False)
     assert workers._worker_count() == expected

@@ -17,11 +17,11 @@ import numpy as np
 import pytest
 
 import nxrt
-from nxrt import system
 from nxrt.bytecode import RUN_SLOTS
 from nxrt.compiler import arena, pipeline
 from nxrt.ep import variants
 from nxrt.jit import cache
+from nxrt.system import native
 from tests.abi.process import isolated
 from tests.reliability.models import LOOP, VARYING, loop_feeds, varying_feeds
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
@@ -126,7 +126,7 @@ def test_runs_beyond_the_limit_wait_for_a_slot():
     """Every run is held inside the executor, where it asks for the variant that all need."""
     extra, inside, waiting = 3, set(), set()
     is_full, is_queued, may_go_on = threading.Event(), threading.Event(), threading.Event()
-    report, address = variants.Partition._report, system.function_address
+    report, address = variants.Partition._report, native.function_address
     lock = threading.Lock()
 
     def hold(this, *words):
@@ -146,7 +146,7 @@ def test_runs_beyond_the_limit_wait_for_a_slot():
         may_go_on.wait()
 
     stand_in = {"sched_yield": ctypes.cast(sched_yield, ctypes.c_void_p).value}
-    system.function_address = lambda name: stand_in.get(name) or address(name)
+    native.function_address = lambda name: stand_in.get(name) or address(name)
     variants.Partition._report = hold
     session, count = nxrt_session(VARYING), RUN_SLOTS + extra
     inputs = [random(2, 3, seed=seed) for seed in range(count)]

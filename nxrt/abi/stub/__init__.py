@@ -8,10 +8,12 @@ import functools
 import zlib
 from collections.abc import Callable
 
-from nxrt import system
 from nxrt.abi.api import POINTER_SIZE
 from nxrt.abi.stub import code, elf, macho, pe
 from nxrt.errors import NxrtError
+from nxrt.system.files import cache_folder, write_atomically
+from nxrt.system.libraries import LIBRARY_SUFFIX, file_in_memory, narrow_path
+from nxrt.system.machine import host, unsupported
 
 _BUILDERS: dict[tuple[str, str], Callable[[], bytes]] = {
     ("linux", "x86_64"): functools.partial(elf.build, "x86_64"),
@@ -25,7 +27,7 @@ class Stub:
     """The loaded stub. ctypes never unloads it, so ORT finds it with its slot filled."""
 
     def __init__(self, path: str) -> None:
-        self.path = system.narrow_path(path)
+        self.path = narrow_path(path)
         self._library = library = ctypes.CDLL(self.path)
         self.slot = ctypes.c_size_t.in_dll(library, code.SLOT_SYMBOL)
         """Holds the address of the function behind `CreateEpFactories`."""
@@ -39,12 +41,12 @@ class Stub:
 
 
 def load_stub() -> Stub:
-    build = _BUILDERS.get(system.host())
+    build = _BUILDERS.get(host())
     if build is None or POINTER_SIZE != 8:
-        raise system.unsupported()
+        raise unsupported()
     image, failures = build(), []
     # A file in memory serves where the cache folder is read-only, full or mounted noexec.
-    for store in (_store_in_cache, system.file_in_memory):
+    for store in (_store_in_cache, file_in_memory):
         try:
             return Stub(store(image))
         except OSError as error:
@@ -56,9 +58,9 @@ def load_stub() -> Stub:
 
 
 def _store_in_cache(image: bytes) -> str:
-    path = system.cache_folder() / f"libnxrt-{zlib.crc32(image):08x}.{system.LIBRARY_SUFFIX}"
+    path = cache_folder() / f"libnxrt-{zlib.crc32(image):08x}.{LIBRARY_SUFFIX}"
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == image:
             return str(path)
-    system.write_atomically(path, image, 0o700)
+    write_atomically(path, image, 0o700)
     return str(path)

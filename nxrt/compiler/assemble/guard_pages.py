@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from nxrt import system
 from nxrt.bytecode import Op, State
 from nxrt.compiler.assemble.assembler import Assembler
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.compiler.launch import Launch, Wave
 from nxrt.shape.measured import largest
+from nxrt.system.native import NO_ACCESS, PAGE_BYTES, READ_WRITE
 
 _POISON = 0xFF
 
@@ -51,19 +51,19 @@ class GuardingAssembler(Assembler):
         self.set(register, launch.items)
 
     def workspace(self, waves: Sequence[Wave]) -> None:
-        page, spans = self.dim(system.PAGE_BYTES), []
+        page, spans = self.dim(PAGE_BYTES), []
         end = page
         for buffer in self._own_buffers(waves):
-            room = self.rounded_up(self._bytes(buffer), system.PAGE_BYTES)
+            room = self.rounded_up(self._bytes(buffer), PAGE_BYTES)
             spans.append((buffer, end, room))
             end = self.computed(Op.ADD, self.computed(Op.ADD, end, room), page)
         area = self.computed(Op.WORKSPACE, end, self.frame.depth)
-        self.call(State.mprotect, area, end, self.dim(system.NO_ACCESS))
+        self.call(State.mprotect, area, end, self.dim(NO_ACCESS))
         for buffer, offset, room in spans:
             self._place(buffer, self.computed(Op.ADD, area, offset), room)
 
     def _place(self, buffer: Buffer, start: int, room: int) -> None:
-        self.call(State.mprotect, start, room, self.dim(system.READ_WRITE))
+        self.call(State.mprotect, start, room, self.dim(READ_WRITE))
         self.call(State.memset, start, self.dim(_POISON), room)
         size = self._bytes(buffer)
         if self._side == "after":

@@ -9,7 +9,6 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
-from nxrt import system
 from nxrt.abi import guard
 from nxrt.abi.gpu import context as ort_context
 from nxrt.abi.values import tensor_layout
@@ -28,6 +27,8 @@ from nxrt.runtime.cuda.device import Device
 from nxrt.runtime.cuda.driver import DriverError
 from nxrt.runtime.error_classes import classified
 from nxrt.shape.guards import NeedsValue
+from nxrt.system.forks import delaying_forks
+from nxrt.system.threads import undisturbed
 
 _MAX_BINDINGS = 256
 _ZERO = ctypes.c_int64(0)
@@ -88,7 +89,7 @@ class CudaPartition:
             self._uploads[id(weight)] = weight, address
         return self._uploads[id(weight)][1] if weight.size else 0
 
-    @system.undisturbed()
+    @undisturbed()
     def _add_variant(self, feeds: Sequence[Feed] | None) -> Variant:
         try:
             with dumping(self.graph) as dump:
@@ -109,7 +110,7 @@ class CudaPartition:
         known = self._bindings.get(shapes)
         if known and all(feeds[i].element(j) == x for (i, j), x in known.controls.items()):
             return known
-        with system.delaying_forks(), self._lock:
+        with delaying_forks(), self._lock:
             binding = next(filter(None, (variant.bind(feeds) for variant in self.variants)), None)
             binding = binding or self._add_variant(feeds).bind(feeds)
             assert binding, "a new variant does not accept the inputs it was built for"

@@ -7,12 +7,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from nxrt import numba_private, system
+from nxrt import numba_private
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import on_stack
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.values import Pointer, Value, Variable, when
+from nxrt.system.native import FREE, GET_THREAD_VALUE, MALLOC, SET_THREAD_VALUE
 from nxrt.target import SCRATCH_KEY_SYMBOL
 
 _WORD = ir.IntType(64)
@@ -41,10 +42,10 @@ def _thread_block(builder: Any) -> Value:
     symbol = module.globals.get(SCRATCH_KEY_SYMBOL)
     symbol = symbol or ir.GlobalVariable(module, _WORD, SCRATCH_KEY_SYMBOL)
     key = Value(builder, builder.load(symbol), DType.int64)
-    block = Variable(_libc(system.GET_THREAD_VALUE, key))
+    block = Variable(_libc(GET_THREAD_VALUE, key))
     with when(block.value == 0, likely=False):
-        block.value = _libc(system.MALLOC, key.constant(_BLOCK_BYTES + _LINE))
-        refused = _libc(system.SET_THREAD_VALUE, key, block.value).to(DType.int32) != 0
+        block.value = _libc(MALLOC, key.constant(_BLOCK_BYTES + _LINE))
+        refused = _libc(SET_THREAD_VALUE, key, block.value).to(DType.int32) != 0
         with when(refused | (block.value == 0)):
             release(block.value)
             numba_private.return_exception(builder)  # The kernel's entry turns it into -1.
@@ -72,10 +73,10 @@ def allocate(like: Pointer, count: Value) -> tuple[Pointer, Value]:
 
     libc has an arena for each thread, so a task mostly gets memory that is in its cache.
     """
-    handle = _libc(system.MALLOC, count.to(DType.int64) * like.dtype.itemsize + _LINE)
+    handle = _libc(MALLOC, count.to(DType.int64) * like.dtype.itemsize + _LINE)
     return pointer_to(_on_line(handle), like.dtype), handle
 
 
 @lanewise
 def release(handle: Value) -> None:
-    _libc(system.FREE, handle)
+    _libc(FREE, handle)

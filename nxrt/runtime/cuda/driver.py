@@ -10,8 +10,8 @@ import ctypes
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from nxrt import system
 from nxrt.errors import NxrtError
+from nxrt.system.libraries import CUDA_DRIVER
 
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
 PROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
@@ -57,7 +57,7 @@ class DriverError(NxrtError):
 
 
 def open_library() -> Any:
-    return ctypes.CDLL(system.CUDA_DRIVER)
+    return ctypes.CDLL(CUDA_DRIVER)
 
 
 class Driver:

@@ -23,7 +23,7 @@ from nxrt.errors import NxrtError
 from nxrt.geometry import SIMULATED
 from nxrt.program import Kernel
 from nxrt.runtime.cuda.device import Grid
-from nxrt.system import reserve_addresses
+from nxrt.system.memory import reserve_addresses
 
 CAPACITY = 1 << 30
 _SWITCH_SECONDS = 1e-5

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nxrt import system
 from nxrt.bytecode import RUN_SLOTS, STRINGS_DEPTH, Event, Extent, Fed, Slot, State, Watch
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.memory import load, on_stack, store
@@ -19,9 +18,16 @@ from nxrt.kernels.dsl.values import (
     when,
     where,
 )
+from nxrt.system.native import (
+    HUGE_PAGE_BYTES,
+    MONOTONIC_CLOCK,
+    PRIVATE_PAGES,
+    READ_WRITE,
+    USE_HUGE_PAGES,
+)
 
 _LINE = 64
-_HUGE_PAGE = system.HUGE_PAGE_BYTES
+_HUGE_PAGE = HUGE_PAGE_BYTES
 _MAX_BYTES = 1 << 56
 _CONTEXT_WORDS = 14
 """How much of a kernel context is searched for the terminate flag."""
@@ -151,14 +157,14 @@ class Run:
         is_large = size > _HUGE_PAGE // 2
         wanted = where(size < _MAX_BYTES, size + (size >> 2), _MAX_BYTES)
         capacity = where(is_large, (wanted + _HUGE_PAGE) & -_HUGE_PAGE, self.word(_HUGE_PAGE // 2))
-        address = self.call(State.mmap, 0, capacity, system.READ_WRITE, system.PRIVATE_PAGES, -1, 0)
+        address = self.call(State.mmap, 0, capacity, READ_WRITE, PRIVATE_PAGES, -1, 0)
         with when(is_large & (address != -1)):
-            self.call(State.madvise, address, capacity, system.USE_HUGE_PAGES)
+            self.call(State.madvise, address, capacity, USE_HUGE_PAGES)
         store(area, where(address == -1, 0, address))
         store(area + 1, where(address == -1, 0, capacity))
 
     def nanoseconds(self) -> Value:
-        self.call(State.clock_gettime, system.MONOTONIC_CLOCK, self._found)
+        self.call(State.clock_gettime, MONOTONIC_CLOCK, self._found)
         return load(self._found) * 1_000_000_000 + load(self._found + 1)
 
     def _ort_index(self, order: State, position: Value) -> Value:

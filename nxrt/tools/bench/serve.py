@@ -3,12 +3,12 @@
 import sys
 from multiprocessing.connection import Connection
 
-from nxrt import system
+from nxrt.system.processes import become_worker
 from nxrt.tools.bench.subject import Subject
 
 
 def serve(parent: Connection) -> None:
-    system.become_worker()
+    become_worker()
     subject = Subject()
     while True:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from nxrt import system
+from nxrt.system.memory import reset_peak, resident_bytes
 from nxrt.tools.bench.engines import Engine, Feeds, Outputs
 
 
@@ -26,13 +26,13 @@ class Subject:
     def load(self, engine: Engine, path: str, feeds: Feeds, threads: int) -> Loading:
         engine.import_libraries()
         gc.collect()
-        baseline = system.resident_bytes()
+        baseline = resident_bytes()
         start = perf_counter()
         session = engine.load(path, threads)
         session_seconds = perf_counter() - start
         gc.collect()
-        loaded = system.resident_bytes()
-        system.reset_peak()
+        loaded = resident_bytes()
+        reset_peak()
         self._run, self._convert, self._feeds = session.run, session.outputs, feeds
         first_run_seconds = self._time(feeds)
         return Loading(
@@ -52,7 +52,7 @@ class Subject:
         return [(self._time(feeds), self._time(feeds)) for feeds in sequence]
 
     def peak_bytes(self) -> int:
-        return system.resident_bytes(peak=True)
+        return resident_bytes(peak=True)
 
     def outputs(self) -> Outputs:
         return self._convert(self._run(self._feeds))

@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from nxrt import system
+from nxrt.system.processes import describe_exit, resume, suspend
 from nxrt.tools.bench.subject import Subject
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Worker:
         **keywords: _Arguments.kwargs,
     ) -> _Result:
         """Resumes the worker, calls `method` on its subject, and stops it again."""
-        system.resume(self._process)
+        resume(self._process)
         result: _Result
         try:
             self._connection.send((method, arguments, keywords))
@@ -67,7 +67,7 @@ class Worker:
             failure, result = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerError(self._cause_of_death()) from None
-        system.suspend(self._process)
+        suspend(self._process)
         if failure is not None:
             raise WorkerError(failure)
         return result
@@ -79,7 +79,7 @@ class Worker:
         self._log.close()
 
     def _cause_of_death(self) -> str:
-        cause = system.describe_exit(self._process.wait())
+        cause = describe_exit(self._process.wait())
         self._log.seek(0)
         last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return ": ".join([cause, *last_line])

@@ -10,11 +10,12 @@ from typing import Literal
 
 import numpy as np
 
-from nxrt import system, target
+from nxrt import target
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
 from nxrt.jit import store
 from nxrt.runtime import cuda
+from nxrt.system.machine import host
 from nxrt.tools.models import session_options
 from nxrt.tools.report.wording import byte_size, counted, one_line
 
@@ -50,7 +51,7 @@ def _finding(subject: str, test: Callable[[], str], otherwise: Status = "broken"
 
 def _platform() -> str:
     described = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    if system.host()[0] != "linux":
+    if host()[0] != "linux":
         raise NxrtError(f"{described}: nxrt needs Linux")
     return described
 
