@@ -186,6 +186,7 @@ STRUCTS = {
         "OnRunEnd",
         "OnRunStart",
         "ReleaseNodeComputeInfos",
+        "Sync",
     ],
     "OrtEpFactory": [
         "CreateAllocator",

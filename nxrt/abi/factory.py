@@ -120,7 +120,7 @@ class Factory:
             config |= self._gpus.selection(metadata, device_count)
         ep = Ep(self._backend, config, SharedInitializers(session_options), logger, self._no_op)
         if self._gpus:
-            self._gpus.equip(ep.vtable)
+            self._gpus.equip(ep.vtable, config)
         write_word(result, ep.vtable.address)
         self._eps[ep.vtable.address] = ep
 

@@ -190,6 +190,7 @@ STRUCTS: dict[str, dict[str, tuple[int, str]]] = {
         "OnRunEnd": (72, "status(ptr, ptr, bool)"),
         "GetCompiledModelCompatibilityInfo": (96, "str(ptr, ptr)"),
         "GetKernelRegistry": (104, "status(ptr, ptr)"),
+        "Sync": (120, "status(ptr)"),
         "CreateProfiler": (128, "status(ptr, ptr)"),
     },
     "OrtEpFactory": {

@@ -18,7 +18,7 @@ Direction = Literal["upload", "download", "within"]
 
 
 class Gpu(Protocol):
-    """One device. Streams and events are the driver's handles, and stream 0 is the default."""
+    """One device. A stream is the driver's handle, and stream 0 is the default."""
 
     ordinal: int
     name: str
@@ -26,23 +26,16 @@ class Gpu(Protocol):
     is_simulated: bool
     memory: Pool
 
+    @property
+    def stream(self) -> int:
+        """Takes the work of all sessions, and lasts for the process."""
+
     def copy(self, direction: Direction, to: int, source: int, size: int, stream: int) -> None: ...
-
-    def create_stream(self) -> int: ...
-
-    def destroy_stream(self, stream: int) -> None: ...
 
     def synchronize(self, stream: int) -> None: ...
 
-    def create_event(self) -> int: ...
-
-    def destroy_event(self, event: int) -> None: ...
-
-    def record(self, event: int, stream: int) -> None: ...
-
-    def wait_in_stream(self, event: int, stream: int) -> None: ...
-
-    def wait_on_host(self, event: int) -> None: ...
+    def synchronize_device(self) -> None:
+        """Waits for every stream, those of other libraries too."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from nxrt.abi.api import decode, ort, read_words, write_word
 from nxrt.abi.generated import (
@@ -15,8 +16,7 @@ from nxrt.abi.generated import (
 )
 from nxrt.abi.getters import released, result_of
 from nxrt.abi.gpu.backend import NVIDIA, SELECTED_KEY, Gpu, GpuBackend
-from nxrt.abi.gpu.ledger import Shared, implement_release
-from nxrt.abi.gpu.streams import Streams
+from nxrt.abi.gpu.streams import stream_for
 from nxrt.abi.gpu.transfers import Transfers, ordinal_at
 from nxrt.abi.structs import Struct
 from nxrt.errors import NxrtError
@@ -35,6 +35,14 @@ def _pairs(entries: Mapping[str, str]) -> Iterator[int]:
         yield pairs
 
 
+def _implement_release(
+    struct: Struct, member: str, function: Callable[..., object], no_op: int
+) -> None:
+    """Installs a release callback. At exit it becomes a no-op, as Python may be gone."""
+    struct.implement(member, function, must_finish=True)
+    atexit.register(struct.set, member, no_op)
+
+
 def _is_hardware_of(device: int, gpu: Gpu) -> bool:
     if ort.HardwareDevice_Type(device) != _GPU or ort.HardwareDevice_VendorId(device) != NVIDIA:
         return False
@@ -47,19 +55,25 @@ class _Offer:
     """One GPU as ORT knows it. ORT keeps pointers to all of this, so it lasts for the process."""
 
     def __init__(self, gpu: Gpu, no_op: int) -> None:
-        self.gpu = gpu
+        self.gpu, self._no_op = gpu, no_op
         self.memory_info = result_of(
             ort.CreateMemoryInfo_V2,
             *(b"NxrtCuda", OrtMemoryInfoDeviceType.OrtMemoryInfoDeviceType_GPU, NVIDIA),
             *(gpu.ordinal, OrtDeviceMemoryType.OrtDeviceMemoryType_DEFAULT, 0),
             OrtAllocatorType.OrtDeviceAllocator,
         )
-        self.allocator = Shared("OrtAllocator")
-        struct, memory = self.allocator.struct, gpu.memory
+        self.allocator = struct = Struct("OrtAllocator")
+        memory = gpu.memory
         struct.answer("Info", self.memory_info)
         struct.implement("Alloc", lambda this, size: memory.allocate(size))
         struct.implement("Reserve", lambda this, size: memory.reserve(size))
-        implement_release(struct, "Free", lambda this, address: memory.free(address), no_op)
+        _implement_release(struct, "Free", lambda this, address: memory.free(address), no_op)
+
+    @functools.cached_property
+    def stream(self) -> Struct:
+        """Made on first use, as that creates a context. If threads race, all get the first's."""
+        made: Struct = vars(self).setdefault("stream", stream_for(self.gpu, self._no_op))
+        return made
 
     @functools.cached_property
     def own_hardware(self) -> int:
@@ -88,21 +102,23 @@ class _Offer:
 class Devices:
     def __init__(self, backend: GpuBackend, factory: Struct, no_op: int) -> None:
         self._backend, self._no_op = backend, no_op
-        self._streams = Streams(no_op)
         factory.answer("GetVendorId", NVIDIA)
         factory.answer("IsStreamAware", True)
         factory.implement("GetSupportedDevices", self._get_supported_devices, must_finish=True)
         factory.implement("CreateAllocator", self._create_allocator, must_finish=True)
         factory.implement("CreateDataTransfer", self._create_transfer, must_finish=True)
         factory.implement("CreateSyncStreamForDevice", self._create_stream)
-        implement_release(factory, "ReleaseAllocator", self._release_allocator, no_op)
+        _implement_release(factory, "ReleaseAllocator", self._release_allocator, no_op)
 
     def selection(self, metadata: int, count: int) -> dict[str, str]:
         """The config entry that tells a new provider which device ORT chose for it."""
         [first] = read_words(metadata, min(count, 1))
         return {SELECTED_KEY: decode(ort.GetKeyValue(first, _ORDINAL_KEY.encode()))}
 
-    def equip(self, ep: Struct) -> None:
+    def equip(self, ep: Struct, config: Mapping[str, str]) -> None:
+        gpu = self._offers[int(config[SELECTED_KEY])].gpu
+        # ORT reads this member from 1.25, when `Trace` has raised the struct's version.
+        ep.implement("Sync", lambda this: gpu.synchronize_device())
         ep.implement(
             "GetKernelRegistry",
             lambda this, result: write_word(result, self._transfers.kernel_registry),
@@ -133,16 +149,15 @@ class Devices:
 
     def _create_allocator(self, this: int, memory_info: int, options: int, result: int) -> None:
         offer = self._offer_at(ort.MemoryInfo_GetMemoryDevice(memory_info))
-        write_word(result, offer.allocator.lend())
+        write_word(result, offer.allocator.address)
 
     def _release_allocator(self, this: int, allocator: int) -> None:
         for offer in self._offers.values():
-            if offer.allocator.struct.address == allocator:
-                offer.allocator.take_back(allocator)
+            if offer.allocator.address == allocator:
                 offer.gpu.memory.trim()
 
     def _create_transfer(self, this: int, result: int) -> None:
-        write_word(result, self._transfers.transfer.lend() if self._offers else 0)
+        write_word(result, self._transfers.transfer.address if self._offers else 0)
 
     def _create_stream(self, this: int, place: int, options: int, result: int) -> None:
-        write_word(result, self._streams.create(self._offer_at(place).gpu))
+        write_word(result, self._offer_at(place).stream.address)

@@ -1,23 +1,10 @@
-"""`OrtSyncStreamImpl` and `OrtSyncNotificationImpl`, on the driver's streams and events."""
+"""`OrtSyncStreamImpl` and `OrtSyncNotificationImpl`, on a GPU's one stream."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from nxrt.abi.api import ort, write_word
 from nxrt.abi.gpu.backend import Gpu
-from nxrt.abi.gpu.ledger import Loans
-
-
-class _Stream(NamedTuple):
-    gpu: Gpu
-    handle: int
-
-
-class _Notification(NamedTuple):
-    gpu: Gpu
-    stream: int
-    event: int
+from nxrt.abi.structs import Struct
 
 
 def handle_of(stream: int) -> int:
@@ -25,29 +12,27 @@ def handle_of(stream: int) -> int:
     return (ort.SyncStream_GetHandle(stream) or 0) if stream else 0
 
 
-class Streams:
-    def __init__(self, no_op: int) -> None:
-        self._streams = Loans[_Stream](
-            "OrtSyncStreamImpl",
-            no_op,
-            lambda stream: stream.gpu.destroy_stream(stream.handle),
-            GetHandle=lambda stream: stream.handle,
-            CreateNotification=self._create_notification,
-            Flush=lambda stream: stream.gpu.synchronize(stream.handle),
-            OnSessionRunEnd=lambda stream: None,
-        )
-        self._notifications = Loans[_Notification](
-            "OrtSyncNotificationImpl",
-            no_op,
-            lambda it: it.gpu.destroy_event(it.event),
-            Activate=lambda it: it.gpu.record(it.event, it.stream),
-            WaitOnDevice=lambda it, stream: it.gpu.wait_in_stream(it.event, handle_of(stream)),
-            WaitOnHost=lambda it: it.gpu.wait_on_host(it.event),
-        )
+def stream_for(gpu: Gpu, no_op: int) -> Struct:
+    """A struct without state, which ORT may take and release any number of times.
 
-    def create(self, gpu: Gpu) -> int:
-        return self._streams.lend(_Stream(gpu, gpu.create_stream()))
+    A notification needs no event: work that waits for it on the same stream is in order already.
+    ORT only logs the failure of a wait, so Ctrl-C must not cut one short. The exception is
+    `OnSessionRunEnd`, which comes before the last `Flush`, and so reports a kernel's fault.
+    """
 
-    def _create_notification(self, stream: _Stream, result: int) -> None:
-        notification = _Notification(stream.gpu, stream.handle, stream.gpu.create_event())
-        write_word(result, self._notifications.lend(notification))
+    def wait(this: int) -> None:
+        gpu.synchronize(gpu.stream)
+
+    def wait_on_device(this: int, consumer: int) -> None:
+        if handle_of(consumer) != gpu.stream:
+            wait(this)
+
+    notification = Struct("OrtSyncNotificationImpl", Activate=no_op, Release=no_op)
+    notification.implement("WaitOnHost", wait, must_finish=True)
+    notification.implement("WaitOnDevice", wait_on_device, must_finish=True)
+    stream = Struct("OrtSyncStreamImpl", Release=no_op)
+    stream.answer("GetHandle", gpu.stream)
+    stream.implement("CreateNotification", lambda this, out: write_word(out, notification.address))
+    for member in "OnSessionRunEnd", "Flush":
+        stream.implement(member, wait, must_finish=True)
+    return stream

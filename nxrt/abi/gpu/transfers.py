@@ -11,8 +11,8 @@ from nxrt.abi.generated import OrtDeviceMemoryType, OrtMemoryInfoDeviceType, Ort
 from nxrt.abi.getters import result_of
 from nxrt.abi.gpu import context
 from nxrt.abi.gpu.backend import NVIDIA, Direction, Gpu
-from nxrt.abi.gpu.ledger import Shared, implement_release
 from nxrt.abi.gpu.streams import handle_of
+from nxrt.abi.structs import Struct
 from nxrt.abi.values import tensor_layout
 from nxrt.errors import NxrtError
 
@@ -39,15 +39,14 @@ class Transfers:
     def __init__(self, provider_name: str, gpus: Sequence[Gpu], no_op: int) -> None:
         self._provider_name = provider_name
         self._gpus: dict[int | None, Gpu] = {gpu.ordinal: gpu for gpu in gpus}
-        self.transfer = transfer = Shared("OrtDataTransferImpl")
-        transfer.struct.implement("CanCopy", self._can_copy, must_finish=True)
-        transfer.struct.implement("CopyTensors", self._copy_tensors)
-        kernel = Shared("OrtKernelImpl")
-        kernel.struct.implement("Compute", self._compute_memcpy)
-        for shared in (transfer, kernel):
-            implement_release(shared.struct, "Release", shared.take_back, no_op)
+        # Neither struct has state, so ORT may take and release it any number of times.
+        self.transfer = Struct("OrtDataTransferImpl", Release=no_op)
+        self.transfer.implement("CanCopy", self._can_copy, must_finish=True)
+        self.transfer.implement("CopyTensors", self._copy_tensors)
+        kernel = Struct("OrtKernelImpl", Release=no_op)
+        kernel.implement("Compute", self._compute_memcpy)
         self._create_kernel = guard.status_callback(
-            lambda state, info, result: write_word(result, kernel.lend()), 3
+            lambda state, info, result: write_word(result, kernel.address), 3
         )
 
     @functools.cached_property
@@ -95,6 +94,7 @@ class Transfers:
         self._copy([(source, destination, context.stream_of(kernel_context))])
 
     def _copy(self, copies: Iterable[tuple[int, int, int]]) -> None:
+        """Waits for them, since ORT may reuse or read the host's side at once."""
         busy: set[tuple[Gpu, int]] = set()
         try:
             for source, destination, stream in copies:

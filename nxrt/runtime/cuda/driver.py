@@ -22,6 +22,7 @@ _address = c_uint64
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (_out,),
     "cuCtxPushCurrent_v2": (_handle,),
+    "cuCtxSynchronize": (),
     "cuDeviceGet": (_out, c_int),
     "cuDeviceGetAttribute": (_out, c_int, c_int),
     "cuDeviceGetCount": (_out,),
@@ -31,6 +32,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDriverGetVersion": (_out,),
     "cuEventCreate": (_out, c_uint),
     "cuEventDestroy_v2": (_handle,),
+    "cuEventElapsedTime": (_out, _handle, _handle),
     "cuEventRecord": (_handle, _handle),
     "cuEventSynchronize": (_handle,),
     "cuGetErrorName": (c_int, _out),
@@ -44,7 +46,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleGetFunction": (_out, _handle, c_char_p),
     "cuModuleLoadData": (_out, c_void_p),
     "cuStreamCreate": (_out, c_uint),
-    "cuStreamDestroy_v2": (_handle,),
     "cuStreamSynchronize": (_handle,),
     "cuStreamWaitEvent": (_handle, _handle, c_uint),
 }

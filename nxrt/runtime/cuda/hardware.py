@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,7 @@ class HardwareDevice:
         )
         processors = number_from(api.cuDeviceGetAttribute, driver.PROCESSOR_COUNT, device)
         self.geometry = geometry.of_hardware(processors)
-        self.memory = Pool(self._allocate, functools.partial(self._destroy, api.cuMemFree_v2))
+        self.memory = Pool(self._allocate, self._free)
         self._functions: dict[Kernel, int] = {}
         self._images: list[bytes] = []
         """The driver may load a module lazily, so its bytes stay."""
@@ -93,10 +92,11 @@ class HardwareDevice:
         finally:
             number_from(self._api.cuCtxPopCurrent_v2)
 
-    def _destroy(self, function: Any, handle: int) -> None:
+    def _free(self, address: int) -> None:
         """This fails only in a context that is lost, and all that was in it is gone anyway."""
-        with contextlib.suppress(NxrtError), self._current():
-            function(handle)
+        with contextlib.suppress(NxrtError), self._current() as api:
+            api.cuCtxSynchronize()  # Work in flight may still use the block.
+            api.cuMemFree_v2(address)
 
     def _allocate(self, size: int) -> int:
         try:
@@ -111,36 +111,19 @@ class HardwareDevice:
         with self._current():
             self._copiers[direction](to, source, size, stream)
 
-    def create_stream(self) -> int:
-        """A blocking stream: it waits for what other libraries put on the default one."""
+    @functools.cached_property
+    def stream(self) -> int:
+        """A blocking stream, in order with the default one. Threads that race get the same."""
         with self._current() as api:
-            return number_from(api.cuStreamCreate, 0)
-
-    def destroy_stream(self, stream: int) -> None:
-        self._destroy(self._api.cuStreamDestroy_v2, stream)
+            return int(vars(self).setdefault("stream", number_from(api.cuStreamCreate, 0)))
 
     def synchronize(self, stream: int) -> None:
         with self._current() as api:
             api.cuStreamSynchronize(stream)
 
-    def create_event(self) -> int:
+    def synchronize_device(self) -> None:
         with self._current() as api:
-            return number_from(api.cuEventCreate, driver.EVENT_DISABLE_TIMING)
-
-    def destroy_event(self, event: int) -> None:
-        self._destroy(self._api.cuEventDestroy_v2, event)
-
-    def record(self, event: int, stream: int) -> None:
-        with self._current() as api:
-            api.cuEventRecord(event, stream)
-
-    def wait_in_stream(self, event: int, stream: int) -> None:
-        with self._current() as api:
-            api.cuStreamWaitEvent(stream, event, 0)
-
-    def wait_on_host(self, event: int) -> None:
-        with self._current() as api:
-            api.cuEventSynchronize(event)
+            api.cuCtxSynchronize()
 
     def load(self, kernel: Kernel) -> int:
         if kernel not in self._functions:

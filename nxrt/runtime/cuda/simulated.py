@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import sys
 import threading
 from collections.abc import Iterable
@@ -84,16 +83,16 @@ class _Pointer:
 
 
 class SimulatedDevice:
-    """It is synchronous, so its streams and events are handles that do nothing."""
+    """It is synchronous, so there is never anything to wait for."""
 
     ordinal, name, bus_id = 0, "numba-cuda simulator", ""
     is_simulated = True
     geometry = SIMULATED
+    stream = 1
 
     def __init__(self) -> None:
         self._memory = _Memory()
         self.memory = Pool(self._memory.allocate, self._memory.free)
-        self._handles = itertools.count(1)
         self._one_kernel = threading.Lock()
 
     def copy(self, direction: Direction, to: int, source: int, size: int, stream: int) -> None:
@@ -103,16 +102,10 @@ class SimulatedDevice:
             source = self._memory.host_address(source, size)
         ctypes.memmove(to, source, size)
 
-    def create_stream(self) -> int:
-        return next(self._handles)
-
-    create_event = create_stream
-
-    def _do_nothing(self, *handles: int, **named: int) -> None:
+    def synchronize(self, stream: int = 0) -> None:
         pass
 
-    destroy_stream = destroy_event = synchronize = _do_nothing
-    record = wait_in_stream = wait_on_host = _do_nothing
+    synchronize_device = synchronize
 
     def load(self, kernel: Kernel) -> Any:
         from nxrt.kernels.cuda import build

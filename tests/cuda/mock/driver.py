@@ -1,15 +1,19 @@
 """Stands in for NVIDIA's driver, under the prototypes and constants of the real cuda.h.
 
 It is as strict as the documentation allows. Work waits in its stream until something synchronises
-with it, device addresses cannot be read on the host, and each call needs the right context.
+with it, device addresses cannot be read on the host, and each call needs the right context. A copy
+touches the host's memory only when it runs, pageable or not, and a free waits for nothing.
 """
 
+import contextlib
 import ctypes
+import gc
 import itertools
 import re
 import threading
+import time
 import traceback
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +24,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 from nxrt.jit.cuda import toolkit
 from nxrt.runtime.cuda import driver
 from tests.cuda.mock import ptx
+from tests.cuda.mock.streams import Streams
 
 _HEADER = Path(find_nvidia_header_directory("cudart"), "cuda.h").read_text()
 _CONSTANTS = {
@@ -27,6 +32,8 @@ _CONSTANTS = {
 }
 _SCALARS = {"int": ctypes.c_int, "unsigned": ctypes.c_uint, "size_t": ctypes.c_size_t}
 _SCALARS |= dict.fromkeys(("CUdevice", "CUresult", "CUdevice_attribute"), ctypes.c_int)
+_KEPT_SYMBOLS = {"cuEventElapsedTime"}
+"""Every driver exports these. Their successors are missing before CUDA 12.8."""
 _GLOBAL = 1 << 60
 _FAULTS = {1: "ILLEGAL_ADDRESS", 2: "MISALIGNED_ADDRESS", 3: "LAUNCH_FAILED"}
 
@@ -44,13 +51,26 @@ def _prototype(symbol):
     """The name in C source of an exported symbol, and its type."""
     name = symbol.removesuffix("_v2")
     renamed = re.search(rf"#define {name}\s+(?:__CUDA_API_PT\w+\()?(\w+)", _HEADER)
-    assert symbol == (renamed[1] if renamed else name), f"cuda.h has no {symbol}"
+    assert symbol in {renamed[1] if renamed else name, *_KEPT_SYMBOLS}, f"cuda.h has no {symbol}"
     parameters = re.search(rf"CUresult CUDAAPI {name}\(([^)]*)\)", _HEADER)[1].split(",")
     kinds = (
         ctypes.c_uint64 if "*" in text else _SCALARS.get(text.split()[0], ctypes.c_uint64)
         for text in parameters
+        if text != "void"
     )
     return name, ctypes.CFUNCTYPE(ctypes.c_int, *kinds)
+
+
+@contextlib.contextmanager
+def _without_collection():
+    """A collection could free a tensor, and so call the driver from inside itself."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _put(address, value, kind=ctypes.c_uint64):
@@ -62,10 +82,28 @@ class Gpu:
     capability: tuple = (9, 0)
     capacity: int = 4 << 30
     blocks: dict = field(default_factory=dict)
-    default_stream: deque = field(default_factory=deque)
+    streams: Streams = field(default_factory=Streams)
     is_retained: bool = False
     fault: str = ""
     """A fault in a kernel fails every later call."""
+
+    def bytes_at(self, address, size):
+        """What is in device memory now, with no wait."""
+        for start, block in self.blocks.items():
+            if start <= address <= start + block.size - size:
+                return block[address - start :][:size]
+        raise Failure("INVALID_VALUE")
+
+    def crash(self, fault):
+        self.fault = fault
+        self.streams.discard()
+        raise Failure(fault)
+
+    def write_later(self, address, array, *, on_default_stream):
+        """As another library would: on the default stream, or on a non-blocking one of its own."""
+        stream = self.streams.default if on_default_stream else self.streams.create(False)
+        to, source = self.bytes_at(address, array.nbytes), array.ravel().view(np.uint8)
+        self.streams.add(stream, lambda: np.copyto(to, source))
 
 
 class MockDriver:
@@ -103,7 +141,7 @@ class MockDriver:
 
         def call(*arguments):
             try:
-                with self._lock:
+                with self._lock, _without_collection():
                     self.calls[name] += 1
                     _require(name not in self.failing, self.failing.get(name))
                     getattr(self, name)(*arguments)
@@ -147,14 +185,11 @@ class MockDriver:
         )
         return item
 
-    def _queue(self, stream):
-        return self._object(stream, "stream").queue if stream else self._gpu.default_stream
+    def _stream(self, handle):
+        return self._object(handle, "stream").stream if handle else self._gpu.streams.default
 
-    def _bytes(self, gpu, address, size):
-        for start, block in gpu.blocks.items():
-            if start <= address <= start + block.size - size:
-                return block[address - start :][:size]
-        raise Failure("INVALID_VALUE")
+    def _enqueue(self, handle, action, after=()):
+        return self._gpu.streams.add(self._stream(handle), action, after)
 
     def cuInit(self, flags):
         _require(self.gpus, "NO_DEVICE")
@@ -197,6 +232,9 @@ class MockDriver:
         _require(self.contexts, "INVALID_CONTEXT")
         self.contexts.pop()
 
+    def cuCtxSynchronize(self):
+        self._gpu.streams.finish()
+
     def cuMemAlloc(self, out, size):
         gpu = self._gpu
         _require(size, "INVALID_VALUE")
@@ -209,47 +247,70 @@ class MockDriver:
     def cuMemFree(self, address):
         _require(self._gpu.blocks.pop(address, None) is not None, "INVALID_VALUE")
 
-    def _copy(self, name, to, source, stream):
-        self.copies.append((name, to.size, stream))
-        self._queue(stream).append(lambda: np.copyto(to, source))
+    def _on_blocks(self, stream, addresses, size, action):
+        """Queues `action(*bytes)`. The memory must be allocated now, and still when it runs."""
+        gpu = self._gpu
+        views = [gpu.bytes_at(address, size) for address in addresses]
+
+        def run():
+            try:
+                for address in addresses:
+                    gpu.bytes_at(address, size)
+            except Failure:
+                gpu.crash("ILLEGAL_ADDRESS")
+            action(*views)
+
+        self._enqueue(stream, run)
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
-        self._copy("upload", self._bytes(self._gpu, to, size), _host(source, size), stream)
+        host = _host(source, size)
+        self._on_blocks(stream, [to], size, lambda device: np.copyto(device, host))
+        self.copies.append(("upload", size, stream))
 
     def cuMemcpyDtoHAsync(self, to, source, size, stream):
-        self._copy("download", _host(to, size), self._bytes(self._gpu, source, size), stream)
+        host = _host(to, size)
+        self._on_blocks(stream, [source], size, lambda device: np.copyto(host, device))
+        self.copies.append(("download", size, stream))
 
     def cuMemcpyDtoDAsync(self, to, source, size, stream):
-        self._copy("within", *(self._bytes(self._gpu, x, size) for x in (to, source)), stream)
+        self._on_blocks(stream, [to, source], size, np.copyto)
+        self.copies.append(("within", size, stream))
+
+    def cuMemsetD8Async(self, to, value, size, stream):
+        self._on_blocks(stream, [to], size, lambda device: device.fill(value & 0xFF))
 
     def cuStreamCreate(self, out, flags):
-        assert flags == _CONSTANTS["CU_STREAM_DEFAULT"]
-        self._new(out, "stream", queue=deque())
-
-    def cuStreamDestroy(self, stream):
-        _drain(self._queue(stream))
-        del self.objects[stream]
+        is_blocking = not flags & _CONSTANTS["CU_STREAM_NON_BLOCKING"]
+        self._new(out, "stream", stream=self._gpu.streams.create(is_blocking))
 
     def cuStreamSynchronize(self, stream):
-        _drain(self._queue(stream))
+        self._stream(stream).end().reach()
 
     def cuEventCreate(self, out, flags):
-        assert flags == _CONSTANTS["CU_EVENT_DISABLE_TIMING"]
-        self._new(out, "event", queue=deque())
+        is_timed = not flags & _CONSTANTS["CU_EVENT_DISABLE_TIMING"]
+        self._new(out, "event", is_timed=is_timed, marks=[], times=[])
 
     def cuEventDestroy(self, event):
         self._object(event, "event")
         del self.objects[event]
 
-    def cuEventRecord(self, event, stream):
-        self._object(event, "event").queue = self._queue(stream)
+    def cuEventRecord(self, handle, stream):
+        event = self._object(handle, "event")
+        event.times = times = []
+        event.marks = [self._enqueue(stream, lambda: times.append(time.perf_counter()))]
 
     def cuEventSynchronize(self, event):
-        _drain(self._object(event, "event").queue)
+        for mark in self._object(event, "event").marks:
+            mark.reach()
+
+    def cuEventElapsedTime(self, out, *handles):
+        start, end = events = [self._object(handle, "event") for handle in handles]
+        _require(all(x.is_timed and x.marks for x in events), "INVALID_HANDLE")
+        _require(start.times and end.times, "NOT_READY")
+        _put(out, 1000 * (end.times[0] - start.times[0]), ctypes.c_float)
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        earlier = self._object(event, "event").queue
-        self._object(stream, "stream", anywhere=True).queue.append(lambda: _drain(earlier))
+        self._enqueue(stream, lambda: None, self._object(event, "event", anywhere=True).marks)
 
     def cuModuleLoadData(self, out, image):
         text = ctypes.string_at(image).decode()
@@ -277,17 +338,11 @@ class MockDriver:
         def run():
             spans = np.array(sorted((a, a + b.size) for a, b in gpu.blocks.items()), np.uint64)
             if fault := function.run(x, threads, words.ctypes.data, spans.ctypes.data, len(spans)):
-                gpu.fault = _FAULTS[fault]
-                raise Failure(gpu.fault)
+                gpu.crash(_FAULTS[fault])
 
-        self._queue(stream).append(run)
+        self._enqueue(stream, run)
 
 
 def _host(address, size):
     _require(0 < address < _GLOBAL, "INVALID_VALUE")
     return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
-
-
-def _drain(queue):
-    while queue:
-        queue.popleft()()

@@ -123,7 +123,7 @@ def test_a_fault_in_a_kernel_becomes_an_ort_error():
     binding = session.io_binding()
     binding.bind_input("x", "cuda", 0, np.float32, [count], higher + 4 * (count - 4))
     binding.bind_output("y", "cuda", 0, np.float32, [count], lower)
-    with pytest.raises(RuntimeError, match=r"add0.*CUDA_ERROR_ILLEGAL_ADDRESS"):
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         session.run_with_iobinding(binding)
 
 
@@ -167,7 +167,7 @@ def test_the_driver_gets_everything_back(driver):
     nxrt.unregister()
     gc.collect()
     kinds = {item.kind for handle, item in driver.objects.items() if handle not in before[0]}
-    assert kinds <= {"context", "module", "function"}
+    assert kinds <= {"context", "stream", "module", "function"}
     assert set(driver.gpus[0].blocks) <= before[1]
 
 
