@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from nxrt.dtypes import DType
 from nxrt.errors import NxrtError
-from nxrt.system.machine import arm_features, physical_cores, require_linux
-from nxrt.system.native import ARM_TRIPLE, X86_TRIPLE
+from nxrt.system.machine import arm_features, physical_cores, require_supported
+from nxrt.system.native import ABIS, ARM_TRIPLE, X86_TRIPLE, Abi
 
 _X86, _ARM = X86_TRIPLE, ARM_TRIPLE
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
@@ -56,6 +56,10 @@ class Target:
     """Whether vector additions have units of their own. It picks kernels, but shapes none."""
     cores: int = field(default_factory=core_count, repr=False)
     """How many threads to divide work for. No kernel depends on it, and any number can run it."""
+
+    @property
+    def abi(self) -> Abi:
+        return ABIS[self.triple]
 
     @property
     def tile_rows(self) -> int:
@@ -126,7 +130,7 @@ def runnable() -> tuple[Target, ...]:
     """The levels whose code this machine can execute, best first."""
     import llvmlite.binding as llvm
 
-    require_linux()
+    require_supported()
     triple, present = _ARM, arm_features()
     if present is None:
         triple = _X86

@@ -5,7 +5,6 @@ ORT has refused any location outside the model's folder before it shows a provid
 
 from __future__ import annotations
 
-import ctypes
 import math
 import os
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from nxrt.abi.api import ort
 from nxrt.abi.getters import released, result_of
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
+from nxrt.system.files import PATH_TYPE
 
 Shape = tuple[int, ...]
 
@@ -26,7 +26,7 @@ def location_of(value_info: int) -> tuple[str, int] | None:
     if not (info := result_of(ort.ValueInfo_GetExternalInitializerInfo, value_info)):
         return None
     with released("ExternalInitializerInfo", info):
-        path = os.fsdecode(ctypes.string_at(ort.ExternalInitializerInfo_GetFilePath(info)))
+        path = os.fsdecode(PATH_TYPE(ort.ExternalInitializerInfo_GetFilePath(info)).value)
         return path, ort.ExternalInitializerInfo_GetFileOffset(info)
 
 

@@ -9,22 +9,24 @@ from collections.abc import Callable
 from typing import Any
 
 from nxrt.abi import backend, fields
-from nxrt.abi.api import OrtError, decode, encode, ort, read_words
+from nxrt.abi.api import OrtError, decode, encode, ort
 from nxrt.abi.generated import OrtAllocatorType, OrtMemType
 from nxrt.abi.getters import released, result_of
 from nxrt.dtypes import DType
 from nxrt.errors import Decline
-from nxrt.system.memory import peek
+from nxrt.system.files import PATH_ENCODING
+from nxrt.system.hash_tables import read_table
 
-_NAME = b"the name of an initializer"
+_NAME, _SHORT_NAME = b"the name of an initializer", b"short"
 _MARK = 13
 """A probe value: no default has it, and a `std::string` of this length stores no capacity."""
+_PATH = ("x" * _MARK + "\0").encode(PATH_ENCODING)
 _FIELDS: dict[str, tuple[Callable[[int], object], Any, int, int]] = {
     backend.THREADS_KEY: (lambda x: ort.SetIntraOpNumThreads(x, _MARK), ctypes.c_int, 0, _MARK),
     backend.OWN_THREADS_KEY: (lambda x: ort.DisablePerSessionThreads(x), ctypes.c_uint8, 1, 0),
     backend.ARENA_KEY: (lambda x: ort.DisableCpuMemArena(x), ctypes.c_uint8, 1, 0),
     backend.SAVED_PATH_LENGTH_KEY: (
-        lambda x: ort.SetOptimizedModelFilePath(x, b"x" * _MARK), ctypes.c_size_t, 0, _MARK,
+        lambda x: ort.SetOptimizedModelFilePath(x, _PATH), ctypes.c_size_t, 0, _MARK,
     ),
 }  # fmt: skip
 """For each field: a change, its type, and its values before and after that change."""
@@ -85,11 +87,9 @@ class SharedInitializers:
 
     def tensor(self, name: str) -> int | None:
         """The `OrtValue` for a name that has one. None if this ORT's table cannot be read."""
-        if not self._tensors and (layout := _table_layout()):
-            [entry], value_word = read_words(self._copy + layout[0], 1), layout[1]
-            while entry:
-                entry, key, *_, tensor = read_words(entry, value_word + 1)
-                self._tensors[decode(ctypes.string_at(key))] = tensor
+        if not self._tensors and (offset := _table_offset()):
+            entries = read_table(self._copy + offset)
+            self._tensors = {decode(name): tensor for name, tensor in entries.items()}
         return self._tensors.get(name)
 
 
@@ -118,20 +118,10 @@ def _placeholder() -> int:
 
 
 @functools.cache
-def _table_layout() -> tuple[int, int] | None:
-    """The offset of the pointer to the table's first entry, and the tensor's word in an entry.
-
-    The table is libstdc++'s `std::unordered_map`. None if one with a single entry is not so:
-
-        options: ..., first entry, count, ...
-        entry:   next entry, name's characters, name's length, ..., tensor
-    """
+def _table_offset() -> int | None:
+    """The offset of the hash table's count. None unless a trial table can be read back."""
     with fields.fresh("SessionOptions") as options:
-        count = fields.offset_of(options, lambda x: _try_to_add(x, _NAME), ctypes.c_size_t, 0, 1)
-        if not count:
-            return None
-        match words := fields.peek_words(read_words(options + count - 8, 1)[0], 6):
-            case [0, text, length, *rest] if length == len(_NAME) and _placeholder() in rest:
-                if peek(text, length) == _NAME:
-                    return count - 8, words.index(_placeholder())
-    return None
+        offset = fields.offset_of(options, lambda x: _try_to_add(x, _NAME), ctypes.c_size_t, 0, 1)
+        _try_to_add(options, _SHORT_NAME)
+        wanted = dict.fromkeys((_NAME, _SHORT_NAME), _placeholder())
+        return offset if offset and read_table(options + offset) == wanted else None

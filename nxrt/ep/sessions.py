@@ -26,7 +26,7 @@ from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text, starts_in_background
 from nxrt.system.forks import delaying_forks
-from nxrt.system.machine import require_linux
+from nxrt.system.machine import require_supported
 
 if TYPE_CHECKING:
     import onnx
@@ -74,7 +74,7 @@ def get_library_path() -> str:
 
 def _get_library() -> Library:
     global _library
-    require_linux()
+    require_supported()
     with delaying_forks(), _lock:
         if _library is None:
             # A session that starts in the background gives its first result without these.
@@ -150,7 +150,7 @@ def session(
     create = _create_in_background if starts_in_background(start) else _create_session
     source = path_or_bytes(model)
     _require_recent_ort()
-    require_linux()
+    require_supported()
     with delaying_forks(), explaining_declines():
         return create(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
 

@@ -28,12 +28,11 @@ from nxrt.compiler.unit import Part, Planned, Unit, error_in
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
-from nxrt.jit import cache
+from nxrt.jit import cache, loader
 from nxrt.runtime import failures, hooks
 from nxrt.runtime.entry_points import EXECUTOR
 from nxrt.runtime.error_classes import classified
 from nxrt.runtime.slots import RunSlots
-from nxrt.system import native
 from nxrt.system.threads import undisturbed
 from nxrt.target import Target
 
@@ -127,8 +126,8 @@ class Partition:
         self._state[[State.INPUT_ORDER, State.OUTPUT_ORDER]] = [x.ctypes.data for x in self._orders]
         self._state[State.RUN_TASK] = run_task
         for word in list(State)[State.RUN_TASK + 1 :]:
-            library = api if word.name[0].isupper() else native
-            self._state[word] = library.function_address(word.name)
+            find = api.function_address if word.name[0].isupper() else loader.c_function
+            self._state[word] = find(word.name)
         self.compute: int = compute
         self.state: int = self._state.ctypes.data
 

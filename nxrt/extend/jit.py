@@ -212,4 +212,4 @@ def object_code(compiled: Compiled, symbol: str, target: Target) -> bytes:
     if not numba_private.detach(module):
         raise Uncovered("its code points into this process, as it does for an array of over 1 MB")
     module.get_function(compiled.entry.native_name).name = symbol
-    return build.object_code(build.exporting(module, symbol, target), target)
+    return build.object_code(build.exporting(module, symbol, target), target, imports_data=True)

@@ -92,12 +92,7 @@ class Trampoline:
         return f"nxrt_plugin_{hashlib.sha256(repr(self.layout).encode()).hexdigest()[:40]}"
 
     def _emit(self, method: str) -> Any:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            reloc="pic", codemodel="small"
-        )
-        return getattr(machine, method)(llvm.parse_assembly(self.llvm_ir()))
+        return getattr(loader.plain_machine(), method)(llvm.parse_assembly(self.llvm_ir()))
 
     def object_code(self, target: Target) -> None:
         """It is not stored: LLVM emits it in about a millisecond."""

@@ -37,11 +37,11 @@ def _define_entry(
     """The C function `int64 symbol(int64 *frame, direct arguments...)`."""
     words = [_WORD.as_pointer()] * framed + [_WORD] * direct
     entry = ir.Function(lowered.module, ir.FunctionType(_WORD, words), symbol)
-    # Without these LLVM splits 512-bit vectors in two, and large frames skip the guard page.
+    # Without the first two, LLVM splits 512-bit vectors in two.
     for attribute in (
         f'"min-legal-vector-width"="{8 * target.vector_bytes}"',
         f'"prefer-vector-width"="{8 * target.vector_bytes}"',
-        '"probe-stack"="inline-asm"',
+        *target.abi.entry_attributes,
     ):
         set.add(entry.attributes, attribute)
     builder = ir.IRBuilder(entry.append_basic_block())
@@ -63,7 +63,7 @@ def _define_entry(
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, model: str = "small") -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -71,7 +71,7 @@ def _machine(target: Target) -> Any:
         features=",".join(f"+{feature}" for feature in target.features),
         opt=2,
         reloc="pic",
-        codemodel="small",
+        codemodel=model,
     )
 
 
@@ -121,8 +121,10 @@ def exporting(module: Any, symbol: str, target: Target) -> Any:
 
 
 @numba_private.compiling()
-def object_code(module: Any, target: Target) -> bytes:
-    return bytes(_machine(target).emit_object(module))
+def object_code(module: Any, target: Target, imports_data: bool = False) -> bytes:
+    """`imports_data` says that the code may take the address of something in another library."""
+    model = target.abi.far_data_model if imports_data else "small"
+    return bytes(_machine(target, model).emit_object(module))
 
 
 @numba_private.compiling()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +13,8 @@ import llvmlite.binding as llvm
 
 from nxrt.errors import NxrtError
 from nxrt.jit.exclusive import exclusive
-from nxrt.system.native import create_thread_key
-from nxrt.target import SCRATCH_KEY_SYMBOL
+from nxrt.system import native
+from nxrt.target import SCRATCH_KEY_SYMBOL, runnable
 
 _ELF_HEADER = struct.Struct("<40sQ12sH")
 """As far as the place and the length of the table of sections."""
@@ -23,25 +24,58 @@ _SPARE_SECTION = struct.pack("<4xIQ16xQ8xQ8x", _NO_BITS, _WRITE_ALLOCATE, 2048, 
 _SECTION, _SYMBOL, _SYMBOL_TABLE = struct.Struct("<4xI16xQQI20x"), struct.Struct("<I2xH16x"), 2
 
 _addresses: dict[str, int] = {}
+_stand_ins: dict[str, int] = {}
 
 
 def _define_scratch_key() -> None:
-    key = create_thread_key()
+    key = native.create_thread_key()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(key))
     llvm.add_symbol(SCRATCH_KEY_SYMBOL, ctypes.addressof(key))
+
+
+def plain_machine(opt: int = 2) -> Any:
+    """Emits objects for this process, without the extensions of any CPU level."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    kind = llvm.Target.from_triple(runnable()[0].triple)
+    return kind.create_target_machine(opt=opt, reloc="pic", codemodel="small")
+
+
+def assemble(source: str) -> bytes:
+    """The object for a few short functions in LLVM IR, as quickly as LLVM can emit it."""
+    module = llvm.parse_assembly(source, llvm.create_context())
+    return bytes(plain_machine(opt=0).emit_object(module))
 
 
 @functools.cache
 def _engine() -> Any:
     _define_scratch_key()
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine()
+    for name, found in native.pinned_imports().items():
+        llvm.add_symbol(name, found)
     # LLVM's own memory manager may put a kernel's constants beyond the reach of its code.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), plain_machine(), use_lmm=True)
     # Never freed: a daemon thread may still run a kernel while Python shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    if native.STAND_INS:
+        _link(engine, assemble(native.STAND_INS))
+        for symbol, name in re.findall(r"define \w+ @(nxrt_(\w+))", native.STAND_INS):
+            _stand_ins[name] = engine.get_function_address(symbol)
+            llvm.add_symbol(name, _stand_ins[name])
     return engine
+
+
+def c_function(name: str) -> int:
+    """The address of one of the POSIX functions that the executor calls."""
+    if native.STAND_INS:
+        with exclusive():
+            _engine()
+    return _stand_ins.get(name) or native.function_address(name)
+
+
+def _link(engine: Any, code: bytes) -> None:
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_with_spare_data(code)))
+    # One at a time: llvmlite miscounts the room in pages that objects share.
+    engine.finalize_object()
 
 
 def _with_spare_data(code: bytes) -> bytes:
@@ -99,9 +133,7 @@ def load_all(codes: Mapping[str, bytes]) -> None:
         fresh = [symbol for symbol in codes if symbol not in _addresses]
         engine = _engine()
         for symbol in fresh:
-            engine.add_object_file(llvm.ObjectFileRef.from_data(_with_spare_data(codes[symbol])))
-            # One at a time: llvmlite miscounts the room in pages that objects share.
-            engine.finalize_object()
+            _link(engine, codes[symbol])
             found = engine.get_function_address(symbol)
             if not found:
                 raise NxrtError(f"the object code of {symbol} does not define it")

@@ -19,8 +19,6 @@ import logging
 import weakref
 from collections.abc import Callable
 
-import llvmlite.binding as llvm
-
 from nxrt.abi import api, fields, guard
 from nxrt.abi.structs import Struct
 from nxrt.bytecode import Watch
@@ -85,13 +83,7 @@ def _create() -> dict[str, int]:
         get_entry=api.function_address("GetRunConfigEntry"),
         shrink=shrink.address,
     )
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        opt=0, reloc="pic", codemodel="small"
-    )
-    code = machine.emit_object(llvm.parse_assembly(source, llvm.create_context()))
-    start = loader.load("nxrt_on_run_start", code)
+    start = loader.load("nxrt_on_run_start", loader.assemble(source))
     end, swap = map(loader.further_address, ("nxrt_on_run_end", "nxrt_exchange"))
     return {"OnRunStart": 0 if offset is None else start, "OnRunEnd": end, "exchange": swap}
 

@@ -19,7 +19,9 @@ import platformdirs
 
 from nxrt.system import IS_WINDOWS
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import msvcrt
+else:
     import fcntl
 
 
@@ -118,7 +120,7 @@ class NameLocks:
             try:
                 if path not in self._files:
                     self._files[path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-                self._set(path, name, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._set(path, name, True)
                 self._held[name] = path
             except BlockingIOError:
                 return False
@@ -130,11 +132,19 @@ class NameLocks:
         with self._lock:
             if path := self._held.pop(name, None):
                 with contextlib.suppress(OSError):
-                    self._set(path, name, fcntl.LOCK_UN)
+                    self._set(path, name, False)
                 self._close_unused()
 
-    def _set(self, path: Path, name: str, state: int) -> None:
-        fcntl.lockf(self._files[path], state, 1, zlib.crc32(name.encode()))
+    def _set(self, path: Path, name: str, is_locked: bool) -> None:
+        file, at = self._files[path], zlib.crc32(name.encode())
+        if sys.platform != "win32":
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB if is_locked else fcntl.LOCK_UN, 1, at)
+        elif not (is_locked and name in self._held):
+            os.lseek(file, at, os.SEEK_SET)
+            try:
+                msvcrt.locking(file, msvcrt.LK_NBLCK if is_locked else msvcrt.LK_UNLCK, 1)
+            except PermissionError:
+                raise BlockingIOError from None
 
     def _close_unused(self) -> None:
         """Closing any descriptor of a file would end all of this process's locks on it."""

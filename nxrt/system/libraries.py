@@ -7,10 +7,10 @@ import ctypes
 import os
 import sys
 
-from nxrt.system import IS_LINUX
+from nxrt.system import IS_LINUX, IS_WINDOWS
 
 LIBRARY_SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
-CUDA_DRIVER = "libcuda.so.1"
+CUDA_DRIVER = "nvcuda.dll" if IS_WINDOWS else "libcuda.so.1"
 
 
 def narrow_path(path: str) -> str:
@@ -32,4 +32,7 @@ def file_in_memory(image: bytes) -> str:
 
 
 def close_library(library: ctypes.CDLL) -> None:
-    _ctypes.dlclose(library._handle)
+    if sys.platform == "win32":
+        _ctypes.FreeLibrary(library._handle)
+    else:
+        _ctypes.dlclose(library._handle)

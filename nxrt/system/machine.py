@@ -7,50 +7,53 @@ import functools
 import os
 import platform
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 from nxrt.errors import NxrtError
-from nxrt.system import libc
+from nxrt.system import IS_LINUX, libc
 
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
+_SUPPORTED = {("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64")}
 
 
 def host() -> tuple[str, str]:
-    """The system and the architecture, such as ("linux", "x86_64")."""
+    """The system and this Python's architecture, such as ("linux", "x86_64")."""
+    if sys.platform == "win32":  # There, `platform` is slow, and looks through an emulator.
+        return sys.platform, sysconfig.get_platform().removeprefix("win-").upper()
     return sys.platform, platform.machine()
 
 
-def unsupported() -> NxrtError:
-    return NxrtError(
-        "nxrt runs on 64-bit Linux (x86_64, aarch64), "
-        f"and this is {sys.maxsize.bit_length() + 1}-bit {sys.platform} ({platform.machine()})"
-    )
-
-
-def require_linux() -> None:
-    """Refuses other systems: kernels use Linux's calling convention and C library."""
-    if sys.platform != "linux":
-        raise unsupported()
+def require_supported() -> None:
+    system, architecture = host()
+    if (system, architecture) not in _SUPPORTED or sys.maxsize < 2**32:
+        raise NxrtError(
+            "nxrt runs on 64-bit Linux (x86_64, aarch64) and Windows (AMD64), "
+            f"and this is {sys.maxsize.bit_length() + 1}-bit {system} ({architecture})"
+        )
 
 
 @functools.cache
 def physical_cores() -> int:
     """Counts the whole machine's cores: ORT pins a thread to each, whatever the affinity."""
+    if not IS_LINUX:
+        import psutil
+
+        return psutil.cpu_count(logical=False) or os.cpu_count() or 1
     siblings = _CPU_FOLDER.glob("cpu[0-9]*/topology/thread_siblings_list")
     return len({each.read_text() for each in siblings}) or os.cpu_count() or 1
 
 
 def arm_features() -> set[str] | None:
     """An Arm CPU's extensions, of which LLVM reports only some. None on another architecture."""
-    if platform.machine() != "aarch64":
+    if host()[1] != "aarch64":
         return None
     return {"neon", "dotprod"} if libc.getauxval(_AT_HWCAP) & _HWCAP_DOTPROD else {"neon"}
 
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_MEMORY = Path("/proc/meminfo")
 
 
 def _cgroup_numbers(controller: str, *files: str) -> Iterator[list[int]]:
@@ -69,21 +72,23 @@ def _cgroup_numbers(controller: str, *files: str) -> Iterator[list[int]]:
 
 def usable_cpus() -> int:
     """How many CPUs this process may keep busy, by its affinity and its container's quota."""
+    import psutil
+
     quotas = (
         *_cgroup_numbers("cpu", "cpu.max"),
         *_cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     )
     shares = (-(-quota // period) for quota, period in quotas if quota > 0)
-    return min([len(os.sched_getaffinity(0)), *shares])
+    return min([len(psutil.Process().cpu_affinity()), *shares])
 
 
 def spare_bytes() -> int:
     """The memory that the machine and the container can still give."""
+    import psutil
+
     limits = (
         *_cgroup_numbers("memory", "memory.max", "memory.current"),
         *_cgroup_numbers("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
     )
-    free = sys.maxsize
-    with contextlib.suppress(OSError, IndexError):
-        free = int(_MEMORY.read_text().partition("MemAvailable:")[2].split()[0]) << 10
+    free: int = psutil.virtual_memory().available
     return max(min([free, *(limit - used for limit, used in limits)]), 0)

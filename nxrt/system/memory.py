@@ -6,25 +6,42 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 from pathlib import Path
 
-from nxrt.system import IS_LINUX, libc
-from nxrt.system.native import NO_ACCESS, PRIVATE_PAGES, USE_HUGE_PAGES
+from nxrt.system import IS_WINDOWS, libc, windows_function
+from nxrt.system.native import NO_ACCESS
+
+_Word = ctypes.c_size_t
+_MEM_RELEASE, _PAGE_NOACCESS, _THIS_PROCESS = 0x8000, 1, -1
 
 
 def map_huge_pages(size: int) -> mmap.mmap:
-    pages = mmap.mmap(-1, size, flags=PRIVATE_PAGES)
-    with contextlib.suppress(OSError):  # The kernel may lack transparent huge pages.
-        pages.madvise(USE_HUGE_PAGES)
+    """Zeros, which lie on huge pages where a user may ask for those."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if IS_WINDOWS else mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The kernel may lack transparent huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
 
 
 def reserve_addresses(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, size, prot=NO_ACCESS)
+    """Pages that can be neither read nor written."""
+    if sys.platform != "win32":
+        return mmap.mmap(-1, size, prot=NO_ACCESS)
+    pages, old = mmap.mmap(-1, size), _Word()
+    protect = windows_function("kernel32", "VirtualProtect", ctypes.c_int, *[_Word] * 4)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    protect(start, size, _PAGE_NOACCESS, ctypes.addressof(old))
+    return pages
 
 
 def unmap(address: int, size: int) -> None:
-    libc.munmap(ctypes.c_void_p(address), ctypes.c_size_t(size))
+    """Frees all the pages of one call of the executor's `mmap`."""
+    if IS_WINDOWS:
+        windows_function("kernel32", "VirtualFree", None, *[_Word] * 3)(address, 0, _MEM_RELEASE)
+    else:
+        libc.munmap(_Word(address), _Word(size))
 
 
 def trim_heap() -> None:
@@ -34,15 +51,17 @@ def trim_heap() -> None:
 
 
 def heap_block(address: int) -> bytes:
-    """A copy of the block that `malloc` or `new` returned. Empty where its size is unknown."""
-    if not IS_LINUX:
-        return b""
-    usable_size = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc_usable_size", libc))
-    return ctypes.string_at(address, usable_size(address))
+    """A copy of the block that `malloc` or `new` returned."""
+    name = "_msize" if IS_WINDOWS else "malloc_usable_size"
+    return ctypes.string_at(address, ctypes.CFUNCTYPE(_Word, _Word)((name, libc))(address))
 
 
 def peek(address: int, size: int) -> bytes:
     """Reads a few bytes from an address that may be invalid. Empty if it is."""
+    if IS_WINDOWS:
+        read = windows_function("kernel32", "ReadProcessMemory", ctypes.c_int, *[_Word] * 5)
+        copy = ctypes.create_string_buffer(size)
+        return copy.raw if read(_THIS_PROCESS, address, ctypes.addressof(copy), size, 0) else b""
     reader, writer = os.pipe()
     try:
         # The system reads them for us, and answers a bad address with an error and no crash.

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nxrt.system import IS_LINUX, libc, libc_with_gil
+from nxrt.system import IS_WINDOWS, libc, libc_with_gil
 from nxrt.system.forks import delaying_forks, stop_delaying_forks
 from nxrt.system.native import function_address
 
 _own = threading.local()
-_FE_DFL_ENV = ctypes.c_void_p(-1)
+_FE_DFL_ENV = (ctypes.c_uint32 * 2)(0x3F00003F, 0) if IS_WINDOWS else ctypes.c_void_p(-1)
 _Record = ctypes.c_size_t * 8
 """Room for a `fenv_t`, or for a cleanup handler's record."""
 
@@ -28,9 +28,6 @@ def undisturbed() -> Iterator[None]:
     rounding another way. That would change the constants in code that the cache keeps.
     """
     with delaying_forks(), _stopping_points():
-        if not IS_LINUX:
-            yield
-            return
         libc_with_gil.fegetenv(saved := _Record())
         try:
             libc_with_gil.fesetenv(_FE_DFL_ENV)

@@ -21,7 +21,7 @@ import nxrt
 from nxrt.abi import api, backend, fields, interrupts, private, session_options
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
-from nxrt.system import memory, threads
+from nxrt.system import hash_tables, memory, threads
 from tests.abi import fake, process
 from tests.abi.process import isolated
 from tests.options.support import by_session, configured
@@ -37,7 +37,7 @@ REPLACEMENT = ort.OrtValue.ortvalue_from_numpy(NEW)
 def forgetful(monkeypatch):
     """Every self-check runs again, and what it finds is forgotten after the test."""
     nxrt.register()
-    for name in ("_offset", "_table_layout", "_refuses_duplicates"):
+    for name in ("_offset", "_table_offset", "_refuses_duplicates"):
         check = getattr(session_options, name).__wrapped__
         monkeypatch.setattr(session_options, name, functools.cache(check))
     monkeypatch.setattr(private, "_domains_offset", private._domains_offset.__wrapped__)
@@ -207,7 +207,7 @@ def test_without_the_terminate_flag_runs_are_right_and_ort_still_stops_them():
         (contextlib.nullcontext(), [nxrt.get_ep_name()]),
         (mock.patch.object(api.ort, "AddInitializer"), ["CPUExecutionProvider"]),
         (
-            mock.patch.object(session_options, "read_words", lambda *_: [8]),
+            mock.patch.object(hash_tables, "peek", lambda at, size: memory.peek(at - 8, size)),
             ["CPUExecutionProvider"],
         ),
     ],

@@ -23,11 +23,11 @@ def install(conda_platform, wheel_platform, *packages):
     digest = hashlib.sha256(repr((_VERSION, packages)).encode()).hexdigest()
     folder = ROOT / ".venv-guests" / conda_platform
     if not (folder / digest).exists():
-        require("micromamba")
-        shutil.rmtree(folder, ignore_errors=True)
-        create = ["micromamba", "create", "--yes", "--quiet", "--platform", conda_platform]
-        create += ["--prefix", folder / "python", "-c", "conda-forge", f"python={_VERSION}"]
-        subprocess.run(create, check=True)
+        if not (folder / "python/conda-meta/history").exists():
+            require("micromamba")
+            create = ["micromamba", "create", "--yes", "--quiet", "--platform", conda_platform]
+            create += ["--prefix", folder / "python", "-c", "conda-forge", f"python={_VERSION}"]
+            subprocess.run(create, check=True)
         fetch = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--only-binary", ":all:"]
         fetch += ["--python-platform", wheel_platform, "--python-version", _VERSION]
         subprocess.run([*fetch, "--target", folder / "site", *packages], check=True)
@@ -39,7 +39,7 @@ def install(conda_platform, wheel_platform, *packages):
 
 def _compile_bytecode(folder):
     """Saves the emulator half a minute."""
-    unused = r"/(tests?|numba|pygments|rich|pip|setuptools|idlelib|lib2to3|backend|transformers)/"
+    unused = r"/(tests?|pip|setuptools|idlelib|lib2to3|backend|transformers)/"
     subprocess.run([sys.executable, "-m", "compileall", "-qq", "-x", unused, folder], check=False)
 
 

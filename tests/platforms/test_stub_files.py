@@ -20,12 +20,16 @@ def assert_exports_hold_the_code(library, exports, functions):
     def read(address, size):
         return bytes(library.get_content_from_virtual_address(address, size))
 
-    create, slot = exports.pop(code.CREATE_SYMBOL), exports.pop(code.SLOT_SYMBOL)
     assert read(exports.pop(code.RELEASE_SYMBOL), len(functions.release)) == functions.release
+    for function, its_slot in (
+        (code.CREATE_SYMBOL, code.SLOT_SYMBOL),
+        (code.CUSTOM_OPS_SYMBOL, code.CUSTOM_OPS_SLOT_SYMBOL),
+    )[: len(exports) // 2]:
+        start, slot = exports.pop(function), exports.pop(its_slot)
+        text = read(start, 0x100)
+        assert text.startswith(functions.create(slot - start, text.index(code.EMPTY_SLOT_MESSAGE)))
+        assert read(slot, 8) == bytes(8)
     assert not exports
-    text = read(create, 0x100)
-    assert text.startswith(functions.create(slot - create, text.index(code.EMPTY_SLOT_MESSAGE)))
-    assert read(slot, 8) == bytes(8)
     return slot
 
 

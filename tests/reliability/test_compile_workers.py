@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import types
 from pathlib import Path
 
 import onnx
@@ -183,13 +184,13 @@ def test_a_stopped_process_does_not_hold_a_kernel_for_ever(program, monkeypatch)
     ],
 )
 def test_a_containers_limits_bound_the_workers(tmp_path, monkeypatch, own, files, expected):
-    for name, text in (files | {"own": own, "meminfo": "MemAvailable: 9000000 kB"}).items():
+    for name, text in (files | {"own": own}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine, "_MEMORY", tmp_path / "meminfo")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=9 << 30))
+    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: range(64))
     monkeypatch.delenv(workers.COUNT_VARIABLE, raising=False)
     assert workers._worker_count() == expected
 

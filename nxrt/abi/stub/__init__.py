@@ -8,12 +8,11 @@ import functools
 import zlib
 from collections.abc import Callable
 
-from nxrt.abi.api import POINTER_SIZE
 from nxrt.abi.stub import code, elf, macho, pe
 from nxrt.errors import NxrtError
 from nxrt.system.files import cache_folder, write_atomically
 from nxrt.system.libraries import LIBRARY_SUFFIX, file_in_memory, narrow_path
-from nxrt.system.machine import host, unsupported
+from nxrt.system.machine import host, require_supported
 
 _BUILDERS: dict[tuple[str, str], Callable[[], bytes]] = {
     ("linux", "x86_64"): functools.partial(elf.build, "x86_64"),
@@ -36,15 +35,13 @@ class Stub:
 
     @property
     def custom_ops_slot(self) -> ctypes.c_size_t:
-        """Holds the address of the function behind `RegisterCustomOps`. Only Linux has it."""
+        """Holds the address of the function behind `RegisterCustomOps`."""
         return ctypes.c_size_t.in_dll(self._library, code.CUSTOM_OPS_SLOT_SYMBOL)
 
 
 def load_stub() -> Stub:
-    build = _BUILDERS.get(host())
-    if build is None or POINTER_SIZE != 8:
-        raise unsupported()
-    image, failures = build(), []
+    require_supported()
+    image, failures = _BUILDERS[host()](), []
     # A file in memory serves where the cache folder is read-only, full or mounted noexec.
     for store in (_store_in_cache, file_in_memory):
         try:

@@ -1,11 +1,11 @@
-"""The stub's machine code, and the three symbols that it exports in every file format.
+"""The stub's machine code, and the symbols that it exports in every file format.
 
 - `CreateEpFactories` jumps to the address in the slot. While the slot is empty, as in a process
   that got the path from another one, it returns an `OrtStatus` that says what to do.
 - `ReleaseEpFactory` returns NULL, since factories live as long as the process.
 - The slot, which Python fills after loading the file.
 
-On Linux, `RegisterCustomOps` is the code of `CreateEpFactories` again, with a slot of its own.
+`RegisterCustomOps` is the code of `CreateEpFactories` again, with a slot of its own.
 """
 
 from __future__ import annotations

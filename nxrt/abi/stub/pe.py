@@ -11,7 +11,8 @@ _PAGE, _BLOCK = 0x1000, 0x200
 
 # Addresses relative to the image.
 _TEXT, _DATA, _END = _PAGE, 2 * _PAGE, 3 * _PAGE
-_CREATE, _RELEASE, _MESSAGE, _EXPORTS, _SLOT = _TEXT, 0x1040, 0x1050, 0x1100, _DATA
+_CREATE, _CUSTOM_OPS, _RELEASE, _MESSAGE, _EXPORTS = _TEXT, 0x1040, 0x1080, 0x1090, 0x1100
+_SLOT, _CUSTOM_OPS_SLOT = _DATA, _DATA + 8
 
 _AMD64, _PE32_PLUS, _CONSOLE = 0x8664, 0x20B, 3
 _EXECUTABLE_LARGE_DLL = 0x2022
@@ -24,15 +25,24 @@ _EXPORT_DIRECTORY = struct.Struct("<12x7I")
 
 def build() -> bytes:
     functions = code.X86_64_WINDOWS
-    exports = _exports(
-        {code.CREATE_SYMBOL: _CREATE, code.RELEASE_SYMBOL: _RELEASE, code.SLOT_SYMBOL: _SLOT}
-    )
+    addresses = {
+        code.CREATE_SYMBOL: _CREATE,
+        code.RELEASE_SYMBOL: _RELEASE,
+        code.SLOT_SYMBOL: _SLOT,
+        code.CUSTOM_OPS_SYMBOL: _CUSTOM_OPS,
+        code.CUSTOM_OPS_SLOT_SYMBOL: _CUSTOM_OPS_SLOT,
+    }
     text = {
         _CREATE: functions.create(_SLOT - _CREATE, _MESSAGE - _CREATE),
+        _CUSTOM_OPS: functions.create(_CUSTOM_OPS_SLOT - _CUSTOM_OPS, _MESSAGE - _CUSTOM_OPS),
         _RELEASE: functions.release,
         _MESSAGE: code.EMPTY_SLOT_MESSAGE,
-        _EXPORTS: exports,
     }
+    return _image(text, _exports(addresses))
+
+
+def _image(text: dict[int, bytes], exports: bytes) -> bytes:
+    text = text | {_EXPORTS: exports}
     return code.laid_out(
         {
             0: _headers(len(exports)),

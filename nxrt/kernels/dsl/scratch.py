@@ -13,7 +13,6 @@ from nxrt.kernels.dsl.lanewise import lanewise
 from nxrt.kernels.dsl.memory import on_stack
 from nxrt.kernels.dsl.native import pointer_to
 from nxrt.kernels.dsl.values import Pointer, Value, Variable, when
-from nxrt.system.native import FREE, GET_THREAD_VALUE, MALLOC, SET_THREAD_VALUE
 from nxrt.target import SCRATCH_KEY_SYMBOL
 
 _WORD = ir.IntType(64)
@@ -36,16 +35,23 @@ def _on_line(address: Value) -> Value:
     return (address + _LINE - 1) & -_LINE
 
 
+def _key(builder: Any) -> Value:
+    """Read through a pointer of the kernel's own: on Windows, code reaches only 2 GiB far."""
+    module, name = builder.module, f"{SCRATCH_KEY_SYMBOL}_address"
+    if (pointer := module.globals.get(name)) is None:
+        pointer = ir.GlobalVariable(module, _WORD.as_pointer(), name)
+        pointer.initializer = ir.GlobalVariable(module, _WORD, SCRATCH_KEY_SYMBOL)
+        pointer.linkage, pointer.storage_class = "internal", "externally_initialized"  # Not folded.
+    return Value(builder, builder.load(builder.load(pointer)), DType.int64)
+
+
 def _thread_block(builder: Any) -> Value:
     """This thread's block. The first use allocates it, and the thread's exit frees it."""
-    module = builder.module
-    symbol = module.globals.get(SCRATCH_KEY_SYMBOL)
-    symbol = symbol or ir.GlobalVariable(module, _WORD, SCRATCH_KEY_SYMBOL)
-    key = Value(builder, builder.load(symbol), DType.int64)
-    block = Variable(_libc(GET_THREAD_VALUE, key))
+    key = _key(builder)
+    block = Variable(_libc("pthread_getspecific", key))
     with when(block.value == 0, likely=False):
-        block.value = _libc(MALLOC, key.constant(_BLOCK_BYTES + _LINE))
-        refused = _libc(SET_THREAD_VALUE, key, block.value).to(DType.int32) != 0
+        block.value = _libc("malloc", key.constant(_BLOCK_BYTES + _LINE))
+        refused = _libc("pthread_setspecific", key, block.value).to(DType.int32) != 0
         with when(refused | (block.value == 0)):
             release(block.value)
             numba_private.return_exception(builder)  # The kernel's entry turns it into -1.
@@ -73,10 +79,10 @@ def allocate(like: Pointer, count: Value) -> tuple[Pointer, Value]:
 
     libc has an arena for each thread, so a task mostly gets memory that is in its cache.
     """
-    handle = _libc(MALLOC, count.to(DType.int64) * like.dtype.itemsize + _LINE)
+    handle = _libc("malloc", count.to(DType.int64) * like.dtype.itemsize + _LINE)
     return pointer_to(_on_line(handle), like.dtype), handle
 
 
 @lanewise
 def release(handle: Value) -> None:
-    _libc(FREE, handle)
+    _libc("free", handle)

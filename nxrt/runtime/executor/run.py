@@ -13,6 +13,7 @@ from nxrt.kernels.dsl.values import (
     Value,
     Variable,
     branch,
+    current_target,
     loop,
     repeat_while,
     when,
@@ -20,10 +21,7 @@ from nxrt.kernels.dsl.values import (
 )
 from nxrt.system.native import (
     HUGE_PAGE_BYTES,
-    MONOTONIC_CLOCK,
-    PRIVATE_PAGES,
     READ_WRITE,
-    USE_HUGE_PAGES,
 )
 
 _LINE = 64
@@ -157,14 +155,15 @@ class Run:
         is_large = size > _HUGE_PAGE // 2
         wanted = where(size < _MAX_BYTES, size + (size >> 2), _MAX_BYTES)
         capacity = where(is_large, (wanted + _HUGE_PAGE) & -_HUGE_PAGE, self.word(_HUGE_PAGE // 2))
-        address = self.call(State.mmap, 0, capacity, READ_WRITE, PRIVATE_PAGES, -1, 0)
+        abi = current_target().abi
+        address = self.call(State.mmap, 0, capacity, READ_WRITE, abi.private_pages, -1, 0)
         with when(is_large & (address != -1)):
-            self.call(State.madvise, address, capacity, USE_HUGE_PAGES)
+            self.call(State.madvise, address, capacity, abi.use_huge_pages)
         store(area, where(address == -1, 0, address))
         store(area + 1, where(address == -1, 0, capacity))
 
     def nanoseconds(self) -> Value:
-        self.call(State.clock_gettime, MONOTONIC_CLOCK, self._found)
+        self.call(State.clock_gettime, current_target().abi.monotonic_clock, self._found)
         return load(self._found) * 1_000_000_000 + load(self._found + 1)
 
     def _ort_index(self, order: State, position: Value) -> Value:

@@ -15,7 +15,7 @@ from nxrt.ep import sessions
 from nxrt.errors import NxrtError
 from nxrt.jit import store
 from nxrt.runtime import cuda
-from nxrt.system.machine import host
+from nxrt.system.machine import require_supported
 from nxrt.tools.models import session_options
 from nxrt.tools.report.wording import byte_size, counted, one_line
 
@@ -50,10 +50,8 @@ def _finding(subject: str, test: Callable[[], str], otherwise: Status = "broken"
 
 
 def _platform() -> str:
-    described = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    if host()[0] != "linux":
-        raise NxrtError(f"{described}: nxrt needs Linux")
-    return described
+    require_supported()
+    return f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
 
 
 def _packages() -> str:

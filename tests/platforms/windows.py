@@ -1,0 +1,43 @@
+"""Runs Windows' own CPython under Wine: `python -m tests.platforms.windows -m pytest ARGUMENTS`."""
+
+import os
+import subprocess
+import sys
+
+from nxrt.abi.stub import pe
+from tests.abi.process import ROOT
+from tests.platforms import guests
+
+_TOOLS = "hypothesis", "lief", "mpmath", "pytest", "pytest-xdist"
+
+
+def _random_library():
+    """Wheels written in Rust import `ProcessPrng`, which Wine 8 lacks. This DLL forwards it."""
+    end = pe._EXPORTS + len(pe._exports({"ProcessPrng": 0}))
+    return pe._image({}, pe._exports({"ProcessPrng": end}) + b"advapi32.SystemFunction036\0")
+
+
+def python_command(*arguments):
+    """The command line and its environment."""
+    guests.require("wine")
+    folder = guests.install("win-64", "x86_64-pc-windows-msvc", *_TOOLS).resolve()
+    environment = os.environ | {
+        "LC_ALL": "C.UTF-8",  # Of the host's file names. Windows' code page is then 1252.
+        "PYTHONPATH": f"Z:{ROOT}",
+        "WINEDEBUG": "-all",
+        # No offer to install .NET or a browser, no debugger, and Python's own C library.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=;ucrtbase=n,b",
+        "WINEPATH": f"Z:{folder}/python;Z:{folder}/python/Library/bin",
+        "WINEPREFIX": str(folder / "prefix"),
+    }
+    if not (library := folder / "python/bcryptprimitives.dll").exists():
+        guests.assert_succeeds(["wine", "winecfg", "-v", "win10"], environment)
+        (folder / "python/Lib/site-packages").mkdir(exist_ok=True)
+        (folder / "python/Lib/site-packages/guest.pth").write_text("../../../site\n")
+        library.write_bytes(_random_library())
+    return ["wine", folder / "python/python.exe", *arguments], environment
+
+
+if __name__ == "__main__":
+    command, environment = python_command(*sys.argv[1:])
+    sys.exit(subprocess.call(command, env=environment))
