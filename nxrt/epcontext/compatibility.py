@@ -21,6 +21,7 @@ from nxrt.graph import Graph
 from nxrt.jit import sources
 
 PREFIX = "nxrt;"
+_OPTIONAL = "system", "user", "variants", "digest", "key", "signature"
 _CORES_SPREAD = 4
 """A program has several items for each core, so it scales to this many times its `cores`."""
 
@@ -71,12 +72,13 @@ class Info:
     """The digest of the definitions of `needs`, if the archive holds their code."""
     variants: str = ""
     """A key of `VARIANTS`. Empty if all sizes are fixed, so that one program serves every run."""
+    system: str = ""
+    """The operating system that the code is for. Older releases do not name one."""
 
     def __str__(self) -> str:
         needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
         built = f"release={self.release};cpu={self.cpu};cores={self.cores};code={self.code}"
-        names = "user", "variants", "digest", "key", "signature"
-        optional = ((name, getattr(self, name)) for name in names)
+        optional = ((name, getattr(self, name)) for name in _OPTIONAL)
         rest = "".join(f";{name}={value}" for name, value in optional if value)
         return f"{PREFIX}format={FORMAT};{built};needs={needs}{rest}"
 
@@ -91,14 +93,15 @@ class Info:
             raise NxrtError("its compatibility string is damaged. Compile the source model again")
         names = filter(None, fields["needs"].split(","))
         needs = tuple(unquote(name, errors="surrogateescape") for name in names)
-        rest = (fields.get(name, "") for name in ("digest", "key", "signature", "user", "variants"))
-        return cls(fields["release"], fields["cpu"], cores, fields["code"], needs, *rest)
+        rest = {name: fields.get(name, "") for name in _OPTIONAL}
+        return cls(fields["release"], fields["cpu"], cores, fields["code"], needs, **rest)
 
     @classmethod
     def here(cls, cpu: target.Target, needs: Iterable[str], holds_users: bool = False) -> Info:
         needs = tuple(sorted(set(needs)))
         user = _definitions_digest(needs) if holds_users else ""
-        return cls(VERSION, cpu.name, cpu.cores, code_digest(), needs, user=user)
+        system = cpu.abi.system
+        return cls(VERSION, cpu.name, cpu.cores, code_digest(), needs, user=user, system=system)
 
     def signed(self, digest: str) -> Info:
         """A copy, signed with the user's key. If there is no key, it warns and stays unsigned."""
@@ -128,8 +131,8 @@ class Info:
     @property
     def usable_target(self) -> target.Target | None:
         """What the stored code was built for, if it may run in this process."""
-        levels = {level.name: level for level in executable_levels()}
-        return levels.get(self.cpu) if self.code == code_digest() else None
+        levels = {(level.name, level.abi.system): level for level in executable_levels()}
+        return levels.get((self.cpu, self.system)) if self.code == code_digest() else None
 
 
 def _number(text: str) -> int:
@@ -214,6 +217,11 @@ def _drawback(
     info: Info, best: target.Target, distrust: Callable[[Info], str | None]
 ) -> str | None:
     again = "so it is compiled again at each load"
+    if info.system and info.system != best.abi.system:
+        return (
+            f"it holds code for {info.cpu} on {info.system}, "
+            f"which cannot run on {best.abi.system}, {again}"
+        )
     if info.code != code_digest():
         maker = "another build of nxrt" if info.release == VERSION else f"nxrt {info.release}"
         return f"it holds code from {maker} and this is {VERSION}, {again}"

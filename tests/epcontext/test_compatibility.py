@@ -1,9 +1,12 @@
 """The four verdicts, as nxrt and ORT report them, and as session creation enforces them."""
 
+import dataclasses
+import io
 import random as randomness
 import re
 from unittest import mock
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
@@ -11,6 +14,9 @@ from onnxruntime.capi import _pybind_state
 
 import nxrt
 from nxrt import target
+from nxrt.epcontext import archive
+from nxrt.epcontext.compatibility import Info
+from nxrt.epcontext.reader import StoredModel
 from nxrt.jit import loader
 from nxrt.ops import registry
 from tests import support
@@ -19,6 +25,7 @@ from tests.epcontext.models import DENSE, KEY, assert_computes, load
 
 INSIST = {"session.fail_on_suboptimal_compiled_model": "1"}
 FOREIGN = [name for name, level in target.LEVELS.items() if level not in target.runnable()]
+HERE = target.host().abi.system
 ORT_NAMES = {
     "optimal": "EP_SUPPORTED_OPTIMAL",
     "prefer_recompilation": "EP_SUPPORTED_PREFER_RECOMPILATION",
@@ -104,7 +111,7 @@ def test_code_that_cannot_run_here_is_built_but_never_loaded(tmp_path, cpu):
     stored = models.payload(compiled)
     codes = [code for call in load_all.call_args_list for code in call.args[0].values()]
     assert b"\x7fELF" in stored and not any(code in stored for code in codes)
-    assert_verdict(info_of(compiled), "prefer_recompilation", f"code for {cpu}, which cannot run")
+    assert_verdict(info_of(compiled), "prefer_recompilation", f"code for {cpu}.* cannot run")
     assert_computes(load(models.resealed(compiled, models.destroy_code)), DENSE)
     with pytest.raises(Exception, match="not optimal"):
         load(compiled, INSIST)
@@ -113,6 +120,24 @@ def test_code_that_cannot_run_here_is_built_but_never_loaded(tmp_path, cpu):
 
     again = models.embedded(compiled, tmp_path)
     assert_computes(load(again, INSIST), DENSE)
+
+
+@pytest.mark.parametrize("stored_code", ["trusted", "use"])
+@pytest.mark.parametrize("system", sorted({"linux", "windows", "darwin", ""} - {HERE}))
+def test_code_for_another_system_is_never_loaded(compiled, system, stored_code):
+    def change(index, body):
+        models.destroy_code(index, body)
+        digest = archive.Writer(io.BytesIO())
+        digest.add(bytes(body))
+        info = dataclasses.replace(Info.parse(index["info"]), system=system)
+        index["info"] = str(info.signed(digest.digest(index)))
+
+    foreign = models.resealed(compiled, change)
+    assert StoredModel(np.frombuffer(models.payload(foreign), np.uint8)).is_trusted
+    assert_computes(load(foreign, stored_code=stored_code), DENSE)
+    reason = f"on {system}, which cannot run on {HERE}" if system else "cannot run"
+    with pytest.raises(Exception, match=f"not optimal.*{reason}"):
+        load(foreign, INSIST, stored_code=stored_code)
 
 
 def test_code_from_another_release_is_compiled_again(compiled):
