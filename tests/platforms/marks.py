@@ -1,0 +1,18 @@
+"""Marks for tests that some systems cannot run. Each says why."""
+
+import os
+
+import pytest
+
+from nxrt.system import IS_LINUX, IS_WINDOWS
+
+
+def only_on_linux(reason):
+    return pytest.mark.skipif(not IS_LINUX, reason=reason)
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(IS_WINDOWS, reason=reason)
+
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
