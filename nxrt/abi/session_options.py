@@ -15,7 +15,7 @@ from nxrt.abi.getters import released, result_of
 from nxrt.dtypes import DType
 from nxrt.errors import Decline
 from nxrt.system.files import PATH_ENCODING
-from nxrt.system.hash_tables import read_table
+from nxrt.system.hash_tables import STRING_LENGTH, read_table
 
 _NAME, _SHORT_NAME = b"the name of an initializer", b"short"
 _MARK = 13
@@ -26,7 +26,7 @@ _FIELDS: dict[str, tuple[Callable[[int], object], Any, int, int]] = {
     backend.OWN_THREADS_KEY: (lambda x: ort.DisablePerSessionThreads(x), ctypes.c_uint8, 1, 0),
     backend.ARENA_KEY: (lambda x: ort.DisableCpuMemArena(x), ctypes.c_uint8, 1, 0),
     backend.SAVED_PATH_LENGTH_KEY: (
-        lambda x: ort.SetOptimizedModelFilePath(x, _PATH), ctypes.c_size_t, 0, _MARK,
+        lambda x: ort.SetOptimizedModelFilePath(x, _PATH), STRING_LENGTH, 0, _MARK,
     ),
 }  # fmt: skip
 """For each field: a change, its type, and its values before and after that change."""

@@ -73,9 +73,20 @@ def c_function(name: str) -> int:
 
 
 def _link(engine: Any, code: bytes) -> None:
+    if native.LINKER_DROPS_UNDERSCORE:
+        for name in _imports(code):
+            if name.startswith("_") and llvm.address_of_symbol(name):
+                _bind(engine, name)
     engine.add_object_file(llvm.ObjectFileRef.from_data(_with_spare_data(code)))
     # One at a time: llvmlite miscounts the room in pages that objects share.
     engine.finalize_object()
+
+
+@functools.cache
+def _bind(engine: Any, name: str) -> None:
+    """Gives the linker an import's address, so that it does not search for it."""
+    module = llvm.parse_assembly(f'@"{name}" = external global i8', llvm.create_context())
+    engine.add_global_mapping(module.get_global_variable(name), llvm.address_of_symbol(name))
 
 
 def _with_spare_data(code: bytes) -> bytes:
@@ -91,8 +102,7 @@ def _with_spare_data(code: bytes) -> bytes:
     return (header + code[len(header) :]).ljust(end, b"\0") + sections + _SPARE_SECTION
 
 
-def unresolved(code: bytes) -> list[str]:
-    """The ELF object's imports that this process lacks. Loading it would abort on the first."""
+def _imports(code: bytes) -> list[str]:
     _, table, _, count = _ELF_HEADER.unpack_from(code)
     sections = list(_SECTION.iter_unpack(code[table : table + count * _SECTION.size]))
     names = []
@@ -101,9 +111,15 @@ def unresolved(code: bytes) -> list[str]:
         symbols = _SYMBOL.iter_unpack(code[start : start + size])
         places = [place for place, section in symbols if place and not section]
         names += [strings[x : strings.index(0, x)].decode() for x in places]
+    return [name for name in names if name != "_GLOBAL_OFFSET_TABLE_"]
+
+
+def unresolved(code: bytes) -> list[str]:
+    """The ELF object's imports that this process lacks. Loading it would abort on the first."""
+    names = _imports(code)
     with exclusive():
         _engine()  # Creating it makes the process's own symbols visible.
-        return [x for x in names if x != "_GLOBAL_OFFSET_TABLE_" and not llvm.address_of_symbol(x)]
+        return [name for name in names if not llvm.address_of_symbol(name)]
 
 
 def is_loaded(symbol: str) -> bool:

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 IS_LINUX, IS_WINDOWS = sys.platform == "linux", sys.platform == "win32"
+IS_MACOS = sys.platform == "darwin"
 _C_LIBRARY = "ucrtbase" if IS_WINDOWS else None
 libc: Any = ctypes.CDLL(_C_LIBRARY, use_errno=True)
 libc_with_gil: Any = ctypes.PyDLL(_C_LIBRARY)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
@@ -12,11 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nxrt.errors import NxrtError
-from nxrt.system import IS_LINUX, libc
+from nxrt.system import IS_LINUX, IS_MACOS, libc
 
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
 _AT_HWCAP, _HWCAP_DOTPROD = 16, 1 << 20
-_SUPPORTED = {("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64")}
+_UNTRIED = {("darwin", "arm64")}
+_SUPPORTED = {("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64"), *_UNTRIED}
 
 
 def host() -> tuple[str, str]:
@@ -30,14 +32,21 @@ def require_supported() -> None:
     system, architecture = host()
     if (system, architecture) not in _SUPPORTED or sys.maxsize < 2**32:
         raise NxrtError(
-            "nxrt runs on 64-bit Linux (x86_64, aarch64) and Windows (AMD64), "
+            "nxrt runs on 64-bit Linux (x86_64, aarch64), Windows (AMD64) and macOS (arm64), "
             f"and this is {sys.maxsize.bit_length() + 1}-bit {system} ({architecture})"
         )
+
+
+def is_untried() -> bool:
+    """Whether nxrt was written for this system, but has never been tested on it."""
+    return host() in _UNTRIED
 
 
 @functools.cache
 def physical_cores() -> int:
     """Counts the whole machine's cores: ORT pins a thread to each, whatever the affinity."""
+    if IS_MACOS:  # There, ORT guesses two CPUs to a core. That leaves about the performance cores.
+        return max((os.cpu_count() or 1) // 2, 1)
     if not IS_LINUX:
         import psutil
 
@@ -48,9 +57,20 @@ def physical_cores() -> int:
 
 def arm_features() -> set[str] | None:
     """An Arm CPU's extensions, of which LLVM reports only some. None on another architecture."""
-    if host()[1] != "aarch64":
+    if host()[1] not in ("aarch64", "arm64"):
         return None
-    return {"neon", "dotprod"} if libc.getauxval(_AT_HWCAP) & _HWCAP_DOTPROD else {"neon"}
+    if IS_MACOS:
+        has_dotprod = _sysctl(b"hw.optional.arm.FEAT_DotProd")
+    else:
+        has_dotprod = libc.getauxval(_AT_HWCAP) & _HWCAP_DOTPROD
+    return {"neon", "dotprod"} if has_dotprod else {"neon"}
+
+
+def _sysctl(name: bytes) -> int:
+    """One of macOS's numbers. 0 if this release lacks it."""
+    value, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    libc.sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
 
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -79,7 +99,8 @@ def usable_cpus() -> int:
         *_cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     )
     shares = (-(-quota // period) for quota, period in quotas if quota > 0)
-    return min([len(psutil.Process().cpu_affinity()), *shares])
+    allowed = (os.cpu_count() or 1) if IS_MACOS else len(psutil.Process().cpu_affinity())
+    return min([allowed, *shares])
 
 
 def spare_bytes() -> int:

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from nxrt.system import IS_WINDOWS, libc, windows_function
+from nxrt.system import IS_MACOS, IS_WINDOWS, libc, windows_function
 from nxrt.system.native import NO_ACCESS
 
 _Word = ctypes.c_size_t
@@ -52,7 +52,7 @@ def trim_heap() -> None:
 
 def heap_block(address: int) -> bytes:
     """A copy of the block that `malloc` or `new` returned."""
-    name = "_msize" if IS_WINDOWS else "malloc_usable_size"
+    name = "_msize" if IS_WINDOWS else "malloc_size" if IS_MACOS else "malloc_usable_size"
     return ctypes.string_at(address, ctypes.CFUNCTYPE(_Word, _Word)((name, libc))(address))
 
 

@@ -10,7 +10,7 @@ import mmap
 from dataclasses import dataclass
 
 from nxrt.errors import NxrtError
-from nxrt.system import IS_WINDOWS, libc, windows_function
+from nxrt.system import IS_MACOS, IS_WINDOWS, libc, windows_function
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,25 @@ class Abi:
     use_huge_pages: int = 14
     """`MADV_HUGEPAGE`."""
     monotonic_clock: int = 1
+    """The clock that `time.monotonic` reads."""
 
 
 _LINUX_X86, _LINUX_ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-_WINDOWS_X86 = "x86_64-pc-windows-msvc-elf"
-"""Windows' calling convention in an ELF object, so that one linker serves both systems."""
+_WINDOWS_X86, _MACOS_ARM = "x86_64-pc-windows-msvc-elf", "aarch64-apple-macosx11.0-elf"
+"""Those systems' calling conventions in an ELF object, so that one linker serves all three."""
 ABIS = {
     _LINUX_X86: Abi(),
     _LINUX_ARM: Abi(),
     # There, LLVM probes the stack unasked, with `__chkstk`, and uses no global offset table.
     _WINDOWS_X86: Abi("windows", entry_attributes=(), far_data_model="large"),
+    # It has no huge pages, so the advice is `MADV_NORMAL`. The clock is `CLOCK_UPTIME_RAW`.
+    _MACOS_ARM: Abi("macos", private_pages=0x1002, use_huge_pages=0, monotonic_clock=8),
 }
-X86_TRIPLE, ARM_TRIPLE = _WINDOWS_X86 if IS_WINDOWS else _LINUX_X86, _LINUX_ARM
+X86_TRIPLE = _WINDOWS_X86 if IS_WINDOWS else _LINUX_X86
+ARM_TRIPLE = _MACOS_ARM if IS_MACOS else _LINUX_ARM
 """Code for the architecture that this machine lacks is built for Linux."""
+LINKER_DROPS_UNDERSCORE = IS_MACOS
+"""Whether LLVM looks an import up without its first underscore, which Mach-O would have added."""
 
 PAGE_BYTES, HUGE_PAGE_BYTES = mmap.PAGESIZE, 2 << 20
 NO_ACCESS, READ_WRITE = 0, 3

@@ -10,12 +10,16 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nxrt.system import IS_WINDOWS, libc, libc_with_gil
+from nxrt.system import IS_MACOS, IS_WINDOWS, libc, libc_with_gil
 from nxrt.system.forks import delaying_forks, stop_delaying_forks
 from nxrt.system.native import function_address
 
 _own = threading.local()
-_FE_DFL_ENV = (ctypes.c_uint32 * 2)(0x3F00003F, 0) if IS_WINDOWS else ctypes.c_void_p(-1)
+_FE_DFL_ENV: Any = ctypes.c_void_p(-1)
+if IS_WINDOWS:
+    _FE_DFL_ENV = (ctypes.c_uint32 * 2)(0x3F00003F, 0)
+elif IS_MACOS:
+    _FE_DFL_ENV = ctypes.byref(ctypes.c_char.in_dll(libc, "_FE_DFL_ENV"))
 _Record = ctypes.c_size_t * 8
 """Room for a `fenv_t`, or for a cleanup handler's record."""
 
@@ -124,6 +128,7 @@ def call_parking_at_exit(function: Callable[..., object], arguments: tuple[int, 
 
     Before 3.14, Python ends such a thread with `pthread_exit`, whose unwinding of ORT's C++ frames
     aborts the process. glibc first runs any cleanup handler whose record is not on the stack.
+    macOS has no such function and needs none, since its `pthread_exit` unwinds nothing.
     """
     if not _parks_threads or _is_main_thread():
         return function(*arguments)

@@ -89,7 +89,7 @@ def test_a_path_from_another_process_is_an_error_and_no_crash(cache):
 
 
 @pytest.mark.parametrize(
-    ("system", "machine"), [("darwin", "arm64"), ("freebsd14", "amd64"), ("linux", "riscv64")]
+    ("system", "machine"), [("darwin", "x86_64"), ("freebsd14", "amd64"), ("linux", "riscv64")]
 )
 def test_other_platforms_are_refused(monkeypatch, system, machine):
     monkeypatch.setattr(sys, "platform", system)

@@ -24,7 +24,7 @@ def assert_exports_hold_the_code(library, exports, functions):
     for function, its_slot in (
         (code.CREATE_SYMBOL, code.SLOT_SYMBOL),
         (code.CUSTOM_OPS_SYMBOL, code.CUSTOM_OPS_SLOT_SYMBOL),
-    )[: len(exports) // 2]:
+    ):
         start, slot = exports.pop(function), exports.pop(its_slot)
         text = read(start, 0x100)
         assert text.startswith(functions.create(slot - start, text.index(code.EMPTY_SLOT_MESSAGE)))

@@ -6,6 +6,7 @@ That system maps no unsigned code. An ad-hoc signature is a list of page hashes,
 from __future__ import annotations
 
 import struct
+from collections.abc import Mapping
 from hashlib import sha256
 
 from nxrt.abi.stub import code
@@ -13,9 +14,10 @@ from nxrt.abi.stub import code
 _PAGE, _SIGNED_PAGE_BITS = 0x4000, 12
 
 # File offsets, which are also addresses. Each of the three segments starts on a page.
-_CREATE, _RELEASE, _MESSAGE, _SLOT = 0x800, 0x840, 0x848, _PAGE
+_CREATE, _CUSTOM_OPS, _RELEASE, _MESSAGE = 0x800, 0x840, 0x880, 0x888
+_SLOT, _CUSTOM_OPS_SLOT = _PAGE, _PAGE + 8
 _TRIE = 2 * _PAGE
-_SYMBOLS, _STRINGS, _SIGNATURE = _TRIE + 0x60, _TRIE + 0x90, _TRIE + 0xE0
+_SYMBOLS, _STRINGS, _SIGNATURE = _TRIE + 0x2C0, _TRIE + 0x310, _TRIE + 0x380
 
 _MAGIC, _ARM64, _DYLIB = 0xFEEDFACF, 0x0100000C, 6
 _SELF_CONTAINED_TWO_LEVEL = 0x100085
@@ -35,9 +37,11 @@ _DIRECTORY = struct.Struct(">9I4B24x3Q")
 _EXPORTS = {
     code.CREATE_SYMBOL: (1, _CREATE),
     code.SLOT_SYMBOL: (3, _SLOT),
+    code.CUSTOM_OPS_SLOT_SYMBOL: (3, _CUSTOM_OPS_SLOT),
+    code.CUSTOM_OPS_SYMBOL: (1, _CUSTOM_OPS),
     code.RELEASE_SYMBOL: (1, _RELEASE),
 }
-"""The number of each symbol's section, and its address."""
+"""The number of each symbol's section, and its address, in the order of the names."""
 
 
 def build() -> bytes:
@@ -47,9 +51,10 @@ def build() -> bytes:
         strings += f"_{name}\0".encode()
     parts = {
         _CREATE: code.AARCH64.create(_SLOT - _CREATE, _MESSAGE - _CREATE),
+        _CUSTOM_OPS: code.AARCH64.create(_CUSTOM_OPS_SLOT - _CUSTOM_OPS, _MESSAGE - _CUSTOM_OPS),
         _RELEASE: code.AARCH64.release,
         _MESSAGE: code.EMPTY_SLOT_MESSAGE,
-        _TRIE: _export_trie(),
+        _TRIE: _export_trie({f"_{name}": address for name, (_, address) in _EXPORTS.items()}),
         _SYMBOLS: symbols,
         _STRINGS: strings,
         _SIGNATURE: b"",
@@ -68,7 +73,7 @@ def _headers(uuid: bytes, signature_size: int) -> bytes:
     count, end = len(_EXPORTS), _SIGNATURE + signature_size
     commands = [
         _segment(b"__TEXT", 0, _PAGE, _READ_EXECUTE, text),
-        _segment(b"__DATA", _SLOT, _PAGE, _READ_WRITE, [(b"__data", _SLOT, 8, 0)]),
+        _segment(b"__DATA", _SLOT, _PAGE, _READ_WRITE, [(b"__data", _SLOT, 16, 0)]),
         _segment(b"__LINKEDIT", _TRIE, end - _TRIE, _READ, []),
         _library(_LC_ID_DYLIB, b"libnxrt.dylib"),
         _command(_LC_DYLD_INFO, "32xII", _TRIE, _SYMBOLS - _TRIE),
@@ -106,21 +111,25 @@ def _segment(
     return _command(_LC_SEGMENT, f"16s4Q3I4x{len(table)}s", *fields)
 
 
-def _export_trie() -> bytes:
-    """An edge for the underscore that starts every C name, then one edge and leaf for each."""
-    root = b"\0\1_\0\5"
-    first_leaf = len(root) + 2 + sum(len(name) + 2 for name in _EXPORTS)
-    edges, leaves = bytes([0, len(_EXPORTS)]), b""
-    for name, (_, address) in _EXPORTS.items():
-        edges += name.encode() + b"\0" + _uleb128(first_leaf + len(leaves))
-        export = b"\0" + _uleb128(address)
-        leaves += _uleb128(len(export)) + export + b"\0"
-    return root + edges + leaves
+def _export_trie(addresses: Mapping[str, int], start: int = 0) -> bytes:
+    """A node with an edge for each first letter, then its children. No name starts another."""
+    if "" in addresses:
+        export = b"\0" + _uleb128(addresses[""])
+        return bytes([len(export)]) + export + b"\0"
+    letters = sorted({name[0] for name in addresses})
+    node, children = bytes([0, len(letters)]), b""
+    first_child = start + len(node) + len(letters) * (2 + len(_uleb128(0)))
+    for letter in letters:
+        rests = {name[1:]: address for name, address in addresses.items() if name[0] == letter}
+        place = first_child + len(children)
+        node += f"{letter}\0".encode() + _uleb128(place)
+        children += _export_trie(rests, place)
+    return node + children
 
 
 def _uleb128(number: int) -> bytes:
-    low, rest = number & 0x7F, number >> 7
-    return bytes([low | 0x80]) + _uleb128(rest) if rest else bytes([low])
+    """Always three bytes, so that a node's size does not depend on where its children lie."""
+    return bytes([number & 0x7F | 0x80, number >> 7 & 0x7F | 0x80, number >> 14])
 
 
 def _signature(image: bytes) -> bytes:

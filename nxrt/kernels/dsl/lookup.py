@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.shuffles import joined
 from nxrt.kernels.dsl.values import Value, call_llvm, current_target, intrinsic
-from nxrt.system.native import ARM_TRIPLE
 
 _TABLE = 16
 
@@ -17,7 +16,7 @@ _TABLE = 16
 def _look_up(table: Value, indices: Value) -> Value:
     """One instruction's worth of lanes. An index outside the table gives 0."""
     kind, count = indices.llvm.type, indices.count or 1
-    if current_target().triple == ARM_TRIPLE:
+    if current_target().triple.startswith("aarch64"):
         name, overloads = "aarch64.neon.tbl1", [kind]
     else:
         name, overloads = "x86.ssse3.pshuf.b.128" if count == _TABLE else "x86.avx2.pshuf.b", []
