@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -468,10 +469,10 @@ def cuda_is_simulated() -> bool:
     return bool(config.ENABLE_CUDASIM)
 
 
-def missing_nvvm_error() -> Any:
-    from numba.cuda.cudadrv.error import NvvmSupportError
+def cuda_has_libdevice() -> bool:
+    from numba.cuda.cudadrv.libs import get_libdevice
 
-    return NvvmSupportError
+    return os.path.isfile(get_libdevice() or "")
 
 
 @functools.cache

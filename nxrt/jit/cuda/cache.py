@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 
-from nxrt.errors import NxrtError
 from nxrt.jit import sources, store
 from nxrt.jit.cuda import toolkit
 from nxrt.program import Kernel
@@ -16,7 +15,7 @@ def entry_name(kernel: Kernel) -> str:
 
 def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     """The kernel's machine code. Not PTX, which a driver older than the compiler refuses."""
-    modules = "nxrt.kernels.cuda.build", kernel.module
+    modules = "nxrt.kernels.cuda.build", "nxrt.jit.cuda.assembler", kernel.module
     recipe = repr((kernel, capability, sources.digest(*modules), toolkit.releases()))
     name = f"{entry_name(kernel)}_{hashlib.sha256(recipe.encode()).hexdigest()[:40]}"
     image = store.read(name)
@@ -28,19 +27,17 @@ def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
 
 
 def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
+    toolkit.require_compiler()
+    from nxrt import numba_private
     from nxrt.kernels.cuda import build
 
+    if not numba_private.cuda_has_libdevice():
+        raise toolkit.lack_of("libdevice")
     return build.ptx(kernel, entry_name(kernel), capability)
 
 
 def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
-    from cuda.pathfinder import DynamicLibNotFoundError
+    text = ptx(kernel, capability)
+    from nxrt.jit.cuda import assembler
 
-    from nxrt import numba_private
-    from nxrt.kernels.cuda import build
-
-    try:
-        return build.assemble(ptx(kernel, capability), capability)
-    except (DynamicLibNotFoundError, numba_private.missing_nvvm_error()) as error:
-        cause = str(error).partition("\n")[0]
-        raise NxrtError(f"NVIDIA's compiler is missing ({cause}): {toolkit.INSTALL}") from None
+    return assembler.assemble(text, capability)

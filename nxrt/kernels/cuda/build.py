@@ -1,4 +1,4 @@
-"""Turns a kernel into PTX, machine code or a function for the simulator."""
+"""Turns a kernel into PTX, or into a function for the simulator."""
 
 from __future__ import annotations
 
@@ -54,18 +54,3 @@ def ptx(kernel: Kernel, entry: str, capability: tuple[int, int]) -> str:
     text, _ = cuda.compile_ptx(function, (args,), cc=capability, launch_bounds=threads)
     [mangled] = re.findall(r"\.entry\s+([\w$]+)", text)
     return text.replace(mangled, entry)
-
-
-def assemble(text: str, capability: tuple[int, int]) -> bytes:
-    from cuda.bindings import nvjitlink
-
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
-    try:
-        data = text.encode()
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "nxrt")
-        nvjitlink.complete(linker)
-        image = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, image)
-    finally:
-        nvjitlink.destroy(linker)
-    return bytes(image)

@@ -17,12 +17,12 @@ EP_NAME = CUDA_EP_NAME
 
 def devices() -> tuple[Device, ...]:
     """No devices unless everything that they need is there."""
-    return _search()[0] if toolkit.folder() else ()
+    return _search()[0] if toolkit.is_installed() else ()
 
 
 def missing() -> list[str]:
     """What keeps the CUDA provider from offering a device: nothing, if it offers one."""
-    problems = [] if toolkit.folder() else [f"numba-cuda is not installed: {toolkit.INSTALL}"]
+    problems = [f"numba-cuda is not installed: {toolkit.INSTALL}"] * (not toolkit.is_installed())
     return problems + list(_search()[1])
 
 

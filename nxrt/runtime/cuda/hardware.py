@@ -26,15 +26,7 @@ _OLDEST_CAPABILITY = 7, 5
 def find_hardware() -> tuple[HardwareDevice, ...]:
     """At least one GPU, or an error that says what is missing. No context is created yet."""
     api = Driver()
-    major, minor = divmod(number_from(api.cuDriverGetVersion) // 10, 100)
-    if major < toolkit.major():
-        remedy = ", or install the `cuda` extra in place of `cuda13`" * (
-            major == toolkit.OLDEST_MAJOR
-        )
-        raise NxrtError(
-            f"the NVIDIA driver supports CUDA {major}.{minor}, and the installed compiler needs "
-            f"{toolkit.major()}.0: upgrade the driver{remedy}"
-        )
+    toolkit.require_driver(*divmod(number_from(api.cuDriverGetVersion) // 10, 100))
     try:
         api.cuInit(0)
         count = number_from(api.cuDeviceGetCount)

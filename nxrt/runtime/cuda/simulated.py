@@ -20,6 +20,7 @@ from nxrt.abi.gpu.pool import Pool
 from nxrt.dtypes import Array, DType
 from nxrt.errors import NxrtError
 from nxrt.geometry import SIMULATED
+from nxrt.jit.cuda import toolkit
 from nxrt.program import Kernel
 from nxrt.runtime.cuda.device import Grid
 from nxrt.system.memory import reserve_addresses
@@ -108,6 +109,7 @@ class SimulatedDevice:
     synchronize_device = synchronize
 
     def load(self, kernel: Kernel) -> Any:
+        toolkit.require_core()
         from nxrt.kernels.cuda import build
 
         return build.simulated(kernel), kernel.parameters, kernel.args

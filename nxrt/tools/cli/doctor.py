@@ -6,7 +6,7 @@ import importlib.metadata
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from nxrt import target
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
 from nxrt.jit import store
+from nxrt.jit.cuda import toolkit
 from nxrt.runtime import cuda
 from nxrt.system.machine import require_supported
 from nxrt.tools.models import session_options
@@ -38,7 +39,8 @@ def examine() -> list[Finding]:
         _finding("CPU", _processor),
         _finding("Kernel cache", _cache, otherwise="missing"),
         _finding("Test run", _test_run),
-        _finding("CUDA", _cuda, otherwise="missing"),
+        *([_finding("CUDA compiler", _cuda_compiler, "missing")] if toolkit.is_installed() else []),
+        _finding("CUDA", _cuda, "broken" if cuda.devices() else "missing"),
     ]
 
 
@@ -84,20 +86,26 @@ def _cache() -> str:
     return f"{found.folder}, {byte_size(found.bytes)}"
 
 
-def _test_run() -> str:
+def _test_run(**options: Any) -> str:
     import onnx.parser
 
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Mul(x, x) }'
     )
     x = np.arange(100, dtype=np.float32)
-    [y] = sessions.session(model, session_options(), strict=True).run(None, {"x": x})
+    [y] = sessions.session(model, session_options(), strict=True, **options).run(None, {"x": x})
     if not np.array_equal(y, x * x):
         raise NxrtError("a kernel gave wrong values: run `nxrt cache clear`")
     return "a kernel ran through ORT and gave the right values"
 
 
+def _cuda_compiler() -> str:
+    nvvm = toolkit.require_compiler()["nvvm"]
+    packages = ", ".join(f"{name} {version}" for name, version in toolkit.releases().items())
+    return f"{packages}; NVVM is {nvvm}"
+
+
 def _cuda() -> str:
     if lacking := cuda.missing():
         raise NxrtError("; ".join(lacking))
-    return 'usable with device="cuda"'
+    return f"on {cuda.devices()[0].name}, {_test_run(device='cuda')}"

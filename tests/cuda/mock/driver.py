@@ -21,7 +21,7 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 
-from nxrt.jit.cuda import toolkit
+from nxrt.jit.cuda import assembler, toolkit
 from nxrt.runtime.cuda import driver
 from tests.cuda.mock import ptx
 from tests.cuda.mock.streams import Streams
@@ -123,17 +123,15 @@ class MockDriver:
     def install(self):
         """Also has each cubin replaced by its PTX, once it has assembled."""
         driver.open_library = lambda: self
-        releases = (*toolkit.releases(), "PTX for a mock")  # for the key of the kernel cache
+        releases = toolkit.releases() | {"mock": "PTX"}  # for the key of the kernel cache
         toolkit.releases = lambda: releases
-        from nxrt.kernels.cuda import build
-
-        assemble = build.assemble
+        assemble = assembler.assemble
 
         def checked_ptx(text, capability):
             assert assemble(text, capability).startswith(b"\x7fELF")
             return text.encode()
 
-        build.assemble = checked_ptx
+        assembler.assemble = checked_ptx
         return self
 
     def __getitem__(self, symbol):

@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import onnxruntime as ort
 import pytest
-from numba.cuda.cudadrv.error import NvvmSupportError
+from cuda import pathfinder
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
@@ -15,10 +15,10 @@ from nxrt.abi.getters import result_of
 from nxrt.abi.gpu import devices
 from nxrt.abi.gpu.backend import NVIDIA
 from nxrt.errors import NxrtError
-from nxrt.kernels.cuda import build
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda import driver as binding
 from nxrt.runtime.cuda.hardware import find_hardware
+from nxrt.tools.cli import doctor
 from scripts import validate_cuda
 from tests.cuda.mock.driver import Gpu, MockDriver
 from tests.cuda.on_device.support import check, cuda_session, on_gpu
@@ -32,7 +32,7 @@ from tests.support import ORT_RELEASE, parse, random
         (MockDriver([]), "sees no GPU"),
         (
             MockDriver([Gpu()], version=11080),
-            "supports CUDA 11.8, and the installed compiler needs 1[23].0",
+            "supports CUDA 11.8, which is too old for cuda-bindings 1[23]",
         ),
         (MockDriver([Gpu((6, 1))]), "Mock GPU 0 is too old"),
     ],
@@ -135,13 +135,26 @@ def test_debug_writes_each_kernels_source_and_ptx(tmp_path, monkeypatch):
     assert list(tmp_path.glob("*/*-choose_kernels.txt"))
 
 
-def test_a_missing_compiler_library_is_named(monkeypatch):
-    def fail(*arguments):
-        raise NvvmSupportError("libNVVM cannot be found")
+@pytest.mark.parametrize("library", ["nvvm", "nvrtc", "nvJitLink", "device"])
+def test_a_missing_part_of_the_compiler_is_named(library, monkeypatch):
+    def load(name, real=pathfinder.load_nvidia_dynamic_lib):
+        if name == library:
+            raise pathfinder.DynamicLibNotFoundError(name)
+        return real(name)
 
-    monkeypatch.setattr(build, "ptx", fail)
-    with pytest.raises(Fail, match=r"compiler is missing \(libNVVM cannot be found\): run `pip"):
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
+    monkeypatch.setattr("numba.cuda.cudadrv.libs.get_libdevice", lambda: None)
+    with pytest.raises(Fail, match=f"compiler lacks lib{library}: run `pip install 'numba-cuda"):
         cuda_session(parse("g (int16[n] x) => (int16[n] y) { y = Sign(x) }"))
+
+
+def test_the_doctor_runs_a_kernel_on_the_gpu(driver):
+    def finding():
+        return doctor.examine()[-1]
+
+    assert (finding().status, finding().detail[:13]) == ("ok", "on Mock GPU 0")
+    driver.failing["cuLaunchKernel"] = "LAUNCH_FAILED"
+    assert finding().status == "broken"
 
 
 def test_weights_that_do_not_fit_fail_session_creation(driver, monkeypatch):
