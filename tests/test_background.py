@@ -30,6 +30,7 @@ from tests.activation.support import (
     run,
     runners,
 )
+from tests.platforms.marks import needs_fork
 from tests.support import parse, recorded_plans
 
 FED_AXES = parse("g (float[A, B] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }")
@@ -345,6 +346,7 @@ def test_exit_at_any_moment_is_clean_and_keeps_finished_kernels(tmp_path):
 
 
 @pytest.mark.slow
+@needs_fork
 @pytest.mark.parametrize("has_begun", [False, True])
 def test_a_forked_child_moves_to_nxrt_too(has_begun):
     process.run(f"""

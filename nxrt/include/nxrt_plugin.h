@@ -141,10 +141,15 @@ static inline NxrtStatus nxrt_status(int64_t code, const char *message) {
   return status;
 }
 
-#ifdef __cplusplus
-#define NXRT_EXPORT extern "C" __attribute__((visibility("default")))
+#ifdef _WIN32
+#define NXRT_VISIBLE __declspec(dllexport)
 #else
-#define NXRT_EXPORT __attribute__((visibility("default")))
+#define NXRT_VISIBLE __attribute__((visibility("default")))
+#endif
+#ifdef __cplusplus
+#define NXRT_EXPORT extern "C" NXRT_VISIBLE
+#else
+#define NXRT_EXPORT NXRT_VISIBLE
 #endif
 
 /* The host calls nothing in a library that does not export the name NxrtNumbaAbi. */

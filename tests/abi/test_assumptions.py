@@ -21,10 +21,11 @@ import nxrt
 from nxrt.abi import api, backend, fields, interrupts, private, session_options
 from nxrt.ep import sessions
 from nxrt.errors import NxrtError
-from nxrt.system import hash_tables, memory, threads
+from nxrt.system import hash_tables, libc, memory, threads
 from tests.abi import fake, process
 from tests.abi.process import isolated
 from tests.options.support import by_session, configured
+from tests.platforms.marks import only_on_linux
 from tests.support import assert_all_on_nxrt, assert_close, assignment, parse, random
 
 BINDING = "onnxruntime.capi.onnxruntime_pybind11_state"
@@ -115,11 +116,12 @@ def libc_that_writes(word):
     return types.SimpleNamespace(_pthread_cleanup_push=push, _pthread_cleanup_pop=lambda *_: None)
 
 
+@only_on_linux("the record is glibc's")
 def test_cleanup_handlers_are_used_only_if_their_record_is_the_known_one():
     assert threads._has_cleanup_handlers(ctypes.PyDLL(None))
     assert threads._has_cleanup_handlers(libc_that_writes(0))
-    for libc in (types.SimpleNamespace(), libc_that_writes(1), libc_that_writes(5)):
-        assert not threads._has_cleanup_handlers(libc)
+    for other in (types.SimpleNamespace(), libc_that_writes(1), libc_that_writes(5)):
+        assert not threads._has_cleanup_handlers(other)
 
 
 def test_without_cleanup_handlers_other_threads_still_get_results(monkeypatch):
@@ -160,7 +162,7 @@ def test_another_release_of_numba_compiles_nothing(module, name, then):
 
 @pytest.mark.parametrize("places", [[], [1, 2]])
 def test_a_field_is_found_only_if_exactly_one_number_changes(places):
-    block = ctypes.CDLL(None).calloc
+    block = libc["calloc"]
     block.restype = ctypes.c_size_t
     address = block(8, 8)
     assert fields.offset_of(address, lambda x: api.write_word(x, 7, 3), ctypes.c_int64, 0, 7) == 24

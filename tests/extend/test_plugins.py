@@ -1,7 +1,9 @@
 import ctypes
 import gc
 import itertools
+import os
 import pickle
+import re
 import subprocess
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import pytest
 import nxrt
 from nxrt.errors import NxrtError
 from nxrt.extend import contract
+from nxrt.system import IS_WINDOWS
+from nxrt.system.libraries import LIBRARY_SUFFIX, close_library
 from nxrt.tools.cli import main
 from scripts import plugin_header
 from tests import support
@@ -76,15 +80,15 @@ def build(tmp_path):
         for old, new in zip(changes[::2], changes[1::2], strict=True):
             assert old in source
             source = source.replace(old, new)
-        flags = "-shared", "-fPIC", "-fvisibility=hidden", "-Wno-unused"
-        return compile_c(source, tmp_path / f"lib{next(numbers)}.so", *flags)
+        flags = "-shared", "-Wno-unused", *([] if IS_WINDOWS else ["-fPIC", "-fvisibility=hidden"])
+        return compile_c(source, tmp_path / f"lib{next(numbers)}.{LIBRARY_SUFFIX}", *flags)
 
     return build
 
 
 def live(path):
     """The factories, providers and kernels. This keeps the library, and so its counters, loaded."""
-    library = ctypes.CDLL(path)
+    library = ctypes.CDLL(str(path))
     gc.collect()
     kinds = "factories", "providers", "kernels"
     return [ctypes.c_int.in_dll(library, f"live_{kind}").value for kind in kinds]
@@ -99,9 +103,9 @@ def test_the_header_is_current_and_agrees_with_ctypes(tmp_path):
         for member, _ in struct._fields_:
             facts[f"offsetof({name}, {member})"] = getattr(struct, member).offset
             facts[f"sizeof((({name} *)0)->{member})"] = getattr(struct, member).size
-    prints = "".join(f'printf("%zu ", {fact});' for fact in facts)
+    prints = "".join(f'printf("%d ", (int){fact});' for fact in facts)
     source = f'#include <stdio.h>\n#include "nxrt_plugin.h"\nint main(void) {{ {prints} }}'
-    printed = subprocess.check_output(compile_c(source, tmp_path / "sizes"))
+    printed = subprocess.check_output(compile_c(source, tmp_path / "sizes.exe"))
     assert dict(zip(facts, map(int, printed.split()), strict=True)) == facts
 
 
@@ -122,22 +126,32 @@ def test_it_runs_between_built_in_ops_and_everything_is_released(build):
     assert live(path) == [0, 0, 0]
 
 
+def is_loaded(path):
+    if IS_WINDOWS:
+        return bool(ctypes.windll.kernel32.GetModuleHandleW(str(path)))
+    try:
+        close_library(ctypes.CDLL(path, os.RTLD_NOLOAD))
+    except OSError:
+        return False
+    return True
+
+
 def test_the_library_closes_with_its_last_session(build):
     plugin = nxrt.load_plugin(path := build())
     session = support.nxrt_session(MODEL)
     plugin.unregister()
     gc.collect()
     assert_right(session, 3, 4)
-    assert str(path) in Path("/proc/self/maps").read_text()
+    assert is_loaded(path)
     del session
     gc.collect()
-    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert not is_loaded(path)
 
 
 def test_execute_runs_without_the_gil(build):
-    declaration = "int PyGILState_Check(void);\n#define OK"
-    check = 'if (PyGILState_Check()) return nxrt_status(1, "GIL");\n  if (rows && !columns)'
-    nxrt.load_plugin(build("#define OK", declaration, "if (rows && !columns)", check))
+    address = ctypes.cast(ctypes.pythonapi.PyGILState_Check, ctypes.c_void_p).value
+    check = f'if (((int (*)(void)){address}u)()) return nxrt_status(1, "GIL");'
+    nxrt.load_plugin(build("if (rows && !columns)", f"{check} if (rows && !columns)"))
     assert_right(support.nxrt_session(MODEL), 3, 4)
 
 
@@ -160,7 +174,7 @@ def test_a_plugin_may_want_actual_sizes(build, changes):
 
 
 def test_a_missing_library_is_named(tmp_path):
-    with pytest.raises(NxrtError, match=r"cannot load the plugin .*absent\.so: .*No such file"):
+    with pytest.raises(NxrtError, match=r"load the plugin .*absent\.so: .*(such file|not find)"):
         nxrt.load_plugin(tmp_path / "absent.so")
 
 
@@ -193,7 +207,7 @@ FAILED_LOADS = {
 def test_a_failed_load_says_why_and_leaves_nothing(build, message):
     path = build(*FAILED_LOADS[message])
     assert live(path) == [0, 0, 0]
-    with pytest.raises(NxrtError, match=f"cannot load the plugin {path}: .*{message}"):
+    with pytest.raises(NxrtError, match=f"load the plugin {re.escape(str(path))}: .*{message}"):
         nxrt.load_plugin(path)
     assert live(path) == [0, 0, 0]
     assert not nxrt.custom_ops.defined()

@@ -5,6 +5,7 @@ import onnxruntime as ort
 import pytest
 
 import nxrt
+from nxrt.system.memory import resident_bytes
 from tests.support import ORT_RELEASE, session_options
 
 
@@ -48,6 +49,5 @@ def configured(entries=(), **fields):
     return options
 
 
-def resident_mib(key="VmRSS"):
-    with open("/proc/self/status") as file:
-        return next(int(line.split()[1]) for line in file if line.startswith(key)) / 1024
+def resident_mib(peak=False):
+    return resident_bytes(peak) / 2**20

@@ -5,7 +5,7 @@ import pytest
 from tests.abi import process
 
 _SCALES = """
-    import ctypes, numpy as np, onnxruntime as ort
+    import numpy as np, onnxruntime as ort
     from tests.options.support import by_session, configured
     from tests.support import assert_all_on_nxrt, parse
     model = parse('''g (float[n] x) => (float[n] y, float[n] z) {{
@@ -42,8 +42,8 @@ def test_flushing_denormals_changes_no_code_and_stays_on(usual, tmp_path):
 
 @pytest.mark.slow
 def test_another_rounding_mode_changes_neither_code_nor_folded_constants(usual, tmp_path):
-    # FE_TOWARDZERO is the one on x86-64, and the other on aarch64. Each refuses the other's.
-    prelude = "assert not all(map(ctypes.CDLL(None).fesetround, [0xC00, 0xC00000]))"
+    # FE_TOWARDZERO on x86-64, on Arm and on Windows. Each refuses those of the others.
+    prelude = "from nxrt.system import libc; assert 0 in map(libc.fesetround, [3072, 3 << 22, 768])"
     output = process.run(_SCALES.format(prelude=prelude), NXRT_CACHE_DIR=tmp_path)
     assert output.split()[1] == str(0x3EAAAAAB)
     assert cached(tmp_path) == usual

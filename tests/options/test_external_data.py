@@ -10,6 +10,7 @@ import pytest
 
 from nxrt.compiler import pipeline
 from nxrt.epcontext import fingerprints
+from nxrt.system.memory import reset_peak
 from tests.options.support import by_session, configured, resident_mib
 from tests.support import assert_all_on_nxrt, assert_close, nxrt_session, parse, random
 from tests.versions import reads_outer_values
@@ -38,11 +39,10 @@ def save(folder, text, table, rows=None, offset=0):
 
 
 def peak_growth(work):
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")
+    reset_peak()
     before = resident_mib()
     work()
-    return resident_mib("VmHWM") - before
+    return resident_mib(peak=True) - before
 
 
 @pytest.mark.parametrize(

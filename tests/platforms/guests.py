@@ -16,18 +16,23 @@ def require(*programs):
     assert not missing, f"install {' and '.join(missing)}: see docs/platforms.md"
 
 
+def from_conda(conda_platform, name, package):
+    """Installs a program beside the guest's others, once."""
+    prefix = ROOT / ".venv-guests" / conda_platform / name
+    if not (prefix / "conda-meta/history").exists():
+        require("micromamba")
+        create = ["micromamba", "create", "--yes", "--quiet", "--platform", conda_platform]
+        subprocess.run([*create, "--prefix", prefix, "-c", "conda-forge", package], check=True)
+    return prefix
+
+
 def install(conda_platform, wheel_platform, *packages):
     """A folder that holds `python/` from conda-forge and `site/` from PyPI. It is kept."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     packages = [*project["dependencies"], *packages]
-    digest = hashlib.sha256(repr((_VERSION, packages)).encode()).hexdigest()
-    folder = ROOT / ".venv-guests" / conda_platform
+    digest = hashlib.sha256(repr(packages).encode()).hexdigest()
+    folder = from_conda(conda_platform, "python", f"python={_VERSION}").parent
     if not (folder / digest).exists():
-        if not (folder / "python/conda-meta/history").exists():
-            require("micromamba")
-            create = ["micromamba", "create", "--yes", "--quiet", "--platform", conda_platform]
-            create += ["--prefix", folder / "python", "-c", "conda-forge", f"python={_VERSION}"]
-            subprocess.run(create, check=True)
         fetch = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--only-binary", ":all:"]
         fetch += ["--python-platform", wheel_platform, "--python-version", _VERSION]
         subprocess.run([*fetch, "--target", folder / "site", *packages], check=True)
@@ -39,7 +44,7 @@ def install(conda_platform, wheel_platform, *packages):
 
 def _compile_bytecode(folder):
     """Saves the emulator half a minute."""
-    unused = r"/(tests?|pip|setuptools|idlelib|lib2to3|backend|transformers)/"
+    unused = r"/(tests?|pip|setuptools|idlelib|lib2to3|backend|transformers|gcc)/"
     subprocess.run([sys.executable, "-m", "compileall", "-qq", "-x", unused, folder], check=False)
 
 

@@ -11,6 +11,7 @@ from nxrt.jit import build, loader
 from nxrt.kernels.math import exp
 from tests.abi.process import isolated
 from tests.kernels.math_harness import module_for
+from tests.platforms.marks import only_on_linux
 
 
 def reserve(size):
@@ -29,6 +30,7 @@ def leave_one_page_far_from_any_other():
     ctypes.CDLL(None).munmap(ctypes.c_size_t(page), ctypes.c_size_t(mmap.PAGESIZE))
 
 
+@only_on_linux("the test shapes the address space by the order in which Linux fills it")
 @isolated
 def test_code_and_constants_stay_together_around_a_large_mapping():
     level, x = target.host(), np.linspace(-3, 3, 64, dtype=np.float32)

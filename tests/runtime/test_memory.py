@@ -12,6 +12,7 @@ from nxrt import primitives as p
 from nxrt.ops import registry
 from nxrt.options import GUARD_PAGES
 from nxrt.primitives.views import buffered
+from nxrt.system import IS_WINDOWS
 from tests.runtime.test_inputs import block, block_by_numpy, block_feeds
 from tests.support import assert_close, check, nxrt_session, on_ort, one_node, parse, random
 
@@ -108,14 +109,20 @@ def test_an_update_in_place_touches_only_what_it_changes():
         { y = ScatterND(x, row, new) }""")
     script = f"""
         import ctypes, mmap
+        from nxrt.jit.loader import c_function
         from tests.runtime.test_memory import *
         x = np.frombuffer(mmap.mmap(-1, 1 << 20), np.float32).reshape(-1, 1024)
         session = nxrt_session({model.SerializeToString()!r})
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(x.ctypes.data), 1 << 19, 0) == 0
+        protect = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 3)(c_function("mprotect"))
+        assert protect(x.ctypes.data, 1 << 19, 0) == 0
         run_bound(session, dict(x=x, row=np.array([[200]]), new=random(1, 1024)), dict(y=x))
         assert_close([x[200:201]], [random(1, 1024)])
     """
     assert exit_status(script, "") == 0
+
+
+STRAY_READ = {"win32": 0xC0000005, "darwin": -10}.get(sys.platform, -signal.SIGSEGV)
+"""The exit status after an access violation, a SIGBUS or a SIGSEGV."""
 
 
 def exit_status(script, side):
@@ -149,15 +156,15 @@ def run_shifted(shift, source):
     ("side", "shift", "source", "status"),
     [
         ("after", 0, "workspace", 0),
-        ("after", 1, "workspace", -signal.SIGSEGV),
-        ("after", 1, "weight", -signal.SIGSEGV),
-        ("before", -1, "input", -signal.SIGSEGV),
+        ("after", 1, "workspace", STRAY_READ),
+        ("after", 1, "weight", STRAY_READ),
+        ("before", -1, "input", STRAY_READ),
     ],
 )
 def test_guard_pages_stop_a_stray_read(side, shift, source, status):
     script = f"""
-        import resource, tests.runtime.test_memory as this
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        import tests.runtime.test_memory as this
+        if {not IS_WINDOWS}: from resource import *; setrlimit(RLIMIT_CORE, (0, 0))
         this.run_shifted({shift}, {source!r})
     """
     assert exit_status(script, side) == status

@@ -4,8 +4,11 @@ import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding as llvm
 import numpy as np
 
+from nxrt.jit import loader
+from nxrt.target import SCRATCH_KEY_SYMBOL
 from tests.abi.process import isolated
 from tests.support import Fixed, assert_close, nxrt_session, on_ort, one_node, random
 
@@ -32,22 +35,18 @@ def test_kernels_with_large_scratch_fit_a_small_stack():
         assert_close(on_new_thread(session.run, None, feeds), on_ort(model, feeds))
 
 
-class Mallinfo(ctypes.Structure):
-    _fields_ = [(f"field{i}", ctypes.c_size_t) for i in range(10)]
-
-
-def allocated_bytes():
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Mallinfo
-    mapped, in_heaps = (getattr(mallinfo(), f"field{i}") for i in (4, 7))
-    return mapped + in_heaps
-
-
 @isolated
 def test_a_thread_frees_its_scratch_when_it_ends():
+    """Later threads then get the same megabytes again."""
     doubles = random(90, 90, dtype=np.float64)
     model, feeds = one_node("MatMul", doubles, doubles)
-    session, before = nxrt_session(model, 1), allocated_bytes()
-    for _ in range(100):
-        on_new_thread(session.run, None, feeds)
-    assert allocated_bytes() - before < 10 << 20
+    session = nxrt_session(model, 1)
+    key = ctypes.c_int64.from_address(llvm.address_of_symbol(SCRATCH_KEY_SYMBOL))
+    own_block = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 2)(loader.c_function("pthread_getspecific"))
+
+    def run():
+        session.run(None, feeds)
+        return own_block(key) >> 20
+
+    places = {on_new_thread(run) for _ in range(100)}
+    assert all(places) and len(places) < 30

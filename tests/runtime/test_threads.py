@@ -1,12 +1,12 @@
 """Runs on ORT's threads, and from many threads of the caller's."""
 
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
@@ -17,12 +17,8 @@ from tests.support import assert_close, mixed_session, nxrt_session, parse, rand
 
 
 def ticks_by_thread():
-    ticks = {}
-    for thread in os.listdir("/proc/self/task"):
-        with open(f"/proc/self/task/{thread}/stat") as file:
-            user, system = file.read().rpartition(")")[2].split()[11:13]
-        ticks[thread] = int(user) + int(system)
-    return ticks
+    """In hundredths of a second."""
+    return {x.id: round(100 * (x.user_time + x.system_time)) for x in psutil.Process().threads()}
 
 
 @pytest.mark.parametrize("threads", [1, 3])

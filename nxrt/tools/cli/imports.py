@@ -16,14 +16,13 @@ from nxrt.errors import NxrtError
 from nxrt.extend.plugins import load_plugin
 from nxrt.tools.models import InputError, check_file
 
-_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_LIBRARY = re.compile(r"\.(so(\.\d+)*|dll|dylib)$", re.IGNORECASE)
 
 
 def import_one(name: str) -> str | None:
     """Gives the file that it read. Whatever that prints goes to standard error."""
-    is_file = (
-        os.path.isfile(name) or os.sep in name or name.endswith(".py") or _LIBRARY.search(name)
-    )
+    is_path = os.path.basename(name) != name
+    is_file = os.path.isfile(name) or is_path or name.endswith(".py") or _LIBRARY.search(name)
     if is_file and not os.path.isdir(name):
         check_file(name, "file to import")
     try:
