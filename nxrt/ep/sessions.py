@@ -26,7 +26,7 @@ from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text, starts_in_background
 from nxrt.system.forks import delaying_forks
-from nxrt.system.machine import require_supported
+from nxrt.system.machine import is_untried, require_supported
 
 if TYPE_CHECKING:
     import onnx
@@ -72,9 +72,18 @@ def get_library_path() -> str:
     return _get_library().path
 
 
+def require_usable() -> None:
+    """To be called before any of nxrt's native code is loaded."""
+    require_supported()
+    if is_untried():
+        from nxrt.ep import gate  # Other systems start without its imports.
+
+        gate.require_self_test()
+
+
 def _get_library() -> Library:
     global _library
-    require_supported()
+    require_usable()
     with delaying_forks(), _lock:
         if _library is None:
             # A session that starts in the background gives its first result without these.
@@ -207,8 +216,9 @@ def explaining_declines() -> Iterator[None]:
 def options_editor() -> Iterator[OptionsEditor]:
     """The editor of `SessionOptions`, for one thread at a time."""
     _require_recent_ort()
+    library = _get_library()  # Outside the lock, which a session that starts on ORT needs too.
     with delaying_forks(), _lock:
-        yield _get_library().editor
+        yield library.editor
 
 
 @contextmanager

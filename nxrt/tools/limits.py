@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nxrt.dtypes import DType
+from nxrt.ep.sessions import require_usable
 from nxrt.jit import cache
 from nxrt.kernels.specs.limits import MultiplyAdds, Reads
 from nxrt.target import host
@@ -48,6 +49,7 @@ def memory_peak_gbps(threads: int) -> float:
 
 
 def _native(spec: type[MultiplyAdds], streams: int) -> Any:
+    require_usable()
     kernel = spec.unbound(streams=streams).kernel()
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
     return signature(cache.addresses([kernel], host())[kernel])

@@ -16,7 +16,7 @@ from nxrt.errors import NxrtError
 from nxrt.jit import store
 from nxrt.jit.cuda import toolkit
 from nxrt.runtime import cuda
-from nxrt.system.machine import require_supported
+from nxrt.system.machine import is_untried, require_supported
 from nxrt.tools.models import session_options
 from nxrt.tools.report.wording import byte_size, counted, one_line
 
@@ -32,9 +32,13 @@ class Finding:
 
 
 def examine() -> list[Finding]:
+    basics = [_finding("Platform", _platform), _finding("Packages", _packages)]
+    if is_untried():
+        basics.append(self_test := _finding("Self-test", _self_test))
+        if self_test.status == "broken":
+            return basics  # The rest would repeat its output.
     return [
-        _finding("Platform", _platform),
-        _finding("Packages", _packages),
+        *basics,
         _finding("ONNX Runtime", _runtime),
         _finding("CPU", _processor),
         _finding("Kernel cache", _cache, otherwise="missing"),
@@ -60,6 +64,11 @@ def _packages() -> str:
     """Imports the dependencies, which reveals a clash of versions that their metadata would not."""
     names = "numba", "llvmlite", "numpy", "onnx"
     return ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names)
+
+
+def _self_test() -> str:
+    sessions.require_usable()
+    return "passed, on a system that nxrt's own tests have never run on"
 
 
 def _runtime() -> str:
