@@ -13,6 +13,8 @@ MAX_NESTING = 16
 """How many bodies of If, Loop and Scan nodes may lie inside one another."""
 STRINGS_DEPTH = MAX_NESTING + 1
 """The workspace that holds the outputs of strings, as offsets, until the run hands them to ORT."""
+STATUS_DEPTH = STRINGS_DEPTH + 1
+"""The workspace that holds a GPU's status word."""
 
 
 class Op(IntEnum):
@@ -78,6 +80,10 @@ class Op(IntEnum):
     TO_FLOAT = auto()
     TO_INTEGER = auto()
     """The whole part of `a`, or the least int64 if that does not fit."""
+    STATUS = auto()
+    """From here on, for a GPU only. The address of a zeroed word, for a kernel's error code."""
+    CHECK_STATUS = auto()
+    """Wait for the kernels. If the word at `a` is set, fail as if launch number `b` gave it."""
 
 
 OPERANDS = dict.fromkeys(Op, "rr") | {
@@ -86,7 +92,7 @@ OPERANDS = dict.fromkeys(Op, "rr") | {
     Op.GUARD: "r", Op.WORKSPACE: "rn", Op.OUTPUT: "ntn", Op.DETACH: "tn", Op.LAUNCH: "tn",
     Op.STRINGS: "ntn",
     Op.POLL: "", Op.END: "", Op.FLOAT_ROUND: "r", Op.FLOAT_WIDEN: "r", Op.TO_FLOAT: "r",
-    Op.TO_INTEGER: "r",
+    Op.TO_INTEGER: "r", Op.STATUS: "", Op.CHECK_STATUS: "rn",
 }  # fmt: skip
 """Whether each operand is a register, a number, or the first register of a table."""
 
@@ -105,6 +111,8 @@ class State(IntEnum):
     """The process's table of `Watch` words."""
     MEMORY_INFO = auto()
     """If set, the `OrtMemoryInfo` of the allocator that lends each run its workspace."""
+    GPU = auto()
+    """For a partition on a GPU, its table of `Gpu` words."""
     REPORT = auto()
     RUN_TASK = auto()
     AllocatorAlloc = auto()
@@ -127,6 +135,26 @@ class State(IntEnum):
     memset = auto()
     sched_yield = auto()
     clock_gettime = auto()
+
+
+class Gpu(IntEnum):
+    """What the executor needs of a GPU. After THREADS, the words are function pointers."""
+
+    CONTEXT = 0
+    STREAM = auto()
+    """The one that stands behind all the streams that ORT gets from nxrt."""
+    THREADS = auto()
+    """In each block."""
+    KernelContext_GetGPUComputeStream = auto()
+    cuCtxPushCurrent_v2 = auto()
+    cuCtxPopCurrent_v2 = auto()
+    cuLaunchKernel = auto()
+    cuMemAlloc_v2 = auto()
+    cuMemFree_v2 = auto()
+    cuMemcpyDtoDAsync_v2 = auto()
+    cuMemcpyDtoHAsync_v2 = auto()
+    cuMemsetD8Async = auto()
+    cuStreamSynchronize = auto()
 
 
 class Watch(IntEnum):
@@ -158,7 +186,9 @@ class Slot(IntEnum):
     REGISTERS = 3
     COPIES = 5
     WORKSPACE = 7
-    """One area for each nesting depth."""
+    """One area for each nesting depth. For a GPU, these and COPIES are in its memory."""
+    DOWNLOAD = 47
+    """No area, but one word, to which a number is copied from a GPU."""
     WORDS = 48
 
 
@@ -178,6 +208,8 @@ class Extent(IntEnum):
     BYTES = auto()
     TWIN = auto()
     """For an input, the one output address that it may alias without being copied."""
+    ELEMENT_BYTES = auto()
+    """On a GPU, the address must be a multiple of this."""
     WORDS = auto()
 
 
@@ -192,6 +224,8 @@ class Job(IntEnum):
     TASKS = auto()
     ERROR = auto()
     WORDS = auto()
+    ARGUMENTS = CYCLES
+    """For a GPU, how many words the frame has. As many follow it, for their addresses."""
 
 
 class Event(IntEnum):
@@ -211,3 +245,12 @@ class Event(IntEnum):
     OUTPUTS_OVERLAP = auto()
     """Outputs number `a` and `b` share memory."""
     TERMINATED = auto()
+    DRIVER_FAILED = auto()
+    """From here on, for a GPU only. The function in word `a` of `Gpu` gave the error code `b`."""
+    MEMORY_IS_SHORT = auto()
+    """Python gives idle memory back to the driver, and the executor asks once more."""
+    TOO_MANY_BLOCKS = auto()
+    NO_OUTPUT_MEMORY = auto()
+    """ORT's allocator had no `b` bytes for output number `a`."""
+    UNALIGNED_OUTPUT = auto()
+    """Output number `a` is bound to an address that is no multiple of its element's size."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from nxrt.target import Target
 
 
 class Tiling(NamedTuple):
@@ -30,3 +33,26 @@ def of_hardware(processors: int) -> Geometry:
 
 SIMULATED = Geometry(4, 2, (Tiling(2, 2), Tiling(1, 4)), 4)
 """Tiny, since each thread is a Python thread. Small tensors then span several blocks, too."""
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """The GPU that kernels are built for."""
+
+    capability: tuple[int, int] | None
+    """None for the simulator, which has no machine code."""
+    geometry: Geometry
+    host: Target
+    """The CPU level of the executor, which launches the kernels."""
+
+    @property
+    def name(self) -> str:
+        return "sm_{}{}".format(*self.capability) if self.capability else "simulator"
+
+    @property
+    def cores(self) -> int:
+        """How many threads may pack and hash weights."""
+        return self.host.cores
+
+
+AnyTarget = Target | GpuTarget

@@ -37,6 +37,13 @@ class Arena:
         return room[:size].view(dtype).reshape(shape)
 
 
+class Staging(Arena):
+    """For weights on their way to a GPU. Each is freed by itself, as soon as it is dropped."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.zeros(shape, dtype)
+
+
 def aligned_bytes(size: int) -> Array:
     """Zeros that start on a cache line."""
     return _aligned(np.zeros(size + _LINE, np.uint8), _LINE)[:size]

@@ -29,9 +29,10 @@ from nxrt.compiler.cpu.tied_embeddings import tie_embeddings
 from nxrt.compiler.cpu.upsampling import fuse_upsampling
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
+from nxrt.compiler.cuda.assembler import CudaAssembler
 from nxrt.compiler.fusion.schedule import fuse
 from nxrt.compiler.launch import Wave
-from nxrt.compiler.lowering import Feed, Lowered, lower_graph
+from nxrt.compiler.lowering import Feed, lower_graph
 from nxrt.compiler.passes import run_pass
 from nxrt.compiler.rewrite.attention import recognise_attention
 from nxrt.compiler.rewrite.centring import pivot_means
@@ -82,8 +83,7 @@ def plan_for_cpu(
 
 def compile_for_cuda(
     graph: Graph, feeds: Sequence[Feed] | None, weights: Weights, geometry: Geometry
-) -> tuple[Lowered, cuda_launches.Plan]:
-    """A GPU runs its launches in order, so there are no waves."""
+) -> tuple[Program, list[Wave]]:
     lowered = run_pass(lower_graph, graph, feeds)
     quantized: dict[int, Array] = {}
     errors: list[str] = []
@@ -91,7 +91,8 @@ def compile_for_cuda(
     primitives = run_pass(cuda_expand.expand_products, primitives, weights, quantized)
     steps = run_pass(fuse, primitives, weights)
     launches = run_pass(cuda_launches.choose_kernels, steps, geometry, errors)
-    return lowered, cuda_launches.Plan(launches, errors, quantized)
+    waves = run_pass(form_waves, launches)
+    return run_pass(assemble, waves, lowered, CudaAssembler(quantized, errors)), waves
 
 
 def _rewrite_for_any_device(primitives: Sequence[Tensor]) -> list[Tensor]:

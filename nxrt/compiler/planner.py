@@ -12,6 +12,7 @@ from nxrt.compiler.lowering import Feed, lower_graph
 from nxrt.compiler.passes import watched_by
 from nxrt.compiler.unit import Planned, Unit, debug_folder, error_in
 from nxrt.errors import NxrtError
+from nxrt.geometry import GpuTarget
 from nxrt.graph import Graph
 from nxrt.shape.guards import NeedsValue
 
@@ -34,9 +35,11 @@ class Planner:
     def plan(self, feeds: Sequence[Feed] | None) -> Planned:
         try:
             with dumping(self._graph) as dump:
-                program, waves = pipeline.compile_for_cpu(
-                    self._graph, feeds, self._weights, self._target
-                )
+                given = self._graph, feeds, self._weights
+                if isinstance(self._target, GpuTarget):
+                    program, waves = pipeline.compile_for_cuda(*given, self._target.geometry)
+                else:
+                    program, waves = pipeline.compile_for_cpu(*given, self._target)
         except OverflowError:
             raise self.overflow(feeds) from None
         return Planned(program, waves if self._keeps_plans else (), dump)
@@ -53,6 +56,7 @@ class Planner:
         return error_in(self._graph, "a tensor's size overflows 64 bits", node)
 
     def no_workspace(self, feeds: Sequence[Feed], depth: int, size: int) -> NxrtError:
+        assert not isinstance(self._target, GpuTarget)
         primitives = lower_graph(self._graph, feeds).outputs
         waves = pipeline.plan_for_cpu(primitives, self._weights, self._target)
         node = largest_user(waves, depth, size)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from nxrt.compiler.arena import Arena
 from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
+from nxrt.geometry import AnyTarget
 from nxrt.graph import Graph, Node
 from nxrt.program import Program
-from nxrt.target import Target
 
 if TYPE_CHECKING:
     from nxrt.compiler.debug import Dump
@@ -32,9 +32,9 @@ def error_in(graph: Graph, message: str, node: Node | None = None) -> NxrtError:
 
 
 class Unit:
-    """One partition for one CPU, with the packed weights that all its variants share."""
+    """One partition for one CPU or GPU, with the packed weights that all its variants share."""
 
-    def __init__(self, graph: Graph, target: Target, arena: Arena, keeps_plans: bool) -> None:
+    def __init__(self, graph: Graph, target: AnyTarget, arena: Arena, keeps_plans: bool) -> None:
         self.graph, self.target = graph, target
         self._arena, self.keeps_plans = arena, keeps_plans or bool(debug_folder())
         self.stored_weights: Callable[[], dict[Any, Array]] = dict
@@ -49,6 +49,11 @@ class Unit:
         weights = Weights(self._arena)
         weights.entries.update({key: Packed(x) for key, x in self.stored_weights().items()})
         return weights
+
+    @property
+    def has_packed(self) -> bool:
+        """Whether `weights` has been used. A compiled model may run without it."""
+        return "weights" in vars(self)
 
     def keep_constants(self) -> None:
         """Copies each initializer that is not packed yet, before ORT frees its own copy."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
@@ -154,6 +155,21 @@ class Weights:
         initializer.read = holder.read
         if initializer.share:
             initializer.share = holder.read if holder.recover is np.asarray else None
+
+    def hand_over(self, reader_of: Callable[[Array], Callable[[], Array] | None]) -> None:
+        """Drops the packed arrays, which a device has copied. A later variant packs them anew.
+
+        `reader_of` gives a function that copies an array back, or None if the device lacks it.
+        """
+        self.entries.clear()
+        for initializer, holder in list(self.holders.items()):
+            if not initializer.share and (read := reader_of(holder.array)):
+                initializer.read = functools.partial(_recovered, holder.recover, read)
+                del self.holders[initializer]
+
+
+def _recovered(recover: Callable[[Array], Array], read: Callable[[], Array]) -> Array:
+    return recover(read())
 
 
 def _evaluated(tensor: Tensor) -> Array:

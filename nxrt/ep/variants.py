@@ -1,4 +1,4 @@
-"""A partition on the CPU: its variants, and the state that the native `Compute` reads.
+"""A partition: its variants, and the state that the native `Compute` reads.
 
 A variant is a program for the inputs that pass its guards. A run enters Python only to get a new
 one, or to report an error:
@@ -14,8 +14,8 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -55,36 +55,18 @@ def planner_for(unit: Unit) -> Planner:
 class Variant:
     """A program, linked to kernels and weights in this process."""
 
-    def __init__(self, planned: Planned, target: Target) -> None:
+    def __init__(self, planned: Planned, links: Mapping[int, int]) -> None:
+        """`links` has the address that each register of a kernel or a weight gets."""
         self.program = program = planned.program
         self.waves = planned.waves
         """The program's launches, for a profiler. Empty unless the unit keeps plans."""
-        if planned.dump:
-            planned.dump.write_code(lambda kernel: cache.listings(kernel, target), "ll", "s")
         self._registers = program.registers.copy()
-        addresses = cache.addresses(program.kernels.values(), target)
-        for register, kernel in program.kernels.items():
-            self._registers[register] = addresses[kernel]
-        for register, weight in program.weights.items():
-            self._registers[register] = weight.ctypes.data
+        self._registers[list(links)] = list(links.values())
         self.header = np.zeros(len(bytecode.Variant), np.int64)
         self.header[bytecode.Variant.CODE] = program.code.ctypes.data
         self.header[bytecode.Variant.REGISTERS] = self._registers.ctypes.data
         self.header[bytecode.Variant.REGISTER_COUNT] = self._registers.size
         self.address: int = self.header.ctypes.data
-
-
-def _read_feed(entry: int, dtype: DType | None) -> Feed:
-    from nxrt.compiler.lowering import Feed
-
-    assert dtype is not None
-    words, width = api.read_words(entry, Fed.WORDS), dtype.itemsize
-
-    def element(index: int) -> int:
-        raw = ctypes.string_at(words[Fed.DATA] + index * width, width)
-        return int.from_bytes(raw, "little", signed=True)
-
-    return Feed(tuple(api.read_words(words[Fed.SHAPE], words[Fed.RANK])), element)
 
 
 def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
@@ -93,9 +75,11 @@ def _positions(names: Sequence[str], among: Sequence[str]) -> Array:
 
 
 class Partition:
+    """As it is, it runs on the CPU. A GPU's overrides how it links and reads memory."""
+
     def __init__(self, part: Part, fused: Graph, slots: RunSlots) -> None:
         """`fused` lists the inputs and outputs in the order of ORT's kernel context."""
-        unit, executor = part.unit, part.executor or EXECUTOR
+        unit = part.unit
         self.graph, self.target = unit.graph, unit.target
         self._orders = (
             _positions(part.inputs, fused.inputs),
@@ -117,25 +101,43 @@ class Partition:
         # A weak reference, so that the weights go with the session and not at the next collection.
         this = weakref.proxy(self)
         self._callback = guard.status_callback(lambda *words: this._report(*words), 4)
-        compute, run_task = cache.addresses(executor, self.target).values()
         self._state = np.zeros(len(State), np.int64)
         self._state[State.INPUT_COUNT] = len(self.graph.inputs)
         self._state[[State.CORES, State.WATCH]] = self.target.cores, hooks.WATCH_ADDRESS
         self._state[State.MEMORY_INFO] = cpu_memory_info() if slots.borrows else 0
         self._state[State.SLOTS], self._state[State.REPORT] = slots.address, self._callback.address
         self._state[[State.INPUT_ORDER, State.OUTPUT_ORDER]] = [x.ctypes.data for x in self._orders]
-        self._state[State.RUN_TASK] = run_task
         for word in list(State)[State.RUN_TASK + 1 :]:
             find = api.function_address if word.name[0].isupper() else loader.c_function
             self._state[word] = find(word.name)
-        self.compute: int = compute
+        self.compute: int = self._load_executor(part.executor)
         self.state: int = self._state.ctypes.data
 
         for planned in part.variants:
             self._add_variant(planned)
 
     def attach(self, ep: Struct) -> None:
-        hooks.install(ep, self._slots.shrink)
+        hooks.install(ep, self._slots.release)
+
+    def read(self, address: int, size: int) -> bytes:
+        """Some bytes of a run's input."""
+        return ctypes.string_at(address, size)
+
+    def _load_executor(self, stored: Sequence[str]) -> int:
+        """Gives the address of `Compute`, and puts what else it needs in the state."""
+        addresses = cache.addresses(stored or EXECUTOR, cast(Target, self.target))
+        compute, self._state[State.RUN_TASK] = addresses.values()
+        return compute
+
+    def _link(self, planned: Planned) -> Variant:
+        program, target = planned.program, cast(Target, self.target)
+        if planned.dump:
+            planned.dump.write_code(lambda kernel: cache.listings(kernel, target), "ll", "s")
+        addresses = cache.addresses(program.kernels.values(), target)
+        links = {register: addresses[kernel] for register, kernel in program.kernels.items()}
+        return Variant(
+            planned, links | {x: each.ctypes.data for x, each in program.weights.items()}
+        )
 
     def _add_variant(self, planned: Planned) -> None:
         """Appends to the linked list of variants, which other runs may be walking.
@@ -143,7 +145,7 @@ class Partition:
         They load each link with acquire ordering, and `exchange` releases the new variant.
         Ctrl-C may come at any step, so what is linked stays alive and all links are set anew.
         """
-        variants = [*self.variants, Variant(planned, self.target)]
+        variants = [*self.variants, self._link(planned)]
         if len(variants) > MAX_VARIANTS:
             self._retired.append(variants.pop(1))
         self.variants, following = variants, 0
@@ -175,9 +177,7 @@ class Partition:
             first, second = self._output_names[a], self._output_names[b]
             raise NxrtError(f"the outputs {first!r} and {second!r} are bound to overlapping memory")
         elif event == Event.NO_OUTPUT:
-            name = self.graph.outputs[a]
-            node = next((node for node in self.graph.nodes if name in node.outputs), None)
-            raise error_in(self.graph, f"its output {name!r}: {api.take_message(b)}", node)
+            raise self._output_error(a, api.take_message(b))
         elif event == Event.OUT_OF_MEMORY and c < Slot.WORKSPACE:
             raise error_in(self.graph, f"cannot allocate {b:,} bytes")
         elif event == Event.OUT_OF_MEMORY:
@@ -194,6 +194,11 @@ class Partition:
                 error_in(self.graph, "a new variant does not accept the inputs it was built for")
             )
 
+    def _output_error(self, position: int, cause: str) -> NxrtError:
+        name = self.graph.outputs[position]
+        node = next((node for node in self.graph.nodes if name in node.outputs), None)
+        return error_in(self.graph, f"its output {name!r}: {cause}", node)
+
     def _plan_for(self, inputs: int) -> Planned:
         feeds = self._feeds(inputs)
         try:
@@ -204,6 +209,18 @@ class Partition:
 
     def _feeds(self, table: int) -> list[Feed]:
         return [
-            _read_feed(table + 8 * Fed.WORDS * position, self.graph.types[name].dtype)
+            self._feed(table + 8 * Fed.WORDS * position, self.graph.types[name].dtype)
             for position, name in enumerate(self.graph.inputs)
         ]
+
+    def _feed(self, entry: int, dtype: DType | None) -> Feed:
+        from nxrt.compiler.lowering import Feed
+
+        assert dtype is not None
+        words, width = api.read_words(entry, Fed.WORDS), dtype.itemsize
+
+        def element(index: int) -> int:
+            raw = self.read(words[Fed.DATA] + index * width, width)
+            return int.from_bytes(raw, "little", signed=True)
+
+        return Feed(tuple(api.read_words(words[Fed.SHAPE], words[Fed.RANK])), element)

@@ -1,4 +1,4 @@
-"""Describes the two C functions of the native executor, which are built and cached as kernels."""
+"""Describes the C functions of the native executor, which are built and cached as kernels."""
 
 from typing import Annotated
 
@@ -21,6 +21,13 @@ class Compute(Spec):
         return compute
 
 
+class ComputeOnGpu(Compute):
+    def build(self, target: Target) -> Function:
+        from nxrt.runtime.executor.gpu import compute
+
+        return compute
+
+
 class RunTask(Spec):
     """What ORT's threads call, once for each task of a wave."""
 
@@ -35,3 +42,4 @@ class RunTask(Spec):
 
 
 EXECUTOR = Compute.unbound().kernel(), RunTask.unbound().kernel()
+GPU_EXECUTOR = (ComputeOnGpu.unbound().kernel(),)

@@ -60,7 +60,8 @@ _shrinkers: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
 
 
 def _shrink(provider: int, devices: int) -> None:
-    if b"cpu" in ctypes.string_at(devices) and (release := _shrinkers[provider]()):
+    shrinker = _shrinkers.get(provider)
+    if shrinker and b"cpu" in ctypes.string_at(devices) and (release := shrinker()):
         release()
 
 
@@ -98,10 +99,12 @@ def exchange(address: int, value: int) -> int:
     return int(_Exchange(_address("exchange"))(address, value))
 
 
-def install(ep: Struct, release_memory: Callable[[], None]) -> None:
+def install(ep: Struct, release_memory: Callable[[], None] | None) -> None:
     """Sets the run hooks of an `OrtEp`. `release_memory` is a bound method, held weakly."""
     for member in "OnRunStart", "OnRunEnd":
         ep.set(member, _address(member))
+    if release_memory is None:
+        return
     address = ep.address
     if address not in _shrinkers:
         weakref.finalize(ep, _shrinkers.pop, address).atexit = False

@@ -1,9 +1,10 @@
-"""Owns the workspaces of a session's runs: the executor maps them, and this module unmaps them."""
+"""Owns the workspaces of a session's runs: the executor gets them, and this module frees them."""
 
 from __future__ import annotations
 
 import ctypes
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,26 +13,32 @@ from nxrt.dtypes import Array
 from nxrt.runtime import hooks
 from nxrt.system.memory import unmap
 
+_TABLES = range(Slot.INPUTS, Slot.COPIES, 2)
+_TENSORS = range(Slot.COPIES, Slot.DOWNLOAD, 2)
 
-def _unmap(slots: Array, first: Slot) -> None:
-    """Unmaps the area `first` of each slot, and all areas after it."""
-    for area in range(first, Slot.WORDS - 1, 2):
+
+def _free_areas(slots: Array, areas: range, free: Callable[[int, int], None]) -> None:
+    """`free` takes an area's address and its capacity."""
+    for area in areas:
         for slot in np.flatnonzero(slots[:, area]):
             address, capacity = slots[slot, area : area + 2].tolist()
             slots[slot, area : area + 2] = 0
-            unmap(address, capacity)
+            free(address, capacity)
 
 
 class RunSlots:
     """One slot for each concurrent run, shared by all partitions of a session."""
 
-    def __init__(self, borrows: bool = False) -> None:
+    def __init__(self, borrows: bool = False, free: Callable[[int, int], None] = unmap) -> None:
+        """`free` is for the areas that hold tensors."""
+        self._free = free
         self.borrows = borrows
         """Whether each run takes its workspace from ORT's allocator, and gives it back."""
         self._table = np.zeros((RUN_SLOTS, Slot.WORDS), np.int64)
         self.address: int = self._table.ctypes.data
         # Not at exit, when a daemon thread may still be running.
-        weakref.finalize(self, _unmap, self._table, Slot.INPUTS).atexit = False
+        for areas, release in (_TABLES, unmap), (_TENSORS, free):
+            weakref.finalize(self, _free_areas, self._table, areas, release).atexit = False
 
     @property
     def busy(self) -> int:
@@ -41,7 +48,7 @@ class RunSlots:
         """A register as the last run left it. That run must have been the only one under way."""
         return ctypes.c_int64.from_address(int(self._table[0, Slot.REGISTERS]) + 8 * number).value
 
-    def shrink(self) -> None:
+    def release(self) -> None:
         """Gives the system the workspace of each slot that no run is in."""
         if self.borrows:
             return
@@ -49,6 +56,6 @@ class RunSlots:
             slot = self._table[number : number + 1]
             if not hooks.exchange(slot.ctypes.data, 1):
                 try:
-                    _unmap(slot, Slot.COPIES)
+                    _free_areas(slot, _TENSORS, self._free)
                 finally:
                     hooks.exchange(slot.ctypes.data, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -29,6 +29,10 @@ class Gpu(Protocol):
     @property
     def stream(self) -> int:
         """Takes the work of all sessions, and lasts for the process."""
+
+    @property
+    def stream_members(self) -> Mapping[str, int]:
+        """Native functions for that stream: `GetHandle`, and `Flush`, which waits for it."""
 
     def copy(self, direction: Direction, to: int, source: int, size: int, stream: int) -> None: ...
 

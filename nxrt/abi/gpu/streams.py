@@ -16,23 +16,17 @@ def stream_for(gpu: Gpu, no_op: int) -> Struct:
     """A struct without state, which ORT may take and release any number of times.
 
     A notification needs no event: work that waits for it on the same stream is in order already.
-    ORT only logs the failure of a wait, so Ctrl-C must not cut one short. The exception is
+    What ORT calls in every run is native. It only logs the failure of a wait, except for
     `OnSessionRunEnd`, which comes before the last `Flush`, and so reports a kernel's fault.
     """
 
-    def wait(this: int) -> None:
-        gpu.synchronize(gpu.stream)
-
     def wait_on_device(this: int, consumer: int) -> None:
         if handle_of(consumer) != gpu.stream:
-            wait(this)
+            gpu.synchronize(gpu.stream)
 
-    notification = Struct("OrtSyncNotificationImpl", Activate=no_op, Release=no_op)
-    notification.implement("WaitOnHost", wait, must_finish=True)
+    wait = gpu.stream_members["Flush"]
+    notification = Struct("OrtSyncNotificationImpl", Activate=no_op, Release=no_op, WaitOnHost=wait)
     notification.implement("WaitOnDevice", wait_on_device, must_finish=True)
-    stream = Struct("OrtSyncStreamImpl", Release=no_op)
-    stream.answer("GetHandle", gpu.stream)
+    stream = Struct("OrtSyncStreamImpl", Release=no_op, OnSessionRunEnd=wait, **gpu.stream_members)
     stream.implement("CreateNotification", lambda this, out: write_word(out, notification.address))
-    for member in "OnSessionRunEnd", "Flush":
-        stream.implement(member, wait, must_finish=True)
     return stream

@@ -30,6 +30,8 @@ class Frame:
 
 
 class Assembler(Code):
+    _alignment, _gap = _LINE, _STAGGER
+
     def __init__(self) -> None:
         super().__init__()
         self.kernels: dict[int, Kernel] = {}
@@ -72,7 +74,7 @@ class Assembler(Code):
         for slot in plan_workspace(waves):
             offsets[slot] = end
             size = self.reduced(Op.MAX, map(self.dim, slot.byte_sizes))
-            end = self.computed(Op.ADD, end, self.rounded_up(size, _LINE, _STAGGER))
+            end = self.computed(Op.ADD, end, self.rounded_up(size, self._alignment, self._gap))
         for slot, offset in offsets.items():
             area = self.computed(Op.WORKSPACE, end, self.frame.depth)
             start = self.computed(Op.ADD, area, offset)
@@ -100,11 +102,14 @@ class Assembler(Code):
         for position, launch in enumerate(wave):
             job = head + 1 + Job.WORDS * position
             self.kernels[job + Job.FUNCTION] = launch.closure.kernel
-            self.emit(Op.REGISTER, self.table(launch.closure.arguments), into=job + Job.FRAME)
+            self._describe(job, launch)
             self._put_items(job + Job.ITEMS, launch)
-            self.set(job + Job.CYCLES, launch.cycles)
-            self.set(job + Job.NUMBER, self._failures(*launch.errors))
         self.emit(Op.LAUNCH, head, self._wave_number)
+
+    def _describe(self, job: int, launch: Launch) -> None:
+        self.emit(Op.REGISTER, self.table(launch.closure.arguments), into=job + Job.FRAME)
+        self.set(job + Job.CYCLES, launch.cycles)
+        self.set(job + Job.NUMBER, self._failures(*launch.errors))
 
     def _put_items(self, register: int, launch: Launch) -> None:
         """A copy from an input to an output gets 0 items in a run where the two alias."""

@@ -51,6 +51,7 @@ def _bind(assembler: Assembler, lowered: Lowered, twins: dict[int, int]) -> Fram
     addresses = [extent + Extent.ADDRESS for extent in extents]
     for extent, tensor in zip(extents, tensors, strict=True):
         assembler.set(extent + Extent.BYTES, tensor.size * tensor.dtype.itemsize)
+        assembler.set(extent + Extent.ELEMENT_BYTES, tensor.dtype.itemsize)
     for position, output in enumerate(lowered.outputs):
         if position not in lowered.texts:
             shape, into = assembler.table(output.shape), addresses[count + position]
@@ -64,9 +65,12 @@ def _bind(assembler: Assembler, lowered: Lowered, twins: dict[int, int]) -> Fram
     return Frame(addresses[:count], addresses[count:])
 
 
-def assemble(waves: Sequence[Wave], lowered: Lowered) -> Program:
+def assemble(
+    waves: Sequence[Wave], lowered: Lowered, assembler: Assembler | None = None
+) -> Program:
+    """`assembler` is a fresh one, by default the CPU's."""
     side = guarded_side()
-    assembler = GuardingAssembler(side) if side else Assembler()
+    assembler = assembler or (GuardingAssembler(side) if side else Assembler())
     for fed in lowered.inputs:
         rank = assembler.computed(Op.RANK, fed.position)
         assembler.emit(Op.GUARD, assembler.computed(Op.EQUAL, rank, assembler.dim(fed.rank)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 from nxrt.compiler.cuda.operands import is_stored_along_rows, operands, runs_along
@@ -22,7 +22,6 @@ from nxrt.compiler.fusion.nest import positions
 from nxrt.compiler.fusion.scalars import Fold, Scalar, folds_in
 from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
 from nxrt.compiler.launch import Closure, Launch, arguments_of, parameter_for
-from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.geometry import Geometry
 from nxrt.kernels.specs import cuda as specs
@@ -69,16 +68,6 @@ def _launch(spec: specs.CudaSpec, writer: Writer) -> Launch:
 
 def _only_if(condition: Dim, launches: list[Launch]) -> list[Launch]:
     return [replace(launch, items=launch.items * condition) for launch in launches]
-
-
-@dataclass(frozen=True)
-class Plan:
-    launches: list[Launch]
-    """In order. `items` counts blocks, and may come to 0."""
-    errors: list[str]
-    """The message for each code, from 1, that a kernel may leave in `STATUS`."""
-    quantized: dict[int, Array]
-    """Constants that kernels read as inputs, by their negative positions."""
 
 
 class _Launcher:

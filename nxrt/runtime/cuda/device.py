@@ -1,35 +1,32 @@
-"""What a partition needs of a GPU, real or simulated: loading and launching kernels."""
+"""What a partition needs of a GPU, real or simulated: its kernels, and the driver's functions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from nxrt.abi.gpu.backend import Gpu
-from nxrt.dtypes import Array
 from nxrt.geometry import Geometry
 from nxrt.program import Kernel
 
 
-class Grid(NamedTuple):
-    """One launch, with its sizes worked out."""
-
-    function: Any
-    """What `Device.load` gave."""
-    blocks: int
-    first_word: int
-    """Where its parameters start, among those of all launches."""
-
-
 class Device(Gpu, Protocol):
+    @property
+    def capability(self) -> tuple[int, int] | None: ...
+
     @property
     def geometry(self) -> Geometry: ...
 
-    def load(self, kernel: Kernel) -> Any:
-        """Compiles a kernel unless it is known. It stays loaded for the process."""
+    @property
+    def context(self) -> int: ...
 
-    def listings(self, kernel: Kernel) -> list[str]:
-        """The kernel's PTX, if this device runs any."""
+    def load(self, kernel: Kernel | str) -> int:
+        """The handle that `cuLaunchKernel` takes. It stays loaded for the process.
 
-    def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
-        """Each parameter of a kernel is one of the int64 `words`."""
+        A kernel is compiled unless it is cached. A string is the symbol of code that is at hand.
+        """
+
+    def function_address(self, name: str) -> int:
+        """Of a function of the driver's, for the executor to call."""
+
+    def error(self, function: str, code: int) -> Exception:
+        """What went wrong, if such a call has just given this code on this thread."""

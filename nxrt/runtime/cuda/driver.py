@@ -7,7 +7,7 @@ to import. ORT calls from threads of its own, for any GPU, and lists devices at 
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from nxrt.errors import NxrtError
@@ -43,6 +43,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyDtoDAsync_v2": (_address, _address, c_size_t, _handle),
     "cuMemcpyDtoHAsync_v2": (c_void_p, _address, c_size_t, _handle),
     "cuMemcpyHtoDAsync_v2": (_address, c_void_p, c_size_t, _handle),
+    "cuMemsetD8Async": (_address, c_ubyte, c_size_t, _handle),
     "cuModuleGetFunction": (_out, _handle, c_char_p),
     "cuModuleLoadData": (_out, c_void_p),
     "cuStreamCreate": (_out, c_uint),
@@ -81,9 +82,12 @@ class Driver:
 
     def _check(self, code: int, function: Any, arguments: Any) -> None:
         if code:
-            name = c_char_p()
-            self.cuGetErrorName(code, ctypes.byref(name))
-            raise DriverError(function.__name__, code, (name.value or b"error %d" % code).decode())
+            raise self.error(function.__name__, code)
+
+    def error(self, function: str, code: int) -> DriverError:
+        name = c_char_p()
+        self.cuGetErrorName(code, ctypes.byref(name))
+        return DriverError(function, code, (name.value or b"error %d" % code).decode())
 
 
 def number_from(function: Any, *arguments: object) -> int:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
-from collections.abc import Iterable, Iterator
-
-import numpy as np
+from collections.abc import Iterator
 
 from nxrt import geometry
 from nxrt.abi.gpu.backend import Direction
 from nxrt.abi.gpu.pool import Pool
-from nxrt.dtypes import Array
 from nxrt.errors import NxrtError
 from nxrt.jit.cuda import cache, toolkit
 from nxrt.program import Kernel
 from nxrt.runtime.cuda import driver
-from nxrt.runtime.cuda.device import Grid
 from nxrt.runtime.cuda.driver import Driver, DriverError, number_from, text_from
 
 _OLDEST_CAPABILITY = 7, 5
@@ -60,9 +57,7 @@ class HardwareDevice:
         processors = number_from(api.cuDeviceGetAttribute, driver.PROCESSOR_COUNT, device)
         self.geometry = geometry.of_hardware(processors)
         self.memory = Pool(self._allocate, self._free)
-        self._functions: dict[Kernel, int] = {}
-        self._images: list[bytes] = []
-        """The driver may load a module lazily, so its bytes stay."""
+        self._functions: dict[str, int] = {}
         self._copiers = {
             "upload": api.cuMemcpyHtoDAsync_v2,
             "download": api.cuMemcpyDtoHAsync_v2,
@@ -70,15 +65,15 @@ class HardwareDevice:
         }
 
     @functools.cached_property
-    def _context(self) -> int:
+    def context(self) -> int:
         return number_from(self._api.cuDevicePrimaryCtxRetain, self._device)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[Driver]:
         """Leaves the calling thread's own context as it was."""
         if os.getpid() != self._process:
-            raise NxrtError("CUDA cannot be used after a fork: start the process with 'spawn'")
-        self._api.cuCtxPushCurrent_v2(self._context)
+            raise _forked()
+        self._api.cuCtxPushCurrent_v2(self.context)
         try:
             yield self._api
         finally:
@@ -117,23 +112,27 @@ class HardwareDevice:
         with self._current() as api:
             api.cuCtxSynchronize()
 
-    def load(self, kernel: Kernel) -> int:
-        if kernel not in self._functions:
-            self._images.append(image := cache.cubin(kernel, self.capability))
+    @functools.cached_property
+    def stream_members(self) -> dict[str, int]:
+        from nxrt.runtime.cuda.waits import native_members
+
+        return native_members(self)
+
+    def load(self, kernel: Kernel | str) -> int:
+        symbol = kernel if isinstance(kernel, str) else cache.obtain(kernel, self.capability)
+        if symbol not in self._functions:
             with self._current() as api:
-                module = number_from(api.cuModuleLoadData, image)
-                entry = cache.entry_name(kernel).encode()
-                self._functions[kernel] = number_from(api.cuModuleGetFunction, module, entry)
-        return self._functions[kernel]
+                module = number_from(api.cuModuleLoadData, cache.images[symbol])
+                entry = cache.entry_in(symbol).encode()
+                self._functions[symbol] = number_from(api.cuModuleGetFunction, module, entry)
+        return self._functions[symbol]
 
-    def listings(self, kernel: Kernel) -> list[str]:
-        return [cache.ptx(kernel, self.capability)]
+    def function_address(self, name: str) -> int:
+        return ctypes.cast(getattr(self._api, name), ctypes.c_void_p).value or 0
 
-    def launch(self, grids: Iterable[Grid], words: Array, stream: int) -> None:
-        # The driver takes the address of each parameter, and copies the values at once.
-        pointers = words.ctypes.data + words.itemsize * np.arange(words.size, dtype=np.uint64)
-        table, threads = pointers.ctypes.data, self.geometry.threads
-        with self._current() as api:
-            for function, blocks, first_word in grids:
-                parameters = table + pointers.itemsize * first_word
-                api.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
+    def error(self, function: str, code: int) -> Exception:
+        return self._api.error(function, code) if os.getpid() == self._process else _forked()
+
+
+def _forked() -> NxrtError:
+    return NxrtError("CUDA cannot be used after a fork: start the process with 'spawn'")

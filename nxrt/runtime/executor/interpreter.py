@@ -5,11 +5,27 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from nxrt.bytecode import INSTRUCTION_WORDS, Event, Fed, Op, Slot, Variant
+from nxrt.bytecode import INSTRUCTION_WORDS, Event, Fed, Op, Slot, State, Variant
 from nxrt.dtypes import DType
 from nxrt.kernels.dsl.memory import load, store
-from nxrt.kernels.dsl.native import address_of, checked_add, checked_multiply, pointer_to, switch
-from nxrt.kernels.dsl.values import Pointer, Value, Variable, loop, repeat_while, when, where
+from nxrt.kernels.dsl.native import (
+    address_of,
+    checked_add,
+    checked_multiply,
+    load_acquire,
+    pointer_to,
+    switch,
+)
+from nxrt.kernels.dsl.values import (
+    Pointer,
+    Value,
+    Variable,
+    branch,
+    loop,
+    repeat_while,
+    when,
+    where,
+)
 from nxrt.runtime.executor import waves
 from nxrt.runtime.executor.run import Run, words_at
 
@@ -52,7 +68,7 @@ class Interpreter:
                     store(self._registers + destination, result.to(DType.int64))
 
             handlers = self._handlers()
-            switch(op, {each: functools.partial(execute, handlers[each]) for each in Op})
+            switch(op, {each: functools.partial(execute, handlers[each]) for each in handlers})
         return self._outcome.value
 
     def _handlers(self) -> dict[Op, Handler]:
@@ -71,7 +87,7 @@ class Interpreter:
             Op.ELEMENT: self._element,
             Op.INPUT: lambda a, *_: self._fed(a, Fed.DATA),
             Op.REGISTER: lambda a, *_: address_of(registers + a),
-            Op.BYTE: lambda a, *_: load(pointer_to(read(a), DType.uint8)),
+            Op.BYTE: lambda a, *_: load(pointer_to(run.on_host(read(a), run.word(1)), DType.uint8)),
             Op.CALL: lambda a, b, _: run.call(a, read(b), read(b + 1), read(b + 2)),
             Op.JUMP_UNLESS: lambda a, b, _: self._jump_unless(read(a), b),
             Op.CHECK: lambda a, b, c: self._check(read(a), b, c),
@@ -118,10 +134,11 @@ class Interpreter:
         return result.value
 
     def _element(self, position: Value, index: Value, width: Value) -> Value:
-        data, result = self._fed(position, Fed.DATA), Variable(index)
+        address = self._run.on_host(self._fed(position, Fed.DATA) + index * width, width)
+        result = Variable(index)
         for dtype in (DType.int8, DType.int16, DType.int32, DType.int64):
             with when(width == dtype.itemsize):
-                result.value = load(pointer_to(data, dtype) + index).to(DType.int64)
+                result.value = load(pointer_to(address, dtype)).to(DType.int64)
         return result.value
 
     def _jump_unless(self, condition: Value, instruction: Value) -> None:
@@ -143,6 +160,29 @@ class Interpreter:
             store(total, load(total) - self._run.nanoseconds())
         self._run.poll()
         with when(self._run.is_ok, likely=True):
-            waves.launch(self._run, self._variant, wave)
+            self._start(wave)
         with when(timings != 0, likely=False):
             store(total, load(total) + self._run.nanoseconds())
+
+    def _start(self, wave: Pointer) -> None:
+        waves.launch(self._run, self._variant, wave)
+
+
+def run_variants(run: Run, interpreter: type[Interpreter]) -> Value:
+    """Runs the first variant whose guards hold. If there is none, Python compiles another."""
+    inputs, first = run.read_inputs(), run.state + State.FIRST_VARIANT
+    following = Variable(load_acquire(first))
+    event, ended = Variable(run.word(Event.NO_VARIANT)), Variable(run.word(0))
+    with (
+        repeat_while(lambda: run.is_ok & (ended.value == 0)),
+        branch(following.value != 0, likely=True) as (try_variant, ask),
+    ):
+        with try_variant:
+            variant = words_at(following.value)
+            following.value = load_acquire(variant + Variant.NEXT)
+            ended.value = interpreter(run, inputs, variant).interpret()
+        with ask:
+            run.report(event.value, inputs)
+            following.value = load_acquire(first)
+            event.value = run.word(Event.STILL_NO_VARIANT)
+    return run.finish()

@@ -166,6 +166,13 @@ class Run:
         self.call(State.clock_gettime, current_target().abi.monotonic_clock, self._found)
         return load(self._found) * 1_000_000_000 + load(self._found + 1)
 
+    def on_host(self, address: Value, size: Value) -> Value:
+        """Where the host can read a number of `size` bytes that is in a tensor at `address`."""
+        return address
+
+    def copy(self, to: Value, source: Value, size: Value) -> None:
+        self.call(State.memmove, to, source, size)
+
     def _ort_index(self, order: State, position: Value) -> Value:
         table, index = load(self.state + order), Variable(position)
         with when(table != 0):
@@ -210,18 +217,30 @@ class Run:
         outputs, needed = extents + input_count * Extent.WORDS, Variable(self.word(0))
         self._refuse_overlap(outputs, output_count)
         with loop(0, input_count) as position:
-            needed.value += _room_for_copy(extents + position * Extent.WORDS, outputs, output_count)
+            fed = extents + position * Extent.WORDS
+            needed.value += self._room_for_copy(fed, outputs, output_count)
         with when(needed.value > 0, likely=False):
             place = Variable(self.reserve_bulk(Slot.COPIES, needed.value))
             with loop(0, input_count) as position:
                 fed = extents + position * Extent.WORDS
-                room = _room_for_copy(fed, outputs, output_count)
+                room = self._room_for_copy(fed, outputs, output_count)
                 with when(self.is_ok & (room > 0)):
-                    source, size = load(fed + Extent.ADDRESS), load(fed + Extent.BYTES)
-                    self.call(State.memmove, place.value, source, size)
+                    self.copy(place.value, load(fed + Extent.ADDRESS), load(fed + Extent.BYTES))
                     store(fed + Extent.ADDRESS, place.value)
                     store(inputs + position * Fed.WORDS + Fed.DATA, place.value)
                     place.value += room
+
+    def _room_for_copy(self, fed: Pointer, outputs: Pointer, count: Value) -> Value:
+        """The input's size, rounded up to cache lines, if it must be copied; otherwise 0."""
+        room = (load(fed + Extent.BYTES) + (_LINE - 1)) & -_LINE
+        return where(self._must_copy(fed, outputs, count), room, 0)
+
+    def _must_copy(self, fed: Pointer, outputs: Pointer, count: Value) -> Value:
+        (start, stop), overlaps = _ends(fed), Variable(count.constant(0, DType.bool_))
+        with loop(0, count) as position:
+            first, last = _ends(outputs + position * Extent.WORDS)
+            overlaps.value |= (first < stop) & (start < last)
+        return overlaps.value & (start != load(fed + Extent.TWIN))
 
     def _refuse_overlap(self, outputs: Pointer, count: Value) -> None:
         with loop(1, count) as later, loop(0, later) as earlier:
@@ -236,13 +255,3 @@ class Run:
 def _ends(extent: Pointer) -> tuple[Value, Value]:
     start = load(extent + Extent.ADDRESS)
     return start, start + load(extent + Extent.BYTES)
-
-
-def _room_for_copy(fed: Pointer, outputs: Pointer, count: Value) -> Value:
-    """The input's size, rounded up to cache lines, if an output overlaps it; otherwise 0."""
-    (start, stop), room = _ends(fed), Variable(count.constant(0))
-    with loop(0, count) as position:
-        first, last = _ends(outputs + position * Extent.WORDS)
-        with when((first < stop) & (start < last), likely=False):
-            room.value = (stop - start + (_LINE - 1)) & -_LINE
-    return where(start == load(fed + Extent.TWIN), 0, room.value)

@@ -46,7 +46,7 @@ def run_task(wave: Pointer, task: Value) -> None:
 
 
 @contextmanager
-def _each_job(wave: Pointer) -> Iterator[Pointer]:
+def each_job(wave: Pointer) -> Iterator[Pointer]:
     with loop(0, load(wave)) as position:
         yield wave + 1 + position * Job.WORDS
 
@@ -54,7 +54,7 @@ def _each_job(wave: Pointer) -> Iterator[Pointer]:
 def _count_tasks(wave: Pointer, cores: Value) -> tuple[Value, Value]:
     """Set each job's number of tasks. Gives their total, and how many are worth a thread."""
     total, shares = Variable(cores.constant(0)), Variable(cores.constant(0))
-    with _each_job(wave) as job:
+    with each_job(wave) as job:
         items = load(job + Job.ITEMS)
         work, overflowed = checked_multiply(items, load(job + Job.CYCLES))
         tasks = minimum(where(overflowed, items, work // TASK_CYCLES), cores * TASKS_PER_CORE)
@@ -73,5 +73,5 @@ def launch(run: Run, variant: Pointer, wave: Pointer) -> None:
             run.attempt(State.KernelContext_ParallelFor, run.context, function, total, 0, wave)
         with alone, loop(0, total) as task:
             call(function, wave, task)
-    with _each_job(wave) as job, when(load(job + Job.ERROR) != 0, likely=False):
+    with each_job(wave) as job, when(load(job + Job.ERROR) != 0, likely=False):
         run.report(Event.KERNEL_FAILED, variant, load(job + Job.NUMBER), load(job + Job.ERROR))

@@ -8,9 +8,15 @@ import pytest
 KIND = os.environ["NXRT_TEST_GPU"]
 os.environ["NUMBA_ENABLE_CUDASIM"] = str(int(KIND == "simulator"))
 collect_ignore = {
-    "simulator": ["test_driver.py", "test_order.py", "test_operations.py", "test_models.py"],
+    "simulator": [
+        "test_driver.py",
+        "test_order.py",
+        "test_runtime.py",
+        "test_operations.py",
+        "test_models.py",
+    ],
     "mock": [],
-    "hardware": ["test_driver.py", "test_order.py"],
+    "hardware": ["test_driver.py", "test_order.py", "test_runtime.py"],
 }[KIND]
 
 _driver = None

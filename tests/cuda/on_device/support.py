@@ -7,6 +7,7 @@ import pytest
 
 import nxrt
 from nxrt.abi.gpu.backend import NVIDIA
+from nxrt.jit.cuda.cache import entry_in
 from nxrt.runtime import cuda
 from tests.comparison import Expected
 from tests.support import assert_close, assignment, on_ort, session_options
@@ -39,8 +40,8 @@ def planned(model, **options):
 
 
 def kernel_names(partitions):
-    launches = (x for partition in partitions for x in partition.variants[0].plan.launches)
-    return [launch.closure.kernel.name for launch in launches]
+    kernels = (x for each in partitions for x in each.variants[0].program.kernels.values())
+    return [entry_in(x).removeprefix("nxrt_") if isinstance(x, str) else x.name for x in kernels]
 
 
 def check(model, *feed_sets, oracle=on_ort, tolerance=None, terms=0, **options):

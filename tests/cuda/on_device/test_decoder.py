@@ -1,9 +1,12 @@
 """Int4 weights and a cache of keys and values."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
+from nxrt.abi.gpu.pool import Pool
 from tests.cuda.on_device.support import check, kernel_names, on_gpu, planned, sized, thorough
 from tests.support import Fixed, assert_close, on_ort, one_node, parse, random
 
@@ -32,12 +35,13 @@ def n_bits(depth, columns, *zeros):
 def test_int4_weights_stay_packed():
     depth, columns = sized((32, 9), (96, 70))
     model = n_bits(depth, columns, np.full((columns, depth // BLOCK // 2), 0x97, np.uint8))
-    session, [partition] = planned(model)
+    with mock.patch.object(Pool, "reserve", autospec=True, side_effect=Pool.reserve) as reserve:
+        session, [partition] = planned(model)
     for rows in (1, 9):
         feeds = {"x0": random(rows, depth)}
         assert_close(session.run(None, feeds), on_ort(model, feeds))
     assert set(kernel_names([partition])) == {"few_rows", "tiled"}
-    assert sum(weight.nbytes for weight, _ in partition._uploads.values()) < depth * columns
+    assert 0 < sum(call.args[1] for call in reserve.call_args_list) < depth * columns
 
 
 @thorough
