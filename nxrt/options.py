@@ -15,6 +15,7 @@ from nxrt.target import LEVELS
 
 DISABLE_FALLBACK_KEY = "session.disable_cpu_ep_fallback"
 GUARD_PAGES = "NXRT_GUARD_PAGES"
+DEVICE_OPTIONS = "device", "device_id"
 
 
 class OptionError(NxrtError, ValueError):
@@ -122,6 +123,13 @@ class Options:
         if options.cpu is not None and options.cpu not in LEVELS:
             raise NxrtError(f"unknown CPU level {options.cpu!r}; valid levels: {', '.join(LEVELS)}")
         return replace(options, claim="all") if config.get(DISABLE_FALLBACK_KEY) == "1" else options
+
+
+def check_session_options(given: Mapping[str, str]) -> None:
+    """For the keywords of `nxrt.session`: provider options, and the two that pick a device."""
+    if "device_id" in given and given.get("device") != "cuda":
+        raise OptionError('device_id picks a GPU, so it needs device="cuda"')
+    Options.parse({name: given[name] for name in given if name not in DEVICE_OPTIONS})
 
 
 def given_options(config: Mapping[str, str], provider_name: str) -> dict[str, str]:

@@ -26,6 +26,8 @@ class Struct:
     def __init__(self, name: str, **values: int) -> None:
         self._name, self._memory = name, ctypes.create_string_buffer(BYTES)
         self._owned: list[object] = []
+        self.pinned: set[str] = set()
+        """The members that `set` leaves as they are."""
         self.address = ctypes.addressof(self._memory)
         self.set_version(API_VERSION)
         for member, value in values.items():
@@ -38,7 +40,8 @@ class Struct:
     def set(self, member: str, value: int) -> None:
         """Stores a number, or the address of a native function."""
         offset, signature = STRUCTS[self._name][member]
-        C_TYPES.get(signature, ctypes.c_void_p).from_buffer(self._memory, offset).value = value
+        if member not in self.pinned:
+            C_TYPES.get(signature, ctypes.c_void_p).from_buffer(self._memory, offset).value = value
 
     def implement(self, member: str, function: Callable[..., object], **traits: bool) -> None:
         self._install(member, callback_for(self._name, member, function, **traits))

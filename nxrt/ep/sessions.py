@@ -24,7 +24,13 @@ from nxrt.ep.provider import Device, Provider
 from nxrt.epcontext.compatibility import code_digest, judge
 from nxrt.epcontext.files import files_of, spare
 from nxrt.errors import NxrtError
-from nxrt.options import DISABLE_FALLBACK_KEY, OptionError, Options, as_text, starts_in_background
+from nxrt.options import (
+    DISABLE_FALLBACK_KEY,
+    OptionError,
+    as_text,
+    check_session_options,
+    starts_in_background,
+)
 from nxrt.system.forks import delaying_forks
 from nxrt.system.machine import is_untried, require_supported
 
@@ -155,12 +161,14 @@ def session(
         valid = ", ".join(_EP_NAMES_BY_DEVICE)
         raise OptionError(f"unknown device {device!r}; valid devices: {valid}")
     given = {name: as_text(value) for name, value in provider_options.items()}
-    Options.parse({name: given[name] for name in given if (device, name) != ("cuda", "device_id")})
+    check_session_options(given | {"device": device})
     create = _create_in_background if starts_in_background(start) else _create_session
     source = path_or_bytes(model)
     _require_recent_ort()
     require_supported()
     with delaying_forks(), explaining_declines():
+        if "device_id" in given:
+            _choose_gpu(given["device_id"])  # In the background, its error would be a warning.
         return create(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
 
 
@@ -342,9 +350,9 @@ def add_providers(
         with options_editor() as editor:
             editor.add_provider(options, given)
     else:
-        # ORT finds a GPU's allocator and data transfer only in its environment.
-        register()
-        options.add_provider_for_devices([_choose_device(ep_name, given.get("device_id"))], given)
+        # The device brings its own device_id, and ORT warns about a second.
+        others = dict(given)
+        options.add_provider_for_devices([_choose_gpu(others.pop("device_id", None))], others)
     if config_entry(options, DISABLE_FALLBACK_KEY) == "1":
         return
     if strict:
@@ -472,8 +480,9 @@ def _devices(ep_name: str) -> list[Any]:
     return [device for device in ort.get_ep_devices() if device.ep_name == ep_name]
 
 
-def _choose_device(ep_name: str, device_id: str | None) -> Any:
-    devices = {device.ep_options.get("device_id"): device for device in _devices(ep_name)}
+def _choose_gpu(device_id: str | None) -> Any:
+    register()  # ORT finds the allocator and the copies of a user's GPU values in its environment.
+    devices = {x.ep_options.get("device_id"): x for x in _devices(backend.CUDA_EP_NAME)}
     if not devices:
         from nxrt.runtime import cuda
 

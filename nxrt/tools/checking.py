@@ -16,6 +16,7 @@ from nxrt.ep import sessions
 from nxrt.ep.profiling import TracingProvider
 from nxrt.extend.python import PythonOp
 from nxrt.graph import Graph, Node
+from nxrt.options import DEVICE_OPTIONS
 from nxrt.tools import feeds as feeding
 from nxrt.tools import one_node, sweeps
 from nxrt.tools.bench.accuracy import comparable, leaves, strict_error, tolerance_of
@@ -253,7 +254,7 @@ def _check_model(
     tolerance: float | None,
     options: Mapping[str, Any],
 ) -> Check:
-    oracles = Oracles(tolerance, str(options.get("device", "cpu")))
+    oracles = Oracles(tolerance, {key: options[key] for key in DEVICE_OPTIONS if key in options})
     inputs, expected = _on_ort(model, feeds, dims, oracles)
     new_ops = list(oracles.found.values())
 

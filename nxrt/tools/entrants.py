@@ -10,7 +10,7 @@ from typing import Any
 
 from nxrt.custom_ops import ORT_DOMAINS, Extension
 from nxrt.extend.python import PythonOp
-from nxrt.options import Options, as_text
+from nxrt.options import as_text, check_session_options
 from nxrt.tools import sweeps
 from nxrt.tools.bench import Engine, Nxrt, parse_engine
 from nxrt.tools.bench.functions import Function
@@ -121,5 +121,5 @@ def _named(label: str, options: Mapping[str, object]) -> Engine:
     if not isinstance(engine, Nxrt):
         return engine
     given = {**{key: as_text(value) for key, value in options.items()}, **engine.options}
-    Options.parse({key: x for key, x in given.items() if key not in ("device", "strict")})
+    check_session_options({key: x for key, x in given.items() if key != "strict"})
     return Nxrt(given)

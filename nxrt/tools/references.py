@@ -12,7 +12,7 @@ nxrt's result.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,8 +80,9 @@ class _Fault(Exception):
 class Oracles:
     """Goes in place of a provider's snapshot of user-defined ops, and gathers the findings."""
 
-    def __init__(self, tolerance: float | None, device: str) -> None:
+    def __init__(self, tolerance: float | None, device: Mapping[str, Any]) -> None:
         self.tolerance, self.device = tolerance, device
+        """`device` holds the keywords of `nxrt.session` that pick one."""
         self.found: dict[NodeKey, NewOp] = {}
         self.interrupt: BaseException | None = None
         """A Ctrl-C that arrived in a callback, which cannot raise it."""
@@ -258,9 +259,7 @@ class _NodeTrial:
                 operands = list(zip(self._given, inputs, strict=True))
                 model = model_of_node(*self._op, operands, self._types, self._set)
                 device = self._oracles.device
-                known[signature] = sessions.session(
-                    model, session_options(), device=device, claim="all"
-                )
+                known[signature] = sessions.session(model, session_options(), claim="all", **device)
             return list(known[signature].run(None, feeds))
         except Exception as error:
             raise _Fault(one_line(str(error))) from None

@@ -1,12 +1,13 @@
 """NVIDIA's packages in releases that do not fit each other, or the driver."""
 
 import pytest
-from cuda.bindings import nvjitlink
 
 from nxrt.errors import NxrtError
 from nxrt.jit.cuda import toolkit
-from nxrt.jit.cuda.assembler import assemble
 from tests.cuda.test_processes import PRELUDE, python
+
+assembler = pytest.importorskip("nxrt.jit.cuda.assembler", reason="it needs the cuda extra")
+assemble = assembler.assemble
 
 
 def ptx(nvvm, version, body="ret;"):
@@ -32,7 +33,7 @@ def test_ptx_from_a_newer_nvvm_assembles():
     ],
 )
 def test_an_unknown_instruction_names_both_packages(linker, nvvm, message, monkeypatch):
-    monkeypatch.setattr(nvjitlink, "version", lambda: linker)
+    monkeypatch.setattr(assembler.nvjitlink, "version", lambda: linker)
     with pytest.raises(NxrtError, match=f"(?s){message}.*novel"):
         assemble(ptx(nvvm, "99.1", "novel;"), (8, 0))
 

@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 
-from nxrt.abi.api import decode, ort, read_words, write_word
+from nxrt.abi.api import decode, is_available, ort, read_words, write_word
 from nxrt.abi.generated import (
     OrtAllocatorType,
     OrtDeviceMemoryType,
@@ -41,6 +41,18 @@ def _implement_release(
     """Installs a release callback. At exit it becomes a no-op, as Python may be gone."""
     struct.implement(member, function, must_finish=True)
     atexit.register(struct.set, member, no_op)
+
+
+def _implement_sync(ep: Struct, gpu: Gpu) -> None:
+    """`synchronize_inputs` and `synchronize_outputs` wait for the device, as with ORT's own CUDA.
+
+    ORT 1.24 does not pass them on, so there each run starts and ends with that wait.
+    """
+    # `Sync` came with the profiler, for which `Trace` has raised the struct's version.
+    members = ["Sync"] if is_available("CreateProfilingEvent") else ["OnRunStart", "OnRunEnd"]
+    for member in members:
+        ep.implement(member, lambda *_: gpu.synchronize_device())
+    ep.pinned.update(members)
 
 
 def _is_hardware_of(device: int, gpu: Gpu) -> bool:
@@ -116,9 +128,7 @@ class Devices:
         return {SELECTED_KEY: decode(ort.GetKeyValue(first, _ORDINAL_KEY.encode()))}
 
     def equip(self, ep: Struct, config: Mapping[str, str]) -> None:
-        gpu = self._offers[int(config[SELECTED_KEY])].gpu
-        # ORT reads this member from 1.25, when `Trace` has raised the struct's version.
-        ep.implement("Sync", lambda this: gpu.synchronize_device())
+        _implement_sync(ep, self._offers[int(config[SELECTED_KEY])].gpu)
         ep.implement(
             "GetKernelRegistry",
             lambda this, result: write_word(result, self._transfers.kernel_registry),

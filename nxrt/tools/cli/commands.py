@@ -12,7 +12,7 @@ import numpy as np
 
 import nxrt
 from nxrt.jit import store
-from nxrt.options import Options
+from nxrt.options import check_session_options
 from nxrt.tools import feeds as feeding
 from nxrt.tools import operators
 from nxrt.tools.cli import files
@@ -175,7 +175,7 @@ def doctor(arguments: Namespace) -> Outcome:
 def _options(arguments: Namespace) -> dict[str, Any]:
     options = dict(arguments.option)
     # Checked here, or a key could be taken for one of the tool's own parameters.
-    Options.parse({key: value for key, value in options.items() if key != "device"})
+    check_session_options(options)
     return options | ({"strict": True} if arguments.strict else {})
 
 

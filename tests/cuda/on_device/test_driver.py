@@ -18,7 +18,7 @@ from nxrt.errors import NxrtError
 from nxrt.runtime import cuda
 from nxrt.runtime.cuda import driver as binding
 from nxrt.runtime.cuda.hardware import find_hardware
-from nxrt.tools.cli import doctor
+from nxrt.tools.cli import doctor, main
 from scripts import validate_cuda
 from tests.cuda.mock.driver import Gpu, MockDriver
 from tests.cuda.on_device.support import check, cuda_session, on_gpu
@@ -64,6 +64,33 @@ def test_the_second_gpu_gets_its_own_memory_and_code(driver):
     check(SUM, {"x": random(5)}, device_id=1)
     assert ".target sm_80" in driver.modules[-1]
     assert driver.calls["cuLaunchKernel"] == before + 1
+
+
+def on_orts_device_api(path):
+    options = ort.SessionOptions()
+    options.add_provider_for_devices(ep_devices()[1:], {})
+    ort.InferenceSession(path, options, enable_fallback=0).run(None, {"x": random(5)})
+
+
+SECOND = {"device": "cuda", "device_id": 1}
+ROUTES = {
+    "session": lambda path: nxrt.session(path, **SECOND).run(None, {"x": random(5)}),
+    "device API": on_orts_device_api,
+    "check": lambda path: nxrt.check(path, **SECOND),
+    "command": lambda path: main(["run", path, "--option=device=cuda", "--option=device_id=1"]),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_choosing_a_gpu_gives_no_warning(route, driver, tmp_path, capfd, monkeypatch):
+    (path := tmp_path / "sum.onnx").write_bytes(SUM.SerializeToString())
+    launched_on, launch = [], driver.cuLaunchKernel
+    monkeypatch.setattr(
+        driver, "cuLaunchKernel", lambda *x: (launched_on.append(driver.contexts[-1]), launch(*x))
+    )
+    ROUTES[route](str(path))
+    assert set(launched_on) == {driver.gpus[1]}
+    assert capfd.readouterr().err == ""
 
 
 def test_no_copy_between_two_gpus_is_promised():

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+from nxrt.abi.gpu import devices
 from nxrt.runtime import cuda
 from tests.cuda.on_device.support import cuda_session, on_gpu
 from tests.cuda.on_device.test_surfaces import SUM, ep_devices
@@ -62,6 +63,14 @@ def test_synchronize_outputs_waits_for_a_run_that_did_not(driver):
     session.run_with_iobinding(binding, without_waiting())
     binding.synchronize_outputs()
     assert_holds_sum(driver.gpus[0], y, OLD)
+
+
+def test_where_ort_has_no_sync_each_run_waits_for_the_device(driver, monkeypatch):
+    monkeypatch.setattr(devices, "is_available", lambda name: False)
+    session, binding, x, y = bound()
+    driver.gpus[0].write_later(x.data_ptr(), NEW, on_default_stream=False)
+    session.run_with_iobinding(binding, without_waiting())
+    assert_holds_sum(driver.gpus[0], y, NEW)
 
 
 def test_an_input_may_be_freed_and_its_memory_used_again_while_a_run_is_in_flight():

@@ -104,6 +104,10 @@ def test_selection_through_orts_device_api():
 def test_a_device_id_must_name_the_device():
     with pytest.raises(ValueError, match="unknown device_id 99; valid values: 0"):
         cuda_session(SUM, device_id=99)
+    with pytest.raises(ValueError, match="unknown device_id first; valid values: 0"):
+        nxrt.session(SUM, device="cuda", device_id="first", start="background")
+    with pytest.raises(ValueError, match='device_id picks a GPU, so it needs device="cuda"'):
+        nxrt.session(SUM, device_id=0)
     options = session_options(1)
     options.add_provider_for_devices(ep_devices()[:1], {"device_id": "7"})
     with pytest.raises(Fail, match="device_id is 7, but the device given to ORT is GPU 0"):
