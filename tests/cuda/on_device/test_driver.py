@@ -175,6 +175,7 @@ def test_a_missing_part_of_the_compiler_is_named(library, monkeypatch):
         cuda_session(parse("g (int16[n] x) => (int16[n] y) { y = Sign(x) }"))
 
 
+@pytest.mark.slow
 def test_the_doctor_runs_a_kernel_on_the_gpu(driver):
     def finding():
         return doctor.examine()[-1]
