@@ -9,6 +9,7 @@ from tests.abi.process import ROOT
 from tests.platforms import guests
 
 _TOOLS = "hypothesis", "lief", "mpmath", "pytest", "pytest-xdist"
+_RUNTIMES = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,vcruntime140,vcruntime140_1"
 
 
 def _random_library():
@@ -26,8 +27,8 @@ def python_command(*arguments):
         "LC_ALL": "C.UTF-8",  # Of the host's file names. Windows' code page is then 1252.
         "PYTHONPATH": f"Z:{ROOT}",
         "WINEDEBUG": "-all",
-        # No offer to install .NET or a browser, no debugger, and Python's own C library.
-        "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=;ucrtbase=n,b",
+        # No offer to install .NET or a browser, no debugger, and Microsoft's own C and C++.
+        "WINEDLLOVERRIDES": f"mscoree,mshtml,winedbg.exe=;{_RUNTIMES}=n,b",
         "WINEPATH": f"Z:{folder}/python;Z:{folder}/python/Library/bin;Z:{compiler}",
         "WINEPREFIX": str(folder / "prefix"),
     }
