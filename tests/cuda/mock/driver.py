@@ -13,7 +13,7 @@ import re
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, namedtuple
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,6 +36,8 @@ _KEPT_SYMBOLS = {"cuEventElapsedTime"}
 """Every driver exports these. Their successors are missing before CUDA 12.8."""
 _GLOBAL = 1 << 60
 _FAULTS = {1: "ILLEGAL_ADDRESS", 2: "MISALIGNED_ADDRESS", 3: "LAUNCH_FAILED"}
+Work = namedtuple("Work", "blocks loaded stored busiest")
+"""A launch's bytes of global memory. `busiest` is the most that one thread loaded."""
 
 
 class Failure(Exception):
@@ -114,6 +116,8 @@ class MockDriver:
         """The error that a function is to give."""
         self.copies = []
         """The function, size and stream of each."""
+        self.work = []
+        """Of each launch that has run."""
         self.objects = {}
         self.modules = []
         self._handles = itertools.count(0x7F00_0000_1000, 8)
@@ -337,6 +341,7 @@ class MockDriver:
             spans = np.array(sorted((a, a + b.size) for a, b in gpu.blocks.items()), np.uint64)
             if fault := function.run(x, threads, words.ctypes.data, spans.ctypes.data, len(spans)):
                 gpu.crash(_FAULTS[fault])
+            self.work.append(Work(x, *function.run.traffic))
 
         self._enqueue(stream, run)
 

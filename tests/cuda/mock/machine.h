@@ -30,6 +30,7 @@ typedef struct {
   u64 r[REGISTERS];
   int point, state;
   u32 tid, sent, distance, received;
+  u64 loaded;
   _Alignas(16) u8 local[LOCAL_BYTES + 1];
 } Thread;
 
@@ -38,6 +39,9 @@ static const u64 *parameters, *spans;  // each span is a start and an end
 static u64 span_count, recent;
 static u32 ctaid;
 static jmp_buf fault;
+// Bytes of global memory in the last launch: loaded, stored, and the most that one thread loaded.
+enum { LOADED, STORED, BUSIEST };
+u64 traffic[3];
 
 static inline void *inside(u8 *base, u64 room, u64 offset, u64 size) {
   if (offset >= room || offset + size > room) longjmp(fault, BAD_ADDRESS);
@@ -45,12 +49,14 @@ static inline void *inside(u8 *base, u64 room, u64 offset, u64 size) {
   return base + offset;
 }
 
-static void *at(Thread *t, u64 address, u64 size) {
+static void *at(Thread *t, u64 address, u64 size, int way) {
   u64 space = address - OFFSET(address);
   if (space == SHARED) return inside(shared, SHARED_BYTES, OFFSET(address), size);
   if (space == LOCAL) return inside(t->local, LOCAL_BYTES, OFFSET(address), size);
   if (space == TABLE) return (void *)OFFSET(address);
   if (!span_count) longjmp(fault, BAD_ADDRESS);
+  traffic[way] += size;
+  if (way == LOADED && (t->loaded += size) > traffic[BUSIEST]) traffic[BUSIEST] = t->loaded;
   if (address < spans[2 * recent] || address >= spans[2 * recent + 1]) {
     u64 low = 0, high = span_count;
     while (high - low > 1) *(spans[2 * ((low + high) / 2)] <= address ? &low : &high) = (low + high) / 2;
@@ -101,10 +107,11 @@ int launch(u32 blocks, u32 count, const u64 *words, const u64 *memory, u64 memor
   Thread *threads = malloc(count * sizeof(Thread));
   memset(threads, 0xFF, count * sizeof(Thread));
   parameters = words, spans = memory, span_count = memory_count, recent = 0;
+  memset(traffic, 0, sizeof traffic);
   int failure = setjmp(fault);
   for (ctaid = 0; !failure && ctaid < blocks; ctaid++) {
     memset(shared, 0xFF, sizeof shared);
-    for (u32 i = 0; i < count; i++) threads[i].point = 0, threads[i].tid = i;
+    for (u32 i = 0; i < count; i++) threads[i].point = threads[i].loaded = 0, threads[i].tid = i;
     do {
       for (u32 i = 0; i < count; i += 32) run_warp(threads + (ctaid % 2 ? count - 32 - i : i));
       expect_together(threads, count);

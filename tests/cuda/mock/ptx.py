@@ -92,7 +92,7 @@ class _Translator:
         elif "local" in modifiers:
             pointer = f"inside(t->local, LOCAL_BYTES, {where}, {size})"
         else:
-            pointer = f"at(t, {where}, {size})"
+            pointer = f"at(t, {where}, {size}, {'LOADED' if name == 'ld' else 'STORED'})"
         moves = [
             self.write(value, kind, f"p[{i}]")
             if name == "ld"
@@ -268,7 +268,10 @@ def translate(ptx):
 
 
 def load(ptx):
-    """The kernel as `launch(blocks, threads, words, spans, span_count)`, giving a fault or 0."""
+    """The kernel as `launch(blocks, threads, words, spans, span_count)`, giving a fault or 0.
+
+    Its attribute `traffic` holds the counts of `machine.h`.
+    """
     source = translate(ptx)
     name = f"ptx_on_cpu_{hashlib.sha256(source.encode()).hexdigest()[:40]}"
     with tempfile.TemporaryDirectory() as folder:
@@ -287,6 +290,8 @@ def load(ptx):
             command = ["cc", *flags, "-x", "c", "-", "-o", path, "-lm"]
             subprocess.run(command, input=source, text=True, check=True)
             store.write(name, path.read_bytes())
-        launch = ctypes.PyDLL(str(path)).launch
+        library = ctypes.PyDLL(str(path))
+    launch = library.launch
+    launch.traffic = (ctypes.c_uint64 * 3).in_dll(library, "traffic")
     launch.argtypes = (*[ctypes.c_uint32] * 2, *[ctypes.c_void_p] * 2, ctypes.c_uint64)
     return launch
