@@ -26,6 +26,11 @@ class Geometry(NamedTuple):
     processors: int
     """How many blocks it takes to give the whole GPU work."""
 
+    @property
+    def resident(self) -> int:
+        """About how many blocks run at once. Work that is cut into more gains nothing."""
+        return 8 * self.processors
+
 
 def of_hardware(processors: int) -> Geometry:
     return Geometry(256, 32, (Tiling(16, 16), Tiling(8, 64), Tiling(4, 128)), processors)

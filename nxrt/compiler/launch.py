@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
+from nxrt.compiler.fusion.steps import CallStep
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.dtypes import DType
 from nxrt.graph import Node
 from nxrt.kernels.specs import Spec
 from nxrt.primitives.control import Control
 from nxrt.program import Foreign, Kernel, Parameter
-from nxrt.shape.dim import Dim, Expr
+from nxrt.shape.dim import Dim, Expr, Shape
 from nxrt.target import Target
 
 
@@ -22,6 +23,25 @@ class Address:
     offset: Dim = 0
     reads: bool = True
     writes: bool = False
+
+
+@dataclass(frozen=True)
+class Operand(Address):
+    shape: Shape = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+def operands_of(step: CallStep) -> list[Operand]:
+    """The results, then the inputs that no result updates."""
+    call, operands = step.call, []
+    for position, (place, (_, shape)) in enumerate(zip(step.results, call.results, strict=True)):
+        operands.append(Operand(place.buffer, place.offset, position < call.updates, True, shape))
+    for place, x in zip(step.inputs, call.inputs[call.updates :], strict=True):
+        operands.append(Operand(place.buffer, place.offset, reads=x.size != 0, shape=x.shape))
+    return operands
 
 
 @dataclass(frozen=True)

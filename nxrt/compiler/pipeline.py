@@ -30,6 +30,7 @@ from nxrt.compiler.cpu.upsampling import fuse_upsampling
 from nxrt.compiler.cuda import expand as cuda_expand
 from nxrt.compiler.cuda import launches as cuda_launches
 from nxrt.compiler.cuda.assembler import CudaAssembler
+from nxrt.compiler.cuda.parameters import limit_parameters
 from nxrt.compiler.fusion.schedule import fuse
 from nxrt.compiler.launch import Wave
 from nxrt.compiler.lowering import Feed, lower_graph
@@ -89,7 +90,7 @@ def compile_for_cuda(
     errors: list[str] = []
     primitives = _rewrite_for_any_device(run_pass(widen_halves, lowered.outputs))
     primitives = run_pass(cuda_expand.expand_products, primitives, weights, quantized)
-    steps = run_pass(fuse, primitives, weights)
+    steps = run_pass(fuse, primitives, weights, limit_parameters)
     launches = run_pass(cuda_launches.choose_kernels, steps, geometry, errors)
     waves = run_pass(form_waves, launches)
     return run_pass(assemble, waves, lowered, CudaAssembler(quantized, errors)), waves

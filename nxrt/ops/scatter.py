@@ -23,13 +23,14 @@ _COMBINE_BOOLS = {"add": "maximum", "multiply": "minimum"}
 
 
 def scatter(
-    x: Tensor, indices: Sequence[Tensor], updates: Tensor, combine: str = "", separate: int = 0
-) -> Tensor:
+    x: Tensor, indices: Sequence[Tensor], updates: Tensor, combine: str = "", separate: int = 0,
+    distinct: bool = False,
+) -> Tensor:  # fmt: skip
     """`x` with `x[indices] = updates`, or with both combined by an elementwise operation.
 
     The indices, one for each leading axis of `x`, broadcast to the leading axes of `updates`. Only
     the place that they give together is checked. Updates that differ along their first
-    `separate` axes must never meet.
+    `separate` axes must never meet, and if they are `distinct`, no two may.
     """
     dtype, places = x.dtype, updates.shape[: updates.rank - x.rank + len(indices)]
     rows = indices[0] if indices else p.full((), 0, DType.int64)
@@ -39,7 +40,7 @@ def scatter(
         x, updates = p.cast(x, dtype.compute), p.cast(updates, dtype.compute)
     combine = _COMBINE_BOOLS.get(combine, combine) if dtype is DType.bool_ else combine
     inputs = [x, p.broadcast_to(rows, places), updates]
-    operation = calls.Scatter(len(indices), separate, combine)
+    operation = calls.Scatter(len(indices), separate, combine, distinct)
     [y] = p.call(operation, inputs, [(x.dtype, x.shape)], updates=1)
     return p.cast(y, dtype)
 
@@ -105,7 +106,7 @@ def TensorScatter(
         starts = p.apply("fmod", starts, dim.maximum(room, 1)) if is_circular else starts
         moved = places[axis] + starts
         places[axis] = p.where(moved < room, moved, moved - room)
-    return scatter(cache, places, update, separate=axis)
+    return scatter(cache, places, update, separate=axis, distinct=True)
 
 
 @op()

@@ -21,6 +21,7 @@ class Scatter(NamedTuple):
     axes: int
     separate: int  # updates that differ along this many leading axes never meet
     combine: str  # an elementwise operation, or empty to overwrite
+    distinct: bool  # whether no two updates meet at all
 
 
 class Unpool(NamedTuple):

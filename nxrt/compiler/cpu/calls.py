@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from nxrt import primitives as p
@@ -12,28 +11,19 @@ from nxrt.compiler.cpu.gemm.blockwise import RoundRuns
 from nxrt.compiler.cpu.gemm.experts import PackedExperts, experts_spec
 from nxrt.compiler.cpu.image_norms import ChannelSums, GroupMoments
 from nxrt.compiler.fusion.steps import CallStep
-from nxrt.compiler.launch import Address, Launch, bind, launch_of
+from nxrt.compiler.launch import Launch, Operand, bind, launch_of, operands_of
 from nxrt.dtypes import DType
 from nxrt.kernels.specs import Spec, arrays, attention, forests, gemm, moments, recurrent
 from nxrt.primitives import Tensor, calls
 from nxrt.primitives.tensor import Call
 from nxrt.shape import dim
-from nxrt.shape.dim import Shape, product
+from nxrt.shape.dim import product
 from nxrt.target import Target
 
 _BANDS, _BAND_BYTES = 8, 128
 """Threads share out a scatter's rows by their low bits too, if a row has this many bytes."""
 _TASK_PRODUCTS = 1 << 17
 """Threads share out each step of a recurrence in pieces of about this many multiplications."""
-
-
-@dataclass(frozen=True)
-class _Operand(Address):
-    shape: Shape = ()
-
-    @property
-    def dtype(self) -> DType:
-        return self.buffer.dtype
 
 
 class PackedRecurrence(NamedTuple):
@@ -59,8 +49,7 @@ def pack_recurrence(call: Call, layer: calls.Recurrence) -> list[Tensor]:
     return [*(p.narrow(x, 2, 0, hidden) for x in states), y]
 
 
-def _choose(operation: object, operands: Sequence[_Operand], target: Target) -> Spec:
-    """`operands` are the results, then the inputs that no result updates."""
+def _choose(operation: object, operands: Sequence[Operand], target: Target) -> Spec:
     match operation, operands:
         case calls.TopIndices(largest), [indices, x]:
             (*outer, length), count = x.shape, indices.shape[-1]
@@ -208,11 +197,7 @@ def _choose(operation: object, operands: Sequence[_Operand], target: Target) -> 
 
 
 def call_launch(step: CallStep, target: Target) -> Launch:
-    call, operands = step.call, []
-    for position, (place, (_, shape)) in enumerate(zip(step.results, call.results, strict=True)):
-        operands.append(_Operand(place.buffer, place.offset, position < call.updates, True, shape))
-    for place, x in zip(step.inputs, call.inputs[call.updates :], strict=True):
-        operands.append(_Operand(place.buffer, place.offset, reads=x.size != 0, shape=x.shape))
+    call, operands = step.call, operands_of(step)
     label, nodes = ("", ()) if call.origin is None else (f"{call.origin.label}: ", (call.origin,))
     if isinstance(call.operation, calls.External):
         name, code, numbers, items, cycles = call.operation

@@ -154,11 +154,8 @@ def _marked(launch: Launch, step: Step, plan: Callable[[Sequence[Tensor]], list[
     """Marks control flow and plain copies for the assembler. `plan` compiles each body."""
     if isinstance(step, CallStep) and isinstance(control := step.call, Control):
         launch.nested = Nested(control, tuple(plan(body.outputs) for body in control.bodies))
-    elif isinstance(step, LoopStep) and isinstance(value := step.store.value, Load):
-        source, target = value.buffer, step.store.buffer
-        stays = not value.operands and value.position == step.store.position
-        if stays and (source.kind, target.kind) == ("input", "output"):
-            launch.copied_input = source.position, target.position
+    elif isinstance(step, LoopStep):
+        launch.copied_input = step.store.copied_input
     return launch
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from nxrt import primitives as p
 from nxrt.compiler.cuda.calls import STAND_INS
-from nxrt.compiler.rewrite.rules import rewrite
+from nxrt.compiler.rewrite.rules import rewrite, with_inputs
 from nxrt.compiler.rewrite.windows import im2col
 from nxrt.compiler.weights import Weights
-from nxrt.dtypes import Array
+from nxrt.dtypes import Array, DType
 from nxrt.primitives import tensor as t
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.primitives.views import buffered
@@ -29,6 +30,16 @@ def _is_quantized(x: Tensor) -> bool:
     return 0 < 3 * stored <= 2 * min(computed, x.typical_bytes)
 
 
+def _unwidened(x: Tensor) -> Tensor:
+    """A kernel widens narrow floats as it loads them, so an operand needs no copy in float32."""
+    if isinstance(x, t.View | t.Reshape | t.Buffered):
+        source = _unwidened(x.source)
+        if source is not x.source:
+            return dataclasses.replace(x, dtype=source.dtype, inputs=(source,))
+    is_cast = isinstance(x, t.Map) and x.op == "convert" and x.dtype is DType.float32
+    return x.source if is_cast and x.source.dtype.is_narrow_float else x
+
+
 class _Expander:
     def __init__(self, weights: Weights, quantized: dict[int, Array]) -> None:
         self._weights = weights
@@ -38,15 +49,17 @@ class _Expander:
     def __call__(self, x: Tensor) -> Tensor | None:
         if isinstance(x, t.MatMul):
             a, b = x.inputs
-            operands = buffered(a), self._right_operand(b)
+            operands = buffered(_unwidened(a)), self._right_operand(b)
             return t.MatMul(x.dtype, x.shape, operands, x.batch_rank, x.depth_rank)
-        if isinstance(x, t.Result):
+        if isinstance(x, t.Attention):
+            return with_inputs(x, [*map(_unwidened, x.inputs[:3]), x.inputs[3]])
+        if isinstance(x, t.Result) and type(x.call.operation) in STAND_INS:
             return STAND_INS[type(x.call.operation)](x.call)[x.position]
         return _convolution(x) if isinstance(x, t.Conv) else None
 
     def _right_operand(self, x: Tensor) -> Tensor:
         """Quantized weights stay packed in memory, and are unpacked as a tile is loaded."""
-        return rewrite([x], self._disguise)[0] if _is_quantized(x) else buffered(x)
+        return rewrite([x], self._disguise)[0] if _is_quantized(x) else buffered(_unwidened(x))
 
     def _disguise(self, x: Tensor) -> Tensor | None:
         """Turns a constant into an input, so that constant folding does not dequantize it."""

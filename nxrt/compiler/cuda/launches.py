@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from nxrt.compiler.cuda.operands import is_stored_along_rows, operands, runs_along
-from nxrt.compiler.cuda.source import Writer, main_read, memory_type
+from nxrt.compiler.cuda import caches
+from nxrt.compiler.cuda.operands import is_stored_along_rows, operands
+from nxrt.compiler.cuda.parameters import MAX_PARAMETERS
+from nxrt.compiler.cuda.rows import rows_of
+from nxrt.compiler.cuda.source import LANES, Writer, memory_type
 from nxrt.compiler.cuda.stages import in_stages
 from nxrt.compiler.fusion.indexing import (
     Axis,
@@ -19,14 +22,24 @@ from nxrt.compiler.fusion.indexing import (
     outermost_first,
 )
 from nxrt.compiler.fusion.nest import positions
-from nxrt.compiler.fusion.scalars import Fold, Scalar, folds_in
-from nxrt.compiler.fusion.steps import AttentionStep, Epilogue, LoopStep, MatMulStep, Step, Store
-from nxrt.compiler.launch import Closure, Launch, arguments_of, parameter_for
+from nxrt.compiler.fusion.scalars import Scalar
+from nxrt.compiler.fusion.steps import (
+    AttentionStep,
+    CallStep,
+    Epilogue,
+    LoopStep,
+    MatMulStep,
+    Step,
+    Store,
+)
+from nxrt.compiler.fusion.storage import Buffer, input_and_output
+from nxrt.compiler.launch import Address, Closure, Launch, arguments_of, parameter_for
 from nxrt.errors import NxrtError
 from nxrt.geometry import Geometry
 from nxrt.kernels.specs import cuda as specs
+from nxrt.primitives import calls
 from nxrt.shape import dim
-from nxrt.shape.dim import Dim, typical
+from nxrt.shape.dim import Dim
 from nxrt.target import MAX_HEAD_SIZE
 
 _EACH = 4
@@ -38,9 +51,8 @@ _FILL_PERCENT = 70
 """With blocks for this share of the processors, smaller tiles are not worth their extra loads."""
 _NARROW_HEAD_BYTES = 512
 """Up to this size of head, shared memory holds the sums of several queries for each warp."""
-_SHORT_FOLD = 16
-_MANY_ROWS = 2048
-"""With this many, a thread for each row keeps a GPU busy."""
+_TILES_IN_PART = 4
+"""The fewest tiles of keys that are worth a block of their own."""
 
 Indices = Mapping[str, Sequence[Axis]]
 
@@ -60,6 +72,8 @@ def _write_finish(writer: Writer, epilogue: Epilogue, transposed: bool = False) 
 
 
 def _launch(spec: specs.CudaSpec, writer: Writer) -> Launch:
+    if len(writer.arguments) > MAX_PARAMETERS:
+        raise NxrtError(f"a CUDA kernel would need over {MAX_PARAMETERS} parameters")
     kinds = map(parameter_for, writer.arguments)
     parameters = tuple(kind and memory_type(kind) for kind in kinds)
     kernel = replace(spec.kernel(), parameters=parameters, direct=0, source=writer.source)
@@ -78,11 +92,15 @@ class _Launcher:
     def launches_for(self, step: Step) -> list[Launch]:
         match step:
             case LoopStep():
-                launches = list(map(self._loops, in_stages(step.store, self._geometry)))
+                stages = in_stages(step.store, self._geometry)
+                launches = [y for runs, x in stages for y in _only_if(runs, [self._loops(x)])]
+                launches[0].copied_input = step.store.copied_input
             case MatMulStep():
                 launches = self._matmul(step)
             case AttentionStep():
                 launches = self._attention(step)
+            case CallStep():
+                launches = self._update(step)
             case _:
                 raise NxrtError(f"a {type(step).__name__} has no CUDA form")
         return [launch for launch in launches if launch.items != 0]
@@ -94,36 +112,24 @@ class _Launcher:
     def _loops(self, store: Store) -> Launch:
         axes = outermost_first(store.axes, store.position)
         loops = merge_axes(axes, [store.position, *positions(store.value)])
-        folds = [x for x in folds_in(store.value) if x.axes <= set(axes)]
-        rows = [loop for loop in loops if all(loop.axes[0] in fold.axes for fold in folds)]
-        lanes = self._lanes_for(folds, loops, rows)
-        if lanes == 1:
-            return self._elements(store, loops, 1 if folds else _EACH)
-        rest = [loop for loop in loops if loop not in rows]
-        spec = specs.Rows(threads=self._threads, lanes=lanes, count=count(rows), length=count(rest))
+        rows = rows_of(store)
+        outer = [loop for loop in loops if loop.axes[0] in rows.axes]
+        rest = [loop for loop in loops if loop not in outer]
+        lanes, halvings = rows.lanes(self._geometry)
+        # Each element of a short row repeats its folds, so that the stores coalesce.
+        if not rows.folds or (lanes == 1 and not (rest and rows.are_columns)):
+            return self._elements(store, loops, 1 if rows.folds else _EACH)
+        spec = specs.Rows(
+            threads=self._threads, are_columns=rows.are_columns, lanes=lanes, halvings=halvings,
+            count=count(outer), length=count(rest),
+        )  # fmt: skip
         writer = self._writer(spec)
         with (
-            writer.function("run_row", {"row": rows}, "lane", "is_live", "slots", lanes=lanes),
+            writer.function("run_row", {"row": outer}, "is_live", *LANES),
             writer.loop(rest, shared=True),
         ):
             writer.store(store.buffer, store.position, writer.stored_form(store.value), "is_live")
         return _launch(spec, writer)
-
-    def _lanes_for(self, folds: list[Fold], loops: list[Loop], rows: list[Loop]) -> int:
-        """How many threads share one row: one, a warp or a block."""
-        if not folds:
-            return 1
-        if any(fold.portion for fold in folds):
-            return self._threads
-        fold = max(folds, key=lambda fold: typical(count(fold.over)))
-        length, row_count, total = (typical(count(part)) for part in (fold.over, rows, loops))
-        if length <= min(_SHORT_FOLD, self._warp) and total <= length * row_count:
-            return 1
-        read = main_read(fold.operands[0])
-        runs_down = rows == loops and runs_along(read, axes_of(rows), fold.over)
-        if runs_down and (length <= 2 * self._warp or row_count >= _MANY_ROWS):
-            return 1
-        return self._warp if length <= self._warp**2 else self._threads
 
     def _elements(self, store: Store, loops: list[Loop], each: int) -> Launch:
         dtype = memory_type(store.buffer.dtype)
@@ -135,6 +141,14 @@ class _Launcher:
         with writer.function("put", {"index": written}, "value"):
             writer.store(store.buffer, store.position, "value")
         return _launch(spec, writer)
+
+    def _update(self, step: CallStep) -> list[Launch]:
+        launches = [_launch(x, self._writer(x)) for x in caches.updates(step, self._geometry)]
+        if not isinstance(step.call.operation, calls.Scatter):
+            # Like the copy of the past, it is skipped where the past and the present alias.
+            launches.append(clear := self._loops(caches.spare_rows(step)))
+            clear.copied_input = input_and_output(step.inputs[0].buffer, step.results[0].buffer)
+        return launches
 
     def _matmul(self, step: MatMulStep) -> list[Launch]:
         """A launch for each kernel that may suit symbolic sizes. In a run, only one has blocks."""
@@ -177,24 +191,38 @@ class _Launcher:
         return chosen + _only_if(is_open, launches[-1:])
 
     def _attention(self, step: AttentionStep) -> list[Launch]:
-        batch, queries, keys = step.batch, [step.queries], [step.keys]
-        depth, width = [step.depth], [step.width]
+        batch, queries, keys = list(step.batch), [step.queries], [step.keys]
+        # Heads that share their keys count as further queries, so that a block loads them once.
+        while batch and batch[-1] not in step.key.axes | step.value.axes:
+            queries.insert(0, batch.pop())
+        depth, width, warps = [step.depth], [step.width], self._threads // self._warp
         widest = step.width.size if isinstance(step.width.size, int) else MAX_HEAD_SIZE
         dtype, room = step.product.dtype.compute, -(-widest // self._warp) * self._warp
-        spec = specs.Attention(
-            threads=self._threads, lanes=self._warp, each=1, room=room, dtype=dtype,
+        blocks = dim.maximum(count(batch) * dim.ceil_divide(count(queries), warps), 1)
+        most = dim.floor_divide(self._geometry.resident, blocks)
+        parts = dim.maximum(dim.minimum(count(keys) // (_TILES_IN_PART * self._warp), most), 1)
+        is_cut, records = dim.less(1, parts), count([*batch, *queries]) * parts
+        size = dim.select(is_cut, records * (count(width) + 2), 0)
+        partial = Buffer(dtype, size, reason="blocks share out the keys")
+        shared: dict[str, Any] = dict(  # noqa: C408
+            threads=self._threads, lanes=self._warp, room=room, dtype=dtype,
             zero_nan=step.product.zero_nan, batch=count(batch),
             queries=count(queries), keys=count(keys), depth=count(depth), width=count(width),
+            parts=parts, partial=Address(partial, writes=True),
         )  # fmt: skip
-        writer = self._writer(spec)
+        writer = self._writer(merge := specs.MergeParts(each=1, **shared))
         _write_reader(writer, "query", step.query, {"batch": batch, "row": queries, "k": depth})
         _write_reader(writer, "key", step.key, {"batch": batch, "row": keys, "k": depth})
         _write_reader(writer, "value", step.value, {"batch": batch, "row": keys, "column": width})
         indices = {"batch": batch, "row": queries, "column": keys}
         _write_reader(writer, "adjust", step.logits, indices, "total")
-        _write_finish(writer, step.epilogue)
-        counts = (_EACH, 1) if room * dtype.itemsize <= _NARROW_HEAD_BYTES else (1,)
-        return self._first_that_fills([_launch(replace(spec, each=n), writer) for n in counts])
+        epilogue = step.epilogue
+        _write_finish(writer, replace(epilogue, batch=(), rows=epilogue.batch + epilogue.rows))
+        several, one = (_launch(specs.Attention(each=n, **shared), writer) for n in (_EACH, 1))
+        is_narrow = int(room * dtype.itemsize <= _NARROW_HEAD_BYTES)
+        suits = dim.both(is_narrow, dim.less(warps, count(queries)), 1 - is_cut)
+        launches = self._first_that_fills([*_only_if(suits, [several]), one])
+        return launches + _only_if(is_cut, [_launch(merge, writer)])
 
 
 def choose_kernels(steps: Sequence[Step], geometry: Geometry, errors: list[str]) -> list[Launch]:

@@ -19,6 +19,8 @@ from nxrt.shape.dim import Dim, typical
 
 STATUS = Buffer(DType.int64, 1, "output", -1)
 """Where a run's first failed check leaves its code."""
+LANES = "lane", "halvings", "spacing", "slots"
+"""A thread is one `lane` of the `1 << halvings` that share a row, `spacing` threads apart."""
 _LITERAL_SIZES = 2, 3, 4, 8, 16, 32
 """Loop sizes that are written as literals: the cheaper division is worth another kernel."""
 _RUN = 256
@@ -59,7 +61,7 @@ class Writer(Spelling):
     def __init__(self, sizes: Sequence[Dim], errors: list[str]) -> None:
         """The kernel itself reads `sizes`. `errors` gains a message for each check."""
         super().__init__(errors)
-        self._sizes, self._lanes = sizes, 1
+        self._sizes, self._has_lanes = sizes, False
         self._functions: list[str] = []
         self._used: dict[str, int] = {}
         self._scopes: list[_Scope] = []
@@ -81,10 +83,10 @@ class Writer(Spelling):
 
     @contextmanager
     def function(
-        self, name: str, indices: Mapping[str, Sequence[Loop]], *others: str, lanes: int = 1
+        self, name: str, indices: Mapping[str, Sequence[Loop]], *others: str
     ) -> Iterator[None]:
-        """Each of `indices` is a flat index into its loops. `lanes` threads share each fold."""
-        self._used, self._lanes = {}, lanes
+        """Each of `indices` is a flat index into its loops. Given `LANES`, threads share folds."""
+        self._used, self._has_lanes = {}, set(LANES) <= set(others)
         self._scopes = [scope := _Scope([loop for loops in indices.values() for loop in loops])]
         for index, loops in indices.items():
             self._unravel(index, loops)
@@ -97,19 +99,28 @@ class Writer(Spelling):
     def loop(
         self, loops: Sequence[Loop], shared: bool = False, portion: tuple[Affine, Dim] | None = None
     ) -> Iterator[str]:
-        """One `for` over `loops`, or a `portion` of them. If `shared`, the lanes take turns."""
-        size = self.parameter("size", tuple(loops), count(loops))
-        numbers = f"lane, {size}, {self._lanes}" if shared else size
+        """One `for` over `loops`, or a `portion` of them. If `shared`, the lanes take turns.
+
+        Gives the variable that counts this thread's turns.
+        """
+        end = self.parameter("size", tuple(loops), count(loops))
+        start = self._absolute(portion[0]) if portion else []
         if portion:
-            start = " + ".join(self._absolute(portion[0]))
-            end = f"min({start} + {self.parameter('width', portion, portion[1])}, {size})"
-            numbers = f"{start} + lane, {end}, {self._lanes}" if shared else f"{start}, {end}"
-        index, outer = self.fresh("n"), self._scopes[-1]
+            width = self.parameter("width", portion, portion[1])
+            end = f"min({' + '.join([*start, width])}, {end})"
+        start += ["lane"] * shared
+        turn, turns, outer = self.fresh("n"), " - ".join([end, *start]), self._scopes[-1]
         self._scopes.append(scope := _Scope(list(loops)))
+        index = self.fresh("n") if start else turn
+        if start:
+            passed = f"({turn} << halvings)" if shared else turn
+            self.line(f"{index} = {' + '.join([*start, passed])}")
         self._unravel(index, loops)
-        yield index
+        yield turn
         self._scopes.pop()
-        outer.lines += [f"for {index} in range({numbers}):", *(f"    {x}" for x in scope.lines)]
+        # A `range` with a variable step would divide.
+        turns = f"(({turns} - 1) >> halvings) + 1" if shared else turns
+        outer.lines += [f"for {turn} in range({turns}):", *(f"    {x}" for x in scope.lines)]
 
     def parameter(self, prefix: str, key: Hashable, argument: Argument) -> str:
         """Each function starts by unpacking the arguments that it uses."""
@@ -221,27 +232,27 @@ class Writer(Spelling):
 
     def _fold(self, node: Fold) -> str:
         assert not node.slides, "only the CPU's passes slide a fold"
-        [body], is_shared = node.operands, self._lanes > 1 and len(self._scopes) == 1
+        [body], is_shared = node.operands, self._has_lanes and len(self._scopes) == 1
         loops = merge_axes(outermost_first(node.over, main_read(body)), positions(body))
         start = _literal(identity(node), node.dtype)
-        total, lanes = self._assign(start), self._lanes if is_shared else 1
-        is_long = not dim.known_at_most(count(loops), 4 * _RUN * lanes)
+        total, is_long = self._assign(start), not dim.known_at_most(count(loops), 4 * _RUN)
         aside = self._assign(start) if is_long and node.op == "add" and node.dtype.is_float else ""
 
         def accumulate(nested: list[list[Loop]]) -> None:
             if not nested:
                 self.line(f"{total} = {node.op}({total}, {self.value(body)})")
                 return
-            with self.loop(nested[0], is_shared, node.portion) as index:
+            with self.loop(nested[0], is_shared, node.portion) as turn:
                 accumulate(nested[1:])
                 if aside:
-                    self.line(f"if {index} & {_RUN * lanes - 1} >= {(_RUN - 1) * lanes}:")
+                    self.line(f"if {turn} & {_RUN - 1} == {_RUN - 1}:")
                     self.line(f"    {aside}, {total} = add({aside}, {total}), {start}")
 
-        accumulate([loops] if is_shared or node.portion else [[loop] for loop in loops])
+        accumulate([loops] if is_shared or node.portion or aside else [[loop] for loop in loops])
         if aside:
             self.line(f"{total} = add({aside}, {total})")
         if is_shared:
-            self.line(f"for halving in range({lanes.bit_length() - 1}):")
-            self.line(f"    {total} = {node.op}({total}, exchange(slots, {total}, 1 << halving))")
+            self.line("for halving in range(halvings):")
+            other = f"exchange(slots, {total}, spacing << halving)"
+            self.line(f"    {total} = {node.op}({total}, {other})")
         return total

@@ -1,44 +1,100 @@
-"""Splits a long reduction that has too few results to keep a GPU busy."""
+"""Spreads rows that are too few and too long to keep a GPU busy over many blocks.
+
+    partial[row, part] = fold(x[row, part * width : (part + 1) * width])
+    total[row] = fold(partial[row, :])
+    y[row, i] = f(x[row, i], total[row])
+
+The parts follow from the sizes alone and nothing is added atomically, so results repeat exactly.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from nxrt.compiler.cuda.rows import Rows, rows_of
 from nxrt.compiler.fusion.indexing import Axis, combine, count, row_major
 from nxrt.compiler.fusion.scalars import Apply, Fold, Load, Rebuild, Scalar, like, replaced
 from nxrt.compiler.fusion.steps import Store
 from nxrt.compiler.fusion.storage import Buffer
 from nxrt.geometry import Geometry
 from nxrt.shape import dim
+from nxrt.shape.dim import Dim
 
-_BLOCKS_PER_PROCESSOR = 8
 _FEWEST_PARTS = 4
 
 
-def in_stages(whole: Store, geometry: Geometry) -> list[Store]:
-    """Two stores for each such reduction, its partial results and their total, then `whole`."""
-    stores: list[Store] = []
+class _Stages:
+    """Stores that run in order, in the runs where `condition` is 1. In others they take no room."""
 
-    def stored(value: Scalar, written: list[Axis], read: list[Axis]) -> Scalar:
-        buffer = Buffer(value.dtype, count(written), reason="blocks share out one long reduction")
-        stores.append(Store(value, tuple(written), buffer, row_major(written)))
+    def __init__(self, condition: Dim) -> None:
+        self.stores: list[Store] = []
+        self._condition = condition
+
+    def stored(self, value: Scalar, written: Sequence[Axis], read: Sequence[Axis]) -> Scalar:
+        size = dim.select(self._condition, count(written), 0)
+        buffer = Buffer(value.dtype, size, reason="several blocks need one reduction")
+        self.stores.append(Store(value, tuple(written), buffer, row_major(written)))
         return like(value, Load(buffer.dtype, (), row_major(read), buffer))
 
-    def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
-        if not isinstance(node, Fold) or not node.axes <= set(whole.axes):
-            return None
-        axes, terms = [axis for axis in whole.axes if axis in node.axes], count(node.over)
-        results, worthy = count(axes), terms // (geometry.threads * geometry.warp)
-        if not (isinstance(results, int) and 0 < results <= geometry.processors):
-            return None
-        if dim.bounds(worthy)[1] < _FEWEST_PARTS:
-            return None
-        parts = dim.clamp(worthy, 1, _BLOCKS_PER_PROCESSOR * geometry.processors // results)
-        written, read, width = Axis(parts), Axis(parts), dim.ceil_divide(terms, parts)
-        portion = combine([(written.index(), width)]), width
-        dtype, term = node.dtype.compute, rebuild(node.operands[0])
-        part = like(node, Fold(dtype, (term,), node.op, node.over, portion=portion))
-        partial = stored(part, [*axes, written], [*axes, read])
-        total = stored(like(node, Fold(dtype, (partial,), node.op, (read,))), axes, axes)
-        return total if dtype is node.dtype else like(node, Apply(node.dtype, (total,), "convert"))
+    def total(self, fold: Fold, term: Scalar, over: tuple[Axis, ...], rows: list[Axis]) -> Scalar:
+        """Stores `fold`, with these terms in place of its own."""
+        dtype = fold.dtype.compute
+        total = self.stored(like(fold, Fold(dtype, (term,), fold.op, over)), rows, rows)
+        return total if dtype is fold.dtype else like(fold, Apply(fold.dtype, (total,), "convert"))
 
-    value = replaced(whole.value, rule)
-    return [*stores, Store(value, whole.axes, whole.buffer, whole.position)]
+    def ending_with(self, whole: Store, value: Scalar) -> list[Store]:
+        return [*self.stores, Store(value, whole.axes, whole.buffer, whole.position)]
+
+
+def _with_equal_rows(whole: Store) -> list[Store]:
+    """A fold that several rows share, such as a global maximum, gets a store of its own."""
+    rows, stages = rows_of(whole), _Stages(1)
+
+    def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
+        if not (isinstance(node, Fold) and node.axes < set(rows.axes)):
+            return None
+        axes = [axis for axis in rows.axes if axis in node.axes]
+        return stages.total(node, rebuild(node.operands[0]), node.over, axes)
+
+    return stages.ending_with(whole, replaced(whole.value, rule))
+
+
+def _in_parts(whole: Store, rows: Rows, stages: _Stages, least: int, most: Dim) -> list[Store]:
+    """Each row has at `most` so many parts, of at `least` so many terms."""
+
+    def rule(node: Scalar, rebuild: Rebuild) -> Scalar | None:
+        if not (isinstance(node, Fold) and node in rows.folds):
+            return None
+        term, over, terms = rebuild(node.operands[0]), node.over, count(node.over)
+        if dim.bounds(terms)[1] >= 2 * least:
+            parts = dim.maximum(dim.minimum(terms // least, most), 1)
+            written, read, width = Axis(parts), Axis(parts), dim.ceil_divide(terms, parts)
+            portion = combine([(written.index(), width)]), width
+            part = like(node, Fold(node.dtype.compute, (term,), node.op, over, portion=portion))
+            layouts = (
+                [x, *rows.axes] if rows.are_columns else [*rows.axes, x] for x in (written, read)
+            )
+            term, over = stages.stored(part, *layouts), (read,)
+        if len(rows.axes) == len(whole.axes):
+            return like(node, Fold(node.dtype, (term,), node.op, over))
+        return stages.total(node, term, over, rows.axes)
+
+    return stages.ending_with(whole, replaced(whole.value, rule))
+
+
+def in_stages(whole: Store, geometry: Geometry) -> list[tuple[Dim, Store]]:
+    """The stores that do the work of `whole`, each with 1 for the runs that need it, or else 0."""
+    staged: list[tuple[Dim, Store]] = []
+    for store in _with_equal_rows(whole):
+        rows = rows_of(store)
+        lanes = geometry.warp if rows.are_columns else geometry.threads
+        least, at_once = lanes * geometry.warp, geometry.resident * geometry.threads // lanes
+        are_few = dim.at_most(_FEWEST_PARTS * count(rows.axes), at_once)
+        are_long = dim.at_most(_FEWEST_PARTS * least, rows.length)
+        is_cut = dim.both(are_few, are_long) if rows.folds else 0
+        if is_cut != 1:
+            staged.append((1 - is_cut, store))
+        if is_cut != 0:
+            most = dim.floor_divide(at_once, dim.maximum(count(rows.axes), 1))
+            staged += [(is_cut, x) for x in _in_parts(store, rows, _Stages(is_cut), least, most)]
+    return staged

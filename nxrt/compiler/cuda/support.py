@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from nxrt.compiler.claim.declines import NodeKey, key_of
 from nxrt.compiler.claim.partition import find_claims
+from nxrt.compiler.cuda.caches import updates_cache
 from nxrt.compiler.cuda.calls import STAND_INS
 from nxrt.graph import Graph, Node
 from nxrt.primitives import tensor as t
@@ -23,7 +24,8 @@ _PRIMITIVES = {
 
 
 def _obstacle(x: Tensor) -> str | None:
-    if type(x) not in _PRIMITIVES and not (type(x) is t.Call and type(x.operation) in STAND_INS):
+    is_known = type(x) is t.Call and (type(x.operation) in STAND_INS or updates_cache(x.operation))
+    if type(x) not in _PRIMITIVES and not is_known:
         return "its kernel is written for the CPU alone"
     if isinstance(x, t.Map) and x.op not in OPERATIONS:
         return "its function is compiled for the CPU alone"

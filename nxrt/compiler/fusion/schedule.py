@@ -62,9 +62,9 @@ def _inherited_order(value: Scalar, axes: Sequence[Axis]) -> list[int]:
 
 
 class _Scheduler:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, limit: Callable[[Store], None]) -> None:
         self.steps: list[Step] = []
-        self._weights = weights
+        self._weights, self._limit = weights, limit
         self._stored: dict[Tensor, Stored] = {}
         self._destinations: dict[Tensor, Stored] = {}
         """Tensors to compute straight into an output buffer, which saves a copy."""
@@ -204,6 +204,7 @@ class _Scheduler:
             position = target.address(tuple(axis.index() for axis in axes))
             try:
                 store = Store(value, tuple(leaves(axes)), target.buffer, position)
+                self._limit(store)
                 self.steps.append(self._step(store))
             except MustStore as obstacle:
                 self._store(obstacle.tensor, obstacle.reason)
@@ -270,12 +271,17 @@ class _Scheduler:
         self.steps.append(CallStep(call, tuple(results), tuple(inputs)))
 
 
-def fuse(outputs: Sequence[Tensor], weights: Weights) -> list[Step]:
-    """The steps that leave each output in its own buffer, in row-major order."""
+def fuse(
+    outputs: Sequence[Tensor], weights: Weights, limit: Callable[[Store], None] = lambda _: None
+) -> list[Step]:
+    """The steps that leave each output in its own buffer, in row-major order.
+
+    `limit` raises `MustStore` where a store is too large for one of the device's kernels.
+    """
     places = [
         lay_out(Buffer(x.dtype, x.size, "output", position, reason="it is an output"), x.shape)
         for position, x in enumerate(outputs)
     ]
-    scheduler = _Scheduler(weights)
+    scheduler = _Scheduler(weights, limit)
     scheduler.schedule(outputs, places)
     return scheduler.steps

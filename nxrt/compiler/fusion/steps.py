@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nxrt.compiler.fusion.indexing import Affine, Axis, Loop
 from nxrt.compiler.fusion.nest import Nest
 from nxrt.compiler.fusion.scalars import Load, Scalar
-from nxrt.compiler.fusion.storage import Buffer, Stored
+from nxrt.compiler.fusion.storage import Buffer, Stored, input_and_output
 from nxrt.compiler.weights import Packing
 from nxrt.dtypes import Array
 from nxrt.primitives import tensor as t
@@ -24,6 +24,14 @@ class Store:
     axes: tuple[Axis, ...]
     buffer: Buffer
     position: Affine
+
+    @property
+    def copied_input(self) -> tuple[int, int] | None:
+        """An input and an output, if it only moves elements to the same positions in the output."""
+        value = self.value
+        if isinstance(value, Load) and not value.operands and value.position == self.position:
+            return input_and_output(value.buffer, self.buffer)
+        return None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,12 @@ class Buffer:
     """Why its tensor is in memory, and did not fuse into what reads it."""
 
 
+def input_and_output(source: Buffer, target: Buffer) -> tuple[int, int] | None:
+    """Their positions, if they are an input and an output, which a run may bind to one buffer."""
+    may_alias = (source.kind, target.kind) == ("input", "output")
+    return (source.position, target.position) if may_alias else None
+
+
 @dataclass(frozen=True)
 class Stored:
     """A strided view of a buffer. Strides and the offset count elements, not bytes."""

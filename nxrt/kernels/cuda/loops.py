@@ -32,12 +32,18 @@ def elements(spec: Elements, generated: Any) -> Callable[..., None]:
 
 def rows(spec: Rows, generated: Any) -> Callable[..., None]:
     """Spare threads repeat the last row and write nothing, since all must meet each barrier."""
-    run_row, threads, lanes = generated.run_row, spec.threads, spec.lanes
+    run_row, threads, are_columns = generated.run_row, spec.threads, spec.are_columns
+    most = threads.bit_length() - 1
 
     def kernel(args: Rows) -> None:
-        thread = thread_among(threads)
+        thread, halvings = thread_among(threads), args.halvings
+        in_block = threads >> halvings
         slots = shared_array(threads, np.uint64)
-        row = cuda.blockIdx.x * (threads // lanes) + thread // lanes
-        run_row(args, min(row, args.count - 1), thread % lanes, row < args.count, slots)
+        if are_columns:
+            row, lane, spacing = thread & (in_block - 1), thread >> (most - halvings), in_block
+        else:
+            row, lane, spacing = thread >> halvings, thread & ((1 << halvings) - 1), 1
+        row += cuda.blockIdx.x * in_block
+        run_row(args, min(row, args.count - 1), row < args.count, lane, halvings, spacing, slots)
 
     return kernel

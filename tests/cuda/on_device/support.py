@@ -16,6 +16,9 @@ IS_SIMULATED = os.environ["NXRT_TEST_GPU"] == "simulator"
 SLOW = [] if IS_SIMULATED else [pytest.mark.slow]
 thorough = SLOW[0] if SLOW else lambda test: test
 """Leaves a test to the slow run, except on the simulator, which compiles nothing."""
+on_the_mock = pytest.mark.skipif(
+    os.environ["NXRT_TEST_GPU"] != "mock", reason="only the mock counts a kernel's loads and stores"
+)
 
 
 def sized(simulated, real):

@@ -19,6 +19,19 @@ def test_a_chain_of_maps_is_one_kernel_for_every_size():
     assert check(model, *feeds) == ["elements"]
 
 
+@pytest.mark.slow
+def test_a_long_chain_is_cut_to_fit_4_kib_of_parameters():
+    """Each input has a stride for each of eight axes, since each may be broadcast."""
+    names = [f"x{i}" for i in range(63)]
+    inputs = ", ".join(f"float[{', '.join(f'{x}_{d}' for d in range(8))}] {x}" for x in names)
+    model = parse(
+        f"g ({inputs}) => (float[?, ?, ?, ?, ?, ?, ?, ?] y) {{ y = Sum({', '.join(names)}) }}"
+    )
+    shapes = np.random.default_rng(0).integers(1, 3, (63, 8)) ** np.array([1, 1, *[0] * 5, 1])
+    feeds = {x: abs(random(*shape)) for x, shape in zip(names, shapes.tolist(), strict=True)}
+    assert len(check(model, feeds)) > 1
+
+
 def test_a_fractional_range_and_a_sum_that_saturates():
     check(*one_node("Range", *map(Fixed, np.float32([0.5, 3, 0.3]))))
     model, feeds = one_node("ReduceSum", np.int32([2**31 - 1, 5]))
@@ -279,7 +292,7 @@ def test_attention_at_the_edges_of_its_tiles(processors, monkeypatch):
     shapes = {"q": (queries, depth), "k": (depth, keys), "v": (keys, width)}
     feeds = {name: random(2, *shape, seed=ord(name)) / 2 for name, shape in shapes.items()}
     feeds["v"][1, -1, 0] = np.inf  # Threads beyond the last key read this one.
-    assert set(check(model, feeds)) == {"attention"}
+    assert set(check(model, feeds)) - {"merge_parts"} == {"attention"}
 
 
 @pytest.mark.parametrize("bad", [5, -6, 2**62])
