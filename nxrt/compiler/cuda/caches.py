@@ -30,8 +30,8 @@ def updates(step: CallStep, geometry: Geometry) -> list[specs.CudaSpec]:
     if isinstance(operation, calls.Scatter):
         out, rows, new = operands
         length, width = product(out.shape[: operation.axes]), product(out.shape[operation.axes :])
-        sizes = {"length": length, "width": width, "count": product(rows.shape)}
-        return [specs.ScatterRows(out=out, rows=rows, new=new, **sizes, **shared)]
+        shared |= {"length": length, "width": width, "count": product(rows.shape)}
+        return [specs.ScatterRows(out=out, rows=rows, new=new, **shared)]
     present, past, new, starts, ends, *drops = operands
     used, grows, keeps_padding = (*operation, False, True) if drops else operation
     batch, heads, _, width = present.shape

@@ -85,7 +85,7 @@ class _Translator:
         base, _, offset = address.strip("[]").partition("+")
         if "param" in modifiers:
             word = f"parameters[{base.rpartition('_')[2]}] >> 8 * {offset or 0}"
-            return self.write(values[0], kind, word)
+            return self.write(values[0], kind.replace("f", "u"), word)
         size, where = len(values) * _width(kind) // 8, f"{self.raw(base)} + {offset or 0}"
         if "shared" in modifiers:
             pointer = f"inside(shared, SHARED_BYTES, (u32)({where}), {size})"

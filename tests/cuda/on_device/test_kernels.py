@@ -315,6 +315,12 @@ def test_an_integer_division_by_zero_is_an_error():
         session.run(None, feeds | {"x1": np.array([2, 0], np.int32)})
 
 
+@thorough
+def test_a_float_that_sets_a_size_reaches_the_kernel():
+    model = parse("g (float[2, 3] x, float[2] s) => (float[?, ?] y) { y = Resize(x, , s) }")
+    check(model, *({"x": random(2, 3), "s": np.float32([1, s])} for s in (0.7, 2)))
+
+
 def test_control_inputs_are_read_back_at_every_run():
     model = parse("g (float[1, 3] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }")
     feeds = [{"x": random(1, 3), "shape": np.array([rows, 1])} for rows in (2, 4, 2)]
