@@ -35,20 +35,24 @@ def _overlay(folder, cpu):
     return folder
 
 
-def pytest_command(*arguments, cpu=DEFAULT_CPU):
+def python_command(*arguments, cpu=DEFAULT_CPU):
     """The command line and its environment."""
     guests.require("qemu-aarch64")
     folder = guests.install("linux-aarch64", "aarch64-manylinux_2_28", "pytest", "mpmath")
     environment = os.environ | {
         "QEMU_CPU": cpu,
         "PYTHONPATH": str(folder / "site"),
-        "NATIVE_PYTHON": sys.executable,
         "NXRT_CPU": "",
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     python = ["qemu-aarch64", "-L", _overlay(folder / cpu, cpu), folder / "python/bin/python"]
+    return [*python, *arguments], environment
+
+
+def pytest_command(*arguments, cpu=DEFAULT_CPU):
     options = ["-p", "tests.platforms.cross", "-p", "no:cacheprovider", "--assert=plain"]
-    return [*python, "-m", "pytest", *options, *arguments], environment
+    command, environment = python_command("-m", "pytest", *options, *arguments, cpu=cpu)
+    extra = {"NATIVE_PYTHON": sys.executable, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return command, environment | extra
 
 
 if __name__ == "__main__":
