@@ -24,6 +24,7 @@ from tests.support import parse
 MODEL = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
 FEEDS = {"x": np.float32([1, -2])}
 PASS, FAIL = f"print({gate.PASSED!r})", "raise SystemExit('sdot gave 7')"
+ABORTED = "(killed by|exited with status 3)"  # The latter on Windows.
 
 
 @pytest.fixture
@@ -77,8 +78,8 @@ def test_an_upgrade_is_tested_again(child, monkeypatch, name, value):
     ("program", "message"),
     [
         (FAIL, r"failed \(exited with status 1\):\nsdot gave 7"),
-        ("print('the stub'); import os; os.abort()", r"failed \(killed by .*\):\nthe stub"),
-        (f"{PASS}; import os; os.abort()", "killed by"),
+        ("print('the stub'); import os; os.abort()", rf"failed \({ABORTED}.*\):\nthe stub"),
+        (f"{PASS}; import os; os.abort()", ABORTED),
         ("print('the stub')", r"failed \(exited with status 0\):\nthe stub"),
         (r"import os; os.write(2, b'\xff the stub'); os._exit(3)", "status 3.*\n. the stub"),
     ],
