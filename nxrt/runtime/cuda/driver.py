@@ -15,7 +15,6 @@ from nxrt.system.libraries import CUDA_DRIVER
 
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
 PROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
-EVENT_DISABLE_TIMING = 2
 
 _out = _handle = c_void_p
 _address = c_uint64
@@ -30,11 +29,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetPCIBusId": (_out, c_int, c_int),
     "cuDevicePrimaryCtxRetain": (_out, c_int),
     "cuDriverGetVersion": (_out,),
-    "cuEventCreate": (_out, c_uint),
-    "cuEventDestroy_v2": (_handle,),
-    "cuEventElapsedTime": (_out, _handle, _handle),
-    "cuEventRecord": (_handle, _handle),
-    "cuEventSynchronize": (_handle,),
     "cuGetErrorName": (c_int, _out),
     "cuInit": (c_uint,),
     "cuLaunchKernel": (_handle, *[c_uint] * 7, _handle, c_void_p, c_void_p),
@@ -48,7 +42,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleLoadData": (_out, c_void_p),
     "cuStreamCreate": (_out, c_uint),
     "cuStreamSynchronize": (_handle,),
-    "cuStreamWaitEvent": (_handle, _handle, c_uint),
 }
 
 

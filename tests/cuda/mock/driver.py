@@ -11,7 +11,6 @@ import gc
 import itertools
 import re
 import threading
-import time
 import traceback
 from collections import Counter, namedtuple
 from dataclasses import dataclass, field
@@ -32,8 +31,6 @@ _CONSTANTS = {
 }
 _SCALARS = {"int": ctypes.c_int, "unsigned": ctypes.c_uint, "size_t": ctypes.c_size_t}
 _SCALARS |= dict.fromkeys(("CUdevice", "CUresult", "CUdevice_attribute"), ctypes.c_int)
-_KEPT_SYMBOLS = {"cuEventElapsedTime"}
-"""Every driver exports these. Their successors are missing before CUDA 12.8."""
 _GLOBAL = 1 << 60
 _FAULTS = {1: "ILLEGAL_ADDRESS", 2: "MISALIGNED_ADDRESS", 3: "LAUNCH_FAILED"}
 Work = namedtuple("Work", "blocks loaded stored busiest")
@@ -53,7 +50,7 @@ def _prototype(symbol):
     """The name in C source of an exported symbol, and its type."""
     name = symbol.removesuffix("_v2")
     renamed = re.search(rf"#define {name}\s+(?:__CUDA_API_PT\w+\()?(\w+)", _HEADER)
-    assert symbol in {renamed[1] if renamed else name, *_KEPT_SYMBOLS}, f"cuda.h has no {symbol}"
+    assert symbol == (renamed[1] if renamed else name), f"cuda.h has no {symbol}"
     parameters = re.search(rf"CUresult CUDAAPI {name}\(([^)]*)\)", _HEADER)[1].split(",")
     kinds = (
         ctypes.c_uint64 if "*" in text else _SCALARS.get(text.split()[0], ctypes.c_uint64)
@@ -132,7 +129,8 @@ class MockDriver:
         assemble = assembler.assemble
 
         def checked_ptx(text, capability):
-            assert assemble(text, capability).startswith(b"\x7fELF")
+            image, [entry] = assemble(text, capability), re.findall(r"\.entry (\w+)", text)
+            assert image.startswith(b"\x7fELF") and f".text.{entry}\0".encode() in image
             return text.encode()
 
         assembler.assemble = checked_ptx
@@ -190,8 +188,8 @@ class MockDriver:
     def _stream(self, handle):
         return self._object(handle, "stream").stream if handle else self._gpu.streams.default
 
-    def _enqueue(self, handle, action, after=()):
-        return self._gpu.streams.add(self._stream(handle), action, after)
+    def _enqueue(self, handle, action):
+        self._gpu.streams.add(self._stream(handle), action)
 
     def cuInit(self, flags):
         _require(self.gpus, "NO_DEVICE")
@@ -287,32 +285,6 @@ class MockDriver:
 
     def cuStreamSynchronize(self, stream):
         self._stream(stream).end().reach()
-
-    def cuEventCreate(self, out, flags):
-        is_timed = not flags & _CONSTANTS["CU_EVENT_DISABLE_TIMING"]
-        self._new(out, "event", is_timed=is_timed, marks=[], times=[])
-
-    def cuEventDestroy(self, event):
-        self._object(event, "event")
-        del self.objects[event]
-
-    def cuEventRecord(self, handle, stream):
-        event = self._object(handle, "event")
-        event.times = times = []
-        event.marks = [self._enqueue(stream, lambda: times.append(time.perf_counter()))]
-
-    def cuEventSynchronize(self, event):
-        for mark in self._object(event, "event").marks:
-            mark.reach()
-
-    def cuEventElapsedTime(self, out, *handles):
-        start, end = events = [self._object(handle, "event") for handle in handles]
-        _require(all(x.is_timed and x.marks for x in events), "INVALID_HANDLE")
-        _require(start.times and end.times, "NOT_READY")
-        _put(out, 1000 * (end.times[0] - start.times[0]), ctypes.c_float)
-
-    def cuStreamWaitEvent(self, stream, event, flags):
-        self._enqueue(stream, lambda: None, self._object(event, "event", anywhere=True).marks)
 
     def cuModuleLoadData(self, out, image):
         text = ctypes.string_at(image).decode()

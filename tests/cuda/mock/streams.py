@@ -45,14 +45,13 @@ class Streams:
         self._all.append(stream := Stream(is_blocking))
         return stream
 
-    def add(self, stream, action, after=()):
+    def add(self, stream, action):
         if stream is self.default:
-            after = [*after, *(other.end() for other in self._all if other.is_blocking)]
-        elif stream.is_blocking:
-            after = [*after, self.default.end()]
-        stream.pending.append((action, after))
+            earlier = [other.end() for other in self._all if other.is_blocking]
+        else:
+            earlier = [self.default.end()] * stream.is_blocking
+        stream.pending.append((action, earlier))
         stream.added += 1
-        return stream.end()
 
     def finish(self):
         for stream in reversed(self._all):
