@@ -15,7 +15,6 @@ from nxrt.kernels.dsl import arithmetic
 from nxrt.kernels.specs.cuda import Elements
 from nxrt.primitives.operations import OPERATIONS
 from nxrt.runtime import cuda
-from nxrt.runtime.cuda.device import Grid
 
 CONVERSIONS = [name for name in vector_math.__all__ if name.startswith(("narrow_", "widen_"))]
 FLOAT_ONLY = {"sqrt", "floor", "ceil", "rint", "copysign"}
@@ -93,7 +92,10 @@ def run(dtype, cases):
     addresses = [device.memory.reserve(array.nbytes) for array in arrays]
     for array, address in zip(arrays, addresses, strict=True):
         device.copy("upload", address, array.ctypes.data, array.nbytes, 0)
-    device.launch([Grid(function, 1, 0)], np.array([x.size, *addresses]), 0)
+    words = np.array([x.size, *addresses], np.int64)
+    table = words.ctypes.data + 8 * np.arange(words.size)
+    with device._current() as api:
+        api.cuLaunchKernel(function, 1, 1, 1, spec.threads, 1, 1, 0, 0, table.ctypes.data, 0)
     for array, address in zip(arrays, addresses, strict=True):
         device.copy("download", array.ctypes.data, address, array.nbytes, 0)
         device.synchronize(0)
