@@ -20,7 +20,7 @@ def test_each_pass_and_kernel_is_written_with_its_time(tmp_path, monkeypatch):
     monkeypatch.setenv("NXRT_DEBUG", str(tmp_path / "new"))
     check(MODEL, {"x": random(3, 64)})
     [folder] = (tmp_path / "new").iterdir()
-    texts = {str(x.relative_to(folder)): x.read_text() for x in folder.rglob("*") if x.is_file()}
+    texts = {x.relative_to(folder).as_posix(): x.read_text("utf-8") for x in folder.rglob("*.*")}
     names = [f"{number:02}-{name}" for number, name in enumerate(CHECKS, 1)]
     assert all(texts[f"{name}.txt"] for name in names)
     assert "t2: float32[n, 32] = MatMul(t0, t1" in texts["01-lower_graph.txt"]

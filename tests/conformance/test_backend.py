@@ -54,4 +54,6 @@ def test_the_wrong_number_of_inputs_is_an_error():
 
 def test_the_page_of_operators_is_current():
     page = Path(__file__).parents[2] / "docs" / "operators.md"
-    assert page.read_text() == operators_page.markdown(), "run `python scripts/operators_page.py`"
+    assert page.read_text("utf-8") == operators_page.markdown(), (
+        "run `python scripts/operators_page.py`"
+    )

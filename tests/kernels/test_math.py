@@ -19,8 +19,13 @@ from tests.kernels.math_harness import apply, forms, module_for, ulp_errors
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 each_float = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
-WIDER = {np.float32: np.float64, np.float64: np.longdouble}
 SPECIAL = [0, 0.5, 1, 2, 3, 2.5, np.inf, np.nan]
+
+
+def widened(x):
+    if x.dtype == np.float64 and np.dtype(np.longdouble).itemsize == 8:
+        pytest.skip("the oracle needs a long double that is wider than float64")
+    return x.astype(np.float64 if x.dtype == np.float32 else np.longdouble)
 
 
 def wide_erf(x, complement=False):
@@ -62,7 +67,7 @@ ORACLES = {
 
 
 def documented_bound(name, dtype):
-    page = (Path(__file__).parents[2] / "docs/math.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/math.md").read_text("utf-8")
     row = re.search(rf"^\|[^|]*`{name}`[^|]*\| ([\d.]+)[^|]*\| ([\d.]+)", page, re.MULTILINE)
     return float(row[1 if dtype is np.float32 else 2])
 
@@ -96,7 +101,7 @@ def samples(dtype, count, seed=0):
 def check_unary(name, x):
     dtype = x.dtype.type
     x = -abs(x) if name == "exp_nonpositive" else x
-    exact, bound = ORACLES[name](x.astype(WIDER[dtype])), documented_bound(name, dtype)
+    exact, bound = ORACLES[name](widened(x)), documented_bound(name, dtype)
     for form in forms():
         actual = apply(getattr(kernels, name), x, **form)
         errors = ulp_errors(actual, exact)
@@ -199,7 +204,7 @@ def test_power_is_within_the_documented_bound(dtype, count):
     y = np.concatenate([y, in_range, np.rint(in_range), edge_y], dtype=dtype)
     # Arithmetic quiets signalling NaNs, which C's pow does not treat as NaNs.
     x, y = np.concatenate([x, abs(x), x, edge_x]) * 1, y * 1
-    exact = np.power(x.astype(WIDER[dtype]), y.astype(WIDER[dtype]))
+    exact = np.power(widened(x), widened(y))
     for form in forms():
         errors = ulp_errors(apply(kernels.power, x, y, **form), exact)
         worst = errors.argmax()
