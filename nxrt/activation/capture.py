@@ -13,7 +13,6 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +24,9 @@ import numpy as np
 from nxrt.activation.outcomes import warn_once
 from nxrt.epcontext.files import files_of
 from nxrt.errors import NxrtError
-from nxrt.system.files import DRAFT_SUFFIX, make_private_folder, others_have_access
+from nxrt.system.files import ROOM, draft_folder, publish
+from nxrt.system.paths import full_path, long_path
+from nxrt.system.permissions import create_file, make_private_folder, others_have_access
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
 
@@ -45,7 +46,7 @@ class Capture:
     def __init__(self, folder: str, source: str | bytes, label: str) -> None:
         self._label, self._place, self.wants_inputs = label, Path(folder), False
         with reporting_failure(self._label):
-            self._place = _save_model(Path(folder), source)
+            self._place = _save_model(Path(long_path(folder, ROOM)), source)
             self.wants_inputs = not any(self._place.glob("inputs*"))
 
     def copy_inputs(self, feeds: Any, declared: Sequence[Any]) -> dict[str, Any] | None:
@@ -58,13 +59,13 @@ class Capture:
 
     def save_inputs(self, inputs: Mapping[str, Any]) -> None:
         self.wants_inputs = False
-        with reporting_failure(self._label), _draft_in(self._place) as draft:
+        with reporting_failure(self._label), draft_folder(self._place, private=True) as draft:
             if all(isinstance(x, np.ndarray) and x.dtype.kind in "biufU" for x in inputs.values()):
                 _write_arrays(draft / "inputs.npz", inputs)
-                _publish(draft / "inputs.npz", self._place / "inputs.npz")
+                publish(draft / "inputs.npz", self._place / "inputs.npz")
             else:
                 _write_protos(draft / "inputs", inputs)
-                _publish(draft / "inputs", self._place / "inputs")
+                publish(draft / "inputs", self._place / "inputs")
 
 
 def _copy(value: Any, declared: str) -> Any:
@@ -90,8 +91,8 @@ def _save_model(folder: Path, source: str | bytes) -> Path:
     home = model.parent if isinstance(model, Path) else Path.cwd()
     parts = {"model.ort" if _head(model)[4:] == b"ORTM" else "model.onnx": model}
     for path in files:
-        name = os.path.relpath(path, home)
-        if name.startswith(("..", "inputs")) or name in parts:
+        name = os.path.relpath(full_path(path), full_path(home))
+        if name.lower().startswith(("..", "inputs")) or name.lower() in map(str.lower, parts):
             raise NxrtError(f"its external data cannot keep the name {name!r}")
         parts[name] = path
     digest = blake3.blake3()
@@ -100,7 +101,7 @@ def _save_model(folder: Path, source: str | bytes) -> Path:
     stem = re.sub(r"\W+", "-", model.stem)[:60].strip("-") if isinstance(model, Path) else ""
     place = folder / f"{stem or 'model'}-{digest.hexdigest(6)}"
     if not os.path.lexists(place):
-        with _draft_in(folder) as draft:
+        with draft_folder(folder, private=True) as draft:
             for name, part in parts.items():
                 with _create(draft / "model" / name) as file:
                     if isinstance(part, bytes):
@@ -108,8 +109,8 @@ def _save_model(folder: Path, source: str | bytes) -> Path:
                     else:
                         with part.open("rb") as original:
                             shutil.copyfileobj(original, file)
-            _publish(draft / "model", place)
-    if others_have_access(place.lstat()) or not all((place / x).is_file() for x in parts):
+            publish(draft / "model", place)
+    if others_have_access(place) or not all(os.path.isfile(long_path(place / x)) for x in parts):
         raise NxrtError(f"{place} exists, and is not a private folder that holds this model")
     return place
 
@@ -145,21 +146,7 @@ def _write_protos(folder: Path, inputs: Mapping[str, Any]) -> None:
 
 
 def _create(path: Path) -> Any:
-    for folder in reversed(path.parents):
+    path = Path(long_path(path))
+    for folder in reversed([x for x in path.parents if not x.exists()]):
         make_private_folder(folder)
-    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
-
-
-@contextlib.contextmanager
-def _draft_in(folder: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(DRAFT_SUFFIX, ".", folder) as draft:
-        yield Path(draft)
-
-
-def _publish(draft: Path, path: Path) -> None:
-    """Neither a link nor a folder's renaming can replace a file. The first process wins."""
-    try:
-        draft.rename(path) if draft.is_dir() else path.hardlink_to(draft)
-    except OSError:
-        if not os.path.lexists(path):
-            raise
+    return open(path, "xb", opener=create_file)

@@ -19,7 +19,8 @@ from typing import NoReturn
 
 from nxrt.activation import settings, supervisor
 from nxrt.errors import NxrtError
-from nxrt.system.files import make_private_folder
+from nxrt.system.paths import long_path
+from nxrt.system.permissions import make_private_folder
 from nxrt.system.processes import replace_process
 
 PURPOSE = "run a command with nxrt in each session that its Python processes create"
@@ -114,7 +115,7 @@ def _isolating_flag(command: list[str]) -> str | None:
 
 
 def _capture_folder(name: str) -> str:
-    folder = Path(name).absolute()
+    folder = Path(long_path(Path(name).absolute()))
     if not name or (folder.exists() and not folder.is_dir()):
         raise NxrtError(f"--capture needs a folder, which {name!r} is not")
     make_private_folder(folder)

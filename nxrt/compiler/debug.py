@@ -15,6 +15,7 @@ from nxrt.compiler.passes import Outcome
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.program import Kernel
+from nxrt.system.paths import long_path
 
 _serials = itertools.count()
 
@@ -33,8 +34,8 @@ class Dump:
 
     def write(self, name: str, text: str) -> None:
         try:
-            (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            (path := Path(long_path(self.folder / name))).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 file.write(text)
         except OSError as error:
             raise NxrtError(f"cannot write to the folder in NXRT_DEBUG: {error}") from None

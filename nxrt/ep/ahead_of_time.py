@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,8 @@ from nxrt.epcontext.labels import with_numeric_labels
 from nxrt.epcontext.seals import add_seal
 from nxrt.errors import NxrtError
 from nxrt.options import Options, as_text
+from nxrt.system.files import draft_folder, replace_files
+from nxrt.system.paths import long_path, stays_inside, utf8_paths
 
 if TYPE_CHECKING:
     import onnx
@@ -56,6 +57,9 @@ def compile(
     given |= {name: str(x) for name, x in (("cpu", cpu), ("cores", cores)) if x is not None}
     Options.parse(given)
     source, output = sessions.path_or_bytes(model), Path(output)
+    if output.name not in ("", "..") and not stays_inside(output.name):
+        raise files.OutputError(f"no file can be named {output.name!r} on this system")
+    output = Path(long_path(output, len("_nxrt.bin")))
     if isinstance(source, str) and output.exists() and output.samefile(source):
         raise files.OutputError(f"the output {output} is the model to compile: choose another name")
     inputs = files.files_of(source)
@@ -66,10 +70,11 @@ def compile(
         raise TypeError("samples is a list of feeds: write samples=[feeds]")
     source, samples = with_numeric_labels(source), list(samples)
     notes = _rehearse(source, strict, given, samples) if samples else None
-    with tempfile.TemporaryDirectory(prefix=".nxrt-", dir=output.parent) as drafts:
-        draft = Path(drafts, output.name).absolute()
+    with draft_folder(output.parent) as drafts:
+        draft = Path(long_path(drafts.absolute() / output.name, len("_nxrt.bin")))
         with (
             sessions.explaining_declines(),
+            utf8_paths(),  # ORT's ModelCompiler would garble them.
             notes.in_force() if notes else contextlib.nullcontext(),
         ):
             _compile_to(draft, source, embed, strict, given)
@@ -78,8 +83,9 @@ def compile(
             _check_replaceable(output.with_name(path.name), inputs)
         if (weights := draft.with_name(_ort_file_name(draft))) in others:
             add_seal(draft, weights, sessions.get_ep_name())
-        written = [path.replace(output.with_name(path.name)) for path in others]
-        return [draft.replace(output), *written]
+        beside = {output.with_name(path.name): path for path in others}
+        replace_files(beside | {output: draft})
+        return [output, *beside]
 
 
 def _rehearse(
@@ -155,11 +161,11 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
     """
     text = os.fspath(path_or_info)
     is_path = not isinstance(path_or_info, str) or (
-        not text.startswith(PREFIX) and (text.endswith(".onnx") or os.path.isfile(text))
+        not text.startswith(PREFIX) and (text.endswith(".onnx") or os.path.isfile(long_path(text)))
     )
     if not is_path:
         return judge(text)
-    if (model := files.parse(Path(text).read_bytes())) is None:
+    if (model := files.parse(Path(long_path(text)).read_bytes())) is None:
         raise NxrtError(f"{text!r} is not an ONNX model, or is cut short")
     key = METADATA_PREFIX + sessions.get_ep_name()
     stated = next((entry.value for entry in model.metadata_props if entry.key == key), "")

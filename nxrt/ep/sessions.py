@@ -33,6 +33,7 @@ from nxrt.options import (
 )
 from nxrt.system.forks import delaying_forks
 from nxrt.system.machine import is_untried, require_supported
+from nxrt.system.paths import reachable
 
 if TYPE_CHECKING:
     import onnx
@@ -501,7 +502,7 @@ def _require_recent_ort() -> None:
 
 def path_or_bytes(model: object) -> str | bytes:
     if isinstance(model, str | os.PathLike):
-        return os.fsdecode(model)
+        return reachable(model)
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     # An isinstance check would import onnx.

@@ -15,7 +15,8 @@ from nxrt.epcontext.compatibility import VARIANTS, Info
 from nxrt.epcontext.files import files_of, spare
 from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
-from nxrt.system.files import Draft
+from nxrt.system.files import Draft, require_unlocked
+from nxrt.system.paths import long_path
 from nxrt.target import Target
 
 MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)
@@ -30,6 +31,10 @@ def export(
     for output in config.get("ep.context_file_path"), side_file:
         if output and os.path.exists(output) and config.get(MODEL_PATH_KEY):
             spare(files_of(config[MODEL_PATH_KEY]), output)
+        try:  # A later failure of one file would leave the other without its partner.
+            require_unlocked(output or "", in_place=output is not side_file)
+        except OSError as error:
+            raise NxrtError(f"cannot write {output}: {error.strerror}") from None
     prefix = config.get("ep.context_node_name_prefix", "")
     named = {f"{prefix}nxrt_{number}": part for number, part in enumerate(parts)}
 
@@ -105,4 +110,4 @@ def _side_file_for(config: Mapping[str, str]) -> Path | None:
         stem = f"{os.path.splitext(config[MODEL_PATH_KEY])[0]}_ctx"
     else:
         return None
-    return Path(f"{stem}_nxrt.bin").absolute()
+    return Path(long_path(Path(f"{stem}_nxrt.bin").absolute()))

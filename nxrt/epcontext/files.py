@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from nxrt.abi.backend import CONTEXT_OP
 from nxrt.errors import NxrtError
+from nxrt.system.paths import decode_name, long_path
 
 if TYPE_CHECKING:
     import onnx
@@ -48,7 +49,7 @@ def external_data(model: onnx.ModelProto) -> Iterator[dict[str, str]]:
     """The `location`, `offset` and `length` of each tensor that lies in another file."""
     for tensor in _messages_in(model):
         if tensor.DESCRIPTOR.name == "TensorProto" and tensor.data_location == tensor.EXTERNAL:
-            yield {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
+            yield {entry.key: decode_name(entry.value) for entry in tensor.external_data}
 
 
 def context_attributes(model: onnx.ModelProto) -> Iterator[dict[str, Any]]:
@@ -60,7 +61,7 @@ def context_attributes(model: onnx.ModelProto) -> Iterator[dict[str, Any]]:
 
 def files_of(source: str | bytes) -> list[str]:
     """The absolute paths of a model, its external data and its side files. Some may not exist."""
-    path = str(Path(source).absolute()) if isinstance(source, str) else ""
+    path = long_path(Path(source).absolute()) if isinstance(source, str) else ""
     names: set[str | bytes] = set()
     content = b"" if isinstance(source, str) else source
     if os.path.isfile(path):
@@ -71,14 +72,16 @@ def files_of(source: str | bytes) -> list[str]:
         beside = (x for x in context_attributes(model) if x.get("embed_mode") == 0)
         names.update(name for x in beside if isinstance(name := x.get("ep_cache_context"), bytes))
     folder = os.path.dirname(path) or os.getcwd()
-    return [path] * bool(path) + sorted(os.path.join(folder, os.fsdecode(x)) for x in names)
+    # Nothing loads a file that a model names on another drive or machine, so none is looked at.
+    local = (name for name in map(decode_name, names) if not os.path.splitdrive(name)[0])
+    return [path] * bool(path) + sorted(long_path(os.path.join(folder, x)) for x in local)
 
 
 def spare(inputs: Iterable[str], output: str | os.PathLike[str]) -> None:
     """Raises if `output` is one of the `inputs`, by any name or link."""
     for path in inputs:
         try:
-            is_same = os.path.samefile(path, output)
+            is_same = os.path.samefile(path, long_path(output))
         except (OSError, ValueError):
             continue
         if is_same:

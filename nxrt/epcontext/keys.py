@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nxrt.errors import NxrtError
-from nxrt.system.files import (
-    config_folder,
-    make_private_folder,
-    others_have_access,
-    write_atomically,
-)
+from nxrt.system.files import config_folder, open_shared, write_atomically
+from nxrt.system.permissions import make_private_folder, others_have_access
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 TRUSTED_KEYS = "NXRT_TRUSTED_KEYS"
 _FILE_NAME = "signing-key"
+_BETWEEN_KEYS = r'[\s,;"\ufeff]+'
+"""cmd.exe keeps quotes in a variable, and a file that Notepad saved begins with a mark."""
 
 
 def private_key() -> Ed25519PrivateKey:
@@ -47,19 +46,22 @@ def _create(path: Path) -> None:
 def _read(path: Path) -> Ed25519PrivateKey:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-    with path.open("rb") as file:
-        status, text = os.fstat(file.fileno()), file.read(128)
-    if others_have_access(status):
-        raise NxrtError(f"other users can use the signing key {path}: own it, with mode 0600")
+    with open_shared(path) as file:
+        is_exposed, content = others_have_access(file.fileno()), file.read(512)
+    if is_exposed:
+        raise NxrtError(
+            f"other users can use the signing key {path}: own it, and let nobody else open it"
+        )
     try:
-        return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(text.decode()))
+        text = content.decode(json.detect_encoding(content))  # PowerShell writes UTF-16.
+        return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(text))
     except ValueError:
         raise NxrtError(f"the signing key {path} is damaged: restore it, or delete it") from None
 
 
 def distrust(public: str) -> str | None:
     """Why this process does not trust a public key, if it does not. No key is made."""
-    if public in re.split(r"[\s,]+", os.environ.get(TRUSTED_KEYS, "").lower()):
+    if public in re.split(_BETWEEN_KEYS, os.environ.get(TRUSTED_KEYS, "").lower()):
         return None
     try:
         if public == public_text(_read(config_folder() / _FILE_NAME)):

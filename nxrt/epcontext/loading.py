@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Initializer, Node
 from nxrt.options import OptionError, Options
 from nxrt.system.files import map_file
+from nxrt.system.paths import decode_name, full_path, real_path, stays_inside
 
 FAIL_ON_SUBOPTIMAL_KEY = "session.fail_on_suboptimal_compiled_model"
 
@@ -127,7 +128,7 @@ def _enforce(found: Compatibility, must_be_optimal: bool) -> None:
 
 def archive_in(payload: Array, embed_mode: int, model_path: str) -> Array:
     """The archive's bytes: `payload` itself if embedded, or else the side file that it names."""
-    return payload if embed_mode else _map(_side_file(os.fsdecode(payload.tobytes()), model_path))
+    return payload if embed_mode else _map(_side_file(decode_name(payload.tobytes()), model_path))
 
 
 def _side_file(name: str, model_path: str) -> Path:
@@ -136,13 +137,13 @@ def _side_file(name: str, model_path: str) -> Path:
             f"the compiled model keeps its data in {name!r:.200}, and was loaded from memory. "
             "Load it by path, or give its path as the session config entry ep.context_file_path"
         )
-    model, relative = Path(model_path), PurePath(name)
-    if "\0" not in name and not relative.is_absolute() and ".." not in relative.parts:
-        path = Path(os.path.realpath(model.parent / relative))
+    if stays_inside(name):
+        model = Path(model_path)
+        path, folder, linked = map(real_path, (model.parent / name, model.parent, model))
         # A download cache may link the model and its side file into one other folder.
-        folders = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
-        if any(map(path.is_relative_to, folders)):
-            return path
+        folders = map(full_path, (folder, os.path.dirname(linked)))
+        if any(map(Path(full_path(path)).is_relative_to, folders)):
+            return Path(path)
     raise NxrtError(
         f"the compiled model's side file {name!r:.200} lies outside the model's folder. "
         "Keep the two files together, under the names that they were compiled with"

@@ -17,6 +17,7 @@ from nxrt.extend.contract import MAJOR, MINOR, Capability
 from nxrt.extend.native import Owned, PluginError
 from nxrt.graph import UserLowering
 from nxrt.system.libraries import close_library
+from nxrt.system.paths import long_path
 
 _MAX_FACTORIES = 16
 _MAX_OPERANDS = 256
@@ -81,7 +82,7 @@ class _Library:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            library = ctypes.CDLL(path)
+            library = ctypes.CDLL(long_path(path))
         except OSError as error:
             raise PluginError(str(error).removeprefix(f"{path}: ")) from None
         weakref.finalize(self, close_library, library).atexit = False

@@ -20,9 +20,11 @@ def _read(module: str) -> bytes | None:
     for path in (f"{stem}.py", os.path.join(stem, "__init__.py")):
         try:
             with open(path, "rb", buffering=0) as file:
-                return file.readall()
+                text = file.readall()
         except (FileNotFoundError, NotADirectoryError):
             continue
+        # A checkout on Windows is the same build.
+        return text.replace(b"\r\n", b"\n") if b"\r" in text else text
     return None
 
 

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nxrt.system.files import (
-    DRAFT_SUFFIX,
     NameLocks,
     cache_folder,
-    make_private_folder,
+    delete,
+    open_shared,
     write_atomically,
 )
 from nxrt.system.forks import after_fork
+from nxrt.system.paths import DRAFT_SUFFIX
+from nxrt.system.permissions import make_private_folder
 
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
@@ -86,8 +88,8 @@ def read(name: str) -> bytes | None:
     """An entry's content. None if it is missing or damaged."""
     try:
         path = os.path.join(cache_folder(), "kernels", name)
-        with open(path, "rb", buffering=0) as file:
-            entry = file.readall()
+        with open_shared(path) as file:
+            entry = file.read()
     except OSError:
         return None
     checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
@@ -108,7 +110,9 @@ def write(name: str, content: bytes) -> None:
         _bytes_until_trim -= len(content)
         if _bytes_until_trim < 0:
             _bytes_until_trim = LIMIT_BYTES // 16
-            _trim(LIMIT_BYTES - _bytes_until_trim)
+            for path in _surplus(LIMIT_BYTES - _bytes_until_trim):
+                with contextlib.suppress(OSError):  # On Windows, one that is in use stays.
+                    path.unlink()
     except OSError as error:
         if not _has_warned:
             _has_warned = True
@@ -130,8 +134,8 @@ def _files() -> list[tuple[str, os.stat_result]]:
     return found
 
 
-def _trim(room: int) -> None:
-    """Keeps the most recently used entries that fit, and drops what killed writers left."""
+def _surplus(room: int) -> Iterator[Path]:
+    """All but the most recently used entries that fit, and what killed writers left."""
     abandoned = time.time() - _ABANDONED_AFTER_SECONDS
     for path, status in sorted(_files(), key=lambda file: -file[1].st_mtime_ns):
         if path.endswith(DRAFT_SUFFIX):
@@ -140,7 +144,7 @@ def _trim(room: int) -> None:
             room -= status.st_size
             is_spare = room < 0
         if is_spare:
-            Path(path).unlink(missing_ok=True)
+            yield Path(path)
 
 
 def summary() -> Summary:
@@ -152,5 +156,6 @@ def summary() -> Summary:
 def clear() -> Summary:
     """Deletes every entry, and tells what there was. Running sessions are not affected."""
     before = summary()
-    _trim(-1)
+    for path in _surplus(-1):
+        delete(path)
     return before

@@ -1,4 +1,4 @@
-"""The user's folders, their permissions, and files that several processes share."""
+"""The user's folders, and files that several processes share."""
 
 from __future__ import annotations
 
@@ -7,73 +7,73 @@ import ctypes
 import functools
 import mmap
 import os
-import stat
+import shutil
 import sys
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import platformdirs
 
 from nxrt.system import IS_WINDOWS
+from nxrt.system.paths import draft_in, full_path, long_path, real_path
+from nxrt.system.permissions import create_file, make_private_folder, others_can_write
 
 if sys.platform == "win32":
     import msvcrt
+
+    from nxrt.system import windows_files
 else:
     import fcntl
 
 
-DRAFT_SUFFIX = ".tmp"
 PATH_TYPE: Any = ctypes.c_wchar_p if IS_WINDOWS else ctypes.c_char_p
 PATH_ENCODING = "utf-16-le" if IS_WINDOWS else "utf-8"
 """The type and the encoding of a path in ORT's C API."""
+ROOM = 130
+"""The most characters that nxrt's own names add to a folder's path."""
 
 
 def cache_folder() -> Path:
-    """The user's cache folder, created with mode 0700. `NXRT_CACHE_DIR` overrides its place.
+    """The user's cache folder, which is created private. `NXRT_CACHE_DIR` overrides its place.
 
     Raises OSError if it cannot be created, or if other users could plant code in it.
     """
-    folder = Path(os.path.realpath(os.environ.get("NXRT_CACHE_DIR") or _default_cache_folder()))
+    default = functools.partial(platformdirs.user_cache_dir, "nxrt", appauthor=False)
+    return own_folder(os.environ.get("NXRT_CACHE_DIR") or default())
+
+
+def own_folder(place: str) -> Path:
+    """Creates the folder if need be. Raises OSError if other users could plant code in it."""
+    folder = Path(real_path(place, ROOM))
     make_private_folder(folder)
-    # Windows has no such modes, and keeps a user's application data private.
-    if not IS_WINDOWS and _others_can_write(folder.stat()):
-        raise PermissionError(f"other users can write to the cache folder {folder}")
+    if others_can_write(folder):
+        raise PermissionError(f"other users can write to the folder {folder}")
     return folder
-
-
-def _default_cache_folder() -> str:
-    return platformdirs.user_cache_dir("nxrt")
 
 
 def config_folder() -> Path:
     """The user's configuration folder, which may not exist. `NXRT_CONFIG_DIR` overrides it."""
-    if chosen := os.environ.get("NXRT_CONFIG_DIR"):
-        return Path(chosen)
-    folder = platformdirs.user_config_path("nxrt")
-    if not folder.is_absolute():  # The working folder may hold a stranger's files.
-        raise FileNotFoundError(f"the configuration folder {folder} is no absolute path")
-    return folder
-
-
-def make_private_folder(folder: Path) -> None:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (folder := os.environ.get("NXRT_CONFIG_DIR")):
+        folder = platformdirs.user_config_dir("nxrt", appauthor=False, roaming=False)
+        if not os.path.isabs(folder):  # The working folder may hold a stranger's files.
+            raise FileNotFoundError(f"the configuration folder {folder} is no absolute path")
+    return Path(long_path(folder, ROOM))
 
 
 class Draft:
     """A file that is written beside `path` and then renamed, so that no reader sees a part."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._draft = path.with_name(f".nxrt-{os.urandom(8).hex()}{DRAFT_SUFFIX}")
+        self._path, self._draft = Path(long_path(path)), draft_in(path.parent)
 
     @contextlib.contextmanager
     def open(self, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
         """`durable` waits until the content is on the disk. A failure discards the draft."""
         try:
-            with open(self._draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+            with open(self._draft, "xb", opener=functools.partial(create_file, mode=mode)) as file:
                 yield file
                 if durable:
                     file.flush()
@@ -85,14 +85,25 @@ class Draft:
     def commit(self, overwrite: bool = True) -> None:
         """It may be repeated. Processes that have an older file mapped keep its pages."""
         if overwrite and self._draft.exists():
-            self._draft.replace(self._path)
+            replace_files({self._path: self._draft})
         elif not overwrite:
             with contextlib.suppress(FileExistsError):
-                os.link(self._draft, self._path)
+                _add_name(self._draft, self._path)
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
-            self._draft.unlink()
+            delete(self._draft)
+
+
+@contextlib.contextmanager
+def draft_folder(parent: Path, private: bool = False) -> Iterator[Path]:
+    """A temporary folder. `tempfile`'s would, on Windows, make what is moved out of it private."""
+    folder = draft_in(parent)
+    make_private_folder(folder) if private else folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(full_path(folder), ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600, once: bool = False) -> None:
@@ -101,9 +112,64 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600, once: bool =
     try:
         with draft.open(mode, durable=once) as file:
             file.write(content)
-        draft.commit(overwrite=not once)
+        # Windows cannot replace a file in use in one step, so there an equal file stays.
+        draft.commit(overwrite=not (once or IS_WINDOWS))
+        if IS_WINDOWS and not (once or holds(path, content)):
+            with contextlib.suppress(FileExistsError, FileNotFoundError):  # Another writer won.
+                draft.commit()
     finally:
         draft.discard()
+
+
+def holds(path: Path, content: bytes) -> bool:
+    with contextlib.suppress(FileNotFoundError), open_shared(path) as file:
+        return file.read() == content
+    return False
+
+
+def open_shared(path: str | Path) -> BinaryIO:
+    """Opens a file for reading, unbuffered, in a way that stops nobody from replacing it."""
+    if sys.platform == "win32":
+        return open(windows_files.open_shared(long_path(path)), "rb", buffering=0)
+    return open(path, "rb", buffering=0)
+
+
+def delete(path: Path) -> None:
+    if sys.platform == "win32":
+        return windows_files.patiently(lambda: path.unlink(missing_ok=True))
+    return path.unlink(missing_ok=True)
+
+
+def _add_name(old: Path, new: Path) -> None:
+    """It replaces no file. The old name may stay."""
+    if sys.platform == "win32":
+        return windows_files.rename(old, new)
+    return os.rename(old, new) if old.is_dir() else os.link(old, new)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Gives a file or a folder its name, unless another process has been faster."""
+    try:
+        _add_name(draft, path)
+    except OSError:
+        if not os.path.lexists(path):
+            raise
+
+
+def replace_files(drafts: Mapping[Path, Path]) -> None:
+    """Renames each draft to its key, in order. Sessions that have an old file mapped go on."""
+    if sys.platform == "win32":
+        windows_files.replace_all(drafts)
+    else:
+        for path, draft in drafts.items():
+            draft.replace(path)
+
+
+def require_unlocked(path: str | Path, in_place: bool = False) -> None:
+    """Raises OSError if another program stops this file from being replaced, or overwritten."""
+    if sys.platform == "win32" and os.path.isfile(path := long_path(path)):
+        access = windows_files.WRITE if in_place else windows_files.DELETE
+        os.close(windows_files.open_shared(path, access))
 
 
 class NameLocks:
@@ -159,17 +225,6 @@ class NameLocks:
 
 def map_file(path: str | Path) -> mmap.mmap | bytes:
     """Maps a file read-only and shared, so that worker processes share its pages."""
-    with open(path, "rb") as file:
+    with open_shared(path) as file:
         is_empty = os.fstat(file.fileno()).st_size == 0
         return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def others_have_access(status: os.stat_result) -> bool:
-    return bool(status.st_mode & 0o077) or status.st_uid not in (os.geteuid(), 0)
-
-
-def _others_can_write(status: os.stat_result) -> bool:
-    # With a umask of 002, folders are writable by a group that holds their owner alone.
-    shared_group = status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid()
-    foreign_owner = status.st_uid not in (os.geteuid(), 0)
-    return bool(status.st_mode & stat.S_IWOTH or shared_group or foreign_owner)

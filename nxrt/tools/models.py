@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 import stat
@@ -19,6 +20,7 @@ from nxrt.ep.bodies import Bodies
 from nxrt.epcontext import files
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
+from nxrt.system.paths import long_path, reachable
 from nxrt.tools.report.wording import one_line
 
 if TYPE_CHECKING:
@@ -82,6 +84,8 @@ def check_file(path: str, role: str) -> None:
         raise InputError(f"cannot read the {role} {path!r}: {error.strerror}") from None
     if head == _LFS_POINTER:
         raise InputError(f"the {role} {path!r} is a Git LFS pointer: run `git lfs pull`")
+    if head.startswith(codecs.BOM_UTF16_LE):
+        raise InputError(f"the {role} {path!r} was saved as UTF-16, as PowerShell's `>` does")
     if not head:
         raise InputError(f"the {role} {path!r} is empty")
 
@@ -94,7 +98,7 @@ def check_name(path: str) -> None:
 @contextmanager
 def opening(model: Model) -> Iterator[None]:
     """Wraps the creation of a session: a bad model file raises `InputError`, not ORT's error."""
-    path = os.fsdecode(model) if isinstance(model, str | os.PathLike) else None
+    path = reachable(model) if isinstance(model, str | os.PathLike) else None
     if path is not None:
         check_file(path, "model")
         check_name(path)
@@ -124,9 +128,10 @@ def _check_contents(path: str) -> None:
             place.get("offset", "0"),
             place.get("length", "0"),
         )
-        if "\0" in name or not all(x.isascii() and x.isdigit() and len(x) < 20 for x in extent):
+        is_local = "\0" not in name and not os.path.splitdrive(name)[0]
+        if not (is_local and all(x.isascii() and x.isdigit() and len(x) < 20 for x in extent)):
             raise InputError(f"{path!r} describes its external data wrongly: {place}") from None
-        weights = os.path.join(os.path.dirname(path), name)
+        weights = long_path(os.path.join(os.path.dirname(path), name))
         if place.get("length") != "0":
             check_file(weights, "weights file")
         if os.path.getsize(weights) < sum(map(int, extent)):
@@ -191,5 +196,5 @@ def described(model: Model, options: Mapping[str, Any]) -> Any:
     with opening(model), sessions.intercepted(lambda real: DryProvider(real, lambda graph: None)):
         session = sessions.session(model, session_options(threads=1), **options)
     if isinstance(model, str | os.PathLike):
-        _check_contents(os.fsdecode(model))  # That session read no weights.
+        _check_contents(reachable(model))  # That session read no weights.
     return session

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
 import json
 import math
@@ -23,6 +24,7 @@ from nxrt.ep import sessions
 from nxrt.ep.profiling import TracingProvider, Visit
 from nxrt.ep.variants import Variant
 from nxrt.shape.dim import Atom, as_atom
+from nxrt.system.files import draft_folder
 from nxrt.target import Target
 from nxrt.tools import feeds as feeding
 from nxrt.tools import work
@@ -129,10 +131,12 @@ def record(
 ) -> Recording:
     settings, recorder = session_options(threads), _Recorder()
     settings.enable_profiling = True
-    with tempfile.TemporaryDirectory(prefix="nxrt-profile-") as folder:
+    with contextlib.ExitStack() as ending:
+        folder = ending.enter_context(draft_folder(Path(tempfile.gettempdir()), private=True))
         settings.profile_file_prefix = os.path.join(folder, "ort")
         with opening(model), sessions.intercepted(recorder.wrap):
             session = sessions.session(model, settings, **options)
+        ending.callback(session.end_profiling)  # Windows deletes no file that is open.
         claimed, total = claimed_nodes(session)
         is_mixed = claimed < total
         if not is_mixed:

@@ -1,8 +1,9 @@
 import ctypes
+import os
 import platform
-import stat
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,11 @@ import nxrt
 from nxrt.abi import stub
 from nxrt.abi.stub import code, elf
 from nxrt.errors import NxrtError
-from nxrt.system.files import cache_folder
+from nxrt.system import IS_LINUX, IS_WINDOWS
+from nxrt.system.files import cache_folder, config_folder
 from tests.abi import process
+from tests.platforms.files import is_private, let_everyone
+from tests.platforms.marks import only_on_linux
 
 REGISTER = """
     import nxrt, onnxruntime as ort
@@ -31,27 +35,43 @@ def cache(tmp_path, monkeypatch):
 
 def test_the_cache_folder_is_private(cache):
     assert cache_folder() == cache
-    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+    assert is_private(cache)
 
 
-def test_the_cache_folder_follows_the_platform(tmp_path, monkeypatch):
+def is_outside_the_cache(path):
+    if IS_LINUX:
+        return path.startswith("/proc/self/fd/")
+    return Path(path).parent.parent.samefile(tempfile.gettempdir()) and is_private(
+        Path(path).parent
+    )
+
+
+def test_the_folders_follow_the_platform(tmp_path, monkeypatch):
     monkeypatch.delenv("NXRT_CACHE_DIR", raising=False)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache_folder() == tmp_path / "nxrt"
+    monkeypatch.delenv("NXRT_CONFIG_DIR", raising=False)
+    if IS_WINDOWS:  # Not the profile's part that roams.
+        folder = Path(os.environ["LOCALAPPDATA"], "nxrt")
+        assert (cache_folder(), config_folder()) == (folder.resolve() / "Cache", folder)
+    else:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        assert cache_folder() == tmp_path / "nxrt"
 
 
 def test_a_folder_that_others_can_write_is_not_used(cache):
     cache.mkdir()
-    cache.chmod(0o777)
+    let_everyone("read", cache)
+    assert cache_folder() == cache
+    let_everyone("write", cache)
     with pytest.raises(PermissionError, match="other users"):
         cache_folder()
-    assert stub.load_stub().path.startswith("/proc/self/fd/")
+    assert is_outside_the_cache(stub.load_stub().path)
     assert not list(cache.iterdir())
 
 
 def test_processes_that_start_together_share_one_file(cache):
     processes = [process.start(REGISTER) for _ in range(4)]
-    assert set(map(process.finish, processes)) == set(map(str, cache.iterdir()))
+    [loaded], [stored] = set(map(process.finish, processes)), cache.iterdir()
+    assert stored.samefile(loaded)
 
 
 def test_a_damaged_file_is_replaced(cache):
@@ -62,19 +82,19 @@ def test_a_damaged_file_is_replaced(cache):
     assert path.read_bytes() == image
 
 
-def test_ort_loads_the_stub_from_memory_without_a_cache_folder(cache):
+def test_ort_loads_the_stub_without_a_cache_folder(cache):
     cache.write_text("a file is in the way")
-    assert process.run(REGISTER, NXRT_CACHE_DIR=cache / "below").startswith("/proc/self/fd/")
+    assert is_outside_the_cache(process.run(REGISTER, NXRT_CACHE_DIR=cache / "below"))
 
 
 def test_a_folder_that_forbids_execution_is_passed_over(cache, monkeypatch):
     def load(path, real=ctypes.CDLL):
-        if path.startswith(str(cache)):
+        if Path(path).parent.samefile(cache):
             raise OSError("failed to map segment from shared object")
         return real(path)
 
     monkeypatch.setattr(ctypes, "CDLL", load)
-    assert stub.load_stub().path.startswith("/proc/self/fd/")
+    assert is_outside_the_cache(stub.load_stub().path)
 
 
 def test_a_path_from_another_process_is_an_error_and_no_crash(cache):
@@ -123,6 +143,7 @@ int main(int count, char **arguments) {
 
 
 @pytest.mark.slow
+@only_on_linux("qemu-user runs only there")
 def test_the_aarch64_stub_loads_under_qemu(tmp_path):
     """Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross."""
     library, host = tmp_path / "stub.so", tmp_path / "host"

@@ -1,6 +1,5 @@
 """`nxrt exec --capture` saves what the other commands take, privately, and overwrites nothing."""
 
-import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +15,7 @@ from nxrt.tools.cli import main
 from nxrt.tools.cli.files import read_inputs
 from nxrt.tools.feeds import complete
 from tests.activation.support import FEEDS, MODEL, exec_command, new_session_runners, run
+from tests.platforms.files import is_private, let_everyone, symlink
 from tests.support import parse
 
 APP = """
@@ -50,28 +50,30 @@ def test_the_model_and_its_first_good_inputs_serve_the_other_commands(tmp_path, 
     (tmp_path / "weights/w.bin").unlink()
 
     [saved] = (tmp_path / "saved").iterdir()
-    modes = {str(x.relative_to(saved)): stat.S_IMODE(x.stat().st_mode) for x in saved.rglob("*")}
-    files = dict.fromkeys(["model.onnx", "inputs.npz", "weights/w.bin"], 0o600)
-    assert modes == files | {"weights": 0o700}
+    names = {x.relative_to(saved).as_posix() for x in saved.rglob("*")}
+    assert names == {"model.onnx", "inputs.npz", "weights", "weights/w.bin"}
     assert saved.name.startswith("my-model-")
-    assert [stat.S_IMODE(x.stat().st_mode) for x in (saved, saved.parent)] == [0o700] * 2
+    assert all(map(is_private, (saved.parent, saved, *saved.rglob("*"))))
     assert np.load(saved / "inputs.npz")["file"].tolist() == [[1, 2, 3]]
     assert main(["check", str(saved / "model.onnx"), "-i", str(saved / "inputs.npz")]) == 0
     assert "generated" not in capsys.readouterr().out
     assert main(["compile", str(saved / "model.onnx"), str(tmp_path / "compiled.onnx")]) == 0
 
 
-def test_many_sessions_save_a_model_once_and_keep_what_is_there(folder, caplog):
+def test_many_sessions_save_a_model_once(folder, caplog):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: new_session_runners(), range(4)))
     [saved] = folder.iterdir()
     assert sorted(x.name for x in saved.iterdir()) == ["inputs.npz", "model.onnx"]
     assert (saved / "model.onnx").read_bytes() == MODEL
+    assert caplog.messages == []
 
-    (saved / "inputs.npz").unlink()
+
+def test_a_link_is_not_written_through(folder, caplog):
     session = ort.InferenceSession(MODEL)
+    [saved] = folder.iterdir()
     (precious := folder / "precious").write_text("mine")
-    (saved / "inputs.npz").symlink_to(precious)
+    symlink(saved / "inputs.npz", precious)
     session.run(None, FEEDS)
     assert (precious.read_text(), (saved / "inputs.npz").is_symlink()) == ("mine", True)
     assert caplog.messages == []
@@ -80,7 +82,7 @@ def test_many_sessions_save_a_model_once_and_keep_what_is_there(folder, caplog):
 def test_a_folder_that_others_can_read_gets_no_inputs(folder, caplog):
     ort.InferenceSession(MODEL)
     [saved] = folder.iterdir()
-    saved.chmod(0o755)
+    let_everyone("read", saved)
     assert new_session_runners() == {nxrt.get_ep_name()}
     assert [x.name for x in saved.iterdir()] == ["model.onnx"]
     assert ["not a private folder" in message for message in caplog.messages] == [True]

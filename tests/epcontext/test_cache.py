@@ -3,12 +3,11 @@
 import ast
 import contextlib
 import dataclasses
+import errno
 import io
 import os
 import random
 import shutil
-import signal
-import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -21,8 +20,11 @@ from nxrt import target
 from nxrt.errors import NxrtError
 from nxrt.jit import cache, progress, sources, store
 from nxrt.program import Kernel
+from nxrt.system.native import ABIS
 from tests import support
 from tests.abi import process
+from tests.platforms.files import is_private
+from tests.platforms.marks import only_on_linux
 
 PACKAGE = Path(nxrt.__file__).parent
 KERNEL = Kernel("answer", (None,), 1, source="def answer(x):\n    return x + 1\n", framed=False)
@@ -59,7 +61,9 @@ def test_imports_are_found_as_pythons_parser_finds_them():
                 assert node.level == 0, f"{path} has a relative import, which keys would miss"
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
                     place = PACKAGE.parent.joinpath(*name.split("."))
-                    is_module = place.is_dir() or place.with_suffix(".py").exists()
+                    # Not `exists`, for which `Tensor` may be `tensor`.
+                    beside = os.listdir(place.parent) if place.parent.is_dir() else ()
+                    is_module = place.name in beside or f"{place.name}.py" in beside
                     expected.add(name if is_module else node.module)
         assert sources.imported_by(module) >= {x for x in expected if x.startswith("nxrt.")}, path
 
@@ -77,6 +81,9 @@ def test_an_edit_changes_only_the_keys_that_it_can_affect(tmp_path):
         return subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path).split()
 
     before = keys()
+    for path in (tmp_path / "nxrt").rglob("*.py"):
+        path.write_text(path.read_text("utf-8"), "utf-8", newline="\r\n")
+    assert keys() == before
     for name, changed in {
         "tools/limits.py": [False, False, False],
         "kernels/cpu/limits.py": [False, False, True],
@@ -101,8 +108,12 @@ def test_a_damaged_or_misplaced_entry_is_rebuilt(folder):
         path.write_bytes(wrong)
         assert store.read(path.name) is None
         assert cache.object_code(KERNEL, host) == store.read(path.name) != foreign
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert is_private(folder) and is_private(path)
+
+
+def test_no_other_system_takes_an_entry():
+    targets = [dataclasses.replace(target.host(), triple=triple) for triple in ABIS]
+    assert len({cache.symbol_of(KERNEL, each) for each in targets}) == len(ABIS) > 2
 
 
 def test_no_change_to_an_entry_goes_unnoticed(folder):
@@ -161,9 +172,11 @@ def test_writers_that_race_or_are_killed_leave_only_whole_entries(folder):
 
 
 def test_a_full_disk_gets_one_warning_and_no_litter(folder, monkeypatch, caplog):
-    def open_on_a_full_disk(path, mode, opener):
+    def open_on_a_full_disk(path, mode, **options):
+        if mode != "xb":
+            return open(path, mode, **options)
         path.write_bytes(b"half")
-        return open("/dev/full", "wb")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("nxrt.system.files.open", open_on_a_full_disk, raising=False)
     assert cache.object_code(KERNEL, target.host()) and cache.object_code(KERNEL, target.host())
@@ -186,6 +199,7 @@ def test_a_start_is_silent_and_the_second_is_warm(script, folder):
 
 
 @pytest.mark.slow
+@only_on_linux("it mounts a file system in a namespace")
 def test_a_cache_on_a_noexec_file_system_works(script, tmp_path):
     mount = f"mount -t tmpfs -o noexec,mode=700 none '{tmp_path}/noexec'"
     (tmp_path / "noexec").mkdir()
@@ -232,9 +246,7 @@ def test_ctrl_c_ends_a_compile_and_spoils_nothing(script, folder):
         emit = build.object_code
         def announce(*arguments):
             build.object_code = emit
-            print("compiling", flush=True)
-            while signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-                __import__("time").sleep(0.01)
+            signal.raise_signal(signal.SIGINT)
             return emit(*arguments)
         build.object_code = announce
         try:
@@ -245,8 +257,6 @@ def test_ctrl_c_ends_a_compile_and_spoils_nothing(script, folder):
         """,
         NXRT_COMPILE_WORKERS="0",
     )
-    assert child.stdout.readline() == "compiling\n"
-    child.send_signal(signal.SIGINT)
     assert process.finish(child).split() == ["interrupted", "True"]
 
 

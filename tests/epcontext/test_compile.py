@@ -1,7 +1,6 @@
 """Every way to write a compiled model, and what loading one gives."""
 
 import os
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,6 +13,7 @@ from nxrt.epcontext import export, writer
 from tests import support
 from tests.epcontext import models
 from tests.epcontext.models import DENSE, MIXED, WEIGHTS, assert_computes, load, options_for_nxrt
+from tests.platforms.files import is_mapped
 from tests.support import parse, random
 
 
@@ -29,14 +29,14 @@ def files_in(folder):
 
 @pytest.mark.parametrize("embed", [False, True])
 def test_a_new_process_needs_no_compiler_for_any_shape(tmp_path, embed):
-    folder = tmp_path / "modèles compilés"
+    folder = tmp_path / "modèles 模型 100%"
     folder.mkdir()
-    written = nxrt.compile(MIXED, folder / "é 1.onnx", embed=embed, claim="all")
-    assert [path.name for path in written] == ["é 1.onnx", "é 1_nxrt.bin"][: 2 - embed]
+    written = nxrt.compile(MIXED, folder / "é 型%s.onnx", embed=embed, claim="all")
+    assert [path.name for path in written] == ["é 型%s.onnx", "é 型%s_nxrt.bin"][: 2 - embed]
     assert sorted(written) == sorted(folder.iterdir())
     moved = folder.rename(tmp_path / "déplacé")
     feeds = models.feeds_for(MIXED, 19)
-    outputs, modules = models.run_elsewhere(moved / "é 1.onnx", feeds, tmp_path)
+    outputs, modules = models.run_elsewhere(moved / "é 型%s.onnx", feeds, tmp_path)
     support.assert_close(outputs, support.on_ort(MIXED, feeds))
     assert not modules & {"nxrt.jit.workers", "numba", "onnx", "nxrt.ops", "nxrt.primitives"}
 
@@ -240,16 +240,22 @@ def test_the_body_of_a_node_that_ort_runs_is_left_whole(tmp_path):
     assert not modules & {"nxrt.jit.workers", "numba"}
 
 
-def test_a_side_file_is_mapped_and_survives_being_replaced(tmp_path):
+def with_model_compiler(model, path, **options):
+    compiler = ort.ModelCompiler(options_for_nxrt(**options), model.SerializeToString())
+    compiler.compile_to_file(str(path))
+
+
+@pytest.mark.parametrize("compile_again", [nxrt.compile, with_model_compiler])
+def test_a_side_file_is_mapped_and_survives_being_replaced(tmp_path, compile_again):
     path, side_file = nxrt.compile(DENSE, tmp_path / "out.onnx")
     session = load(path)
-    [mapping] = [x for x in Path("/proc/self/maps").read_text().splitlines() if str(side_file) in x]
-    assert mapping.split()[1] == "r--s"
-    nxrt.compile(MIXED, path, claim="all")
+    assert is_mapped(side_file)
+    compile_again(MIXED, path, claim="all")
     assert_computes(session, DENSE)
     assert_computes(load(path), MIXED)
     del session
-    assert str(side_file) not in Path("/proc/self/maps").read_text()
+    assert not is_mapped(side_file)
+    assert files_in(tmp_path) == ["out.onnx", "out_nxrt.bin"]
 
 
 def test_a_model_in_memory_finds_its_side_file_through_the_config(tmp_path):

@@ -13,6 +13,8 @@ import nxrt
 from nxrt.epcontext.files import OutputError, files_of
 from tests.epcontext import models
 from tests.epcontext.models import DENSE, assert_computes, load
+from tests.platforms.files import symlink
+from tests.platforms.marks import not_on_windows
 from tests.support import parse, random
 
 
@@ -130,10 +132,11 @@ def test_compiling_spares_the_sources_files(tmp_path, monkeypatch, location, out
     monkeypatch.chdir(tmp_path)
     onnx.save(two_layers(), "m.onnx", save_as_external_data=True, location=location)
     os.mkdir("sub")
-    os.symlink(".", "alias")
-    os.symlink(location, "soft")
     if output == "hard":
         os.link(location, "hard")
+    elif output in ("soft", "alias/m.onnx"):
+        symlink("alias", ".")
+        symlink("soft", location)
     before = contents()
     with pytest.raises(OutputError, match="choose another name"):
         nxrt.compile(tmp_path / "m.onnx", output, exclude_ops="Gemm")
@@ -168,6 +171,7 @@ def test_a_renamed_model_keeps_its_side_file(tmp_path, monkeypatch):
         assert contents() == before
 
 
+@not_on_windows("its pipes are not among the files, and test_windows_files.py tries its devices")
 def test_a_pipe_or_a_device_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OutputError, match="not a regular file"):

@@ -6,7 +6,6 @@ import io
 import os
 import random as randomness
 import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -22,6 +21,7 @@ from nxrt.graph import Graph, Initializer, Node, ValueType
 from tests import support
 from tests.epcontext import format_1, models
 from tests.epcontext.models import DENSE, assert_computes, load
+from tests.platforms.files import symlink
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,9 @@ def test_a_layout_is_stored_only_if_offsets_can_undo_it(pack, unpack, is_describ
     np.testing.assert_array_equal(found.read(), values)
 
 
-@pytest.mark.parametrize("name", ["os:system", "nxrt.system:Path", "nxrt.system:cache_folder"])
+@pytest.mark.parametrize(
+    "name", ["os:system", "nxrt.system.files:Path", "nxrt.system.files:cache_folder"]
+)
 def test_only_nxrts_data_types_are_ever_constructed(name):
     with pytest.raises((ValueError, TypeError)):
         objects.decode({"object": [name, {}]}, {})
@@ -130,27 +132,41 @@ def test_a_side_file_must_be_there_and_be_the_right_one(tmp_path):
     with pytest.raises(Exception, match="different compiles"):
         load(path)
     side_file.unlink()
-    with pytest.raises(Exception, match=r"out_nxrt\.bin \(No such file.*Copy it"):
+    with pytest.raises(Exception, match=r"out_nxrt\.bin \(.*(?i:file).*Copy it"):
         load(path)
-    os.mkfifo(side_file)
+    getattr(os, "mkfifo", os.mkdir)(side_file)
     with pytest.raises(Exception, match="not a regular file"):
         load(path)
+
+
+def assert_is_outside(path, name, folder):
+    onnx.save(models.with_payload(onnx.load(path), name.encode()), folder / "m.onnx")
+    with pytest.raises(Exception, match="outside the model's folder"):
+        load(folder / "m.onnx")
 
 
 def test_a_side_file_may_not_leave_the_models_folder(tmp_path):
     path, side_file = nxrt.compile(DENSE, tmp_path / "out.onnx")
     (inner := tmp_path / "inner").mkdir()
-    (inner / "link.bin").symlink_to(side_file)
-    for name in ("../out_nxrt.bin", str(side_file), "link.bin", "out\0"):
-        onnx.save(models.with_payload(onnx.load(path), name.encode()), inner / "m.onnx")
-        with pytest.raises(Exception, match="outside the model's folder"):
-            load(inner / "m.onnx")
+    rooted = os.path.splitdrive(side_file)[1]
+    for name in (os.path.join("..", side_file.name), str(side_file), rooted, "out\0"):
+        assert_is_outside(path, name, inner)
+    onnx.save(models.with_payload(onnx.load(path), b"not UTF-8 \xff"), path)
+    with pytest.raises(Exception, match="cannot read the compiled model's side file"):
+        load(path)
+
+
+def test_a_link_may_not_lead_out_of_it_either(tmp_path):
+    path, side_file = nxrt.compile(DENSE, tmp_path / "out.onnx")
+    (inner := tmp_path / "inner").mkdir()
+    symlink(inner / "link.bin", side_file)
+    assert_is_outside(path, "link.bin", inner)
 
 
 def test_a_download_cache_may_link_both_files_elsewhere(tmp_path):
     (blobs := tmp_path / "blobs").mkdir()
     for number, path in enumerate(nxrt.compile(DENSE, tmp_path / "out.onnx")):
-        Path(path).symlink_to(shutil.move(path, blobs / str(number)))
+        symlink(path, shutil.move(path, blobs / str(number)))
     assert_computes(load(tmp_path / "out.onnx"), DENSE)
 
 

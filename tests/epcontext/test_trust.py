@@ -5,7 +5,6 @@ import copy
 import json
 import os
 import re
-import stat
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -23,6 +22,7 @@ from nxrt.jit import store
 from tests import support
 from tests.epcontext import models
 from tests.epcontext.models import DENSE, KEY, assert_computes, load
+from tests.platforms.files import is_private, let_everyone
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_only_the_author_runs_the_code_unless_someone_vouches(compiled, become, 
     assert_computes(load(compiled, insist, stored_code="use"), DENSE)
 
 
-@pytest.mark.parametrize("listed", ["{}", "00ff, {},", "typo\n{}"])
+@pytest.mark.parametrize("listed", ["{}", "00ff, {},", "typo\n{}", '"00ff;{}"\r', "\ufeff{}"])
 def test_a_fleet_trusts_its_build_machine(compiled, become, monkeypatch, listed):
     public = nxrt.public_key()
     folder = become("worker")
@@ -195,7 +195,7 @@ def test_racing_threads_agree_on_one_private_key(become, monkeypatch):
     finally:
         os.umask(umask)
     [path] = folder.iterdir()
-    assert [stat.S_IMODE(x.stat().st_mode) for x in (folder, path)] == [0o700, 0o600]
+    assert is_private(folder) and is_private(path)
     secret = path.read_bytes()
     keys._create(path)  # As a process does that found no key a moment ago.
     monkeypatch.setenv("NXRT_CACHE_DIR", str(folder))
@@ -206,7 +206,7 @@ def test_racing_threads_agree_on_one_private_key(become, monkeypatch):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path: path.chmod(0o644), "other users can use"),
+        (lambda path: let_everyone("read", path), "other users can use"),
         (lambda path: path.write_text("cut"), "is damaged"),
     ],
 )
@@ -217,6 +217,19 @@ def test_an_unusable_key_is_neither_used_nor_replaced(compiled, become, tmp_path
     with pytest.raises(NxrtError, match=cause):
         nxrt.public_key()
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_key_may_be_saved_as_windows_saves_text(become, encoding):
+    path, public = become("author") / "signing-key", nxrt.public_key()
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert nxrt.public_key() == public
+
+
+def test_a_key_is_private_in_a_folder_that_is_not(become):
+    (folder := become("author")).mkdir(parents=True)
+    let_everyone("read", folder)
+    assert nxrt.public_key() and is_private(folder / "signing-key")
 
 
 def test_without_a_place_for_a_key_the_model_is_unsigned(become, tmp_path, caplog):

@@ -16,3 +16,7 @@ def not_on_windows(reason):
 
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+
+
+def only_on_windows(reason):
+    return pytest.mark.skipif(not IS_WINDOWS, reason=reason)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import zlib
 from collections.abc import Callable
 
 from nxrt.abi.stub import code, elf, macho, pe
 from nxrt.errors import NxrtError
-from nxrt.system.files import cache_folder, write_atomically
-from nxrt.system.libraries import LIBRARY_SUFFIX, file_in_memory, narrow_path
+from nxrt.system.libraries import library_places, narrow_path
 from nxrt.system.machine import host, require_supported
 
 _BUILDERS: dict[tuple[str, str], Callable[[], bytes]] = {
@@ -42,8 +39,7 @@ class Stub:
 def load_stub() -> Stub:
     require_supported()
     image, failures = _BUILDERS[host()](), []
-    # A file in memory serves where the cache folder is read-only, full or mounted noexec.
-    for store in (_store_in_cache, file_in_memory):
+    for store in library_places():
         try:
             return Stub(store(image))
         except OSError as error:
@@ -52,12 +48,3 @@ def load_stub() -> Stub:
         f"nxrt cannot load its loader stub ({'; '.join(failures)}). "
         "Set NXRT_CACHE_DIR to a private, writable folder that allows execution."
     )
-
-
-def _store_in_cache(image: bytes) -> str:
-    path = cache_folder() / f"libnxrt-{zlib.crc32(image):08x}.{LIBRARY_SUFFIX}"
-    with contextlib.suppress(FileNotFoundError):
-        if path.read_bytes() == image:
-            return str(path)
-    write_atomically(path, image, 0o700)
-    return str(path)

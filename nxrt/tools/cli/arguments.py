@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from nxrt._version import VERSION
 from nxrt.activation.command import PURPOSE as EXEC_PURPOSE
+from nxrt.system.paths import long_path
 from nxrt.tools.report.base import SUFFIXES
 from nxrt.tools.report.wording import visible
 
@@ -143,9 +144,10 @@ def _attribute(text: str) -> tuple[str, object]:
 
 def _new_file(text: str) -> str:
     """An output path. It is checked here so that a mistake shows before the work is done."""
-    if not (text and os.path.isdir(os.path.dirname(text) or ".")) or os.path.isdir(text):
+    path = long_path(text)
+    if not (path and os.path.isdir(os.path.dirname(path) or ".")) or os.path.isdir(path):
         raise argparse.ArgumentTypeError(f"{text!r} must be a file in a folder that exists")
-    return text
+    return path
 
 
 def _report_path(text: str) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from nxrt.dtypes import Array
+from nxrt.system.paths import long_path
 from nxrt.tools.feeds import Encoded, FromFile
 from nxrt.tools.models import InputError, check_file
 
@@ -41,12 +42,14 @@ def read_inputs(arguments: Sequence[str]) -> dict[Key, Value]:
 
 def read_samples(arguments: Sequence[str]) -> list[dict[Key, Value]]:
     """Each .npz file or folder is one sample. Any other argument gives an input of them all."""
-    whole = [
-        x for x in arguments if os.path.isdir(x) or (os.path.exists(x) and zipfile.is_zipfile(x))
-    ]
+    whole = [x for x in arguments if _is_sample(long_path(x))]
     shared = [x for x in arguments if x not in whole]
     groups = [[x, *shared] for x in whole] or [shared] * bool(shared)
     return list(map(read_inputs, groups))
+
+
+def _is_sample(path: str) -> bool:
+    return os.path.isdir(path) or (os.path.exists(path) and zipfile.is_zipfile(path))
 
 
 def write_outputs(path: str, outputs: Mapping[str, Any]) -> None:
@@ -87,15 +90,15 @@ def _arrays_in(name: str, value: Any) -> Iterator[tuple[str, Array]]:
 
 def named_files(argument: str) -> list[tuple[str | None, str]]:
     """The files that an argument stands for, each with the input's name if that was given."""
-    if os.path.isdir(argument):
-        paths = sorted(Path(argument).glob("input_*.pb"))
+    if os.path.isdir(folder := long_path(argument, len("/input_1000.pb"))):
+        paths = sorted(Path(folder).glob("input_*.pb"))
         if not paths:
             raise InputError(f"the folder {argument!r} holds no input_N.pb file")
         return [(None, str(path)) for path in paths]
-    if os.path.exists(argument) or "=" not in argument:
-        return [(None, argument)]
+    if os.path.exists(path := long_path(argument)) or "=" not in argument:
+        return [(None, path)]
     name, _, path = argument.partition("=")
-    return [(name, os.path.expanduser(path))]
+    return [(name, long_path(os.path.expanduser(path)))]
 
 
 def _read_argument(argument: str) -> Iterator[tuple[Key, Value]]:

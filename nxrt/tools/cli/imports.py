@@ -14,6 +14,7 @@ from pathlib import Path
 
 from nxrt.errors import NxrtError
 from nxrt.extend.plugins import load_plugin
+from nxrt.system.paths import long_path
 from nxrt.tools.models import InputError, check_file
 
 _LIBRARY = re.compile(r"\.(so(\.\d+)*|dll|dylib)$", re.IGNORECASE)
@@ -21,20 +22,20 @@ _LIBRARY = re.compile(r"\.(so(\.\d+)*|dll|dylib)$", re.IGNORECASE)
 
 def import_one(name: str) -> str | None:
     """Gives the file that it read. Whatever that prints goes to standard error."""
-    is_path = os.path.basename(name) != name
-    is_file = os.path.isfile(name) or is_path or name.endswith(".py") or _LIBRARY.search(name)
-    if is_file and not os.path.isdir(name):
-        check_file(name, "file to import")
+    path, is_path = long_path(name), os.path.basename(name) != name
+    is_file = os.path.isfile(path) or is_path or name.endswith(".py") or _LIBRARY.search(name)
+    if is_file and not os.path.isdir(path):
+        check_file(path, "file to import")
     try:
         with contextlib.redirect_stdout(sys.stderr):
             if not is_file:
                 return _import_module(name)
-            (load_plugin if _is_library(name) else _run_file)(os.path.abspath(name))
+            (load_plugin if _is_library(path) else _run_file)(os.path.abspath(path))
     except NxrtError as error:
         raise InputError(f"cannot import {name!r}: {error}") from None
     except (Exception, SystemExit) as error:
         raise InputError(f"cannot import {name!r}: {_described(error)}") from None
-    return name
+    return path
 
 
 def _is_library(path: str) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nxrt.epcontext.files import spare
+from nxrt.system.paths import long_path
 from nxrt.tools.report import markup, terminal
 from nxrt.tools.report.document import Block
 
@@ -49,7 +50,7 @@ class Report(ABC):
 
     def _write(self, path: str | os.PathLike[str], content: str) -> None:
         spare(self._inputs, path)
-        Path(path).write_text(content, encoding="utf-8", errors="backslashreplace")
+        Path(long_path(path)).write_bytes(content.encode(errors="backslashreplace"))
 
     def _made_from(self, inputs: Sequence[str]) -> Self:
         object.__setattr__(self, "_inputs", inputs)  # Reports are frozen.
