@@ -27,7 +27,7 @@ from nxrt.epcontext.files import files_of
 from nxrt.errors import NxrtError
 from nxrt.jit.exclusive import exclusive
 from nxrt.system.forks import RunLock, delaying_forks
-from nxrt.system.threads import Background
+from nxrt.system.threads import Background, wait_for
 
 AS_ON_ORT = {"replacements": "ignore"}
 """Provider options for the second session: a kernel that is defined meanwhile must not reach it."""
@@ -180,7 +180,7 @@ class Switch:
         if self._job and not _is_exiting:
             self._launch()
             self._is_awaited.set()
-            self._is_over.wait(timeout)
+            wait_for(self._is_over, timeout)
 
     def _launch(self) -> None:
         """Starts this process's thread, unless it has one. A forked child has lost its parent's."""

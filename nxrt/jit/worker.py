@@ -1,17 +1,16 @@
-"""The program of the compile workers. Its arguments are its parent's id and a file for each."""
+"""The program of the compile workers."""
 
 from __future__ import annotations
 
 import gc
 import sys
-from multiprocessing.connection import Connection
 from typing import Any, cast
 
-from nxrt.system.processes import become_worker, fork_workers
+from nxrt.system.workers import become_worker, own_pipe
 
 
 def main() -> None:
-    become_worker(int(sys.argv[1]))
+    become_worker()
     # Nearly all that Numba allocates stays alive until the kernel is done.
     gc.disable()
     # Numba would import these only to look for BLAS, CFFI's types and a configuration file.
@@ -22,13 +21,9 @@ def main() -> None:
 
     numba_private.kernel_context()
     gc.freeze()
-    files = [Connection(int(each)) for each in sys.argv[2].split(",")]
-    own = files.pop(fork_workers(len(files)))
-    for other in files:
-        other.close()
-    code = b""
+    own, code = own_pipe(), b""
     while True:
-        own.send_bytes(code)
+        own.send(code)
         gc.collect(0)
         kernel, symbol, target = own.recv()
         try:

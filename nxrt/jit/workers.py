@@ -1,7 +1,7 @@
 """Compiles kernels in other processes, since Numba's lock keeps threads from helping.
 
-One process imports Numba, and forks into a worker for each core (`worker.py`). A thread here
-hands each idle worker the costliest kernel that waits, and stores the code that comes back.
+There is a worker for each core (`worker.py`). A thread here hands each idle one the costliest
+kernel that waits, and stores the code that comes back.
 Whatever goes wrong, a job then gives None, and its caller compiles the kernel itself.
 """
 
@@ -11,12 +11,10 @@ import contextlib
 import dataclasses
 import os
 import pickle
-import socket
-import subprocess
+import re
 import sys
 import threading
 from collections.abc import Mapping
-from concurrent.futures import Future
 from multiprocessing import connection
 from typing import Any
 
@@ -25,7 +23,8 @@ from nxrt.jit import store
 from nxrt.program import Kernel
 from nxrt.system.forks import after_fork, delaying_forks
 from nxrt.system.machine import spare_bytes, usable_cpus
-from nxrt.system.threads import deferring_ctrl_c
+from nxrt.system.threads import deferring_ctrl_c, wait_for
+from nxrt.system.workers import Workers
 from nxrt.target import Target
 
 COUNT_VARIABLE = "NXRT_COMPILE_WORKERS"
@@ -36,15 +35,16 @@ _MOST_WORKERS = 8
 """With more, the largest kernel alone would decide the time."""
 _WORKER_BYTES = 256 << 20
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_MAIN = "import sys; sys.path[:] = sys.argv[3:]; from nxrt.jit.worker import main; main()"
+_MAIN = "import sys; sys.path[:] = sys.argv[1:-2]; from nxrt.jit.worker import main; main()"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Job:
     symbol: str
     kernel: Kernel
     target: Target
-    code: Future[bytes | None] = dataclasses.field(default_factory=Future)
+    code: bytes | None = None
+    is_done: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def finish(self, code: bytes | None) -> None:
         if code:
@@ -52,7 +52,8 @@ class _Job:
         else:
             _jobs.pop(self.symbol, None)  # Later workers may try it again.
         store.release(self.symbol)
-        self.code.set_result(code)
+        self.code = code
+        self.is_done.set()
 
 
 def _seconds(kernel: Kernel) -> float:
@@ -68,9 +69,17 @@ def _worker_count() -> int:
             raise NxrtError(f"{COUNT_VARIABLE} is {chosen!r}, and must be a number from 0")
         return int(chosen)
     # In a frozen or an embedding program, `sys.executable` would start that program again.
-    if hasattr(sys, "frozen") or not os.path.basename(sys.executable or "").startswith("python"):
+    name = os.path.basename(sys.executable or "").lower()
+    if hasattr(sys, "frozen") or not re.match("pythonw?(?![a-z])", name):
         return 0
     return min(_MOST_WORKERS, usable_cpus(), spare_bytes() // _WORKER_BYTES)
+
+
+def _start(count: int) -> Workers:
+    search_path = [*(os.path.abspath(str(each)) for each in sys.path), _ROOT]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    # Without `site`, no start-up hook of the user's runs. Windows cannot delete a process's folder.
+    return Workers(["-S", "-c", _MAIN, *search_path], count, environment, folder=_ROOT)
 
 
 class _Pool:
@@ -81,15 +90,17 @@ class _Pool:
         self.is_open = True
         self._busy: dict[Any, _Job] = {}
         self._ends: list[Any] = []
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
+        self._bell, self._ringer = connection.Pipe(duplex=False)
+        self._has_rung = False
         self._has_started = threading.Event()
         threading.Thread(target=self._run, args=(count,), name="nxrt compiler", daemon=True).start()
         self._has_started.wait()  # Forks wait too: a child would keep the workers' pipes open.
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):
-            self._ringer.send(b"\0")
+        """With `_lock` held. One ring at a time cannot fill the pipe."""
+        if not (self._has_rung or self._ringer.closed):
+            self._has_rung = True
+            self._ringer.send(None)
 
     def close_files(self) -> None:
         for each in (*self._ends, self._bell, self._ringer):
@@ -102,12 +113,10 @@ class _Pool:
         """
         global _has_failed
         try:
-            with self._start(count) as process:
-                try:
-                    self._has_started.set()
-                    self._serve()
-                finally:
-                    process.kill()
+            with contextlib.closing(_start(count)) as workers:
+                self._ends = workers.pipes
+                self._has_started.set()
+                self._serve()
         except (OSError, EOFError, pickle.PickleError):
             _has_failed = True
         finally:
@@ -117,25 +126,6 @@ class _Pool:
                 for job in (*self.waiting, *self._busy.values()):
                     job.finish(None)
                 self.close_files()
-
-    def _start(self, count: int) -> subprocess.Popen[bytes]:
-        with contextlib.ExitStack() as cleanup:
-            files = []
-            for _ in range(count):
-                ours, theirs = connection.Pipe()
-                self._ends.append(ours)
-                files.append(cleanup.enter_context(theirs).fileno())
-            arguments = [str(os.getpid()), ",".join(map(str, files)), *map(str, sys.path), _ROOT]
-            # Without `site`, no start-up hook of the user's runs. In its own group, no Ctrl-C.
-            return subprocess.Popen(
-                [sys.executable, "-S", "-c", _MAIN, *arguments],
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=files,
-                process_group=0,
-            )
 
     def _serve(self) -> None:
         """A worker's first message says that it is ready, and each later one is a kernel's code."""
@@ -154,10 +144,10 @@ class _Pool:
             if not ready and not idle:
                 raise TimeoutError
             for end in ready:
+                code = end.recv()
                 if end is self._bell:
-                    end.recv(4096)
+                    self._has_rung = False
                     continue
-                code = end.recv_bytes()
                 idle.append(end)
                 if end in self._busy:
                     self._busy.pop(end).finish(code or None)
@@ -215,7 +205,8 @@ def result(symbol: str) -> bytes | None:
     if (job := _jobs.get(symbol)) is None:
         return None
     try:
-        return job.code.result()
+        wait_for(job.is_done)
+        return job.code
     except KeyboardInterrupt:
         stop()
         raise

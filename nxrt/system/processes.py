@@ -1,20 +1,38 @@
-"""Starting, pausing and ending other processes."""
+"""Starting and ending other processes."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import signal
+import threading
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from nxrt.system import libc
+from nxrt.system import IS_LINUX, IS_WINDOWS, libc, windows_function
 
 if TYPE_CHECKING:
     from subprocess import Popen
 
 
+_Word = ctypes.c_size_t
 _PR_SET_PDEATHSIG = 1
+_EXTENDED_LIMITS, _BREAKAWAY_OK, _SILENT_BREAKAWAY_OK, _KILL_ON_JOB_CLOSE = 9, 0x800, 0x1000, 0x2000
+_CRASHES = 0x8, 0xC, 0xE
+"""The first hexadecimal digit of an exit code that is an NTSTATUS or an exception's code."""
+_NTSTATUS_NAMES = {
+    0xC0000005: "Access violation",
+    0xC0000017: "Out of memory",
+    0xC000001D: "Illegal instruction",
+    0xC0000094: "Integer division by zero",
+    0xC00000FD: "Stack overflow",
+    0xC0000135: "DLL not found",
+    0xC000013A: "Ctrl-C",
+    0xC0000374: "Heap corruption",
+    0xC0000409: "Aborted",
+    0xE06D7363: "Uncaught C++ exception",
+}
 
 
 def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn:
@@ -24,40 +42,52 @@ def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn
     os.execvpe(command[0], command, environment)
 
 
-def become_worker(parent: int | None = None) -> None:
-    """This process is to ignore Ctrl-C, which its parent gets too, and to die with that parent."""
+def die_with_parent(parent: int) -> None:
+    """The child's half of dying together. `tie_to_this_process` is the parent's."""
+    if IS_WINDOWS:
+        return
+    if not IS_LINUX:
+        threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
+        return
     # A stopped process notices no closed pipe and handles no signal: only SIGKILL ends it.
     if libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-    if parent not in (None, os.getppid()):  # It died before that.
+    if parent != os.getppid():  # It died before that.
         os._exit(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def fork_workers(count: int) -> int:
-    """Makes `count` workers of this one, which has no other thread. Each gets its own number."""
-    parent = os.getpid()
-    for number in range(1, count):
-        if not os.fork():
-            become_worker(parent)
-            return number
-    return 0
+def _exit_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(1)
 
 
-def suspend(child: Popen[bytes]) -> None:
-    # Polls, since job control may resume the whole process group before a wait sees the stop.
-    while child.poll() is None:
-        os.kill(child.pid, signal.SIGSTOP)
-        if os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            return
-        time.sleep(0.0005)
+def tie_to_this_process(child: Popen[bytes]) -> None:
+    """Has Windows end `child` when this process ends, however that happens."""
+    if IS_WINDOWS:
+        assign = windows_function(
+            "kernel32", "AssignProcessToJobObject", ctypes.c_int, *[_Word] * 2
+        )
+        # It fails if the child has ended already.
+        assign(_job(), int(child._handle))  # type: ignore[attr-defined]
 
 
-def resume(child: Popen[bytes]) -> None:
-    child.send_signal(signal.SIGCONT)
+@functools.cache
+def _job() -> int:
+    """A job object that only this process holds. As on Linux, its members' children are free."""
+    job: int = windows_function("kernel32", "CreateJobObjectW", _Word, _Word, _Word)(0, 0)
+    limits = (ctypes.c_uint32 * 36)()  # A JOBOBJECT_EXTENDED_LIMIT_INFORMATION.
+    limits[4] = _KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK | _BREAKAWAY_OK
+    change = windows_function("kernel32", "SetInformationJobObject", ctypes.c_int, *[_Word] * 4)
+    if not change(job, _EXTENDED_LIMITS, ctypes.addressof(limits), ctypes.sizeof(limits)):
+        raise OSError("cannot create a job object")
+    return job
 
 
 def describe_exit(code: int) -> str:
     if code < 0:
         return f"killed by signal {-code} ({signal.strsignal(-code)})"
+    if code >> 28 in _CRASHES:
+        name = f" ({_NTSTATUS_NAMES[code]})" if code in _NTSTATUS_NAMES else ""
+        return f"killed by exception 0x{code:08X}{name}"
     return f"exited with status {code}"

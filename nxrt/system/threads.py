@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from nxrt.system.forks import delaying_forks, stop_delaying_forks
 from nxrt.system.native import function_address
 
 _own = threading.local()
+_CTRL_C_SECONDS = 0.05
 _FE_DFL_ENV: Any = ctypes.c_void_p(-1)
 if IS_WINDOWS:
     _FE_DFL_ENV = (ctypes.c_uint32 * 2)(0x3F00003F, 0)
@@ -106,6 +109,16 @@ def deferring_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         for arguments in deferred:
             handler(*arguments)
+
+
+def wait_for(event: threading.Event, timeout: float | None = None) -> bool:
+    """`event.wait`, which Ctrl-C can interrupt on Windows too."""
+    if IS_WINDOWS and _is_main_thread():
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while (timeout := deadline - time.monotonic()) > _CTRL_C_SECONDS:
+            if event.wait(_CTRL_C_SECONDS):
+                return True
+    return event.wait(timeout)
 
 
 def _has_cleanup_handlers(library: Any) -> bool:

@@ -1,11 +1,15 @@
 """Runs code that could crash, or that changes the process, in a fresh interpreter."""
 
+import contextlib
 import inspect
 import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -34,6 +38,38 @@ def finish(process):
 
 def run(code, **environment):
     return finish(start(code, **environment))
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def children_of(parent, least):
+    """Waits for so many Pythons beneath `parent`. The interpreter behind a launcher is not one."""
+    found = []
+
+    def look():
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(parent.pid).children(recursive=True)
+            pythons = [each for each in family if each.name().lower().startswith("python")]
+            is_launched = os.name == "nt" and sys.prefix != sys.base_prefix
+            found[:] = pythons[is_launched:]
+        return len(found) >= least
+
+    until(look)
+    return found
+
+
+def have_ended(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(is_alive, processes))
 
 
 def isolated(test):

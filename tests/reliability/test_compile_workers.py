@@ -1,14 +1,9 @@
 """Kernels are compiled in other processes, which never outlive their use."""
 
-import contextlib
-import os
-import signal
 import subprocess
 import sys
 import textwrap
-import time
 import types
-from pathlib import Path
 
 import onnx
 import pytest
@@ -20,6 +15,8 @@ from nxrt.program import Kernel
 from nxrt.system import machine
 from tests import support
 from tests.abi import process
+from tests.abi.process import children_of, have_ended, until
+from tests.platforms.marks import needs_fork
 
 KERNEL = Kernel("answer", (None,), 1, source="def answer(x):\n    return x + 1\n", framed=False)
 
@@ -41,35 +38,19 @@ def program(tmp_path, monkeypatch):
     """)
 
 
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return found
-
-
-def workers_of(parent):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            if f"main()\0{parent.pid}\0".encode() in path.read_bytes():
-                found.append(int(path.parent.name))
-    return found
-
-
 def test_a_script_without_a_main_guard_runs_once_and_its_workers_end_when_idle(program, tmp_path):
     (tmp_path / "app.py").write_text(f"{program}work()\ninput()")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([sys.executable, tmp_path / "app.py"], **pipes) as child:
-        until(lambda: workers_of(child))
-        assert child.stdout.readline() == b"elsewhere\n"
-        until(lambda: not workers_of(child))
+        found = children_of(child, 2)
+        assert child.stdout.readline().strip() == b"elsewhere"
+        until(lambda: have_ended(found))
         assert child.communicate(b"\n")[0] == b""
     assert child.returncode == 0 and cache.summary().entries >= 4
 
 
 @pytest.mark.slow
+@needs_fork
 def test_a_daemon_process_has_workers(program):
     start = "p = m.get_context('fork').Process(target=work, daemon=True); p.start(); p.join()"
     assert process.run(f"{program}import multiprocessing as m; {start}") == "elsewhere"
@@ -93,7 +74,7 @@ def test_where_workers_cannot_serve_the_process_compiles(program, obstacle):
 @pytest.mark.slow
 def test_the_process_takes_over_from_a_killed_worker(program):
     child = process.start(f"{program}work()")
-    os.kill(until(lambda: workers_of(child))[0], signal.SIGKILL)
+    children_of(child, 1)[0].kill()
     assert process.finish(child) == "here"
 
 
@@ -101,10 +82,11 @@ def test_the_process_takes_over_from_a_killed_worker(program):
 @pytest.mark.parametrize("count", [1, 2], ids=["starting", "compiling"])
 def test_workers_die_with_their_parent(program, count):
     child = process.start(f"{program}work()")
-    until(lambda: len(workers_of(child)) >= count)
+    found = children_of(child, count)
+    found[-1].suspend()  # It cannot notice a closed pipe.
     child.kill()
     child.communicate()
-    until(lambda: not workers_of(child))
+    until(lambda: have_ended(found))
     assert process.run(f"{program}work()") == "elsewhere"
 
 
@@ -121,7 +103,7 @@ def test_ctrl_c_ends_the_workers_and_the_next_session_has_new_ones(program, tmp_
             raise KeyboardInterrupt
         def interrupted(symbol):
             workers.result = result
-            workers._jobs[symbol].code.result = interrupt
+            workers._jobs[symbol].is_done.wait = interrupt
             return result(symbol)
         workers.result = interrupted
         try:
@@ -135,7 +117,7 @@ def test_ctrl_c_ends_the_workers_and_the_next_session_has_new_ones(program, tmp_
         GO=tmp_path / "go",
     )
     assert child.stdout.readline() == "interrupted\n"
-    until(lambda: not workers_of(child))
+    until(lambda: have_ended(children_of(child, 0)))
     (tmp_path / "go").touch()
     assert process.finish(child) == "elsewhere"
 
@@ -154,8 +136,8 @@ def test_servers_that_start_together_compile_each_kernel_once(program, count):
 def test_a_stopped_process_does_not_hold_a_kernel_for_ever(program, monkeypatch):
     symbol = cache.symbol_of(KERNEL, target.host())
     holder = process.start(f"""
-        import signal; from nxrt.jit import store
-        print(store.claim({symbol!r}), flush=True); signal.pause()
+        import time; from nxrt.jit import store
+        print(store.claim({symbol!r}), flush=True); time.sleep(900)
     """)
     try:
         assert holder.stdout.readline() == "True\n"

@@ -1,15 +1,12 @@
 """A worker's main program: calls the methods of one `Subject` as its parent asks."""
 
-import sys
-from multiprocessing.connection import Connection
-
-from nxrt.system.processes import become_worker
+from nxrt.system.workers import become_worker, own_pipe
 from nxrt.tools.bench.subject import Subject
 
 
-def serve(parent: Connection) -> None:
+def serve() -> None:
     become_worker()
-    subject = Subject()
+    parent, subject = own_pipe(), Subject()
     while True:
         try:
             method, arguments, keywords = parent.recv()
@@ -21,4 +18,4 @@ def serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve()

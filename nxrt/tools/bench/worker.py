@@ -1,20 +1,16 @@
 """The parent's handle on a worker process. Between calls it is suspended, so no thread spins."""
 
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from multiprocessing import Pipe
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from nxrt.system.processes import describe_exit, resume, suspend
+from nxrt.system.processes import describe_exit
+from nxrt.system.workers import Workers
 from nxrt.tools.bench.subject import Subject
-
-if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
 
 Model = str | os.PathLike[str] | bytes
 _Arguments = ParamSpec("_Arguments")
@@ -33,17 +29,9 @@ class Worker:
     ) -> None:
         self._timeout_seconds = timeout_seconds
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._connection: Connection[Any, Any]
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "nxrt.tools.bench.serve", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                env={**_environment(), **(environment or {})},
-            )
+        environment = {**_environment(), **(environment or {})}
+        self._workers = Workers(["-m", "nxrt.tools.bench.serve"], 1, environment, self._log)
+        [self._process], [self._connection] = self._workers.processes, self._workers.pipes
 
     @property
     def pid(self) -> int:
@@ -57,7 +45,7 @@ class Worker:
         **keywords: _Arguments.kwargs,
     ) -> _Result:
         """Resumes the worker, calls `method` on its subject, and stops it again."""
-        resume(self._process)
+        self._workers.resume()
         result: _Result
         try:
             self._connection.send((method, arguments, keywords))
@@ -67,15 +55,13 @@ class Worker:
             failure, result = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerError(self._cause_of_death()) from None
-        suspend(self._process)
+        self._workers.suspend()
         if failure is not None:
             raise WorkerError(failure)
         return result
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        self._workers.close()
         self._log.close()
 
     def _cause_of_death(self) -> str:
