@@ -1,7 +1,6 @@
 """A whole run, written for the terminal, as Markdown or as JSON."""
 
 import json
-import os
 import platform
 import re
 from dataclasses import asdict, dataclass, field
@@ -12,6 +11,7 @@ from benchmarks import tables
 from benchmarks.first_run import FirstRuns
 from benchmarks.results import Row, averaged_groups, geometric_mean, listed_targets_apply
 from benchmarks.scaling import Scaling
+from nxrt.system.machine import usable_cpus
 from nxrt.tools.bench import Engine, Method, Nxrt
 
 _VERDICT_STYLES = {"met": "green", "missed|partial|behind": "yellow", "wrong|failed": "red"}
@@ -120,11 +120,12 @@ class Report:
 
 
 def _machine() -> dict[str, str | int]:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    listing = Path("/proc/cpuinfo")
+    cpu = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text())
     versions = {
         package: distribution.version
         for package in ("onnxruntime", "openvino")
         for distribution in metadata.distributions(name=package)
     }
-    cores = len(os.sched_getaffinity(0))
-    return {"CPU": cpu[1] if cpu else platform.machine(), "cores": cores, **versions}
+    name = cpu[1] if cpu else platform.processor() or platform.machine()
+    return {"CPU": name, "cores": usable_cpus(), **versions}

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 import pytest
 
 from benchmarks import scaling, sources, workloads
@@ -22,11 +24,13 @@ from benchmarks.flops import count_flops
 from benchmarks.report import Report
 from benchmarks.results import Row, measure
 from benchmarks.workload import Random, graph
+from nxrt.system import memory
 from nxrt.target import LEVELS
 from nxrt.tools import bench
 from nxrt.tools.bench.engines import Engine, Session, claimed_share
-from nxrt.tools.bench.subject import Loading, Subject
+from nxrt.tools.bench.subject import Loading
 from nxrt.tools.bench.worker import Worker, WorkerError, model_file
+from tests.abi import process
 
 QUICK = bench.Method(rounds=3, burst_seconds=0.002, warm_up_seconds=0)
 TINY = workloads.get("tiny")
@@ -48,7 +52,7 @@ class Fake(Engine):
 
         def run(feeds):
             if "crash" in self.options:
-                os.kill(os.getpid(), signal.SIGKILL)
+                crash()
             np.ones(int(self.options.get("scratch", 1)), np.uint8)
             return [(feeds["a"] + feeds["b"]) * weights[0] * float(self.options.get("gain", 1))]
 
@@ -65,19 +69,10 @@ def compare(*engines):
     return bench.compare(TINY.model(), TINY.feeds(), engines, QUICK)
 
 
-def state(pid):
-    """A process's state letter. One that has ended reads `Z`, reaped or not."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "Z"
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return met
+def crash():
+    if psutil.WINDOWS:
+        os._exit(-0x3FFFFFFB)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def network_events(subject, engine, path):
@@ -92,8 +87,16 @@ def network_events(subject, engine, path):
     return events, [name for name, module in sys.modules.items() if module and "telemetry" in name]
 
 
+def keep_writing(subject, path):
+    def write(file):
+        while file.write(b"."):
+            time.sleep(0.001)
+
+    threading.Thread(target=write, args=[path.open("ab", 0)], daemon=True).start()
+
+
 def hang(subject):
-    signal.pause()
+    time.sleep(900)
 
 
 def test_failures_stay_in_their_own_rows():
@@ -102,7 +105,7 @@ def test_failures_stay_in_their_own_rows():
     assert reference.failure is None
     assert raised.failure == "ValueError: no such kernel"
     assert exited.failure == "exited with status 1: last words"
-    assert "killed by signal 9" in crashed.failure
+    assert ("0xC0000005 (Access violation)" if psutil.WINDOWS else "by signal 9") in crashed.failure
     assert raised.speedup is crashed.speedup is None
     assert inexact.error == pytest.approx(0.5)
     assert len(inexact.round_seconds) == QUICK.rounds
@@ -119,44 +122,59 @@ def test_memory_is_told_apart_and_a_cold_cache_gets_a_second_process(tmp_path):
     assert measurement.peak_bytes - loading.loaded_bytes == pytest.approx(64 * MIB, abs=8 * MIB)
 
 
+def test_a_peak_is_found_under_an_older_record(monkeypatch):
+    def work():
+        _scratch = np.ones(64 * MIB, np.uint8)
+        time.sleep(0.3)
+
+    monkeypatch.setattr(memory, "_stale_record", 1 << 60)
+    before = memory.resident_bytes()
+    assert memory.peak_bytes(work) - before == pytest.approx(64 * MIB, abs=8 * MIB)
+
+
 def test_pairing_cancels_drift():
     speedup = bench.Speedup.of([1, 10, 100, 50, 1], [2, 20, 200, 1, 2])
     assert speedup == bench.Speedup(median=2, low=2, high=2)
 
 
-def test_a_worker_is_stopped_between_calls_and_killed_when_it_hangs():
-    worker = Worker(timeout_seconds=120)
+def test_a_worker_is_stopped_between_calls_and_killed_when_it_hangs(tmp_path):
+    worker, log = Worker(timeout_seconds=120), tmp_path / "log"
     try:
         for _ in range(2):
-            assert worker.call(Subject.peak_bytes) > 0
-            assert eventually(lambda: state(worker.pid) == "T")
+            worker.call(keep_writing, log)
+            time.sleep(0.2)  # Windows suspends a thread a little later.
+            size = log.stat().st_size
+            time.sleep(0.1)
+            assert log.stat().st_size == size
         worker._timeout_seconds = 0.05
         with pytest.raises(WorkerError, match="no answer"):
             worker.call(hang)
     finally:
         worker.close()
-    assert state(worker.pid) == "Z"
+    assert not psutil.pid_exists(worker.pid)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
+@pytest.mark.parametrize("ending", ["interrupted", "killed"])
 def test_workers_do_not_outlive_their_parent(ending):
-    script = (
-        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "from benchmarks.__main__ import main;"
-        "sys.exit(main('tiny --engines ort ort --rounds 100000'.split()))"
+    parent = process.start(
+        """
+        import signal, sys
+        from benchmarks.__main__ import main
+        from nxrt.tools.bench.paired import Entrant
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        Entrant.burst = lambda _: (print(flush=True), input(), signal.raise_signal(signal.SIGINT))
+        sys.exit(main("tiny --engines ort ort".split()))
+    """,
+        stdin=subprocess.PIPE,
     )
-    parent = subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[1])
-    try:
-        children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children")
-        assert eventually(lambda: len(children.read_text().split()) == 2)
-        pids = children.read_text().split()
-        assert eventually(lambda: state(pids[1]) == "T")
-        parent.send_signal(ending)
-        assert parent.wait() == (130 if ending == signal.SIGINT else -signal.SIGKILL)
-        assert eventually(lambda: all(state(pid) == "Z" for pid in pids))
-    finally:
-        parent.kill()
-        parent.wait()
+    with parent:
+        parent.stdout.readline()
+        suspended = process.children_of(parent, 2)
+        if ending == "killed":
+            parent.kill()
+        parent.communicate("\n")
+    assert (parent.returncode == 130) == (ending == "interrupted")
+    process.until(lambda: process.have_ended(suspended))
 
 
 needs_openvino = pytest.mark.skipif(not bench.OpenVino().installed, reason="needs the bench extra")

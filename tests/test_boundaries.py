@@ -18,7 +18,7 @@ PRIVATE_NUMBA = re.compile(
     r"|(typing_)?context\.(get_|make_|call_|add_linking|compile_|resolve_)"
 )
 
-PORTABLE_OS = """O_APPEND O_WRONLY PathLike SEEK_END W_OK X_OK access close cpu_count devnull dup2
+PORTABLE_OS = """O_WRONLY PathLike SEEK_END W_OK X_OK access close cpu_count devnull dup2
     environ fsdecode fsencode fspath fstat getcwd getpid listdir makedirs open path pathsep scandir
     sep stat stat_result urandom utime walk"""
 SYSTEM_CALL = re.compile(
@@ -54,8 +54,7 @@ def uses(source):
 
 @pytest.fixture(scope="module")
 def uses_by_file():
-    # The supervisor is a script of its own, which can import no part of nxrt.
-    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "activation/supervisor.py"}
+    paths = PACKAGE.rglob("*.py")
     return {x.relative_to(PACKAGE).as_posix(): set(uses(x.read_bytes())) for x in paths}
 
 

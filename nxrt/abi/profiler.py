@@ -22,7 +22,7 @@ _MAX_SPANS = 1_000_000
 
 
 class Span(NamedTuple):
-    """One event of a trace. Times are nanoseconds on the monotonic clock."""
+    """One event of a trace. Times are those of `time.perf_counter_ns`."""
 
     name: str
     start: int
@@ -62,7 +62,7 @@ class Trace:
             write_word(result, 0)
 
     def _start(self, this: int, elapsed: int) -> None:
-        self.is_on, self._origin = True, time.monotonic_ns() - elapsed
+        self.is_on, self._origin = True, time.perf_counter_ns() - elapsed
 
     def _end(self, this: int, container: int) -> None:
         spans, self._spans, self.is_on = self._spans, [], False

@@ -1,8 +1,8 @@
 """`nxrt exec`: turns nxrt on in every Python process that a command starts.
 
 The settings and a `sitecustomize` module go into the environment, and the command then replaces
-this process. So signals, the terminal and the exit status need no passing on. Only `--report`
-leaves a process in between, to print when the command has ended.
+this process. So signals, the terminal and the exit status need no passing on. Only Windows,
+which cannot replace a process, and `--report` leave a process in between.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import os
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -19,9 +18,9 @@ from typing import NoReturn
 
 from nxrt.activation import settings, supervisor
 from nxrt.errors import NxrtError
+from nxrt.system import commands
 from nxrt.system.paths import long_path
 from nxrt.system.permissions import make_private_folder
-from nxrt.system.processes import replace_process
 
 PURPOSE = "run a command with nxrt in each session that its Python processes create"
 _OPTION_HELP = "of the provider, or start=background"
@@ -54,8 +53,8 @@ def _execute(arguments: argparse.Namespace) -> int:
     if not command:
         raise NxrtError("give the command to run, as in `nxrt exec -- python app.py`")
     options, name = _options(arguments.option), command[0]
-    if not shutil.which(name):
-        is_there = os.sep in name and os.path.exists(name)
+    if not commands.find(name):
+        is_there = os.path.dirname(name) and os.path.exists(name)
         _say(f"cannot run {name!r}: {'it is not executable' if is_there else 'no such command'}")
         return _CANNOT_RUN if is_there else _NOT_FOUND
     if flag := _isolating_flag(command):
@@ -68,7 +67,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     if arguments.report:
         descriptor, report = tempfile.mkstemp(".jsonl", "nxrt-report-")
         os.close(descriptor)
-        command = [sys.executable, "-I", "-S", supervisor.__file__, report, *command]
+        command = supervisor.supervised(command, report)
     start = options.pop("start", outer.start)
     chosen = settings.Settings(outer.options | options, report, capture, start)
     search_path = filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])
@@ -77,7 +76,7 @@ def _execute(arguments: argparse.Namespace) -> int:
         "PYTHONPATH": os.pathsep.join(search_path),
     }
     try:
-        replace_process(command, environment)
+        commands.replace_process(command, environment)
     except OSError as error:
         _say(f"cannot run {name!r}: {error.strerror}")
         return _CANNOT_RUN
@@ -101,7 +100,7 @@ def _say(message: str) -> None:
 
 def _isolating_flag(command: list[str]) -> str | None:
     """The option with which a Python command ignores PYTHONPATH or `sitecustomize`, if any."""
-    if not re.fullmatch(r"python[\d.]*t?", os.path.basename(command[0])):
+    if not re.fullmatch(r"(?i)py(thon)?w?[\d.]*t?(\.exe)?", os.path.basename(command[0])):
         return None
     words = iter(command[1:])
     for word in words:
@@ -109,7 +108,7 @@ def _isolating_flag(command: list[str]) -> str | None:
             return found[1]
         if word in ("-W", "-X"):
             next(words, None)
-        elif not re.fullmatch(r"-[bBdiOPqsuvx]+|-[WX].+", word):
+        elif not re.fullmatch(r"-[bBdiOPqsuvx]+|-[WX].+|-3[\d.]*", word):
             break  # The rest is the program's.
     return None
 

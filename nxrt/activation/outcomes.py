@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nxrt.activation.settings import Settings
+from nxrt.system.files import open_for_appending
 
 _warnings: dict[str, object] = {}
 
@@ -71,7 +72,7 @@ class Outcome:
         if not self._report:
             return
         try:
-            with open(os.open(self._report, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+            with open_for_appending(self._report) as file:
                 file.write(json.dumps({"model": self.model, **fields}).encode() + b"\n")
         except FileNotFoundError:
             pass  # This process has outlived the command, whose report is printed.

@@ -1,75 +1,30 @@
 """Runs a command, and then prints the report of `nxrt exec --report`.
 
-    python -I -S supervisor.py RECORDS COMMAND...
-
-It is a script that imports no part of nxrt, because it must have a single thread: only then does
-every signal reach `sigwaitinfo`. The command stays in this process group, and so keeps the
-terminal. A signal for the group reaches it directly, and any other is passed on.
+It is a fresh interpreter, since `supervise` needs a process in which nothing has started a thread.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
-import signal
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
+from nxrt.system.commands import end_as, supervise
+
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_MAIN = (
+    f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(*sys.argv[2:])"
+)
 
 
-class _Witness:
-    """A process in this group that nobody signals by its id, and that blocks every signal.
-
-    If it too has a signal pending, that was sent to the whole group, by the terminal or `killpg`.
-    Linux signals a group's newest members first, so the witness has it before this process does.
-    """
-
-    def __init__(self) -> None:
-        (questions, self._questions), (self._answers, answers) = os.pipe(), os.pipe()
-        if os.fork() == 0:
-            try:
-                os.close(self._questions)
-                while number := os.read(questions, 1):
-                    os.write(answers, bytes([signal.sigtimedwait(number, 0) is not None]))
-            finally:
-                os._exit(0)
-        os.close(questions)
-        os.close(answers)
-
-    def also_got(self, number: int) -> bool:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._questions, bytes([number]))
-        return os.read(self._answers, 1) == b"\1"
-
-
-def run(command: list[str]) -> int:
-    """Gives the command's exit status, or minus the signal that ended it."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # Job control stops this process along with the rest of its group.
-    awaited = signal.valid_signals() - {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-
-    def prepare() -> None:
-        # SIGKILL cannot be passed on, so Linux is to do that.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    witness, child = _Witness(), subprocess.Popen(command, close_fds=False, preexec_fn=prepare)
-    while child.poll() is None:
-        received = signal.sigwaitinfo(awaited)
-        number = received.si_signo
-        has_arrived = witness.also_got(number) and os.getpgid(child.pid) == os.getpgrp()
-        if not (
-            has_arrived or received.si_pid in (child.pid, os.getpid()) or number == signal.SIGCHLD
-        ):
-            child.send_signal(number)
-    return child.returncode
+def supervised(command: list[str], records: str) -> list[str]:
+    """The command that runs `command`, and then reports on the file `records` and deletes it."""
+    return [sys.executable, "-S", "-P", "-c", _MAIN, _ROOT, records, *command]
 
 
 def report(records: Iterable[dict[str, Any]]) -> Iterator[str]:
@@ -102,29 +57,15 @@ def _read(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
 
 
-def _end_as(status: int) -> None:
-    """A shell stops a loop only if its child died of SIGINT, and not if that exited with 130."""
-    if status < 0:
-        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))  # The command dumped its core.
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    os._exit(status if status >= 0 else 128 - status)
-
-
 def main(path: str, *command: str) -> None:
     with open(path, "rb") as records:
         try:
-            status, lines = run(list(command)), list(report(_read(records)))
+            status, lines = supervise(list(command)), list(report(_read(records)))
         except OSError as error:
             status, lines = 126, [f"nxrt: cannot run {command[0]!r}: {error.strerror}"]
     with contextlib.suppress(OSError):
-        os.unlink(path)
+        Path(path).unlink()
     with contextlib.suppress(OSError):  # The terminal or the pipe may be gone.
-        os.write(2, "\n".join([*lines, ""]).encode())
-    _end_as(status)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        if sys.stderr:
+            print(*lines, sep="\n", file=sys.stderr, flush=True)
+    end_as(status)

@@ -29,7 +29,7 @@ _NativeCompute = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 3)
 
 @dataclass(frozen=True)
 class Visit:
-    """One run of one partition. Times are nanoseconds on the monotonic clock."""
+    """One run of one partition. Times are those of `time.perf_counter_ns`."""
 
     partition: Partition
     variant: Variant | None
@@ -88,9 +88,9 @@ class _Traced:
         with self._turn.lock:
             planned = (each for each in self._partition.variants if each.waves)
             self._timings = {each: self._cleared(each) for each in planned}
-            start = time.monotonic_ns()
+            start = time.perf_counter_ns()
             status = self._native(this, state, context)
-            end = time.monotonic_ns()
+            end = time.perf_counter_ns()
             if status:
                 code = ort.GetErrorCode(status)
                 raise StatusError(take_message(status), code)

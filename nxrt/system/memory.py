@@ -7,13 +7,17 @@ import ctypes
 import mmap
 import os
 import sys
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from nxrt.system import IS_MACOS, IS_WINDOWS, libc, windows_function
+from nxrt.system import IS_LINUX, IS_MACOS, IS_WINDOWS, libc, windows_function
 from nxrt.system.native import NO_ACCESS
 
 _Word = ctypes.c_size_t
 _MEM_RELEASE, _PAGE_NOACCESS, _THIS_PROCESS = 0x8000, 1, -1
+_stale_record = 0
 
 
 def map_huge_pages(size: int) -> mmap.mmap:
@@ -74,11 +78,51 @@ def peek(address: int, size: int) -> bytes:
         os.close(writer)
 
 
-def resident_bytes(peak: bool = False) -> int:
-    """This process's resident memory: now, or at its most since `reset_peak`."""
-    key = "\nVmHWM:" if peak else "\nVmRSS:"
-    return int(Path("/proc/self/status").read_text().partition(key)[2].split()[0]) * 1024
+def resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def _record_bytes() -> int:
+    """The system's record of the most resident memory."""
+    if IS_LINUX:
+        return int(Path("/proc/self/status").read_text().partition("\nVmHWM:")[2].split()[0]) * 1024
+    if IS_WINDOWS:
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS gives bytes.
 
 
 def reset_peak() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
+    global _stale_record
+    if IS_LINUX:
+        Path("/proc/self/clear_refs").write_text("5")
+    else:
+        _stale_record = _record_bytes()
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most resident memory since `reset_peak`, after which `work` has been run.
+
+    Only Linux can reset its record. If an older one stands, this runs `work` again and watches.
+    """
+    if (record := _record_bytes()) > _stale_record:
+        return record
+    samples, is_over = [resident_bytes()], threading.Event()
+
+    def watch() -> None:
+        while not is_over.is_set():
+            time.sleep(0.0005)  # A wait on the event would take Windows' whole tick of 16 ms.
+            samples.append(resident_bytes())
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        _result = work()  # It counts, so it lives until the last sample.
+    finally:
+        is_over.set()
+        watcher.join()
+    return max(*samples, resident_bytes())

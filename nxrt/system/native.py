@@ -27,7 +27,7 @@ class Abi:
     use_huge_pages: int = 14
     """`MADV_HUGEPAGE`."""
     monotonic_clock: int = 1
-    """The clock that `time.monotonic` reads."""
+    """The clock that `time.perf_counter` reads."""
 
 
 _LINUX_X86, _LINUX_ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"

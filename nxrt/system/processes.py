@@ -1,14 +1,15 @@
-"""Starting and ending other processes."""
+"""Has children die with their parent, and says how one ended."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import os
 import signal
 import threading
 import time
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from nxrt.system import IS_LINUX, IS_WINDOWS, libc, windows_function
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _Word = ctypes.c_size_t
 _PR_SET_PDEATHSIG = 1
-_EXTENDED_LIMITS, _BREAKAWAY_OK, _SILENT_BREAKAWAY_OK, _KILL_ON_JOB_CLOSE = 9, 0x800, 0x1000, 0x2000
+_EXTENDED_LIMITS, _BREAKAWAY_OK, _KILL_ON_JOB_CLOSE = 9, 0x800, 0x2000
 _CRASHES = 0x8, 0xC, 0xE
 """The first hexadecimal digit of an exit code that is an NTSTATUS or an exception's code."""
 _NTSTATUS_NAMES = {
@@ -35,15 +36,8 @@ _NTSTATUS_NAMES = {
 }
 
 
-def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn:
-    """Runs `command` in place of this process, with the signals that Python ignores restored."""
-    for number in signal.SIGPIPE, signal.SIGXFSZ:
-        signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], command, environment)
-
-
 def die_with_parent(parent: int) -> None:
-    """The child's half of dying together. `tie_to_this_process` is the parent's."""
+    """On Windows, the parent sees to that, with `tie_to_this_process`."""
     if IS_WINDOWS:
         return
     if not IS_LINUX:
@@ -62,26 +56,32 @@ def _exit_when_orphaned(parent: int) -> None:
     os._exit(1)
 
 
-def tie_to_this_process(child: Popen[bytes]) -> None:
-    """Has Windows end `child` when this process ends, however that happens."""
-    if IS_WINDOWS:
-        assign = windows_function(
-            "kernel32", "AssignProcessToJobObject", ctypes.c_int, *[_Word] * 2
-        )
-        # It fails if the child has ended already.
-        assign(_job(), int(child._handle))  # type: ignore[attr-defined]
+def tie_to_this_process(child: Popen[bytes]) -> int:
+    """Has Windows end `child` and its children when this process ends. Gives the child's handle."""
+    handle = int(child._handle)  # type: ignore[attr-defined]
+    # It fails if the child has ended already.
+    windows_function("kernel32", "AssignProcessToJobObject", None, _Word, _Word)(_job(), handle)
+    return handle
+
+
+def untie_all() -> None:
+    _limit(_job(), _BREAKAWAY_OK)
 
 
 @functools.cache
 def _job() -> int:
-    """A job object that only this process holds. As on Linux, its members' children are free."""
+    """A job object, which Windows closes when this process ends, however that happens."""
     job: int = windows_function("kernel32", "CreateJobObjectW", _Word, _Word, _Word)(0, 0)
+    _limit(job, _BREAKAWAY_OK | _KILL_ON_JOB_CLOSE)
+    return job
+
+
+def _limit(job: int, flags: int) -> None:
     limits = (ctypes.c_uint32 * 36)()  # A JOBOBJECT_EXTENDED_LIMIT_INFORMATION.
-    limits[4] = _KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK | _BREAKAWAY_OK
+    limits[4] = flags
     change = windows_function("kernel32", "SetInformationJobObject", ctypes.c_int, *[_Word] * 4)
     if not change(job, _EXTENDED_LIMITS, ctypes.addressof(limits), ctypes.sizeof(limits)):
-        raise OSError("cannot create a job object")
-    return job
+        raise OSError(errno.ENOTSUP, "Windows gave no job object")
 
 
 def describe_exit(code: int) -> str:

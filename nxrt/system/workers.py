@@ -55,7 +55,8 @@ class Workers:
                 )
                 self.processes.append(cleanup.enter_context(process))
                 cleanup.callback(process.kill)
-                tie_to_this_process(process)
+                if IS_WINDOWS:
+                    tie_to_this_process(process)
             self.close = cleanup.pop_all().close
 
     def suspend(self) -> None:
@@ -86,7 +87,7 @@ def _start_options(files: list[int], environment: dict[str, str]) -> dict[str, A
     for handle in files:
         os.set_handle_inheritable(handle, True)
     # A venv's python.exe only launches the interpreter. Go around it, as `multiprocessing` does.
-    if (interpreter := sys._base_executable) != sys.executable:  # type: ignore[attr-defined]
+    if (interpreter := sys._base_executable) != sys.executable:
         environment["__PYVENV_LAUNCHER__"] = sys.executable
     return {
         "executable": interpreter,

@@ -161,9 +161,9 @@ def _run(session: Any, feeds: Any, runs: int | None, most: int) -> list[tuple[in
     while len(spans) < (runs or _MIN_RUNS) or (
         runs is None and len(spans) < most and time.monotonic() < deadline
     ):
-        start = time.monotonic_ns()
+        start = time.perf_counter_ns()
         session.run(None, feeds)
-        spans.append((start, time.monotonic_ns()))
+        spans.append((start, time.perf_counter_ns()))
     return spans
 
 

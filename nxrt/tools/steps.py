@@ -15,7 +15,6 @@ from nxrt.jit import cache
 from nxrt.program import Kernel
 from nxrt.target import Target
 from nxrt.tools import work
-from nxrt.tools.report import terminal
 from nxrt.tools.report.base import Report
 from nxrt.tools.report.document import Block, Code, Folded, Heading, Table, Text
 from nxrt.tools.report.wording import counted
@@ -65,7 +64,7 @@ class Step(Report):
         return {key: getattr(self, key) for key in keys}
 
     def __str__(self) -> str:
-        return terminal.as_text(self.__rich__())
+        return super().__repr__()
 
     @property
     def _title(self) -> str:

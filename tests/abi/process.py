@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -14,11 +15,12 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def start(code, **environment):
+def start(code, stdin=None, **environment):
     return subprocess.Popen(
         [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(code)],
         cwd=ROOT,
         env=os.environ | {name: str(value) for name, value in environment.items()},
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -40,6 +42,11 @@ def run(code, **environment):
     return finish(start(code, **environment))
 
 
+def without_noise(errors):
+    """Under Wine with no display, ORT says this as it looks for devices."""
+    return re.sub(r"Failed to create DXGI factory.\r?\n", "", errors)
+
+
 def until(condition):
     deadline = time.monotonic() + 300
     while not (found := condition()):
@@ -49,15 +56,13 @@ def until(condition):
 
 
 def children_of(parent, least):
-    """Waits for so many Pythons beneath `parent`. The interpreter behind a launcher is not one."""
-    found = []
+    """Waits for so many workers of `parent`. Only on Linux are some its grandchildren."""
+    found, this = [], psutil.Process(parent.pid)
+    if psutil.WINDOWS and sys.prefix != sys.base_prefix:
+        this = until(this.children)[0]  # A venv's python.exe launches the interpreter.
 
     def look():
-        with contextlib.suppress(psutil.Error):
-            family = psutil.Process(parent.pid).children(recursive=True)
-            pythons = [each for each in family if each.name().lower().startswith("python")]
-            is_launched = os.name == "nt" and sys.prefix != sys.base_prefix
-            found[:] = pythons[is_launched:]
+        found[:] = this.children(recursive=psutil.LINUX)
         return len(found) >= least
 
     until(look)

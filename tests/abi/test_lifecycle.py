@@ -14,6 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 import nxrt
 from nxrt.abi import api, guard
 from nxrt.errors import NxrtError
+from nxrt.system.memory import resident_bytes
 from tests.abi import fake, process
 from tests.abi.process import isolated
 
@@ -89,10 +90,6 @@ def test_a_dead_session_frees_its_objects_without_the_garbage_collector():
 
 @isolated
 def test_weights_are_resident_once_after_loading():
-    def resident():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * ctypes.CDLL(None).getpagesize()
-
     count, length = 400, 25_000
     nodes = " ".join(f"v{i + 1} = Add(v{i}, w{i})" for i in range(count))
     model = fake.parse(f"g (float[{length}] v0) => (float[{length}] v{count}) {{ {nodes} }}")
@@ -102,9 +99,9 @@ def test_weights_are_resident_once_after_loading():
     data = model.SerializeToString()
     fake.install()
     nxrt.session(fake.NEGATE)
-    before = resident()
+    before = resident_bytes()
     session = nxrt.session(data, strict=True)
-    assert resident() - before < 1.5 * len(data)
+    assert resident_bytes() - before < 1.5 * len(data)
     assert session.get_providers()[0] == nxrt.get_ep_name()
 
 
@@ -131,7 +128,8 @@ def test_sessions_are_created_on_many_threads():
 def test_exit_with_live_sessions():
     output = process.run("""
         import atexit, builtins, nxrt, threading, time
-        from tests.abi import fake
+        from nxrt.system.memory import resident_bytes
+from tests.abi import fake
         fake.install()
         def session():
             return nxrt.session(fake.NEGATE, strict=True)
@@ -159,7 +157,8 @@ def test_a_node_of_an_earlier_provider_is_marked():
     # Bodies show this too, but there the earlier provider is nxrt itself.
     output = process.run("""
         import nxrt, onnxruntime as ort
-        from tests.abi import fake
+        from nxrt.system.memory import resident_bytes
+from tests.abi import fake
         class Printer(fake.FakeProvider):
             def claim(self, graph):
                 print(graph.nodes[0].assigned_to)

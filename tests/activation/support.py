@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 import nxrt
-from tests.abi.process import ROOT
+from tests.abi.process import ROOT, without_noise
 from tests.support import parse
 
 NXRT, CPU, AZURE = nxrt.get_ep_name(), "CPUExecutionProvider", "AzureExecutionProvider"
@@ -43,6 +43,7 @@ def run(command, status=0, cwd=ROOT, **environment):
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == status, f"{done.stdout}\n{done.stderr}"
+    done.stderr = without_noise(done.stderr)
     return done
 
 

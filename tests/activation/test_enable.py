@@ -36,6 +36,7 @@ from tests.activation.support import (
     recording,
     runners,
 )
+from tests.platforms.marks import needs_fork, only_on_windows
 from tests.support import parse
 
 
@@ -352,6 +353,14 @@ def in_worker(method, function=new_session_runners, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+@only_on_windows("elsewhere, the next test spawns a worker too")
+@isolated
+def test_spawned_workers_follow_their_parent():
+    with nxrt.enable(include_ops="Neg"):
+        assert in_worker("spawn") == {NXRT, CPU}
+
+
+@needs_fork
 @isolated
 def test_workers_follow_their_parent():
     # The fork server now runs already, and knows nothing of what follows.

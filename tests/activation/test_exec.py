@@ -1,13 +1,17 @@
 """`nxrt exec`, on small made-up programs."""
 
+import json
+import multiprocessing
 import os
-import pty
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import textwrap
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnxruntime as ort
@@ -15,9 +19,12 @@ import pytest
 
 from nxrt.activation import supervisor
 from nxrt.activation.command import _isolating_flag
+from nxrt.activation.outcomes import Outcome
+from nxrt.activation.settings import Settings
 from nxrt.tools.cli import main
 from tests.abi.process import ROOT
 from tests.activation.support import MODEL, exec_command, report_rows, run
+from tests.platforms.marks import not_on_windows, only_on_linux
 
 PYTHON = sys.executable
 both_ways = pytest.mark.parametrize("flags", [(), ("--report",)], ids=["plain", "report"])
@@ -36,7 +43,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "parent.onnx":
         os.chdir("elsewhere")
         subprocess.run([sys.executable, "../app.py", "../child.onnx"], check=True)
-        for method in "fork", "spawn", "forkserver":
+        for method in multiprocessing.get_all_start_methods():
             with multiprocessing.get_context(method).Pool(1) as pool:  # It ends in SIGTERM.
                 pool.apply(work, ["../worker.onnx"])
 """
@@ -54,7 +61,7 @@ def test_a_whole_tree_with_options_and_a_report(tmp_path):
     assert report_rows(done.stderr) == {
         str(tmp_path / "parent.onnx"): (50, 1, 1),
         str(tmp_path / "child.onnx"): (50, 1, 1),
-        str(tmp_path / "worker.onnx"): (50, 1, 3),
+        str(tmp_path / "worker.onnx"): (50, 1, len(multiprocessing.get_all_start_methods())),
     }
 
 
@@ -89,23 +96,21 @@ def test_a_process_without_ort_loads_only_the_hook_and_keeps_its_sitecustomize(t
 
 
 def test_the_launcher_itself_loads_no_numpy():
-    imports = run([PYTHON, "-X", "importtime", *exec_command("true")[1:]]).stderr.split()
+    imports = run([PYTHON, "-X", "importtime", *exec_command(PYTHON, "-V")[1:]]).stderr.split()
     assert ("nxrt.activation.command" in imports, "numpy" in imports) == (True, False)
 
 
 def test_an_interpreter_that_lacks_nxrt_warns_and_runs(tmp_path):
-    venv.create(tmp_path / "other", symlinks=True)
-    [packages] = tmp_path.glob("other/lib/*/site-packages")
-    for entry in Path(ort.__file__).parents[1].iterdir():
-        if entry.name.startswith(("onnxruntime", "numpy")):
-            (packages / entry.name).symlink_to(entry)
+    venv.create(other := tmp_path / "other", symlinks=os.name != "nt")
+    python = shutil.which("python", path=sysconfig.get_path("scripts", "venv", {"base": other}))
     (tmp_path / "m.onnx").write_bytes(MODEL)
-    (tmp_path / "app.py").write_text(APP)
-    (tmp_path / "elsewhere").mkdir()
-    script = 'cd "$0" && exec other/bin/python app.py m.onnx'
-    [warning] = run(exec_command("sh", "-c", script, tmp_path), PYTHONPATH="").stderr.splitlines()
-    assert "other/bin/python" in warning
-    assert "No module named 'nxrt'" in warning
+    packages = str(Path(ort.__file__).parents[1])
+    lack = f"import sys; sys.path.append({packages!r}); sys.modules['nxrt'] = None"
+    (tmp_path / "app.py").write_text(lack + APP)
+    done = run(exec_command(python, "app.py", "m.onnx"), cwd=tmp_path, PYTHONPATH=ROOT)
+    [warning] = done.stderr.splitlines()
+    assert str(other) in warning
+    assert "No module named 'nxrt" in warning
 
 
 def test_an_isolated_python_gets_a_warning():
@@ -118,6 +123,8 @@ def test_an_isolated_python_gets_a_warning():
     [
         ("python3.12 -uE app.py", "E"),
         ("/bin/python -X dev -Wignore -S", "S"),
+        ("Pythonw.EXE -S", "S"),
+        ("py -3.12 -I app.py", "I"),
         ("python app.py -I", None),
         ("python -m app -E", None),
         ("python -Xfrozen_modules=OFF -cIF", None),
@@ -128,6 +135,18 @@ def test_the_flags_that_isolate_python(command, flag):
     assert _isolating_flag(command.split()) == flag
 
 
+@both_ways
+def test_the_exit_status_the_arguments_and_binary_input(flags):
+    words = ["--report", "a b", "", 'a "b" \\"', "c d\\", "$HOME %OS% & *", "é模型\n"]
+    program = (
+        "import sys, json; print(json.dumps([*sys.argv[1:], *open(0, 'rb').read()])); exit(42)"
+    )
+    command = exec_command(*flags, "--", PYTHON, "-c", program, *words)
+    done = subprocess.run(command, input=b"\r\n\x1a\xff", stdout=subprocess.PIPE, cwd=ROOT)
+    assert (done.returncode, json.loads(done.stdout)) == (42, [*words, 13, 10, 26, 255])
+
+
+@only_on_linux("it reads /proc")
 @both_ways
 def test_the_exit_status_arguments_descriptors_and_signal_state(flags):
     reader, writer = os.pipe()
@@ -156,11 +175,25 @@ while True:
 """
 
 
-@both_ways
-@pytest.mark.parametrize("last", [signal.SIGTERM, signal.SIGKILL])
-def test_signals_and_the_terminal_reach_the_command(flags, last, tmp_path):
-    ours, theirs = pty.openpty()
-    command = ["setsid", "--ctty", *exec_command(*flags, "--", PYTHON, "-c", LISTENER)]
+AS_ON_MACOS = "from nxrt.system import commands as c; c.IS_LINUX = False; import sys; "
+AS_ON_MACOS += "from nxrt.activation import supervisor; supervisor.main(*sys.argv[1:])"
+IN_A_TERMINAL = "import os, sys; os.setsid(); "
+IN_A_TERMINAL += "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY); "
+IN_A_TERMINAL += "os.execv(sys.argv[1], sys.argv[1:])"
+
+
+@not_on_windows("Windows has no signals to send; test_exec_on_windows.py has its Ctrl-C")
+@pytest.mark.parametrize("way", ["plain", "report", "without sigwaitinfo"])
+@pytest.mark.parametrize("last", ["SIGTERM", "SIGKILL"])
+def test_signals_and_the_terminal_reach_the_command(way, last, tmp_path):
+    (ours, theirs), last = os.openpty(), signal.Signals[last]
+    (tmp_path / "records").touch()
+    prefix = {
+        "plain": exec_command("--"),
+        "report": exec_command("--report", "--"),
+        "without sigwaitinfo": [PYTHON, "-c", AS_ON_MACOS, tmp_path / "records"],
+    }[way]
+    command = [PYTHON, "-S", "-c", IN_A_TERMINAL, *prefix, PYTHON, "-c", LISTENER]
     environment, pipe = os.environ | {"TMPDIR": str(tmp_path)}, subprocess.PIPE
     with subprocess.Popen(
         command, stdin=theirs, stdout=pipe, stderr=pipe, text=True, cwd=ROOT, env=environment
@@ -184,7 +217,7 @@ def test_signals_and_the_terminal_reach_the_command(flags, last, tmp_path):
             os.close(ours)
             os.close(theirs)
     assert (process.returncode, output) == (-last, "")
-    assert ("no Python process" in errors) == (bool(flags) and last == signal.SIGTERM)
+    assert ("no Python process" in errors) == (way != "plain" and last == signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +228,7 @@ def test_signals_and_the_terminal_reach_the_command(flags, last, tmp_path):
         (["-o", "speed=11", "true"], 2, "unknown provider option 'speed'"),
         (["-o", "claim", "true"], 2, "must read KEY=VALUE"),
         (["--fast\x1b[2J", "true"], 2, r"unrecognized arguments: --fast\x1b[2J"),
-        (["--capture", __file__, "true"], 2, "needs a folder"),
+        (["--capture", __file__, PYTHON], 2, "needs a folder"),
         (["--report", "--", "no-such-command"], 127, "no such command"),
         ([__file__], 126, "not executable"),
     ],
@@ -204,6 +237,14 @@ def test_bad_arguments(words, status, complaint, capsys):
     assert main(["exec", *words]) == status
     [line] = capsys.readouterr().err.splitlines()
     assert complaint in line
+
+
+def test_records_of_many_threads_never_mix(tmp_path):
+    (records := tmp_path / "é模型").touch()
+    outcome = Outcome("m", Settings(report=str(records)))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: outcome._record(number=number), range(400)))
+    assert {json.loads(x)["number"] for x in records.read_bytes().splitlines()} == {*range(400)}
 
 
 def test_the_report_shows_control_characters_as_text():

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import types
+import venv
 
 import onnx
 import pytest
@@ -16,7 +17,7 @@ from nxrt.system import machine
 from tests import support
 from tests.abi import process
 from tests.abi.process import children_of, have_ended, until
-from tests.platforms.marks import needs_fork
+from tests.platforms.marks import needs_fork, only_on_linux, only_on_windows
 
 KERNEL = Kernel("answer", (None,), 1, source="def answer(x):\n    return x + 1\n", framed=False)
 
@@ -40,12 +41,12 @@ def program(tmp_path, monkeypatch):
 
 def test_a_script_without_a_main_guard_runs_once_and_its_workers_end_when_idle(program, tmp_path):
     (tmp_path / "app.py").write_text(f"{program}work()\ninput()")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([sys.executable, tmp_path / "app.py"], **pipes) as child:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, tmp_path / "app.py"], **pipes, text=True) as child:
         found = children_of(child, 2)
-        assert child.stdout.readline().strip() == b"elsewhere"
+        assert child.stdout.readline() == "elsewhere\n"
         until(lambda: have_ended(found))
-        assert child.communicate(b"\n")[0] == b""
+        assert process.without_noise("".join(child.communicate("\n"))) == ""
     assert child.returncode == 0 and cache.summary().entries >= 4
 
 
@@ -62,13 +63,44 @@ def test_a_daemon_process_has_workers(program):
     [
         "sys.frozen = True",
         "sys.executable = '/usr/bin/uwsgi'",
-        "sys.executable = '/missing/python'",
+        "sys.executable = 'pythonservice.exe'",
+        "sys.executable = sys._base_executable = '/missing/python'",
         "from nxrt.system import machine; machine.spare_bytes = lambda: 100 << 20",
         "from nxrt.jit import sources; sources._toolchain = lambda: b'before an upgrade'",
     ],
 )
 def test_where_workers_cannot_serve_the_process_compiles(program, obstacle):
     assert process.run(f"{program}{obstacle}\nwork()", NXRT_COMPILE_WORKERS="") == "here"
+
+
+@pytest.mark.slow
+@only_on_windows("only there is a venv's Python a launcher, and has a twin with no console")
+def test_under_a_venvs_pythonw(program, tmp_path):
+    venv.create(tmp_path / "é 模", system_site_packages=True)
+    ending = "work()\nsys.exit(8 if 'numba' in sys.modules else 7)"
+    (tmp_path / "app.py").write_text(f"{program}sys.stdout = sys.stderr = None\n{ending}", "utf-8")
+    assert subprocess.call([tmp_path / "é 模/Scripts/pythonw.exe", tmp_path / "app.py"]) == 7
+
+
+@pytest.mark.slow
+@only_on_linux("elsewhere, every test takes that way")
+def test_workers_that_neither_fork_nor_have_prctl_die_with_their_parent():
+    child = process.start("""
+        import os, time
+        from nxrt.system import workers
+        workers._SHARE_ONE_START = False
+        main = "import time; from nxrt.system import processes as p, workers as w; "
+        main += "p.IS_LINUX = False; w.become_worker(); w.own_pipe().send(1); time.sleep(900)"
+        group = workers.Workers(["-c", main], 2, os.environ)
+        print([pipe.recv() for pipe in group.pipes], len(group.processes), flush=True)
+        time.sleep(900)
+    """)
+    with child:
+        assert child.stdout.readline() == "[1, 1] 2\n"
+        found = children_of(child, 2)
+        found[0].suspend()
+        child.kill()
+    until(lambda: have_ended(found))
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pytest
 import nxrt
 from nxrt.abi import guard, interrupts
 from nxrt.ep import variants
+from nxrt.system.threads import wait_for
 from tests.abi import process
 from tests.abi.fake import NEGATE
 from tests.abi.process import isolated
@@ -88,7 +89,7 @@ def test_a_native_run_ends_first():
     session, options = nxrt_session(LOOP), ort.RunOptions()
 
     def interrupt_and_end():
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
         options.terminate = True
 
     timer = threading.Timer(0.2, interrupt_and_end)
@@ -96,6 +97,19 @@ def test_a_native_run_ends_first():
         timer.start()
         session.run(None, models.loop_feeds(10**10), options)
     assert_close(session.run(None, models.loop_feeds(3)), [-random(4)])
+
+
+@isolated
+def test_a_wait_for_another_thread_is_cut_short():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    never, done = threading.Event(), threading.Event()
+    done.set()
+    assert [wait_for(never, x) for x in (0, 0.01, 0.2)] == [False] * 3 and wait_for(done)
+    # Windows runs the handler on a thread of its own.
+    send = getattr(signal, "pthread_kill", lambda _, number: signal.raise_signal(number))
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, send, [threading.get_ident(), signal.SIGINT]).start()
+        wait_for(never)
 
 
 @pytest.mark.parametrize("module", ["llvmlite.binding.module", "nxrt.ops.linear", "numba.np.ufunc"])

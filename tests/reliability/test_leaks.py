@@ -1,13 +1,12 @@
 """Memory stays flat over many sessions and many runs."""
 
 import gc
-import mmap
-import os
 from contextlib import suppress
 from unittest import mock
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
@@ -32,12 +31,12 @@ FEEDS = {"x": random(2, 64), "row": np.array([1])}
 
 
 def usage():
-    with open("/proc/self/statm") as statm, open("/proc/self/maps") as maps:
-        return {
-            "resident bytes": int(statm.read().split()[1]) * mmap.PAGESIZE,
-            "mappings": len(maps.readlines()),
-            "open files": len(os.listdir("/proc/self/fd")),
-        }
+    this = psutil.Process()
+    return {
+        "resident bytes": this.memory_info().rss,
+        "mappings": len(this.memory_maps(grouped=False)) if psutil.LINUX else 0,
+        "open files": this.num_handles() if psutil.WINDOWS else this.num_fds(),
+    }
 
 
 def assert_flat(step, count):

@@ -11,6 +11,7 @@ import nxrt
 from nxrt.compiler import pipeline
 from tests.abi.process import isolated
 from tests.options.support import configured
+from tests.platforms.marks import needs_fork
 from tests.reliability.models import (
     VARYING,
     check_three_parts,
@@ -41,6 +42,7 @@ def test_spawned_workers():
     assert exit_codes("spawn", create_and_run) == [0, 0]
 
 
+@needs_fork
 @isolated
 def test_forked_workers_use_their_parents_sessions_and_their_own():
     threaded, varying, feeds = nxrt_session(block()), nxrt_session(VARYING), block_feeds(4, 300)
@@ -57,6 +59,7 @@ def test_forked_workers_use_their_parents_sessions_and_their_own():
     work()
 
 
+@needs_fork
 @isolated
 def test_a_fork_while_another_thread_compiles():
     from nxrt.jit import build
@@ -80,6 +83,7 @@ def test_a_fork_while_another_thread_compiles():
         compiler.join()
 
 
+@needs_fork
 @isolated
 def test_a_fork_while_another_thread_builds_a_variant_of_the_same_session():
     with tempfile.TemporaryDirectory() as folder:

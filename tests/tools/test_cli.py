@@ -11,13 +11,18 @@ import pytest
 from onnx import numpy_helper
 
 import nxrt
+from nxrt.system import IS_LINUX, IS_WINDOWS
 from nxrt.tools.cli import doctor, main
+from tests.abi.process import without_noise
 from tests.epcontext import released
+from tests.platforms.marks import not_on_windows, only_on_linux
 from tests.support import assert_close, parse, random
 from tests.tools import models
 
 X, A, B = random(3, 8), random(2, 3), random(2, 3, seed=1)
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+special_file = not_on_windows("Windows has no named pipes in folders, and links need a privilege")
+odd_name = only_on_linux("only there may a file's name be other than Unicode")
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +42,8 @@ def cli(capfd):
             status = main(line.split())
         except SystemExit as end:
             status = end.code
-        return status, *capfd.readouterr()
+        out, error = (x.replace("\r\n", "\n") for x in capfd.readouterr())
+        return status, out, without_noise(error)
 
     return run
 
@@ -107,9 +113,11 @@ def bad_files():
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
     Path("cut.npz").write_bytes(Path("misnamed.npz").read_bytes()[:-30])
     Path("junk.pb").write_text("junk")
-    os.mkfifo("pipe")
-    os.symlink("circle", "circle")
-    shutil.copy("layer.onnx", "caf\udce9.onnx")
+    if not IS_WINDOWS:
+        os.mkfifo("pipe")
+        os.symlink("circle", "circle")
+    if IS_LINUX:
+        shutil.copy("layer.onnx", "caf\udce9.onnx")
     shutil.copy(released.FOLDER / "attention.onnx", "alone.onnx")
     for name, place in ("late", {"offset": "64"}), ("odd", {"offset": "x"}):
         model = models.layer()
@@ -165,11 +173,11 @@ def bad_files():
         ("bench lost.onnx", "file 'lost.data': No such"),
         ("run late.onnx", "out of bounds"),
         ("run odd.onnx", "describes its external data wrongly"),
-        ("run pipe", "not a regular file"),
-        ("run circle", "levels of symbolic links"),
-        ("run caf\udce9.onnx", "only paths in UTF-8"),
-        ("compile layer.onnx caf\udce9.onnx", "only paths in UTF-8"),
-        ("compile layer.onnx pipe", "not a regular file"),
+        pytest.param("run pipe", "not a regular file", marks=special_file),
+        pytest.param("run circle", "levels of symbolic links", marks=special_file),
+        pytest.param("run caf\udce9.onnx", "only paths in UTF-8", marks=odd_name),
+        pytest.param("compile layer.onnx caf\udce9.onnx", "only paths in UTF-8", marks=odd_name),
+        pytest.param("compile layer.onnx pipe", "not a regular file", marks=special_file),
         ("compile layer.onnx out.onnx --cpu pentium", "unknown CPU level"),
         (f"compile layer.onnx {'a' * 300}", "too long"),
         *((f"{x} alone.onnx", "attention_nxrt.bin (No such") for x in ("run", "explain")),
@@ -209,7 +217,7 @@ def test_unusable_input_gets_one_line(cli, bad_files, line, message):
 def test_no_command_writes_over_an_input_or_another_output(cli, line):
     place = {"location": "weights.txt", "size_threshold": 0}
     onnx.save(models.layer(), "m.onnx", save_as_external_data=True, **place)
-    os.symlink("m.onnx", "soft.json")
+    (os.link if IS_WINDOWS else os.symlink)("m.onnx", "soft.json")
     os.link("x.npy" if "x.npy" in line else "m.onnx", "hard.json")
     Path("set").mkdir()
     save_tensor("set/input_0.pb", X)
@@ -256,7 +264,7 @@ def test_key(cli, as_json):
 
 def test_explain(cli, as_json):
     assert len(as_json("explain mixed.onnx -o claim=all --save page.html")["partitions"]) == 2
-    assert "<svg" in Path("page.html").read_text()
+    assert "<svg" in Path("page.html").read_text("utf-8")
     assert as_json("explain mixed.onnx --strict", expected_status=1)["failure"]
     assert "matmul N×8×16" in cli("explain layer.onnx --steps")[1]
 
@@ -314,4 +322,4 @@ def test_runs_as_a_program():
     root, path = Path(nxrt.__file__).parent.parent, Path("gone.onnx").absolute()
     command = [sys.executable, "-m", "nxrt", "run", path]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 2 and done.stderr.count("\n") == 1
+    assert done.returncode == 2 and without_noise(done.stderr).count("\n") == 1

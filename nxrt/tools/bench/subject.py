@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from nxrt.system.memory import reset_peak, resident_bytes
+from nxrt.system.memory import peak_bytes, reset_peak, resident_bytes
 from nxrt.tools.bench.engines import Engine, Feeds, Outputs
 
 
@@ -52,7 +52,7 @@ class Subject:
         return [(self._time(feeds), self._time(feeds)) for feeds in sequence]
 
     def peak_bytes(self) -> int:
-        return resident_bytes(peak=True)
+        return peak_bytes(lambda: self._run(self._feeds))
 
     def outputs(self) -> Outputs:
         return self._convert(self._run(self._feeds))

@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -49,7 +49,7 @@ class Worker:
         result: _Result
         try:
             self._connection.send((method, arguments, keywords))
-            if not self._connection.poll(self._timeout_seconds):
+            if not self._has_answered():
                 self._process.kill()
                 raise WorkerError(f"no answer within {self._timeout_seconds:g} s")
             failure, result = self._connection.recv()
@@ -63,6 +63,11 @@ class Worker:
     def close(self) -> None:
         self._workers.close()
         self._log.close()
+
+    def _has_answered(self) -> bool:
+        while True:
+            with suppress(InterruptedError):  # On Windows, after a Ctrl-C that raised nothing.
+                return bool(self._connection.poll(self._timeout_seconds))
 
     def _cause_of_death(self) -> str:
         cause = describe_exit(self._process.wait())

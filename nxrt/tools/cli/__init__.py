@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from argparse import Namespace
@@ -17,7 +18,7 @@ from nxrt.tools.cli.files import named_files
 from nxrt.tools.cli.imports import import_one
 from nxrt.tools.models import InputError
 from nxrt.tools.report import terminal
-from nxrt.tools.report.base import to_json
+from nxrt.tools.report.base import Report, to_json
 from nxrt.tools.report.wording import one_line, visible
 
 _FAILED, _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
@@ -32,10 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         imported = list(filter(None, map(import_one, arguments.imports)))
         _check_outputs(arguments, imported)
         report, succeeded = getattr(commands, arguments.command)(arguments)
-        if arguments.json:
-            print(to_json(report.to_dict()), flush=True)
-        else:
-            terminal.show(report)
+        _print(report, arguments.json)
         if arguments.save:
             report.save(arguments.save)
     except KeyboardInterrupt:
@@ -51,6 +49,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"nxrt: {visible(one_line(str(error)))}", file=sys.stderr)
         return status
     return 0 if succeeded else _FAILED
+
+
+def _print(report: Report, as_json: bool) -> None:
+    try:
+        if as_json:
+            print(to_json(report.to_dict()), flush=True)
+        else:
+            terminal.show(report)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # Windows says so of a pipe whose reader has gone.
+            raise BrokenPipeError from error
+        raise
 
 
 def _check_outputs(arguments: Namespace, imported: list[str]) -> None:

@@ -154,7 +154,7 @@ def cache(arguments: Namespace) -> Outcome:
 
 
 class _Key(Plain):
-    def __rich__(self) -> Any:
+    def _drawn(self, encoding: str) -> Any:
         """The key alone, so that `NXRT_TRUSTED_KEYS=$(nxrt key)` works."""
         return self.data["public_key"]
 

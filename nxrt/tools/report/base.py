@@ -44,8 +44,10 @@ class Report(ABC):
             raise ValueError(f"cannot save to {os.fspath(path)!r}: use {', '.join(SUFFIXES)}")
         if suffix == ".html":
             content = markup.page(self._title, self._repr_html_())
+        elif suffix == ".json":
+            content = to_json(self.to_dict())
         else:
-            content = to_json(self.to_dict()) if suffix == ".json" else str(self)
+            content = self._as_text(terminal.UNICODE)
         self._write(path, content + "\n")
 
     def _write(self, path: str | os.PathLike[str], content: str) -> None:
@@ -57,10 +59,16 @@ class Report(ABC):
         return self
 
     def __repr__(self) -> str:
-        return terminal.as_text(self.__rich__())
+        return self._as_text(terminal.stdout_encoding())
+
+    def _as_text(self, encoding: str) -> str:
+        return terminal.as_text(self._drawn(encoding), encoding)
 
     def __rich__(self) -> Any:
-        return terminal.draw(self._title, self._blocks(graphical=False))
+        return self._drawn(terminal.stdout_encoding())
+
+    def _drawn(self, encoding: str) -> Any:
+        return terminal.draw(self._title, self._blocks(graphical=False), encoding)
 
     def _repr_html_(self) -> str:
         return markup.fragment(self._title, self._blocks(graphical=True))

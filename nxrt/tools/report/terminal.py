@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rich import box, table, text
 from rich.console import Console, Group, RenderableType
@@ -27,47 +28,62 @@ from nxrt.tools.report.wording import visible
 _STYLES = {"plain": "", "strong": "bold", "faint": "dim", "good": "green", "bad": "bold red"}
 _BAR_WIDTH = 6
 _NARROW, _PIPED_WIDTH = 120, 140
+UNICODE = "utf-8"
+_IN_ASCII = str.maketrans("×–µ·━╸─", "x-u.#+-") | {ord("→"): "->", ord("…"): "..."}
 
 
-def draw(title: str, blocks: Iterable[Block]) -> Group:
-    parts: list[RenderableType] = [text.Text(visible(title), "bold")]
+def stdout_encoding() -> str:
+    """Under pythonw there is no stream, and a `StringIO` has no encoding."""
+    return codecs.lookup(getattr(sys.stdout, "encoding", None) or UNICODE).name
+
+
+def legible(content: str, encoding: str) -> str:
+    """For a code page: our symbols in ASCII, and an escape for any character that it lacks."""
+    if encoding.startswith("utf"):
+        return content
+    return content.translate(_IN_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def draw(title: str, blocks: Iterable[Block], encoding: str) -> Group:
+    def spell(content: str) -> str:
+        """Before the layout, which must know each cell's width."""
+        return legible(visible(content), encoding)
+
+    parts: list[RenderableType] = [text.Text(spell(title), "bold")]
     for block in blocks:
         match block:
             case Heading():
-                parts += ["", text.Text(visible(block.text), "bold")]
+                parts += ["", text.Text(spell(block.text), "bold")]
             case Text():
-                parts.append(_cell(block))
+                parts.append(_cell(block, spell))
             case Facts():
                 pairs = (
-                    text.Text.assemble((visible(value), "bold"), " ", visible(label))
+                    text.Text.assemble((spell(value), "bold"), " ", spell(label))
                     for value, label in block.pairs
                 )
-                parts.append(text.Text(" · ").join(pairs))
+                parts.append(text.Text(spell(" · ")).join(pairs))
             case Code():
-                parts.append(
-                    _unbroken("\n".join(map(visible, block.text.expandtabs().split("\n"))))
-                )
+                parts.append(_unbroken("\n".join(map(spell, block.text.expandtabs().split("\n")))))
             case Verbatim():
-                parts.append(_unbroken(f"  {visible(block.text)}"))
+                parts.append(_unbroken(f"  {spell(block.text)}"))
             case Table():
-                parts.append(_table(block))
+                parts.append(_table(block, spell))
     return Group(*parts)
 
 
 def show(drawing: RenderableType) -> None:
-    if sys.stdout.isatty():
+    if sys.stdout.isatty() and stdout_encoding().startswith("utf"):
         Console().print(drawing, crop=False)
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(as_text(drawing).encode(encoding, "replace").decode(encoding), flush=True)
+        print(as_text(drawing, stdout_encoding()), flush=True)
 
 
-def as_text(drawing: RenderableType) -> str:
+def as_text(drawing: RenderableType, encoding: str) -> str:
     file = io.StringIO()
-    Console(file=file, width=_width(), color_system=None, force_jupyter=False).print(
-        drawing, crop=False
-    )
-    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+    Console(
+        file=file, width=_width(), color_system=None, force_jupyter=False, legacy_windows=False
+    ).print(drawing, crop=False)
+    return legible("\n".join(line.rstrip() for line in file.getvalue().splitlines()), encoding)
 
 
 def _unbroken(content: str) -> text.Text:
@@ -79,26 +95,26 @@ def _width() -> int:
     return shutil.get_terminal_size((_PIPED_WIDTH, 0)).columns
 
 
-def _table(block: Table) -> table.Table:
+def _table(block: Table, spell: Callable[[str], str]) -> table.Table:
     is_narrow = _width() < _NARROW
     shown = [i for i, title in enumerate(block.columns) if not (is_narrow and title in block.spare)]
     drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for title in (block.columns[i] for i in shown):
         if title.startswith(">"):
-            drawn.add_column(text.Text(visible(title[1:])), justify="right", no_wrap=True)
+            drawn.add_column(text.Text(spell(title[1:])), justify="right", no_wrap=True)
         else:
-            drawn.add_column(text.Text(visible(title)), overflow="fold")
+            drawn.add_column(text.Text(spell(title)), overflow="fold")
     for row in block.rows:
-        drawn.add_row(*(_cell(row[i]) for i in shown))
+        drawn.add_row(*(_cell(row[i], spell) for i in shown))
     return drawn
 
 
-def _cell(cell: Cell) -> text.Text:
+def _cell(cell: Cell, spell: Callable[[str], str]) -> text.Text:
     if isinstance(cell, Meter):
         halves = round(2 * _BAR_WIDTH * min(max(cell.fraction, 0), 1))
         bar = "━" * (halves // 2) + "╸" * (halves % 2)
         rest = "·" * (_BAR_WIDTH - len(bar))
-        return text.Text.assemble(visible(cell.text), " ", (bar, "blue"), (rest, "dim"))
+        return text.Text.assemble(spell(cell.text), " ", (spell(bar), "blue"), (spell(rest), "dim"))
     if isinstance(cell, Text):
-        return text.Text(visible(cell.text), _STYLES[cell.tone])
-    return text.Text(visible(cell.text if isinstance(cell, Link) else cell))
+        return text.Text(spell(cell.text), _STYLES[cell.tone])
+    return text.Text(spell(cell.text if isinstance(cell, Link) else cell))
