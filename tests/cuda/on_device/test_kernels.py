@@ -273,11 +273,12 @@ def test_attention_on_a_fully_masked_row_and_on_no_keys(guard):
         {guard}  y = MatMul(p, v) }}""",
         zero=0.0,
     )
+    counts = 3, 0, sized(17, 260)  # The last is cut into parts.
     feeds = [
         {name: random(*shape, dtype=np.float64) for name, shape in shapes.items()}
-        for shapes in ({"q": (3, 2), "k": (2, m), "v": (m, 3), "mask": (3, m)} for m in (3, 0))
+        for shapes in ({"q": (3, 2), "k": (2, m), "v": (m, 3), "mask": (3, m)} for m in counts)
     ]
-    feeds[0]["mask"][1] = -np.inf
+    feeds[0]["mask"][1] = feeds[2]["mask"][1] = feeds[2]["mask"][2, :-1] = -np.inf
     assert "attention" in check(model, *feeds, oracle=on_reference)
 
 
