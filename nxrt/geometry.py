@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,6 +41,11 @@ SIMULATED = Geometry(4, 2, (Tiling(2, 2), Tiling(1, 4)), 4)
 """Tiny, since each thread is a Python thread. Small tensors then span several blocks, too."""
 
 
+def architecture(capability: tuple[int, int] | None) -> str:
+    """As NVIDIA's compiler names a compute capability."""
+    return "sm_{}{}".format(*capability) if capability else "simulator"
+
+
 @dataclass(frozen=True)
 class GpuTarget:
     """The GPU that kernels are built for."""
@@ -49,10 +55,12 @@ class GpuTarget:
     geometry: Geometry
     host: Target
     """The CPU level of the executor, which launches the kernels."""
+    toolkit: Mapping[str, str]
+    """The releases of the packages that compile them."""
 
     @property
     def name(self) -> str:
-        return "sm_{}{}".format(*self.capability) if self.capability else "simulator"
+        return architecture(self.capability)
 
     @property
     def cores(self) -> int:

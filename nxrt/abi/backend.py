@@ -11,6 +11,7 @@ from nxrt.graph import Graph, Node
 from nxrt.system.files import Draft
 
 CONTEXT_OP = "com.microsoft", "EPContext"
+EP_NAME = "NxrtExecutionProvider"
 CUDA_EP_NAME = "NxrtCudaExecutionProvider"
 METADATA_PREFIX = "ep_compatibility_info."
 """Followed by a provider's name, the metadata key of a model's compatibility string."""
@@ -28,9 +29,12 @@ SAVED_PATH_LENGTH_KEY = "nxrt.optimized_model_filepath_length"
 
 
 def is_context(node: Node, provider_name: str) -> bool:
-    """Whether the node stands for a partition that the provider compiled."""
+    """Whether the node stands for a compiled partition that the provider can load.
+
+    The CPU's can compile the source graph of a GPU's partition, but not the reverse.
+    """
     source = node.attributes.get("source")
-    return (node.domain, node.op_type) == CONTEXT_OP and source == provider_name
+    return (node.domain, node.op_type) == CONTEXT_OP and source in (provider_name, CUDA_EP_NAME)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from nxrt.epcontext.compatibility import PREFIX, Compatibility, judge
 from nxrt.epcontext.labels import with_numeric_labels
 from nxrt.epcontext.seals import add_seal
 from nxrt.errors import NxrtError
-from nxrt.options import Options, as_text
+from nxrt.options import as_text
 from nxrt.system.files import draft_folder, replace_files
 from nxrt.system.paths import long_path, stays_inside, utf8_paths
 
@@ -37,6 +37,7 @@ def compile(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
     output: str | os.PathLike[str],
     *,
+    device: str = "cpu",
     cpu: str | None = None,
     cores: int | None = None,
     embed: bool = False,
@@ -49,13 +50,14 @@ def compile(
     The model comes first in that list. Unless `embed` is set, the others must stay beside it.
     `cpu` names a level such as "x86-64-v3", and need not be one that this machine can run.
     `cores` is how many to divide the work for. Both default to this machine's.
+    With `device="cuda"`, the code is for the compute capability of this machine's GPU.
     `samples` are feeds as for `run`. The model is run on each, and stores the variants they need.
     With `strict`, a node that nxrt declines is an error. A failure leaves no file behind,
     and no file of `model` is ever replaced.
     """
     given = {name: as_text(value) for name, value in provider_options.items()}
     given |= {name: str(x) for name, x in (("cpu", cpu), ("cores", cores)) if x is not None}
-    Options.parse(given)
+    ep_name = sessions.provider_for(device, given)
     source, output = sessions.path_or_bytes(model), Path(output)
     if output.name not in ("", "..") and not stays_inside(output.name):
         raise files.OutputError(f"no file can be named {output.name!r} on this system")
@@ -69,7 +71,7 @@ def compile(
     if isinstance(samples, Mapping):
         raise TypeError("samples is a list of feeds: write samples=[feeds]")
     source, samples = with_numeric_labels(source), list(samples)
-    notes = _rehearse(source, strict, given, samples) if samples else None
+    notes = _rehearse(source, strict, given | {"device": device}, samples) if samples else None
     with draft_folder(output.parent) as drafts:
         draft = Path(long_path(drafts.absolute() / output.name, len("_nxrt.bin")))
         with (
@@ -77,12 +79,12 @@ def compile(
             utf8_paths(),  # ORT's ModelCompiler would garble them.
             notes.in_force() if notes else contextlib.nullcontext(),
         ):
-            _compile_to(draft, source, embed, strict, given)
+            _compile_to(draft, source, embed, strict, given, ep_name)
         others = sorted(x for x in draft.parent.iterdir() if x != draft and x.stat().st_size)
         for path in others:
             _check_replaceable(output.with_name(path.name), inputs)
         if (weights := draft.with_name(_ort_file_name(draft))) in others:
-            add_seal(draft, weights, sessions.get_ep_name())
+            add_seal(draft, weights, ep_name)
         beside = {output.with_name(path.name): path for path in others}
         replace_files(beside | {output: draft})
         return [output, *beside]
@@ -135,12 +137,17 @@ def _ort_file_name(output: Path) -> str:
 
 
 def _compile_to(
-    output: Path, source: str | bytes, embed: bool, strict: bool, given: dict[str, str]
+    output: Path,
+    source: str | bytes,
+    embed: bool,
+    strict: bool,
+    given: dict[str, str],
+    ep_name: str,
 ) -> None:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    sessions.add_providers(options, given, strict)
+    sessions.add_providers(options, given, strict, ep_name)
     ort.ModelCompiler(
         options,
         source,
@@ -167,8 +174,8 @@ def compatibility(path_or_info: str | os.PathLike[str]) -> Compatibility:
         return judge(text)
     if (model := files.parse(Path(long_path(text)).read_bytes())) is None:
         raise NxrtError(f"{text!r} is not an ONNX model, or is cut short")
-    key = METADATA_PREFIX + sessions.get_ep_name()
-    stated = next((entry.value for entry in model.metadata_props if entry.key == key), "")
+    ours = [METADATA_PREFIX + name for name in sessions.get_ep_names()]
+    stated = next((entry.value for entry in model.metadata_props if entry.key in ours), "")
     found = [*_judge_archives(model, text), judge(stated if isinstance(stated, str) else "")]
     return min(found, key=lambda each: _WORST_FIRST.index(each.verdict))
 
@@ -181,14 +188,14 @@ def _judge_archives(model: onnx.ModelProto, path: str) -> Iterator[Compatibility
     payloads = {
         (payload, node.get("embed_mode", 1)): None
         for node in files.context_attributes(model)
-        if node.get("source") == sessions.get_ep_name().encode()
+        if node.get("source") in [name.encode() for name in sessions.get_ep_names()]
         and node.get("main_context", 1)
         and isinstance(payload := node.get("ep_cache_context"), bytes)
     }
     for payload, embed_mode in payloads:
         try:
             content = archive_in(np.frombuffer(payload, np.uint8), embed_mode, path)
-            yield StoredModel(content).compatibility
+            yield StoredModel(content).compatibility()
         except MissingSideFile:
             continue
         except NxrtError as error:

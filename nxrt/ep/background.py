@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from nxrt import custom_ops
-from nxrt.abi.backend import METADATA_PREFIX
+from nxrt.abi.backend import CUDA_EP_NAME, METADATA_PREFIX
 from nxrt.epcontext.files import files_of
 from nxrt.errors import NxrtError
 from nxrt.jit.exclusive import exclusive
@@ -57,11 +57,12 @@ def is_possible(source: str | bytes, options: Any, given: Mapping[str, str], ep_
     """Whether ORT's CPU provider could stand in for nxrt, as far as is known before a load."""
     from onnxruntime.capi import _pybind_state
 
+    tail = _tail(source)
     replaces = any(domain in custom_ops.ORT_DOMAINS for domain, _ in custom_ops.defined())
     return not (
         (replaces and given.get("replacements") != "ignore")
         or (options is not None and options.enable_profiling)  # A trace is of one native session.
-        or (METADATA_PREFIX + ep_name).encode() in _tail(source)
+        or any((METADATA_PREFIX + name).encode() in tail for name in (ep_name, CUDA_EP_NAME))
         or not hasattr(_pybind_state.InferenceSession, _CONDUIT)
     )
 

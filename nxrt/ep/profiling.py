@@ -113,6 +113,8 @@ def report_to(trace: Trace, visit: Visit) -> None:
         return
     spans, now = [], visit.end - sum(visit.waves)
     for wave, nanoseconds in zip(visit.variant.waves, visit.waves, strict=False):
+        if not nanoseconds:
+            continue
         nodes = dict.fromkeys(node for launch in wave for node in launch.nodes)
         name = " + ".join(dict.fromkeys(node.op_type for node in nodes)) or "copy"
         details = {"nodes": ", ".join(node.name or node.label for node in nodes)}

@@ -45,7 +45,7 @@ class Device(Protocol):
         """Makes each partition ready to run. `user_ops` is for the graphs of a compiled model."""
 
     def shared_compute(self) -> int | None:
-        """The address of `Compute`, if all partitions have the same one.
+        """The address of the `Compute` that all partitions share, or None.
 
         A partition inside a body is then built late, and only if its If, Loop or Scan stays with
         ORT. A device that gives None must refuse those three ops.

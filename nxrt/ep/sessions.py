@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from nxrt.abi.factory import Library
     from nxrt.abi.private import OptionsEditor
 
-_EP_NAME = "NxrtExecutionProvider"
+_EP_NAME = backend.EP_NAME
 _CPU_EP_NAME = "CPUExecutionProvider"
 _EP_NAMES_BY_DEVICE = {"cpu": _EP_NAME, "cuda": backend.CUDA_EP_NAME}
 _DECLINES_SHOWN = 20
@@ -106,10 +106,16 @@ def _get_library() -> Library:
                         VERSION,
                         _create_provider,
                         trace_provider=_trace_provider,
-                        judge=lambda info: judge(info).verdict,
+                        judge=lambda info: judge(info, gpus=()).verdict,
                     ),
                     GpuBackend(
-                        cuda.EP_NAME, "nxrt", VERSION, _create_provider, find_gpus=cuda.devices
+                        cuda.EP_NAME,
+                        "nxrt",
+                        VERSION,
+                        _create_provider,
+                        trace_provider=_trace_provider,
+                        judge=lambda x: judge(x).verdict if ";gpu=" in x else "not_applicable",
+                        find_gpus=cuda.devices,
                     ),
                 ]
             )
@@ -158,11 +164,8 @@ def session(
     With `start="background"`, the session answers on ORT's CPU provider at once, and moves to nxrt
     between two runs, when that is ready. See `wait`.
     """
-    if device not in _EP_NAMES_BY_DEVICE:
-        valid = ", ".join(_EP_NAMES_BY_DEVICE)
-        raise OptionError(f"unknown device {device!r}; valid devices: {valid}")
     given = {name: as_text(value) for name, value in provider_options.items()}
-    check_session_options(given | {"device": device})
+    ep_name = provider_for(device, given)
     create = _create_in_background if starts_in_background(start) else _create_session
     source = path_or_bytes(model)
     _require_recent_ort()
@@ -170,7 +173,16 @@ def session(
     with delaying_forks(), explaining_declines():
         if "device_id" in given:
             _choose_gpu(given["device_id"])  # In the background, its error would be a warning.
-        return create(source, sess_options, _EP_NAMES_BY_DEVICE[device], strict, given)
+        return create(source, sess_options, ep_name, strict, given)
+
+
+def provider_for(device: str, given: Mapping[str, str]) -> str:
+    """The name of a device's provider. Raises `OptionError` unless it takes these options."""
+    if device not in _EP_NAMES_BY_DEVICE:
+        valid = ", ".join(_EP_NAMES_BY_DEVICE)
+        raise OptionError(f"unknown device {device!r}; valid devices: {valid}")
+    check_session_options({**given, "device": device})
+    return _EP_NAMES_BY_DEVICE[device]
 
 
 def wait(session: ort.InferenceSession, timeout: float | None = None) -> bool:

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 from urllib.parse import quote, unquote
@@ -17,11 +17,13 @@ from nxrt._version import VERSION
 from nxrt.epcontext import keys
 from nxrt.epcontext.archive import FORMAT, newer_format
 from nxrt.errors import Decline, NxrtError
+from nxrt.geometry import architecture
 from nxrt.graph import Graph
 from nxrt.jit import sources
 
 PREFIX = "nxrt;"
-_OPTIONAL = "system", "user", "variants", "digest", "key", "signature"
+_OPTIONAL = "system", "gpu", "user", "variants", "digest", "key", "signature"
+_AGAIN = "so it is compiled again at each load"
 _CORES_SPREAD = 4
 """A program has several items for each core, so it scales to this many times its `cores`."""
 
@@ -74,6 +76,8 @@ class Info:
     """A key of `VARIANTS`. Empty if all sizes are fixed, so that one program serves every run."""
     system: str = ""
     """The operating system that the code is for. Older releases do not name one."""
+    gpu: str = ""
+    """The architecture of the kernels, if they are a GPU's. `cpu` is then the executor's level."""
 
     def __str__(self) -> str:
         needs = ",".join(quote(name, ":", errors="surrogateescape") for name in self.needs)
@@ -194,7 +198,12 @@ def _names(needs: Iterable[str]) -> str:
     return ", ".join(need.removeprefix("::") for need in needs)
 
 
-def judge(text: str, distrust: Callable[[Info], str | None] = Info.distrust) -> Compatibility:
+def judge(
+    text: str,
+    distrust: Callable[[Info], str | None] = Info.distrust,
+    gpus: Collection[str] | None = None,
+) -> Compatibility:
+    """`gpus` are the architectures that the model may run on: by default, this machine's."""
     if not text.startswith(PREFIX):
         return Compatibility("not_applicable", "it was not compiled by nxrt")
     try:
@@ -207,33 +216,46 @@ def judge(text: str, distrust: Callable[[Info], str | None] = Info.distrust) -> 
             f"it needs user-defined code for {_names(missing)}, which this process lacks. "
             "Import the module or load the plugin that defines it before creating the session",
         )
-    if drawback := _drawback(info, best, distrust):
+    if drawback := _other_gpu(info, gpus) or _drawback(info, best, distrust):
         return Compatibility("prefer_recompilation", drawback)
-    sentences = f"it loads as it is, with code for {info.cpu}", VARIANTS.get(info.variants)
+    made_for = info.gpu or info.cpu
+    sentences = f"it loads as it is, with code for {made_for}", VARIANTS.get(info.variants)
     return Compatibility("optimal", ". ".join(filter(None, sentences)))
+
+
+def _other_gpu(info: Info, gpus: Collection[str] | None) -> str | None:
+    if not info.gpu:
+        return None
+    if gpus is None:
+        from nxrt.runtime import cuda  # Only a GPU's model needs the driver.
+
+        gpus = [architecture(gpu.capability) for gpu in cuda.devices()]
+    if info.gpu in gpus:
+        return None
+    here = " or ".join(sorted(set(gpus))) or "the CPU"
+    return f"it holds code for {info.gpu}, which is not used on {here}, {_AGAIN}"
 
 
 def _drawback(
     info: Info, best: target.Target, distrust: Callable[[Info], str | None]
 ) -> str | None:
-    again = "so it is compiled again at each load"
     if info.system and info.system != best.abi.system:
         return (
             f"it holds code for {info.cpu} on {info.system}, "
-            f"which cannot run on {best.abi.system}, {again}"
+            f"which cannot run on {best.abi.system}, {_AGAIN}"
         )
     if info.code != code_digest():
         maker = "another build of nxrt" if info.release == VERSION else f"nxrt {info.release}"
-        return f"it holds code from {maker} and this is {VERSION}, {again}"
+        return f"it holds code from {maker} and this is {VERSION}, {_AGAIN}"
     if info.usable_target is None:
-        return f"it holds code for {info.cpu}, which cannot run on {best.name}, {again}"
+        return f"it holds code for {info.cpu}, which cannot run on {best.name}, {_AGAIN}"
     if cause := distrust(info):
-        return f'{cause}, {again} unless stored_code="use" vouches for it'
+        return f'{cause}, {_AGAIN} unless stored_code="use" vouches for it'
     if info.variants == "missing":
         return VARIANTS["missing"]
-    if info.cpu != best.name:
+    if not info.gpu and info.cpu != best.name:
         return f"it holds code for {info.cpu}, and code for {best.name} would be faster here"
-    if (cores := target.core_count()) > _CORES_SPREAD * info.cores:
+    if not info.gpu and (cores := target.core_count()) > _CORES_SPREAD * info.cores:
         return f"its work is divided for {info.cores} cores, and this machine has {cores}"
     if info.needs and not info.user:
         return f"the user-defined code for {_names(info.needs)} is compiled at each load"

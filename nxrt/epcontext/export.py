@@ -15,16 +15,16 @@ from nxrt.epcontext.compatibility import VARIANTS, Info
 from nxrt.epcontext.files import files_of, spare
 from nxrt.epcontext.writer import ModelWriter
 from nxrt.errors import NxrtError
+from nxrt.geometry import AnyTarget
 from nxrt.system.files import Draft, require_unlocked
 from nxrt.system.paths import long_path
-from nxrt.target import Target
 
 MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)
 """An ONNX file must stay under 2 GiB."""
 
 
 def export(
-    parts: Sequence[Part], target: Target, options: Mapping[str, str], config: Mapping[str, str]
+    parts: Sequence[Part], target: AnyTarget, options: Mapping[str, str], config: Mapping[str, str]
 ) -> Export:
     """Writes the archive, and describes the nodes that stand for its partitions."""
     side_file = _side_file_for(config)
@@ -71,7 +71,7 @@ def export(
             "partition_name": name,
             "notes": identity,
             "ep_sdk_version": info.release,
-            "hardware_architecture": info.cpu,
+            "hardware_architecture": info.gpu or info.cpu,
         }
         if is_main:
             attributes["ep_cache_context"] = payload

@@ -19,7 +19,7 @@ from nxrt.epcontext.reader import StoredModel
 from nxrt.epcontext.seals import check_seal, inputs_of
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph, Initializer, Node
-from nxrt.options import OptionError, Options
+from nxrt.options import OptionError, Options, given_options
 from nxrt.system.files import map_file
 from nxrt.system.paths import decode_name, full_path, real_path, stays_inside
 
@@ -33,9 +33,11 @@ class MissingSideFile(NxrtError):
 class Loader:
     """Opens a model's archives and checks their compatibility. `fused` has one-node graphs."""
 
-    def __init__(self, fused: Sequence[Graph], config: Mapping[str, str]) -> None:
+    def __init__(self, fused: Sequence[Graph], config: Mapping[str, str], gpu: str = "") -> None:
+        """`gpu` names the architecture of the session's GPU, if it runs on one."""
+        self._gpu = gpu
         path = config.get(MODEL_PATH_KEY) or config.get("ep.context_file_path", "")
-        stored_code = Options.from_session_config(config, config[NAME_KEY]).stored_code
+        stored_code = given_options(config, config[NAME_KEY]).get("stored_code", "trusted")
         self._models: dict[object, StoredModel] = {}
         """By their identity, which each node has as its attribute `notes`."""
         for graph in fused:
@@ -45,7 +47,7 @@ class Loader:
         self.options: dict[str, str] = {}
         """The options that shaped the stored code, as far as this release knows them."""
         for model in self._models.values():
-            _enforce(model.compatibility, config.get(FAIL_ON_SUBOPTIMAL_KEY) == "1")
+            _enforce(model.compatibility([gpu]), config.get(FAIL_ON_SUBOPTIMAL_KEY) == "1")
             self.options |= _known_options(model)
 
     def _open(self, node: Node, model_path: str, stored_code: str) -> None:
@@ -65,9 +67,13 @@ class Loader:
         return self._models[identity]
 
     def stored_level(self, fused: Graph, shaping: Mapping[str, str]) -> str | None:
-        """The CPU level of the node's code, if it is trusted, and valid here with these options."""
+        """The CPU level of the node's code, if it is trusted, and valid here with these options.
+
+        For a GPU, that is the level of the executor.
+        """
         model = self._behind(fused.nodes[0])
-        usable = Info.parse(model.info).usable_target
+        info = Info.parse(model.info)
+        usable = info.usable_target if info.gpu == self._gpu else None
         is_same = Options.parse(_known_options(model)) == Options.parse(shaping)
         return usable.name if model.is_trusted and usable and is_same else None
 

@@ -18,7 +18,8 @@ from nxrt.epcontext.constants import ConstantWriter, read_constant
 from nxrt.epcontext.fingerprints import Fingerprint, is_cached
 from nxrt.epcontext.objects import Unstorable
 from nxrt.epcontext.programs import read_programs
-from nxrt.jit import loader, sources, store
+from nxrt.jit import sources, store
+from nxrt.jit.devices import cache_for
 
 MOST_LATER = 8
 """How many of the variants that runs ask for are cached."""
@@ -95,11 +96,12 @@ def _read(entry: bytes, mark: Fingerprint, unit: Unit) -> Planned | None:
     archive = Archive(content)
     if not mark.matches(*archive.index["reads"]):
         return None
-    wanted = [symbol for symbol in archive.index["kernels"] if not loader.is_loaded(symbol)]
+    cache = cache_for(unit.target)
+    wanted = [symbol for symbol in archive.index["kernels"] if not cache.is_loaded(symbol)]
     codes = {symbol: code for symbol in wanted if (code := store.read(symbol))}
     if len(codes) < len(wanted):
         return None
-    loader.load_all(codes)
+    cache.load_all(codes)
     constants = mark.constants + [read_constant(archive, x) for x in archive.index["constants"]]
     programs = read_programs(archive, archive.index["code"], constants, unit)
     return Planned(programs[0]) if programs else None

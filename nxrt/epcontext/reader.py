@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 
 from nxrt.compiler.unit import Unit
 from nxrt.dtypes import Array
@@ -15,6 +16,7 @@ from nxrt.epcontext.validation import validate
 from nxrt.errors import NxrtError
 from nxrt.graph import Graph
 from nxrt.jit import cache, loader
+from nxrt.jit.cuda import cache as cuda_cache
 from nxrt.program import Program
 
 
@@ -44,9 +46,8 @@ class StoredModel:
         is_intact = info.digest == self._archive.digest()
         return None if is_intact else "it has changed since it was signed"
 
-    @property
-    def compatibility(self) -> Compatibility:
-        return judge(self.info, lambda _: self._distrust)
+    def compatibility(self, gpus: Collection[str] | None = None) -> Compatibility:
+        return judge(self.info, lambda _: self._distrust, gpus)
 
     def graph(self, name: str) -> Graph:
         with parsing(f"the graph of partition {name!r}"):
@@ -60,8 +61,8 @@ class StoredModel:
         """Loads all the object code, and gives the executor's symbols."""
         with parsing("its list of kernels"):
             code = self._archive.json(self._archive.index["code"])
-            blobs = {name: self._archive.blob(span) for name, span in code["kernels"].items()}
-            loader.load_all({symbol: blob.tobytes() for symbol, blob in blobs.items()})
+            for kind, load_all in ("kernels", loader.load_all), ("cubins", cuda_cache.load_all):
+                load_all({x: self._archive.blob(span).tobytes() for x, span in code[kind].items()})
             for symbol, span in code["users"].items():
                 cache.offered[symbol] = self._archive.blob(span).tobytes()
             return tuple(code["executor"])

@@ -18,12 +18,13 @@ from nxrt.epcontext.archive import Span, Writer, to_json
 from nxrt.epcontext.compatibility import Info, user_ops
 from nxrt.epcontext.constants import ConstantWriter
 from nxrt.epcontext.graphs import write_graph
+from nxrt.geometry import AnyTarget, GpuTarget
 from nxrt.graph import Initializer
 from nxrt.jit import cache
+from nxrt.jit.devices import cache_for
 from nxrt.primitives.tensor import Tensor, walk
 from nxrt.program import Foreign, Kernel, Program
-from nxrt.runtime.entry_points import EXECUTOR
-from nxrt.target import Target
+from nxrt.runtime.entry_points import EXECUTOR, GPU_EXECUTOR
 
 _SMALL_BYTES = 16 << 10
 _SMALL_SHARE = 64
@@ -34,7 +35,7 @@ Any other is derived again at load.
 
 
 class ModelWriter:
-    def __init__(self, file: BinaryIO, target: Target) -> None:
+    def __init__(self, file: BinaryIO, target: AnyTarget) -> None:
         self._archive, self._target = Writer(file), target
         self._constants = ConstantWriter(self._archive)
         self._code = CodeWriter(self._archive, self._constants, target)
@@ -49,11 +50,16 @@ class ModelWriter:
 
     def finish(self, options: Mapping[str, str], variants: str) -> tuple[str, Info]:
         """Compiles the kernels. Gives the archive's identity, and its compatibility string."""
-        executor = [self._code.symbol(kernel) for kernel in EXECUTOR]
-        codes = cache.object_codes(self._code.kernels, self._target)
-        kernels = {symbol: self._archive.add(codes[symbol]) for symbol in self._code.kernels}
-        users = [each.object_code(self._target) for each in self._code.foreign]
-        listed: dict[str, Any] = {"kernels": kernels, "executor": executor}
+        target, kernels = self._target, self._code.kernels
+        listed: dict[str, Any] = {"cubins": {}}
+        if isinstance(target, GpuTarget):
+            listed["cubins"], kernels = self._add_code(kernels, target), {}
+            cpu, gpu, entries = target.host, target.name, GPU_EXECUTOR
+        else:
+            cpu, gpu, entries = target, "", EXECUTOR
+        executor = {cache.symbol_of(kernel, cpu): kernel for kernel in entries}
+        listed |= {"kernels": self._add_code(kernels | executor, cpu), "executor": list(executor)}
+        users = [each.object_code(cpu) for each in self._code.foreign]
         listed["users"] = {
             name: self._archive.add(x) for name, x in dict(filter(None, users)).items()
         }
@@ -63,15 +69,20 @@ class ModelWriter:
             "partitions": self._partitions,
             "code": self._archive.add(to_json(listed)),
         }
-        info = Info.here(self._target, self._needs, holds_users=all(users))
-        info = dataclasses.replace(info, variants=variants).signed(self._archive.digest(index))
+        info = Info.here(cpu, self._needs, holds_users=all(users))
+        info = dataclasses.replace(info, gpu=gpu, variants=variants)
+        info = info.signed(self._archive.digest(index))
         return self._archive.finish({"info": str(info), **index}), info
+
+    def _add_code(self, kernels: Mapping[str, Kernel], target: AnyTarget) -> dict[str, Span]:
+        codes = cache_for(target).object_codes(kernels, target)
+        return {symbol: self._archive.add(codes[symbol]) for symbol in kernels}
 
 
 class CodeWriter:
     """Writes what `read_programs` reads, and gathers the kernels that it names."""
 
-    def __init__(self, archive: Writer, constants: ConstantWriter, target: Target) -> None:
+    def __init__(self, archive: Writer, constants: ConstantWriter, target: AnyTarget) -> None:
         self._archive, self._constants, self._target = archive, constants, target
         self.kernels: dict[str, Kernel] = {}
         self.foreign: list[Foreign] = []
@@ -91,7 +102,7 @@ class CodeWriter:
 
     def symbol(self, kernel: Kernel) -> str:
         if kernel not in self._symbols:
-            symbol = self._symbols[kernel] = cache.symbol_of(kernel, self._target)
+            symbol = self._symbols[kernel] = cache_for(self._target).symbol_of(kernel, self._target)
             self.kernels[symbol] = kernel
         return self._symbols[kernel]
 

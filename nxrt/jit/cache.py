@@ -8,6 +8,8 @@ from typing import Any
 
 from nxrt.jit import loader, progress, sources, store
 from nxrt.jit.exclusive import exclusive
+from nxrt.jit.loader import is_loaded as is_loaded
+from nxrt.jit.loader import load_all as load_all
 from nxrt.jit.store import clear as clear
 from nxrt.jit.store import summary as summary
 from nxrt.program import Kernel

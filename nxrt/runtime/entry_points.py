@@ -4,6 +4,7 @@ from typing import Annotated
 
 from nxrt.dtypes import DType
 from nxrt.kernels.specs import Function, InOut, Size, Spec
+from nxrt.program import Kernel
 from nxrt.target import Target
 
 
@@ -42,4 +43,4 @@ class RunTask(Spec):
 
 
 EXECUTOR = Compute.unbound().kernel(), RunTask.unbound().kernel()
-GPU_EXECUTOR = (ComputeOnGpu.unbound().kernel(),)
+GPU_EXECUTOR: tuple[Kernel, ...] = (ComputeOnGpu.unbound().kernel(),)

@@ -12,8 +12,9 @@ from typing import Any
 
 from nxrt.compiler.launch import Wave
 from nxrt.compiler.listing import Listing
+from nxrt.geometry import AnyTarget
 from nxrt.program import Kernel
-from nxrt.target import Target, core_count
+from nxrt.target import core_count
 from nxrt.tools import limits, work
 from nxrt.tools.models import InputError, Model, model_files, model_name
 from nxrt.tools.recording import Samples, record
@@ -65,15 +66,15 @@ class TimedStep:
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """Times are medians over the runs. The peaks were measured on this machine."""
+    """Times are medians over the runs. The peaks are this CPU's, and None for a GPU."""
 
     model: str
     inputs: str
     threads: int
     runs: int
     seconds: float
-    peak_gflops: float
-    peak_gbps: float
+    peak_gflops: float | None
+    peak_gbps: float | None
     steps: list[TimedStep]
     """In the order in which they run."""
 
@@ -101,7 +102,8 @@ class Profile(Report):
         total = _merged(ours) if ours else None
         facts = [(duration(self.seconds), "a run"), fact(len(ours), "step", " on nxrt")]
         if total and total.gflops:
-            facts.append((figure(total.gflops), f"GFLOP/s of {figure(self.peak_gflops)}"))
+            peak = f" of {figure(self.peak_gflops)}" if self.peak_gflops else ""
+            facts.append((figure(total.gflops), f"GFLOP/s{peak}"))
         if len(ours) < len(self.steps):
             in_ort = sum(step.seconds for step in self.steps if step.provider != "nxrt")
             facts.append(
@@ -124,16 +126,21 @@ class Profile(Report):
         yield self._table(groups[:_ROWS_SHOWN], anchors)
         if rest := [step for group in groups[_ROWS_SHOWN:] for step in group]:
             yield Text(f"{counted(len(rest), 'more step')}: {duration(_merged(rest).seconds)}")
-        yield Text(
-            f"A full bar is this machine's measured limit: {figure(self.peak_gflops)} GFLOP/s in "
-            f"float32, or {figure(self.peak_gbps)} GB/s from main memory. Caches are faster.",
-            "faint",
-        )
+        yield Text(self._footnote, "faint")
         if graphical:
             every = self._table([[step] for step in self.steps], anchors)
             yield Folded(f"All {counted(len(self.steps), 'step')}, in order", [every])
             if anchors:
                 yield Folded("The code of each step", list(self._details(groups, anchors)))
+
+    @property
+    def _footnote(self) -> str:
+        if self.peak_gflops is None or self.peak_gbps is None:
+            return "Each step is awaited, so its time includes the latency of a launch on the GPU."
+        return (
+            f"A full bar is this machine's measured limit: {figure(self.peak_gflops)} GFLOP/s in "
+            f"float32, or {figure(self.peak_gbps)} GB/s from main memory. Caches are faster."
+        )
 
     def _details(
         self, groups: Sequence[Sequence[TimedStep]], anchors: Mapping[Any, str]
@@ -162,10 +169,11 @@ class Profile(Report):
         kinds = [step.name.lstrip("0123456789 ").split()[0].rstrip(",") for step in self.steps]
         colours = {kind: markup.colour(i) for i, kind in enumerate(sorted(set(kinds) - {"ORT"}))}
         colours |= {"ORT": markup.GREY} if "ORT" in kinds else {}
+        peak = self.peak_gflops or max((step.gflops or 0 for step in self.steps), default=0) or 1
         bars = [
             charts.Bar(
                 step.seconds,
-                (step.gflops or 0) / self.peak_gflops,
+                (step.gflops or 0) / peak,
                 colours[kind],
                 f"{step.name}: {duration(step.seconds)}, {figure(step.gflops or 0)} GFLOP/s, "
                 f"from {', '.join(step.nodes[:3])}",
@@ -213,10 +221,10 @@ def profile(
     threads = core_count() if threads is None else threads
     if threads < 1 or (runs is not None and runs < 1):
         raise InputError("threads and runs must be at least 1")
-    if options.get("device", "cpu") != "cpu":
-        raise InputError("only the CPU provider times its steps")
-    # Before the session exists, since its idle threads spin.
-    peaks = limits.fma_peak_gflops(threads), limits.memory_peak_gbps(threads)
+    peaks: tuple[float | None, float | None] = None, None
+    if options.get("device", "cpu") == "cpu":
+        # Before the session exists, since its idle threads spin.
+        peaks = limits.fma_peak_gflops(threads), limits.memory_peak_gbps(threads)
     recording = record(model, feeds, dims, threads, runs, options)
     files, listing = model_files(model), Listing()
     timed = [
@@ -241,7 +249,7 @@ def profile(
 
 
 def _our_step(
-    wave: Wave, sizes: work.Sizes, samples: Samples, target: Target, listing: Listing
+    wave: Wave, sizes: work.Sizes, samples: Samples, target: AnyTarget, listing: Listing
 ) -> TimedStep:
     wave, calls = work.in_use(wave, sizes), round(samples.calls / len(samples.seconds))
     flops: int | None
@@ -274,5 +282,7 @@ def _rate(count: int | None, seconds: float) -> float | None:
     return None if count is None or not seconds else count / seconds / 1e9
 
 
-def _against(rate: float | None, peak: float) -> Cell:
-    return Meter(figure(rate), rate / peak) if rate else ""
+def _against(rate: float | None, peak: float | None) -> Cell:
+    if not rate:
+        return ""
+    return Meter(figure(rate), rate / peak) if peak else figure(rate)

@@ -23,9 +23,9 @@ from nxrt.compiler.launch import Wave
 from nxrt.ep import sessions
 from nxrt.ep.profiling import TracingProvider, Visit
 from nxrt.ep.variants import Variant
+from nxrt.geometry import AnyTarget
 from nxrt.shape.dim import Atom, as_atom
 from nxrt.system.files import draft_folder
-from nxrt.target import Target
 from nxrt.tools import feeds as feeding
 from nxrt.tools import work
 from nxrt.tools.models import claimed_nodes, opening, session_options
@@ -62,7 +62,7 @@ class Samples:
 class Recording:
     inputs: feeding.Inputs
     run_seconds: list[float]
-    waves: list[tuple[Wave, work.Sizes, Samples, Target]]
+    waves: list[tuple[Wave, work.Sizes, Samples, AnyTarget]]
     ort_nodes: list[tuple[str, str, Samples]]
     """Each with its name and op type."""
 
@@ -94,7 +94,7 @@ def _sizes_in(visit: Visit) -> work.Sizes:
         shapes.append(read_words(shape.value, rank.value))
         dtype = graph.types[name].dtype
         count = min(math.prod(shapes[-1]), _CONTROL_ELEMENTS) * (dtype.itemsize if dtype else 0)
-        heads.append(ctypes.string_at(data.value, count) if count else b"")
+        heads.append(visit.partition.read(data.value, count) if count else b"")
 
     measured = _measured_in(visit)
 
@@ -169,7 +169,7 @@ def _run(session: Any, feeds: Any, runs: int | None, most: int) -> list[tuple[in
 
 def _waves(
     recorder: _Recorder, spans: list[tuple[int, int]]
-) -> list[tuple[Wave, work.Sizes, Samples, Target]]:
+) -> list[tuple[Wave, work.Sizes, Samples, AnyTarget]]:
     samples: dict[tuple[Variant, int], Samples] = defaultdict(Samples)
     targets = {visit.variant: visit.partition.target for visit in recorder.visits}
     starts = [start for start, _ in spans]

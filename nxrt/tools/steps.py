@@ -11,9 +11,9 @@ from typing import Any
 from nxrt.compiler.launch import Wave, closures_in
 from nxrt.compiler.listing import Listing
 from nxrt.errors import NxrtError
-from nxrt.jit import cache
+from nxrt.geometry import AnyTarget
+from nxrt.jit.devices import cache_for
 from nxrt.program import Kernel
-from nxrt.target import Target
 from nxrt.tools import work
 from nxrt.tools.report.base import Report
 from nxrt.tools.report.document import Block, Code, Folded, Heading, Table, Text
@@ -39,7 +39,7 @@ class Step(Report):
     listing: str = field(repr=False)
     """What each kernel computes, as `NXRT_DEBUG` lists it after fusion."""
     _kernels: tuple[Kernel, ...] = field(repr=False)
-    _target: Target = field(repr=False)
+    _target: AnyTarget = field(repr=False)
 
     @property
     def source(self) -> str:
@@ -57,7 +57,7 @@ class Step(Report):
 
     @functools.cached_property
     def _compiled(self) -> list[tuple[str, str]]:
-        return [cache.listings(kernel, self._target) for kernel in self._kernels]
+        return [cache_for(self._target).listings(kernel, self._target) for kernel in self._kernels]
 
     def to_dict(self) -> dict[str, Any]:
         keys = "name", "nodes", "op_types", "listing", "source", "llvm_ir", "assembly"
@@ -87,13 +87,14 @@ class Step(Report):
             return
         yield _code("Python source", self.source, is_open=True)
         try:
-            yield _code("LLVM IR", self.llvm_ir)
+            if self.llvm_ir.strip():  # A GPU's kernels show only their PTX.
+                yield _code("LLVM IR", self.llvm_ir)
             yield _code(f"Assembly for {self._target.name}", self.assembly)
         except NxrtError as error:
             yield from (Text("It does not compile:", "bad"), Code(str(error)))
 
 
-def step_of(wave: Wave, name: str, target: Target, listing: Listing) -> Step:
+def step_of(wave: Wave, name: str, target: AnyTarget, listing: Listing) -> Step:
     """The steps of one partition share `listing`, so that a buffer has one name in all of them."""
     nodes, launches = work.source_nodes(wave), list(work.launches_in(wave))
     closures = (x for launch in launches for x in closures_in(launch.closure))
@@ -108,7 +109,7 @@ def step_of(wave: Wave, name: str, target: Target, listing: Listing) -> Step:
     )
 
 
-def source_of(kernel: Kernel, target: Target) -> str:
+def source_of(kernel: Kernel, target: AnyTarget) -> str:
     if kernel.source:
         return kernel.source
     if kernel.foreign:

@@ -8,7 +8,7 @@ import pytest
 from nxrt.compiler import pipeline
 from nxrt.compiler.claim import partition
 from nxrt.epcontext import fingerprints, plan_cache
-from nxrt.jit import loader, store
+from nxrt.jit import cache, store
 from tests import support
 from tests.abi import process
 from tests.epcontext.models import WEIGHTS
@@ -64,9 +64,7 @@ def test_whatever_can_change_a_plan_changes_its_key(planned):
 
 def test_a_plan_whose_kernel_has_left_the_cache_is_made_again(planned):
     assert planned(model())
-    with mock.patch.object(
-        plan_cache, "loader", is_loaded=lambda _: False, load_all=loader.load_all
-    ):
+    with mock.patch.object(cache, "is_loaded", return_value=False):
         read = store.read
         with mock.patch.object(store, "read", lambda x: read(x) if "plan_" in x else None):
             assert planned(model())

@@ -115,7 +115,7 @@ def test_bad_samples_are_errors_and_leave_no_file(out):
         nxrt.compile(AXES, out, samples=feeds(0))
     with pytest.raises(TypeError, match="must be a dict"):
         nxrt.compile(AXES, out, samples=[random(3)])
-    with mock.patch("nxrt.ep.cpu.MAX_VARIANTS", 1):
+    with mock.patch("nxrt.ep.building.MAX_VARIANTS", 1):
         with pytest.raises(Exception, match="more than the 1 variants"):
             nxrt.compile(AXES, out, samples=[feeds(0), feeds(1)])
         assert list(out.parent.iterdir()) == []

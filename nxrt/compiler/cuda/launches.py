@@ -228,4 +228,15 @@ class _Launcher:
 def choose_kernels(steps: Sequence[Step], geometry: Geometry, errors: list[str]) -> list[Launch]:
     """`errors` gains the message of each check in the kernels."""
     launcher = _Launcher(geometry, errors)
-    return [launch for step in steps for launch in launcher.launches_for(step)]
+    return [launch for step in steps for launch in _traced(launcher.launches_for(step), step)]
+
+
+def _traced(launches: list[Launch], step: Step) -> list[Launch]:
+    """Ties launches to their step, for a profiler. Of its stages, the last counts all the work."""
+    for launch in launches:
+        if isinstance(step, LoopStep):
+            launch.nodes = tuple(filter(None, [step.store.value.tensor.origin]))
+            if not any(x.writes and x.buffer is step.store.buffer for x in launch.addresses):
+                continue
+        launch.step = step
+    return launches

@@ -53,13 +53,13 @@ class CudaPartition(Partition):
         """Afterwards the host holds no weight that the GPU does."""
         program, weights = planned.program, planned.program.weights
         if planned.dump:
-            planned.dump.write_code(lambda kernel: listings(kernel, self.target), "ptx")
+            planned.dump.write_code(lambda kernel: listings(kernel, self.target)[1:], "ptx")
         distinct = {extent(weight): weight for weight in weights.values()}
         try:
             handles = {x: self._gpu.load(x) for x in dict.fromkeys(program.kernels.values())}
             uploaded = {where: self._memory.upload(weight) for where, weight in distinct.items()}
         except NoRoom as error:
-            raise self._no_room(*error.args, "weights") from None
+            raise self._no_room(error.args[0], "weights") from None
         except DriverError as error:
             raise error_in(self.graph, str(error)) from None
         links = {register: handles[kernel] for register, kernel in program.kernels.items()}

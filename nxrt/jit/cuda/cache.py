@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable, Mapping
 
 from nxrt.geometry import GpuTarget
 from nxrt.jit import sources, store
@@ -53,9 +54,32 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     return build.ptx(kernel, entry_name(kernel), capability)
 
 
-def listings(kernel: Kernel, target: GpuTarget) -> list[str]:
-    """The kernel's PTX, unless it is for the simulator."""
-    return [ptx(kernel, target.capability)] if target.capability else []
+def listings(kernel: Kernel, target: GpuTarget) -> tuple[str, str]:
+    """No IR, and the kernel's PTX, unless it is for the simulator."""
+    return "", ptx(kernel, target.capability) if target.capability else ""
+
+
+def symbol_of(kernel: Kernel, target: GpuTarget) -> str:
+    return _symbol(kernel, target.capability)
+
+
+def prepare(kernels: Iterable[Kernel | str], target: GpuTarget) -> bool:
+    """They are compiled in this process, so nothing can start early."""
+    return False
+
+
+def object_codes(kernels: Mapping[str, Kernel], target: GpuTarget) -> dict[str, bytes]:
+    assert target.capability
+    return {symbol: images[obtain(x, target.capability)] for symbol, x in kernels.items()}
+
+
+def is_loaded(symbol: str) -> bool:
+    return symbol in images
+
+
+def load_all(codes: Mapping[str, bytes]) -> None:
+    for symbol, image in codes.items():
+        images.setdefault(symbol, image)
 
 
 def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:

@@ -166,8 +166,13 @@ class GpuInterpreter(Interpreter):
             self._run.wait()
 
     def _launch(self, wave: Pointer, number: Value) -> None:
-        self._wait_if_timed()
-        super()._launch(wave, number)
+        """A wave for other sizes has no blocks, and is no step of a profile."""
+        blocks = Variable(self._run.word(0))
+        with each_job(wave) as job:
+            blocks.value |= load(job + Job.ITEMS)
+        with when(blocks.value != 0):
+            self._wait_if_timed()
+            super()._launch(wave, number)
 
     def _start(self, wave: Pointer) -> None:
         with each_job(wave) as job:

@@ -87,7 +87,7 @@ class Interpreter:
             Op.ELEMENT: self._element,
             Op.INPUT: lambda a, *_: self._fed(a, Fed.DATA),
             Op.REGISTER: lambda a, *_: address_of(registers + a),
-            Op.BYTE: lambda a, *_: load(pointer_to(run.on_host(read(a), run.word(1)), DType.uint8)),
+            Op.BYTE: lambda a, *_: load(pointer_to(read(a), DType.uint8)),
             Op.CALL: lambda a, b, _: run.call(a, read(b), read(b + 1), read(b + 2)),
             Op.JUMP_UNLESS: lambda a, b, _: self._jump_unless(read(a), b),
             Op.CHECK: lambda a, b, c: self._check(read(a), b, c),

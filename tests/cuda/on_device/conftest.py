@@ -12,11 +12,12 @@ collect_ignore = {
         "test_driver.py",
         "test_order.py",
         "test_runtime.py",
+        "test_compiled.py",
         "test_operations.py",
         "test_models.py",
     ],
     "mock": [],
-    "hardware": ["test_driver.py", "test_order.py", "test_runtime.py"],
+    "hardware": ["test_driver.py", "test_order.py", "test_runtime.py", "test_compiled.py"],
 }[KIND]
 
 _driver = None

@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +12,33 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
+from nxrt.bytecode import Gpu
 from nxrt.ep.cuda.memory import SessionMemory
 from nxrt.runtime import cuda
-from tests.comparison import Expected
+from nxrt.runtime.cuda.driver import number_from
 from tests.cuda.on_device.support import cuda_session, on_gpu, planned
 from tests.cuda.on_device.test_order import OLD, assert_holds_sum, bound, without_waiting
 from tests.cuda.on_device.test_surfaces import SUM
-from tests.support import assert_close, on_ort, parse, random
+from tests.support import ORT_RELEASE, assert_close, on_ort, parse, random
 
-# It has a control tensor, a check, a workspace and weights.
+# It has a control tensor, a check, several kernels and a weight.
 BUSY = parse(
     """g (float[n] x, int64[m] i, int64[1] shape) => (float[?] y) {
-    a = Gather(x, i)  b = Concat<axis = 0>(a, w)  c = Softmax(b)  d = Reshape(c, shape)
+    a = Gather(x, i)  b = Concat<axis = 0>(a, w)  d = Reshape(b, shape)
     y = Concat<axis = 0>(d, d) }""",
     w=random(3),
 )
+# An input that broadcasts needs a variant of its own. The weight is stored transposed.
+BROADCAST = parse(
+    """g (float[m, n] x) => (float[7, 5] y) {
+    t = Transpose(w)  y = Einsum<equation = "ij,ij->ij">(x, t) }""",
+    w=random(5, 7),
+)
 TWO_STEPS = parse("""g (float[n] x) => (float[?] y) {
     a = Concat<axis = 0>(x, x)  b = Neg(a)  y = Softmax(b) }""")
+needs_sync = pytest.mark.skipif(
+    ORT_RELEASE < 25, reason="on ORT 1.24, Python waits for the GPU as each run starts and ends"
+)
 
 
 def busy_feeds(size):
@@ -60,6 +71,7 @@ def calls_into_python(function, *arguments):
     return called
 
 
+@needs_sync
 def test_a_run_on_bound_tensors_calls_no_python_even_at_a_new_shape(driver):
     session = cuda_session(BUSY)
     # The first run makes ORT's stream. This shows that a callback would be seen.
@@ -73,6 +85,7 @@ def test_a_run_on_bound_tensors_calls_no_python_even_at_a_new_shape(driver):
         assert_close([y.numpy()], [expected])
 
 
+@needs_sync
 def test_a_partition_returns_with_its_kernels_in_flight(driver):
     session, binding, _, y = bound()
     waits, gpu = driver.calls["cuStreamSynchronize"], driver.gpus[0]
@@ -82,6 +95,8 @@ def test_a_partition_returns_with_its_kernels_in_flight(driver):
     assert_holds_sum(gpu, y, OLD)
 
 
+@needs_sync
+@pytest.mark.slow
 def test_runs_in_flight_share_a_workspace_that_grows(driver):
     session, runs = cuda_session(TWO_STEPS), []
     for seed, size in enumerate((3, 3, 900, 5)):
@@ -97,12 +112,12 @@ def test_runs_in_flight_share_a_workspace_that_grows(driver):
 def test_on_another_stream_a_partition_waits_before_and_after(driver):
     """As if another provider had made the session's stream."""
     session, [partition] = planned(SUM)
-    gpu, (_, binding, x, _) = driver.gpus[0], bound()
+    gpu, x = driver.gpus[0], on_gpu(OLD)
     binding, y = binding_for(session, {}, OLD)
     binding.bind_ortvalue_input("x", x)
     with cuda.devices()[0]._current() as api:
-        own = cuda.driver.number_from(api.cuStreamCreate, 1)
-    partition._words[nxrt.bytecode.Gpu.STREAM] = own
+        own = number_from(api.cuStreamCreate, 1)
+    partition._words[Gpu.STREAM] = own
     new = random(5, seed=2)
     cuda.devices()[0].copy("upload", x.data_ptr(), new.ctypes.data, new.nbytes, own)
     session.run_with_iobinding(binding, without_waiting())
@@ -116,6 +131,7 @@ def test_a_bad_index_fails_even_a_run_that_ort_does_not_wait_for():
         session.run_with_iobinding(binding, without_waiting())
 
 
+@needs_sync
 def test_terminate_stops_a_partition_between_its_kernels(driver, monkeypatch):
     session, options, launch = cuda_session(BUSY), ort.RunOptions(), driver.cuLaunchKernel
     before = driver.calls["cuLaunchKernel"]
@@ -134,7 +150,10 @@ def test_terminate_stops_a_partition_between_its_kernels(driver, monkeypatch):
 
 @pytest.mark.parametrize(
     "function",
-    ["cuMemcpyDtoHAsync", "cuMemsetD8Async", "cuMemAlloc", "cuCtxPushCurrent", "cuLaunchKernel"],
+    [
+        *("cuMemcpyDtoHAsync", "cuMemsetD8Async", "cuMemAlloc", "cuLaunchKernel"),
+        pytest.param("cuCtxPushCurrent", marks=needs_sync),
+    ],
 )
 def test_a_failed_call_of_the_executor_is_named_and_leaves_no_context(driver, function):
     session, feeds = cuda_session(BUSY), busy_feeds(2)
@@ -147,6 +166,7 @@ def test_a_failed_call_of_the_executor_is_named_and_leaves_no_context(driver, fu
     assert_close([y.numpy()], on_ort(BUSY, feeds))
 
 
+@pytest.mark.slow
 def test_a_full_gpu_gets_back_the_workspaces_of_idle_sessions(driver, monkeypatch):
     gpu, memory, feeds = driver.gpus[0], cuda.devices()[0].memory, {"x": random(2000)}
     first, second = cuda_session(TWO_STEPS), cuda_session(TWO_STEPS)
@@ -167,13 +187,17 @@ def test_a_full_gpu_gets_back_the_workspaces_of_idle_sessions(driver, monkeypatc
     memory.free(address)
 
 
+@pytest.mark.slow
+def test_threads_that_need_further_variants_at_once():
+    session, shapes = cuda_session(BROADCAST), [(7, 5), (1, 5), (7, 1)] * 4
+    feed_sets = [{"x": random(*shape, seed=seed)} for seed, shape in enumerate(shapes)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda feeds: session.run(None, feeds), feed_sets))
+    for feeds, result in zip(feed_sets, results, strict=True):
+        assert_close(result, on_ort(BROADCAST, feeds))
+
+
 def test_the_host_keeps_no_weight_and_a_further_variant_reads_them_back(driver, monkeypatch):
-    # An input that broadcasts needs a variant of its own. The weight is stored transposed.
-    model = parse(
-        """g (float[m, n] x) => (float[7, 5] y) {
-        t = Transpose(w)  y = Einsum<equation = "ij,ij->ij">(x, t) }""",
-        w=random(5, 7),
-    )
     arrays, upload = [], SessionMemory.upload
 
     def noting(self, weight):
@@ -182,10 +206,10 @@ def test_the_host_keeps_no_weight_and_a_further_variant_reads_them_back(driver, 
 
     monkeypatch.setattr(SessionMemory, "upload", noting)
     driver.copies.clear()
-    session, [partition] = planned(model)
+    session, [partition] = planned(BROADCAST)
     for shape in (7, 5), (1, 5), (7, 1):
         feeds = {"x": random(*shape)}
-        assert_close(session.run(None, feeds), Expected(on_ort, model, feeds))
+        assert_close(session.run(None, feeds), on_ort(BROADCAST, feeds))
         gc.collect()
         assert arrays and not any(array() is not None for array in arrays)
         assert partition._unit.weights.holders == {}

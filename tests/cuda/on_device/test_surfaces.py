@@ -85,11 +85,12 @@ def test_registration_leaves_a_users_allocator_in_place():
         api.ort.ReleaseEnv(env)
 
 
-def test_compiling_a_model_is_refused(tmp_path):
+@pytest.mark.skipif(not IS_SIMULATED, reason="a GPU compiles models: see test_compiled.py")
+def test_the_simulator_refuses_to_compile_a_model(tmp_path):
     options = session_options(1)
     options.add_session_config_entry("ep.context_enable", "1")
     options.add_session_config_entry("ep.context_file_path", str(tmp_path / "compiled.onnx"))
-    with pytest.raises(Fail, match="cannot write a compiled model"):
+    with pytest.raises(Fail, match="simulator has no machine code"):
         nxrt.session(SUM, options, device="cuda")
 
 
