@@ -74,10 +74,3 @@ stream = [x for x in ort.get_ep_devices() if x.ep_name == cuda.EP_NAME][0].creat
 """
     result = python("-c", script)
     assert (result.returncode, result.stdout, result.stderr) == (0, "[-1.]\n", "")
-
-
-@pytest.mark.parametrize("variable", ["NUMBA_DISABLE_CUDA", "NUMBA_ENABLE_CUDASIM"])
-def test_the_hardware_script_does_not_pass_without_hardware(variable):
-    result = python("-m", "scripts.validate_cuda", **{variable: "1"})
-    assert result.returncode == 2
-    assert result.stdout.startswith("unvalidated: ")

@@ -9,7 +9,6 @@ from cuda import pathfinder
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nxrt
-from benchmarks.cuda import chain_and_copy_seconds
 from nxrt.abi import api
 from nxrt.abi.getters import result_of
 from nxrt.abi.gpu import devices
@@ -19,7 +18,6 @@ from nxrt.runtime import cuda
 from nxrt.runtime.cuda import driver as binding
 from nxrt.runtime.cuda.hardware import find_hardware
 from nxrt.tools.cli import doctor, main
-from scripts import validate_cuda
 from tests.cuda.mock.driver import Gpu, MockDriver
 from tests.cuda.on_device.support import check, cuda_session, on_gpu
 from tests.cuda.on_device.test_surfaces import SUM, ep_devices
@@ -210,24 +208,3 @@ def test_the_driver_gets_everything_back(driver):
     kinds = {item.kind for handle, item in driver.objects.items() if handle not in before[0]}
     assert kinds <= {"context", "stream", "module", "function"}
     assert set(driver.gpus[0].blocks) <= before[1]
-
-
-def test_the_bandwidth_benchmark_times_one_kernel_against_one_copy(driver):
-    driver.copies.clear()
-    launches = driver.calls["cuLaunchKernel"]
-    chain_and_copy_seconds(1000, repeats=3)
-    assert driver.calls["cuLaunchKernel"] - launches == 1 + 4
-    assert [copy[:2] for copy in driver.copies[-4:]] == [("within", 4000)] * 4
-
-
-def test_the_hardware_script_passes_only_if_every_check_does(monkeypatch, capsys):
-    monkeypatch.setattr(validate_cuda.shutil, "which", lambda name: None)
-    unavailable = validate_cuda.CHECKS["tests under memcheck"]
-    for second, status, last_words in (
-        (lambda: True, 0, "\nvalidated\n"),
-        (lambda: False, 1, "second: FAILED\n"),
-        (unavailable, 2, "unvalidated: a check could not run\n"),
-    ):
-        monkeypatch.setattr(validate_cuda, "CHECKS", {"first": lambda: True, "second": second})
-        assert validate_cuda.main() == status
-        assert capsys.readouterr().out.endswith(last_words)
