@@ -30,7 +30,7 @@ from tests.activation.support import (
     run,
     runners,
 )
-from tests.platforms.marks import needs_fork
+from tests.platforms.marks import needs_fork, not_on_windows
 from tests.support import parse, recorded_plans
 
 FED_AXES = parse("g (float[A, B] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }")
@@ -186,7 +186,10 @@ def test_a_later_change_of_folder_or_options_has_no_effect(create, tmp_path, mon
     assert session.get_session_options().intra_op_num_threads == 0
 
 
-@pytest.mark.parametrize("replaced", ["m.onnx", "m.data", "unrelated"])
+MAPPED = pytest.param("m.data", marks=not_on_windows("a file that ORT maps cannot be replaced"))
+
+
+@pytest.mark.parametrize("replaced", ["m.onnx", MAPPED, "unrelated"])
 def test_it_never_moves_to_another_model(create, replaced, tmp_path, caplog):
     def save(folder, value):
         folder.mkdir()

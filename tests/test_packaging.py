@@ -1,5 +1,6 @@
 """The wheel, built from the checkout and run outside it."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -47,7 +48,7 @@ def test_the_wheel_runs_a_model_with_no_compiler(wheel, tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index"]
     subprocess.run([*install, "--no-compile", "--target", site, wheel], check=True)
     onnx.save(fake.NEGATE, tmp_path / "model.onnx")
-    environment = {"PATH": "", "HOME": str(tmp_path), "PYTHONPATH": str(site)}
+    environment = os.environ | {"PATH": "", "NXRT_CACHE_DIR": "cache", "PYTHONPATH": str(site)}
     output = subprocess.check_output(
         [sys.executable, "-c", PROGRAM], cwd=tmp_path, env=environment, text=True
     )

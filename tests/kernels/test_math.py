@@ -274,4 +274,5 @@ def everything(x):
 def test_every_level_compiles_without_a_library_call(level, lanes, dtype):
     cpu = target.LEVELS[level]
     _, module = module_for(everything, (dtype,), dtype, cpu, lanes)
-    assert not re.findall(r"^\s(?:callq?|blr?)\s.*", build.assembly(module, cpu), re.MULTILINE)
+    calls = re.findall(r"^\s(?:callq?|blr?)\s(.*)", build.assembly(module, cpu), re.MULTILINE)
+    assert set(calls) <= {"__chkstk"}  # Windows' probe of a large frame.

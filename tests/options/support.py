@@ -49,5 +49,5 @@ def configured(entries=(), **fields):
     return options
 
 
-def resident_mib(peak=False):
-    return resident_bytes(peak) / 2**20
+def resident_mib():
+    return resident_bytes() / 2**20

@@ -10,7 +10,8 @@ import pytest
 
 from nxrt.compiler import pipeline
 from nxrt.epcontext import fingerprints
-from nxrt.system.memory import reset_peak
+from nxrt.system import IS_WINDOWS
+from nxrt.system.memory import peak_bytes, reset_peak
 from tests.options.support import by_session, configured, resident_mib
 from tests.support import assert_all_on_nxrt, assert_close, nxrt_session, parse, random
 from tests.versions import reads_outer_values
@@ -42,7 +43,7 @@ def peak_growth(work):
     reset_peak()
     before = resident_mib()
     work()
-    return resident_mib(peak=True) - before
+    return peak_bytes(work) / 2**20 - before
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,8 @@ def test_a_table_outlives_its_file_and_the_working_folder(offset, tmp_path, monk
     session = nxrt_session(save("", LOOKUP, table, offset=offset))
     monkeypatch.chdir("/")
     (tmp_path / "newer").write_bytes(bytes(table.nbytes + offset))
+    if IS_WINDOWS:  # A mapped file can be moved there, but not replaced.
+        (tmp_path / "table.data").rename(tmp_path / "older")
     (tmp_path / "newer").replace(tmp_path / "table.data")
     assert_close(session.run(None, {"i": np.array([0, 255])}), [table[[0, 255]]])
 

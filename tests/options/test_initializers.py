@@ -131,7 +131,7 @@ def test_a_weight_of_another_shape_is_left_to_ort():
 
 
 def test_where_orts_table_cannot_be_read_the_node_is_left_to_it(monkeypatch):
-    monkeypatch.setattr(session_options, "_table_layout", lambda: None)
+    monkeypatch.setattr(session_options, "_table_offset", lambda: None)
     session = by_session(model(), sharing(["w"]))
     assert assignment(session)["CPUExecutionProvider"] == [["MatMul"]]
     assert_close(session.run(None, FEEDS), on_ort(model(OLD | {"w": NEW["w"]}), FEEDS))

@@ -19,6 +19,7 @@ from tests.options.support import (
     names_plugins,
     plain,
 )
+from tests.platforms.marks import only_on_linux
 from tests.support import (
     Fixed,
     assert_all_on_nxrt,
@@ -55,6 +56,7 @@ def test_work_is_divided_for_orts_pool(route, threads, variable, cores, monkeypa
     assert partition.target.cores == partition._state[State.CORES] == cores
 
 
+@only_on_linux("elsewhere, psutil counts the cores")
 def test_threads_of_one_core_count_once(tmp_path, monkeypatch):
     for number, siblings in enumerate(["0,2", "1,3", "0,2", "1,3", "4"]):
         (folder := tmp_path / f"cpu{number}" / "topology").mkdir(parents=True)
