@@ -18,7 +18,7 @@ import onnxruntime as ort
 
 from nxrt.errors import NxrtError
 from nxrt.jit import sources, store
-from nxrt.system.processes import describe_exit
+from nxrt.system.processes import can_start_python, describe_exit
 from nxrt.system.threads import undisturbed
 
 LIMIT_SECONDS = 300
@@ -63,8 +63,7 @@ def _failure(entry: str) -> str | None:
 
 
 def _run_child() -> str | None:
-    # In a frozen or an embedding program, `sys.executable` would start that program again.
-    if hasattr(sys, "frozen") or not os.path.basename(sys.executable or "").startswith("python"):
+    if not can_start_python():
         return f"needs a Python to run in, which {sys.executable!r} is not"
     names = (x for x in os.environ if x in _INHERITED or not x.startswith("NXRT_"))
     try:

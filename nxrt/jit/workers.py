@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import os
 import pickle
-import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -23,6 +22,7 @@ from nxrt.jit import store
 from nxrt.program import Kernel
 from nxrt.system.forks import after_fork, delaying_forks
 from nxrt.system.machine import spare_bytes, usable_cpus
+from nxrt.system.processes import can_start_python
 from nxrt.system.threads import deferring_ctrl_c, wait_for
 from nxrt.system.workers import Workers
 from nxrt.target import Target
@@ -68,9 +68,7 @@ def _worker_count() -> int:
         if not chosen.isdecimal():
             raise NxrtError(f"{COUNT_VARIABLE} is {chosen!r}, and must be a number from 0")
         return int(chosen)
-    # In a frozen or an embedding program, `sys.executable` would start that program again.
-    name = os.path.basename(sys.executable or "").lower()
-    if hasattr(sys, "frozen") or not re.match("pythonw?(?![a-z])", name):
+    if not can_start_python():
         return 0
     return min(_MOST_WORKERS, usable_cpus(), spare_bytes() // _WORKER_BYTES)
 

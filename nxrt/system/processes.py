@@ -6,7 +6,9 @@ import ctypes
 import errno
 import functools
 import os
+import re
 import signal
+import sys
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -34,6 +36,12 @@ _NTSTATUS_NAMES = {
     0xC0000409: "Aborted",
     0xE06D7363: "Uncaught C++ exception",
 }
+
+
+def can_start_python() -> bool:
+    """In a frozen or an embedding program, `sys.executable` would start that program again."""
+    name = os.path.basename(sys.executable or "").lower()
+    return not hasattr(sys, "frozen") and bool(re.match("pythonw?(?![a-z])", name))
 
 
 def die_with_parent(parent: int) -> None:

@@ -8,8 +8,15 @@ from nxrt import target
 from nxrt.system import native
 
 TRIPLE = native._MACOS_ARM
-_DARWINS_MMAP = """
+_DARWINS_NUMBERS = """
 declare i64 @mmap(ptr, i64, i64, i64, i64, i64)
+declare i64 @clock_gettime(i64, ptr)
+
+define i64 @nxrt_clock_gettime(i64 %clock, ptr %time) {
+    %linux = xor i64 %clock, 9  ; The clock is 8 there, and 1 here.
+    %error = call i64 @clock_gettime(i64 %linux, ptr %time)
+    ret i64 %error
+}
 
 define i64 @nxrt_mmap(ptr %hint, i64 %size, i64 %access, i64 %flags, i64 %file, i64 %offset) {
     %linux = xor i64 %flags, u0x1020  ; MAP_ANONYMOUS is 0x1000 there, and 0x20 here.
@@ -28,7 +35,7 @@ def retarget(monkeypatch):
 def pytest_configure():
     retarget(for_good := pytest.MonkeyPatch())
     for_good.setattr(target, "_ARM", TRIPLE)
-    for_good.setattr(native, "STAND_INS", _DARWINS_MMAP)
+    for_good.setattr(native, "STAND_INS", _DARWINS_NUMBERS)
     for_good.setattr(native, "LINKER_DROPS_UNDERSCORE", True)
 
 

@@ -1,5 +1,6 @@
 """Marks for tests that some systems cannot run. Each says why."""
 
+import importlib.util
 import os
 
 import pytest
@@ -16,6 +17,9 @@ def not_on_windows(reason):
 
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+needs_cuda_extra = pytest.mark.skipif(
+    not importlib.util.find_spec("numba_cuda"), reason="it needs the cuda extra, which macOS lacks"
+)
 
 
 def only_on_windows(reason):

@@ -30,9 +30,10 @@ from nxrt.system import machine, native
 from tests.abi.process import ROOT
 from tests.extend import models
 from tests.kernels.cases import CASES
+from tests.kernels.test_properties import Traced
 from tests.platforms import as_macos, guests
 from tests.platforms.marks import only_on_linux
-from tests.support import random
+from tests.support import one_node, random
 
 LEVEL = "armv8-a-dotprod"
 RELOCATIONS = {
@@ -109,6 +110,17 @@ def test_features_come_from_sysctl(monkeypatch, known):
 def test_macos_is_supported_behind_the_gate():
     machine.require_supported()
     assert machine.is_untried()
+
+
+def test_a_wave_within_one_tick_of_the_clock_is_traced(monkeypatch):
+    """Apple's ticks every 42 ns, and Windows' every 100."""
+    stopped = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(lambda _, time: ctypes.memset(time, 0, 16))
+    address, find = ctypes.cast(stopped, ctypes.c_void_p).value, loader.c_function
+    monkeypatch.setattr(loader, "c_function", lambda x: address if "clock" in x else find(x))
+    model, feeds = one_node("Neg", random(5), symbolic=True)
+    traced = Traced(model)
+    assert traced.run(feeds)[1] == {"loops"}
+    assert traced.recorder.visits[-1].waves == [1]
 
 
 # Apple's headers

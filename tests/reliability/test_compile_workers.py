@@ -204,7 +204,8 @@ def test_a_containers_limits_bound_the_workers(tmp_path, monkeypatch, own, files
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=9 << 30))
-    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: range(64))
+    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)  # macOS has no affinity.
     monkeypatch.delenv(workers.COUNT_VARIABLE, raising=False)
     assert workers._worker_count() == expected
 

@@ -162,7 +162,8 @@ class Interpreter:
         with when(self._run.is_ok, likely=True):
             self._start(wave)
         with when(timings != 0, likely=False):
-            store(total, load(total) + self._run.nanoseconds())
+            # Never 0, which means that it did not run: a wave can end within one tick of a clock.
+            store(total, load(total) + self._run.nanoseconds() + 1)
 
     def _start(self, wave: Pointer) -> None:
         waves.launch(self._run, self._variant, wave)
