@@ -25,7 +25,7 @@ from nxrt.system import hash_tables, libc, memory, threads
 from tests.abi import fake, process
 from tests.abi.process import isolated
 from tests.options.support import by_session, configured
-from tests.platforms.marks import only_on_linux
+from tests.platforms.marks import needs_cuda_extra, only_on_linux
 from tests.support import assert_all_on_nxrt, assert_close, assignment, parse, random
 
 BINDING = "onnxruntime.capi.onnxruntime_pybind11_state"
@@ -142,7 +142,7 @@ def test_without_cleanup_handlers_other_threads_still_get_results(monkeypatch):
     [
         ("numba", "Numba", "nxrt.jit.build"),
         ("llvmlite", "llvmlite", "nxrt.jit.build"),
-        ("numba_cuda", "numba-cuda", "nxrt.kernels.cuda.build"),
+        pytest.param("numba_cuda", "numba-cuda", "nxrt.kernels.cuda.build", marks=needs_cuda_extra),
     ],
 )
 def test_another_release_of_numba_compiles_nothing(module, name, then):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.platforms.marks import needs_cuda_extra
+
 ROOT = Path(__file__).parents[2]
 PRELUDE = """
 import sys
@@ -32,6 +34,7 @@ def python(*arguments, **variables):
         pytest.param("mock", "slow", marks=pytest.mark.slow),
     ],
 )
+@needs_cuda_extra
 def test_on_device(gpu, selection):
     tests = "-m", "pytest", "-q", "--tb=short", "-m", selection, "tests/cuda/on_device"
     result = python(*tests, NXRT_TEST_GPU=gpu)
@@ -63,6 +66,7 @@ nxrt.session(model, device="cuda")
     assert message in last_line
 
 
+@needs_cuda_extra
 def test_exit_is_clean_with_sessions_values_and_streams_alive():
     script = f"""{PRELUDE}
 from tests.cuda.mock.driver import Gpu, MockDriver
