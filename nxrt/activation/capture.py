@@ -92,7 +92,7 @@ def _save_model(folder: Path, source: str | bytes) -> Path:
     parts = {"model.ort" if _head(model)[4:] == b"ORTM" else "model.onnx": model}
     for path in files:
         name = os.path.relpath(full_path(path), full_path(home))
-        if name.lower().startswith(("..", "inputs")) or name.lower() in map(str.lower, parts):
+        if (folded := os.path.normcase(name)).startswith(("..", "inputs")) or folded in parts:
             raise NxrtError(f"its external data cannot keep the name {name!r}")
         parts[name] = path
     digest = blake3.blake3()

@@ -16,6 +16,7 @@ from nxrt.system.files import (
     cache_folder,
     delete,
     open_shared,
+    recent_cache_folder,
     write_atomically,
 )
 from nxrt.system.forks import after_fork
@@ -53,7 +54,7 @@ def _checksum(name: str, content: bytes) -> bytes:
 
 def has(name: str) -> bool:
     try:
-        return (_folder() / name).exists()
+        return (recent_cache_folder() / "kernels" / name).exists()
     except OSError:
         return False
 
@@ -87,7 +88,7 @@ def claimed(name: str) -> Iterator[None]:
 def read(name: str) -> bytes | None:
     """An entry's content. None if it is missing or damaged."""
     try:
-        path = os.path.join(cache_folder(), "kernels", name)
+        path = os.path.join(recent_cache_folder(), "kernels", name)
         with open_shared(path) as file:
             entry = file.read()
     except OSError:

@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -43,6 +44,16 @@ def cache_folder() -> Path:
     """
     default = functools.partial(platformdirs.user_cache_dir, "nxrt", appauthor=False)
     return own_folder(os.environ.get("NXRT_CACHE_DIR") or default())
+
+
+def recent_cache_folder() -> Path:
+    """`cache_folder` as it was up to a second ago. Its checks cost more than reading an entry."""
+    return _cache_folder_at(os.environ.get("NXRT_CACHE_DIR"), int(time.monotonic()))
+
+
+@functools.lru_cache(maxsize=1)
+def _cache_folder_at(place: str | None, second: int) -> Path:
+    return cache_folder()
 
 
 def own_folder(place: str) -> Path:
@@ -99,7 +110,7 @@ class Draft:
 def draft_folder(parent: Path, private: bool = False) -> Iterator[Path]:
     """A temporary folder. `tempfile`'s would, on Windows, make what is moved out of it private."""
     folder = draft_in(parent)
-    make_private_folder(folder) if private else folder.mkdir()
+    make_private_folder(folder) if private or not IS_WINDOWS else folder.mkdir()
     try:
         yield folder
     finally:
@@ -174,9 +185,9 @@ def replace_files(drafts: Mapping[Path, Path]) -> None:
 
 def require_unlocked(path: str | Path, in_place: bool = False) -> None:
     """Raises OSError if another program stops this file from being replaced, or overwritten."""
-    if sys.platform == "win32" and os.path.isfile(path := long_path(path)):
+    if sys.platform == "win32" and os.path.isfile(spelled := long_path(path)):
         access = windows_files.WRITE if in_place else windows_files.DELETE
-        os.close(windows_files.open_shared(path, access))
+        os.close(windows_files.open_shared(spelled, access))
 
 
 class NameLocks:

@@ -10,6 +10,7 @@ import random
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import onnx
@@ -23,7 +24,7 @@ from nxrt.program import Kernel
 from nxrt.system.native import ABIS
 from tests import support
 from tests.abi import process
-from tests.platforms.files import is_private
+from tests.platforms.files import is_private, let_everyone
 from tests.platforms.marks import only_on_linux
 
 PACKAGE = Path(nxrt.__file__).parent
@@ -116,6 +117,14 @@ def test_no_other_system_takes_an_entry():
     assert len({cache.symbol_of(KERNEL, each) for each in targets}) == len(ABIS) > 2
 
 
+def test_nothing_is_read_from_a_folder_that_others_can_write(folder, monkeypatch):
+    store.write("entry", b"code")
+    assert store.read("entry") == b"code"
+    let_everyone("write", folder.parent)
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 1)
+    assert store.read("entry") is None and not store.has("entry")
+
+
 def test_no_change_to_an_entry_goes_unnoticed(folder):
     rng = random.Random(0)
     store.write("entry", rng.randbytes(200))
@@ -189,13 +198,14 @@ def test_without_a_usable_folder_nxrt_warns_once_and_works(script, tmp_path):
     (tmp_path / "home").write_text("a file is in the way")
     output, errors = process.start(script, NXRT_CACHE_DIR=tmp_path / "home" / "x").communicate()
     assert output.strip() == "True", errors
-    [warning] = errors.splitlines()
+    [warning] = process.without_noise(errors).splitlines()
     assert "cannot write its kernel cache" in warning
 
 
 def test_a_start_is_silent_and_the_second_is_warm(script, folder):
-    assert process.start(script).communicate() == ("True\n", "")
-    assert process.start(script).communicate() == ("False\n", "")
+    for has_compiled in "True\n", "False\n":
+        output, errors = process.start(script).communicate()
+        assert (output, process.without_noise(errors)) == (has_compiled, "")
 
 
 @pytest.mark.slow

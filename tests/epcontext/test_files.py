@@ -113,7 +113,7 @@ def test_every_file_that_a_model_names_is_found(tmp_path):
     )
     (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     names = "m.onnx", "attribute", "function", "in/body", "side", "sparse", "weights"
-    assert files_of(str(path)) == [str(tmp_path / name) for name in names]
+    assert files_of(str(path)) == [os.path.join(tmp_path, name) for name in names]
 
 
 def contents():

@@ -17,7 +17,7 @@ from nxrt.abi import stub
 from nxrt.activation.capture import Capture
 from nxrt.epcontext.files import OutputError, files_of
 from nxrt.jit import store
-from nxrt.system import libraries
+from nxrt.system.files import write_atomically
 from nxrt.system.paths import long_path
 from nxrt.tools.cli import main
 from tests.abi import process
@@ -120,12 +120,12 @@ def test_eviction_passes_over_an_entry_in_use(cache, monkeypatch, caplog):
     assert sorted(contents(cache / "kernels")) == ["busy", "new"] and not caplog.messages
 
 
-def test_a_loaded_stub_stops_neither_clearing_nor_repair(cache, monkeypatch):
+def test_a_loaded_stub_stops_neither_clearing_nor_repair(cache):
     path = Path(stub.load_stub().path)
     store.write("entry", b"")
     assert main(["cache", "clear"]) == 0 and store.read("entry") is None
     image = path.read_bytes()
-    libraries.write_atomically(path, image + b"damage")
+    write_atomically(path, image + b"damage")
     assert path.read_bytes() != image
     assert Path(stub.load_stub().path).read_bytes() == image
 
@@ -142,11 +142,10 @@ def test_the_stub_loads_where_no_folder_of_the_user_has_a_name_for_ort(tmp_path)
         libraries._short_path = lambda path: path  # A drive without short names.
         libraries.platformdirs.site_data_dir = lambda: {str(tmp_path)!r}
         import nxrt
-        from tests.epcontext import models
         nxrt.register()
-        print(ascii(nxrt.get_library_path()))
+        print(nxrt.get_library_path())
     """
-    path = Path(eval(process.run(code, NXRT_CACHE_DIR=home / "cache", TMPDIR=home)))
+    path = Path(process.run(code, NXRT_CACHE_DIR=home / "cache", TMPDIR=home))
     assert path.is_relative_to(tmp_path) and is_private(path.parent)
 
 
