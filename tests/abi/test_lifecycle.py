@@ -17,6 +17,7 @@ from nxrt.errors import NxrtError
 from nxrt.system.memory import resident_bytes
 from tests.abi import fake, process
 from tests.abi.process import isolated
+from tests.platforms.marks import only_on_linux
 
 
 def failing(method, error):
@@ -88,6 +89,7 @@ def test_a_dead_session_frees_its_objects_without_the_garbage_collector():
     logs[0]("ORT's logger is gone")
 
 
+@only_on_linux("only glibc can be told to give back the pages that ORT has freed")
 @isolated
 def test_weights_are_resident_once_after_loading():
     count, length = 400, 25_000
@@ -128,8 +130,7 @@ def test_sessions_are_created_on_many_threads():
 def test_exit_with_live_sessions():
     output = process.run("""
         import atexit, builtins, nxrt, threading, time
-        from nxrt.system.memory import resident_bytes
-from tests.abi import fake
+        from tests.abi import fake
         fake.install()
         def session():
             return nxrt.session(fake.NEGATE, strict=True)
@@ -157,8 +158,7 @@ def test_a_node_of_an_earlier_provider_is_marked():
     # Bodies show this too, but there the earlier provider is nxrt itself.
     output = process.run("""
         import nxrt, onnxruntime as ort
-        from nxrt.system.memory import resident_bytes
-from tests.abi import fake
+        from tests.abi import fake
         class Printer(fake.FakeProvider):
             def claim(self, graph):
                 print(graph.nodes[0].assigned_to)
@@ -197,4 +197,5 @@ def test_the_log_is_orts(capfd):
         for level, is_shown in [(2, False), (1, True)]:
             options.log_severity_level = level
             nxrt.session(fake.NEGATE, options)
-            assert ("a line from the provider" in capfd.readouterr().err) == is_shown
+            log = capfd.readouterr().err.replace("\0", "")  # On Windows, ORT writes UTF-16.
+            assert ("a line from the provider" in log) == is_shown

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import shutil
@@ -179,7 +180,7 @@ def bad_files():
         pytest.param("compile layer.onnx caf\udce9.onnx", "only paths in UTF-8", marks=odd_name),
         pytest.param("compile layer.onnx pipe", "not a regular file", marks=special_file),
         ("compile layer.onnx out.onnx --cpu pentium", "unknown CPU level"),
-        (f"compile layer.onnx {'a' * 300}", "too long"),
+        (f"compile layer.onnx {'a' * 300}", "no file can be named" if IS_WINDOWS else "too long"),
         *((f"{x} alone.onnx", "attention_nxrt.bin (No such") for x in ("run", "explain")),
         ("check alone.onnx", "check its source"),
         ("run layer.onnx --threads 99999999999", "at most 4096"),
@@ -192,6 +193,8 @@ def bad_files():
 def test_unusable_input_gets_one_line(cli, bad_files, line, message):
     status, out, error = cli(line)
     assert (status, out) == (2, "")
+    if IS_WINDOWS:
+        error = error.replace(ctypes.FormatError(2).strip(" ."), "No such file")
     assert error.startswith("nxrt") and error.count("\n") == 1 and message in error
 
 
