@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nxrt.target import Target
@@ -55,7 +55,7 @@ class GpuTarget:
     geometry: Geometry
     host: Target
     """The CPU level of the executor, which launches the kernels."""
-    toolkit: Mapping[str, str]
+    toolkit: Mapping[str, str] = field(hash=False)
     """The releases of the packages that compile them."""
 
     @property

@@ -18,7 +18,7 @@ from nxrt.shape.guards import NeedsValue
 
 
 @contextmanager
-def dumping(graph: Graph) -> Iterator[Dump | None]:
+def _dumping(graph: Graph) -> Iterator[Dump | None]:
     """If `NXRT_DEBUG` names a folder, the passes that run meanwhile are written there."""
     if not debug_folder():
         yield None
@@ -34,7 +34,7 @@ class Planner:
 
     def plan(self, feeds: Sequence[Feed] | None) -> Planned:
         try:
-            with dumping(self._graph) as dump:
+            with _dumping(self._graph) as dump:
                 given = self._graph, feeds, self._weights
                 if isinstance(self._target, GpuTarget):
                     program, waves = pipeline.compile_for_cuda(*given, self._target.geometry)

@@ -21,7 +21,7 @@ from nxrt.epcontext import plan_cache
 from nxrt.epcontext.compatibility import user_ops as user_ops_in
 from nxrt.epcontext.loading import Loader
 from nxrt.geometry import AnyTarget
-from nxrt.graph import Graph
+from nxrt.graph import Graph, Node
 from nxrt.jit.devices import cache_for
 from nxrt.options import Options
 
@@ -40,6 +40,9 @@ class Builder(ABC):
         """Set by a profiler before `build`: each variant is then planned, and keeps its waves."""
         self.partitions: list[Partition] = []
         self.export: backend.Export | None = None
+
+    @abstractmethod
+    def refusals(self, graph: Graph) -> Mapping[Node, str]: ...
 
     @abstractmethod
     def _target_for(self, cpu: str | None) -> AnyTarget:
@@ -100,6 +103,8 @@ class Builder(ABC):
         level = not any(changes) and loader.stored_level(fused, self._shaping)
         is_wanted = self.options.stored_code != "ignore" and self.options.cpu in (None, level)
         if not level or not is_wanted or self._exports:
+            for node, reason in self.refusals(source).items():
+                raise error_in(source, f"the compiled model holds it, but {reason}", node)
             unit = self._unit(source, self.target)
             return Part(unit, self._plan(unit), *loader.names(fused))
         unit = self._unit(source, self._target_for(level))

@@ -22,7 +22,7 @@ from tests.cuda.on_device.support import cuda_session
 from tests.cuda.on_device.test_runtime import BROADCAST, BUSY, busy_feeds
 from tests.cuda.on_device.test_surfaces import MIXED, SUM, ep_devices
 from tests.cuda.test_processes import python
-from tests.support import assert_close, assignment, on_ort, parse, random, session_options
+from tests.support import assert_close, assignment, on_ort, one_node, parse, random, session_options
 
 pytestmark = pytest.mark.slow
 STRICT = "session.fail_on_suboptimal_compiled_model"
@@ -113,6 +113,23 @@ def test_a_gpu_refuses_the_cpus_model(out, strict):
     nxrt.compile(SUM, out, strict=True)
     with pytest.raises(Exception, match=r'compiled for the CPU: .* with device="cuda"'):
         nxrt.session(out, device="cuda", strict=strict)
+
+
+def relabelled(model, out):
+    """A model with the CPU's code, whose node claims to be the GPU's."""
+    nxrt.compile(model, out, embed=True, strict=True)
+    forged = onnx.load(out)
+    [source] = (x for x in forged.graph.node[0].attribute if x.name == "source")
+    source.s = cuda.EP_NAME.encode()
+    return forged
+
+
+def test_the_cpus_code_is_not_loaded_on_a_gpu_whatever_its_node_says(out):
+    with mock.patch.object(StoredModel, "executor", None):
+        assert plans_in(relabelled(SUM, out), SUM, {"x": random(5)}) == 1
+    scatter, _ = one_node("ScatterND", random(5), np.array([[2]]), random(1))
+    with pytest.raises(Fail, match=r"ScatterND node.*holds it, but it has no CUDA form"):
+        cuda_session(relabelled(scatter, out))
 
 
 def test_code_that_is_not_trusted_does_not_run(out, tmp_path, monkeypatch):
