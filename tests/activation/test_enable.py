@@ -126,7 +126,9 @@ def test_providers_that_the_options_hold_keep_their_places(make, expected, caplo
 def test_all_available_providers_whether_or_not_nxrt_is_registered(caplog):
     nxrt.enable()
     for _ in range(2):
-        session = InferenceSession(MODEL, recording(), ort.get_available_providers())
+        # On macOS, Core ML would take the model first.
+        names = [x for x in ort.get_available_providers() if x != "CoreMLExecutionProvider"]
+        session = InferenceSession(MODEL, recording(), names)
         assert (runners(session), session.get_providers()) == ({NXRT}, [AZURE, NXRT, CPU])
         nxrt.register()
     assert caplog.messages == []
