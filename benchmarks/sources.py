@@ -44,13 +44,14 @@ def from_wheel(requirement: str, member: str) -> Path:
 def _export_once(path: Path, *arguments: str | Path) -> Path:
     if not path.exists():
         python = os.environ.get(EXPORT_PYTHON, sys.executable)
-        export = subprocess.run([python, *arguments], capture_output=True, text=True)
-        if export.returncode != 0:
-            cause = export.stderr.strip().rpartition("\n")[2]
+        try:
+            subprocess.run([python, *arguments], capture_output=True, text=True, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = getattr(error, "stderr", str(error)).strip().rpartition("\n")[2]
             raise RuntimeError(
                 f"could not export {path.stem} ({cause}); install the `export` extra, "
                 f"or set {EXPORT_PYTHON} to a Python that has it"
-            )
+            ) from None
     return path
 
 

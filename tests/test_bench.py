@@ -283,7 +283,7 @@ def test_names_are_unique_and_select_each_workload_once():
 
 
 def test_a_failed_export_costs_one_row_and_says_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(sources, "_folder", lambda: tmp_path)
     monkeypatch.setenv(sources.EXPORT_PYTHON, "false")
     row = measure(workloads.get("vit"), [bench.Ort()], QUICK)
     assert "install the `export` extra" in row.measurements[0].failure

@@ -70,7 +70,7 @@ def _machine(target: Target, model: str = "small") -> Any:
         cpu=target.cpu,
         features=",".join(f"+{feature}" for feature in target.features),
         opt=2,
-        reloc="pic",
+        reloc="pic" if model == "small" else "static",  # A large model holds whole addresses.
         codemodel=model,
     )
 

@@ -250,7 +250,8 @@ def test_it_is_explained_and_profiled(build):
     nxrt.load_plugin(path := build())
     [partition] = nxrt.explain(MODEL).partitions
     [step] = (step for step in partition.steps if "RowPeak" in step.op_types)
-    assert str(path) in step.source and "sret" in step.llvm_ir and "nxrt_plugin" in step.assembly
+    assert repr(str(path)) in step.source
+    assert "sret" in step.llvm_ir and "nxrt_plugin" in step.assembly
     assert "RowPeak" in str(nxrt.profile(MODEL, {"x": random(50, 50)}, runs=3).to_dict())
 
 

@@ -61,7 +61,7 @@ def test_a_pass_is_remembered_until_the_cache_is_cleared(child):
     [
         ("platform.release", lambda: "another"),
         ("platform.version", lambda: "another"),
-        ("sys.version", "another"),
+        ("sys.version", f"{sys.version} another"),
         ("onnxruntime.__version__", "1.99.0"),
         ("numpy.__version__", "9.0.0"),
         ("nxrt.jit.sources.package_digest", lambda salt: "another"),

@@ -121,8 +121,10 @@ def test_an_update_in_place_touches_only_what_it_changes():
     assert exit_status(script, "") == 0
 
 
-STRAY_READ = {"win32": 0xC0000005, "darwin": -10}.get(sys.platform, -signal.SIGSEGV)
-"""The exit status after an access violation, a SIGBUS or a SIGSEGV."""
+STRAY_READ = {"win32": {0xC0000005, 0xC0000409}, "darwin": {-10}}.get(
+    sys.platform, {-signal.SIGSEGV}
+)
+"""The exit status after an access violation (or failing to unwind one), a SIGBUS or a SIGSEGV."""
 
 
 def exit_status(script, side):
@@ -155,7 +157,7 @@ def run_shifted(shift, source):
 @pytest.mark.parametrize(
     ("side", "shift", "source", "status"),
     [
-        ("after", 0, "workspace", 0),
+        ("after", 0, "workspace", {0}),
         ("after", 1, "workspace", STRAY_READ),
         ("after", 1, "weight", STRAY_READ),
         ("before", -1, "input", STRAY_READ),
@@ -167,7 +169,7 @@ def test_guard_pages_stop_a_stray_read(side, shift, source, status):
         if {not IS_WINDOWS}: from resource import *; setrlimit(RLIMIT_CORE, (0, 0))
         this.run_shifted({shift}, {source!r})
     """
-    assert exit_status(script, side) == status
+    assert exit_status(script, side) in status
 
 
 def test_guard_pages_poison_what_is_not_written(monkeypatch):
