@@ -218,9 +218,10 @@ class Partition:
 
         assert dtype is not None
         words, width = api.read_words(entry, Fed.WORDS), dtype.itemsize
+        this = weakref.proxy(self)  # A feed ends up in the lowering's cycles.
 
         def element(index: int) -> int:
-            raw = self.read(words[Fed.DATA] + index * width, width)
+            raw = this.read(words[Fed.DATA] + index * width, width)
             return int.from_bytes(raw, "little", signed=True)
 
         return Feed(tuple(api.read_words(words[Fed.SHAPE], words[Fed.RANK])), element)

@@ -197,6 +197,21 @@ def test_threads_that_need_further_variants_at_once():
         assert_close(result, on_ort(BROADCAST, feeds))
 
 
+def test_a_dropped_session_frees_its_gpu_memory_without_a_collection(driver):
+    gc.collect()
+    cuda.devices()[0].memory.trim()
+    before = set(driver.gpus[0].blocks)
+    gc.disable()
+    try:
+        session = cuda_session(BROADCAST)
+        session.run(None, {"x": random(1, 5)})
+        assert set(driver.gpus[0].blocks) - before
+        del session
+        assert set(driver.gpus[0].blocks) <= before
+    finally:
+        gc.enable()
+
+
 def test_the_host_keeps_no_weight_and_a_further_variant_reads_them_back(driver, monkeypatch):
     arrays, upload = [], SessionMemory.upload
 
