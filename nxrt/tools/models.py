@@ -81,7 +81,8 @@ def check_file(path: str, role: str) -> None:
         with open(path, "rb") as file:
             head = file.read(len(_LFS_POINTER))
     except OSError as error:
-        raise InputError(f"cannot read the {role} {path!r}: {error.strerror}") from None
+        cause = os.strerror(error.errno) if error.errno else error  # The same on every system.
+        raise InputError(f"cannot read the {role} {path!r}: {cause}") from None
     if head == _LFS_POINTER:
         raise InputError(f"the {role} {path!r} is a Git LFS pointer: run `git lfs pull`")
     if head.startswith(codecs.BOM_UTF16_LE):

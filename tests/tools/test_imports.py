@@ -71,7 +71,7 @@ def test_each_command_takes_it(line, name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("nope.py", None, "cannot read the file to import 'nope.py': "),
+        ("nope.py", None, "cannot read the file to import 'nope.py': No such file"),
         ("nope", None, "No module named 'nope'"),
         ("no pe", None, "neither a file nor the name of a module"),
         ("bad.py", b"def (", "SyntaxError: invalid syntax (bad.py, line 1)"),
