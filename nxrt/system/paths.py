@@ -16,10 +16,10 @@ DRAFT_SUFFIX = ".tmp"
 _LONGEST = 247
 """Windows' limit of 260 characters, as it applies to a folder."""
 _SPECIAL_ON_WINDOWS = (
-    r'[\0-\x1f<>:"|?*]|[. ]\Z'
+    r'[\0-\x1f<>:"|?*]|[. ]\Z|.{256}'
     r"|\A(?i:CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[1-9¹²³]) *(\.|\Z)"
 )
-"""A stream, a wildcard, an ending that Windows drops, or a device with any suffix."""
+"""A stream, a wildcard, an ending that Windows drops, too long a name, or a device."""
 
 
 def long_path(path: str | os.PathLike[str], room: int = 0) -> str:

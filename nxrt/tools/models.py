@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import os
 import re
 import stat
@@ -76,7 +77,9 @@ def claimed_nodes(session: Any) -> tuple[int, int]:
 def check_file(path: str, role: str) -> None:
     try:
         # Opening a pipe may wait for ever, and its first bytes could not be read again.
-        if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+        if stat.S_ISDIR(mode := os.stat(path).st_mode):  # Windows' `open` would blame permissions.
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if not stat.S_ISREG(mode):
             raise InputError(f"the {role} {path!r} is not a regular file")
         with open(path, "rb") as file:
             head = file.read(len(_LFS_POINTER))

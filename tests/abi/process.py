@@ -43,8 +43,8 @@ def run(code, **environment):
 
 
 def without_noise(errors):
-    """Under Wine with no display, ORT says this as it looks for devices."""
-    return re.sub(r"Failed to create DXGI factory.\r?\n", "", errors)
+    """On Windows ORT logs in UTF-16, and under Wine it complains that it finds no display."""
+    return re.sub(r"\0|Failed to create DXGI factory.\r?\n", "", errors)
 
 
 def until(condition):

@@ -197,5 +197,5 @@ def test_the_log_is_orts(capfd):
         for level, is_shown in [(2, False), (1, True)]:
             options.log_severity_level = level
             nxrt.session(fake.NEGATE, options)
-            log = capfd.readouterr().err.replace("\0", "")  # On Windows, ORT writes UTF-16.
+            log = process.without_noise(capfd.readouterr().err)
             assert ("a line from the provider" in log) == is_shown

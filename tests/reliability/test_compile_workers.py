@@ -83,6 +83,31 @@ def test_under_a_venvs_pythonw(program, tmp_path):
 
 
 @pytest.mark.slow
+@only_on_windows("it sends a console's event")
+def test_ctrl_c_in_the_console_spares_the_workers_and_ends_a_wait_for_them(program):
+    program += textwrap.dedent("""
+        import ctypes, signal, threading
+        from nxrt.jit import workers
+        console, result = ctypes.windll.kernel32, workers.result
+        console.SetConsoleCtrlHandler(None, False)  # A test runner may have set it aside.
+        def press_and_wait(symbol):
+            workers.result = result
+            threading.Timer(0.2, console.GenerateConsoleCtrlEvent, [0, 0]).start()
+            return result(symbol)
+        for handler in signal.default_int_handler, lambda *_: print("handled"):
+            signal.signal(signal.SIGINT, handler)
+            workers.result = press_and_wait
+            try:
+                work()
+            except KeyboardInterrupt:
+                print("interrupted")
+    """)
+    command, own_console = [sys.executable, "-c", program], subprocess.CREATE_NO_WINDOW
+    output = subprocess.check_output(command, text=True, creationflags=own_console, timeout=300)
+    assert output.split() == ["interrupted", "handled", "elsewhere"]
+
+
+@pytest.mark.slow
 @only_on_linux("elsewhere, every test takes that way")
 def test_workers_that_neither_fork_nor_have_prctl_die_with_their_parent():
     child = process.start("""

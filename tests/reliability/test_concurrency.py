@@ -57,7 +57,8 @@ def test_sessions_compiled_at_once_give_what_one_thread_gives():
     def run(case):
         return nxrt_session(case[0]).run(None, case[1])
 
-    with tempfile.TemporaryDirectory() as os.environ["NXRT_CACHE_DIR"]:
+    # Windows deletes no library that is loaded, as the stub is.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["NXRT_CACHE_DIR"]:
         with switching_every(1e-4), ThreadPoolExecutor(8, initializer=barrier.wait) as pool:
             results = list(pool.map(run, cases * 4))
         for case, result in zip(cases * 4, results, strict=True):

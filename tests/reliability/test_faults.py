@@ -20,7 +20,7 @@ from nxrt.compiler import pipeline
 from nxrt.ep.provider import Provider
 from nxrt.ep.variants import Partition
 from tests.abi.fake import NEGATE, negates, plain_session
-from tests.abi.process import isolated
+from tests.abi.process import isolated, without_noise
 from tests.reliability import models
 from tests.reliability.models import THREE_PARTS, VARYING, check_three_parts, three_parts
 from tests.support import (
@@ -139,7 +139,7 @@ def test_a_failure_to_build_a_bodys_partition_is_logged(capfd):
     options.log_severity_level = 3
     with failing_call(pipeline, "plan_for_cpu", 0), pytest.raises(Fail):
         plain(models.IN_BODY, options)
-    assert "ZeroDivisionError: injected" in capfd.readouterr().err
+    assert "ZeroDivisionError: injected" in without_noise(capfd.readouterr().err)
     models.check_in_body(models.in_body())
 
 

@@ -45,7 +45,8 @@ def share_with(other, path):
 @isolated
 def test_beside_a_second_library_written_in_python():
     backend = Backend("Other", "other", "1.0.0", lambda *arguments: FakeProvider(None, *arguments))
-    with tempfile.TemporaryDirectory() as folder:
+    # Windows deletes no library that is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with mock.patch.dict(os.environ, NXRT_CACHE_DIR=folder):
             path = Library([backend]).path
         assert path != nxrt.get_library_path()
