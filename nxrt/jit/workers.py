@@ -49,7 +49,7 @@ class _Job:
     def finish(self, code: bytes | None) -> None:
         if code:
             store.write(self.symbol, code)
-        else:
+        elif _jobs.get(self.symbol) is self:
             _jobs.pop(self.symbol, None)  # Later workers may try it again.
         store.release(self.symbol)
         self.code = code
@@ -215,6 +215,7 @@ def result(symbol: str) -> bytes | None:
 def stop() -> None:
     """Ends the workers now."""
     with _lock:
+        _jobs.clear()  # The next attempt must not wait for workers that are ending.
         if _pool:
             _pool.is_open = False
             _pool.wake()
