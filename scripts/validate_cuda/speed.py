@@ -27,11 +27,11 @@ Run = Callable[[], object]
 
 def against_copy(job: Job) -> None:
     model = chain(job.is_mock)
-    [(_, piece)] = model.inputs()
+    [(piece_label, piece)] = model.inputs()
     x, expected = np.tile(piece, _CHAIN_REPEATS), expected_of(model, piece)
     label, ours = f"{x.size} floats", Nxrt(job, model).load(x, x.shape)
     report_agreement(job, f"{label}, the last of them", ours.output()[-piece.size :], expected)
-    _profile(job, label, model, x)
+    _profile(job, piece_label, model, piece)
     pytorch = PyTorch(job, model)
     race(job, label, "a copy", ours.run, pytorch.copy(x), pytorch.synchronize, 2 * x.nbytes)
 
