@@ -20,7 +20,7 @@ PRIVATE_NUMBA = re.compile(
 
 PORTABLE_OS = """O_WRONLY PathLike SEEK_END W_OK X_OK access close cpu_count devnull dup2
     environ fsdecode fsencode fspath fstat getcwd getpid listdir makedirs open path pathsep scandir
-    sep stat stat_result urandom utime walk"""
+    sep stat stat_result strerror urandom utime walk"""
 SYSTEM_CALL = re.compile(
     rf"os\.(?!({'|'.join(PORTABLE_OS.split())})\b)"
     r"|(_ctypes|fcntl|mmap|msvcrt|posix|pwd|resource|signal|termios|winreg)\b"
