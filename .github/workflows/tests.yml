@@ -39,9 +39,5 @@ jobs:
         run: python -m pip install --editable ".[${{ matrix.extras }}]"
       - name: Test the installation
         run: python -m nxrt doctor
-      # The doctor has passed it. Many tests have a cache of their own, and each would repeat it.
-      - name: Skip the self-test from here on
-        if: runner.os == 'macOS'
-        run: echo '_UNTRIED.clear()' >> nxrt/system/machine.py
       - name: Run the fast tests
         run: python -m pytest -n auto -m "not slow"

@@ -1,10 +1,11 @@
 """Runs `self_test` in a child process, for a system that nxrt has never been tested on.
 
-A pass is remembered in the kernel cache, and a failure until this process ends.
+A pass is remembered by an empty file, and a failure until this process ends.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -18,6 +19,8 @@ import onnxruntime as ort
 
 from nxrt.errors import NxrtError
 from nxrt.jit import sources, store
+from nxrt.system.files import state_folder
+from nxrt.system.permissions import make_private_folder
 from nxrt.system.processes import can_start_python, describe_exit
 from nxrt.system.threads import undisturbed
 
@@ -54,11 +57,14 @@ def _entry_name() -> str:
 
 @functools.cache
 def _failure(entry: str) -> str | None:
+    mark = state_folder() / entry
     with store.claimed(entry):
-        if store.read(entry):
+        if os.path.exists(mark):
             return None
         if not (failure := _run_child()):
-            store.write(entry, PASSED.encode())
+            with contextlib.suppress(OSError):  # Each process then tests for itself.
+                make_private_folder(mark.parent)
+                mark.touch()
         return failure
 
 

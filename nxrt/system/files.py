@@ -74,6 +74,11 @@ def config_folder() -> Path:
     return Path(long_path(folder, ROOM))
 
 
+def state_folder() -> Path:
+    """For what nxrt has learnt about this machine, whichever cache is in use. It may not exist."""
+    return platformdirs.user_state_path("nxrt", appauthor=False)
+
+
 class Draft:
     """A file that is written beside `path` and then renamed, so that no reader sees a part."""
 

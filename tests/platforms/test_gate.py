@@ -14,7 +14,6 @@ import nxrt
 import nxrt.backend
 from nxrt.ep import gate
 from nxrt.errors import NxrtError
-from nxrt.jit import store
 from nxrt.system import machine
 from nxrt.tools import limits
 from nxrt.tools.cli import doctor
@@ -31,7 +30,7 @@ ABORTED = "(killed by|exited with status 3)"  # The latter on Windows.
 def child(monkeypatch, tmp_path):
     """Sets the child's program. Gives a function that counts its starts."""
     monkeypatch.setattr(machine, "_UNTRIED", {machine.host()})
-    monkeypatch.setenv("NXRT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(gate, "state_folder", lambda: tmp_path / "state")
     (log := tmp_path / "starts").touch()
 
     def set_program(source):
@@ -48,12 +47,18 @@ def in_a_new_process():
     return nxrt.get_library_path()
 
 
-def test_a_pass_is_remembered_until_the_cache_is_cleared(child):
+def test_a_pass_is_remembered_whatever_the_cache(child, monkeypatch, tmp_path):
     starts = child(PASS)
-    assert in_a_new_process() == in_a_new_process() and starts() == 1
+    assert in_a_new_process() and starts() == 1
+    monkeypatch.setenv("NXRT_CACHE_DIR", str(tmp_path / "cache"))
+    assert in_a_new_process() and starts() == 1
     assert doctor._finding("", doctor._self_test).status == "ok"
-    store.clear()
-    assert in_a_new_process() and starts() == 2
+
+
+def test_a_pass_that_cannot_be_remembered_still_opens_the_gate(child, tmp_path):
+    starts = child(PASS)
+    (tmp_path / "state").write_text("a file is in the way")
+    assert in_a_new_process() and in_a_new_process() and starts() == 2
 
 
 @pytest.mark.parametrize(
@@ -181,12 +186,12 @@ def test_the_real_child_under_exec(tmp_path, passes):
     sabotage += "p.parse_model = lambda text: f(text.replace('Exp', 'Abs')); from nxrt"
     (tmp_path / "program.py").write_text(
         f"""
-import json, os, onnxruntime as ort
+import json, pathlib, onnxruntime as ort
 from nxrt.ep import gate
 from nxrt.system import machine
 machine._UNTRIED.add(machine.host())
 open("starts", "a").write(".")
-gate._entry_name = lambda name=os.urandom(8).hex(): name  # Not that of an earlier pass.
+gate.state_folder = pathlib.Path.cwd
 gate._MAIN = gate._MAIN if {passes} else gate._MAIN.replace("from nxrt", {sabotage!r})
 print(json.dumps(ort.InferenceSession("model.onnx").get_providers()))
 """
