@@ -16,7 +16,7 @@ NOT_AT_A_WARM_START = CUDA | {"numba", "onnx", "google", "ml_dtypes", "rich"}
 COMPILER = "nxrt.primitives"
 """Every op and pass imports this. A compiled model loads without them, so they count as heavy."""
 HEAVY = NOT_AT_A_WARM_START | {"onnxruntime", "llvmlite", "cryptography", "openvino", COMPILER}
-HEAVY |= {"multiprocessing", "nxrt.shape", "psutil"}
+HEAVY |= {"multiprocessing", "nxrt.shape", "psutil", "importlib.metadata"}
 PLUGIN = {"nxrt.abi.factory", "nxrt.abi.gpu.backend", "nxrt.runtime.cuda"}
 """A session that starts in the background gives its first result without these."""
 

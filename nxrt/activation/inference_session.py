@@ -29,6 +29,7 @@ from nxrt.activation.capture import Capture
 from nxrt.activation.outcomes import Outcome
 from nxrt.activation.providers import CPU, NXRT
 from nxrt.ep import background, sessions
+from nxrt.ep.ort_options import copy_options
 from nxrt.system.forks import RunLock, delaying_forks
 
 _CUDA = "CUDAExecutionProvider"
@@ -132,7 +133,7 @@ def _start_on_ort(
         nonlocal capture, kept
         if given is not None:
             # The package may change its options before the second load.
-            kept = sessions.copy_options(given, source)
+            kept = copy_options(given, source)
             kept.optimized_model_filepath = ""  # The first load writes that file.
         create(session, others, None)
         if chosen.capture and isinstance(session._sess, NativeSession):

@@ -8,6 +8,7 @@ from typing import Any
 import onnxruntime as ort
 
 from nxrt.ep import sessions
+from nxrt.ep.ort_options import config_entry, copy_options
 from nxrt.ep.settings import MAX_SHAPES_KEY
 from nxrt.errors import NxrtError
 from nxrt.options import DISABLE_FALLBACK_KEY
@@ -28,15 +29,15 @@ def with_nxrt(given: Any, source: str | bytes, named: Providers, own: Mapping[st
 
     As in ORT, providers that are `named` take the place of any that the options hold.
     """
-    copy = ort.SessionOptions() if given is None else sessions.copy_options(given, source)
-    if sessions.config_entry(copy, "ep.context_enable") == "1" and NXRT not in named:
+    copy = ort.SessionOptions() if given is None else copy_options(given, source)
+    if config_entry(copy, "ep.context_enable") == "1" and NXRT not in named:
         raise NxrtError("the session writes a compiled model, which would then need nxrt")
     held = [] if named or not (given and given.has_providers()) else _held_providers(given)
     if NXRT in held:
         return None
-    is_strict = sessions.config_entry(copy, DISABLE_FALLBACK_KEY) == "1"
+    is_strict = config_entry(copy, DISABLE_FALLBACK_KEY) == "1"
     if _NO_ACCELERATORS.issuperset([*named, *held]):
-        if sessions.config_entry(copy, MAX_SHAPES_KEY):
+        if config_entry(copy, MAX_SHAPES_KEY):
             # A hint for planning GPU memory, with which ORT accepts no fused node.
             copy.add_session_config_entry(MAX_SHAPES_KEY, "")
     elif is_strict and NXRT not in named:

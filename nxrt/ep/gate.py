@@ -29,7 +29,7 @@ PASSED = "The self-test passed."
 is_self_test = False
 """Set by the child, which must not start another."""
 
-_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from nxrt.ep.self_test import main; main()"
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from nxrt.tools.self_test import main; main()"
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INHERITED = "NXRT_CACHE_DIR", "NXRT_COMPILE_WORKERS", "NXRT_CPU"
 _lock = threading.Lock()

@@ -20,6 +20,7 @@ from nxrt.abi.backend import Backend
 from nxrt.abi.generated import API_VERSION
 from nxrt.abi.profiler import Trace
 from nxrt.ep import background, bodies, settings
+from nxrt.ep.ort_options import config_entry, copy_options
 from nxrt.ep.provider import Device, Provider
 from nxrt.epcontext.compatibility import code_digest, judge
 from nxrt.epcontext.files import files_of, spare
@@ -53,8 +54,6 @@ _COMPLAINTS = (
     "Provider type for",
 )
 _UNKNOWN_OP = "is not a registered function/op"
-# A model with no nodes: IR version 8, a graph named "g" and opset 17.
-_EMPTY_MODEL = b"\x08\x08\x3a\x03\x12\x01g\x42\x02\x10\x11"
 
 _lock = threading.RLock()
 _library: Library | None = None
@@ -459,32 +458,6 @@ def _save_optimized(
     except Exception as error:
         cause = "ORT's CPU provider, which writes optimized_model_filepath, failed"
         raise type(error)(f"{cause}: {error}") from None
-
-
-def copy_options(options: ort.SessionOptions, source: str | bytes) -> ort.SessionOptions:
-    """Python cannot clone SessionOptions, but a session hands out a copy of its own."""
-    from onnxruntime.capi import _pybind_state
-
-    takes_onnx = config_entry(options, "session.load_model_format") != "ORT"
-    model = _EMPTY_MODEL if takes_onnx else source
-    with _lock:
-        # A session that profiles opens its file at once.
-        profiles, options.enable_profiling = options.enable_profiling, False
-        try:
-            opened = _pybind_state.InferenceSession(options, model, isinstance(model, str), False)
-        finally:
-            options.enable_profiling = profiles
-    if (copy := opened.session_options) is options:
-        raise NxrtError("this release of ORT gives no copy of SessionOptions: use nxrt.register")
-    copy.enable_profiling = profiles
-    return copy
-
-
-def config_entry(options: ort.SessionOptions, key: str) -> str | None:
-    try:
-        return str(options.get_session_config_entry(key))
-    except RuntimeError:
-        return None
 
 
 def _devices(ep_name: str) -> list[Any]:

@@ -15,6 +15,9 @@ from pathlib import Path
 from nxrt.system import IS_LINUX, IS_MACOS, IS_WINDOWS, libc, windows_function
 from nxrt.system.native import NO_ACCESS
 
+if sys.platform != "win32":
+    import resource
+
 _Word = ctypes.c_size_t
 _MEM_RELEASE, _PAGE_NOACCESS, _THIS_PROCESS = 0x8000, 1, -1
 _stale_record = 0
@@ -92,8 +95,6 @@ def _record_bytes() -> int:
         import psutil
 
         return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS gives bytes.
 
 

@@ -21,6 +21,7 @@ from onnxruntime.capi import _pybind_state
 import nxrt
 from nxrt.activation import outcomes
 from nxrt.ep import sessions
+from nxrt.ep.ort_options import config_entry
 from nxrt.ep.provider import Provider
 from nxrt.errors import NxrtError
 from nxrt.options import OptionError
@@ -179,7 +180,7 @@ def test_the_packages_options_hold_and_do_not_change(tmp_path):
         assert (each.intra_op_num_threads, each.logid) == (3, "mine")
         assert len(onnx.load(each.optimized_model_filepath).graph.node) == 2
     assert not options.has_providers()
-    assert sessions.config_entry(options, f"ep.{NXRT.lower()}.claim") is None
+    assert config_entry(options, f"ep.{NXRT.lower()}.claim") is None
     assert runners(InferenceSession(MODEL, options)) == {CPU}
 
 

@@ -8,7 +8,7 @@ from nxrt.abi.stub import pe
 from tests.abi.process import ROOT
 from tests.platforms import guests
 
-_TOOLS = "build", "hypothesis", "lief", "mpmath", "pytest", "pytest-xdist"
+_TOOLS = "build", "hypothesis", "lief", "mpmath", "pip", "pytest", "pytest-xdist"
 _RUNTIMES = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,vcruntime140,vcruntime140_1"
 
 
