@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nxrt.activation.settings import Settings
-from nxrt.system.files import open_for_appending
+from nxrt.system.files import append
 
 _warnings: dict[str, object] = {}
 
@@ -67,13 +67,11 @@ class Outcome:
         self._record(cause=cause, **figures)
 
     def _record(self, **fields: object) -> None:
-        """One write to a file that is open for appending, so lines of processes never mix."""
         self._is_recorded = True
         if not self._report:
             return
         try:
-            with open_for_appending(self._report) as file:
-                file.write(json.dumps({"model": self.model, **fields}).encode() + b"\n")
+            append(self._report, json.dumps({"model": self.model, **fields}).encode() + b"\n")
         except FileNotFoundError:
             pass  # This process has outlived the command, whose report is printed.
         except OSError as error:

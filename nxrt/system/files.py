@@ -150,11 +150,14 @@ def open_shared(path: str | Path) -> BinaryIO:
     return open(path, "rb", buffering=0)
 
 
-def open_for_appending(path: str) -> BinaryIO:
-    """Opens a file that exists. Each write lands whole at its end, whoever else writes."""
+def append(path: str, content: bytes) -> None:
+    """To a file that exists. `content` lands whole at its end, whoever else writes."""
     if sys.platform == "win32":  # There, `O_APPEND` seeks and then writes.
-        return open(windows_files.open_shared(path, windows_files.APPEND), "wb", buffering=0)
-    return open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0)
+        descriptor = windows_files.open_at_end_alone(path)
+    else:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+    with open(descriptor, "wb", buffering=0) as file:
+        file.write(content)
 
 
 def delete(path: Path) -> None:

@@ -24,8 +24,6 @@ import msvcrt  # noqa: E402
 T = TypeVar("T")
 
 READ, WRITE, DELETE, _READ_CONTROL = 0x8000_0000, 0x4000_0000, 0x1_0000, 0x2_0000
-APPEND = 0x84
-"""`FILE_APPEND_DATA | FILE_READ_ATTRIBUTES`."""
 PATIENCE_SECONDS = 2.0
 _SHARE_ALL, _CREATE_NEW, _OPEN_EXISTING = 7, 1, 3
 _FOLDER_OR_LINK_ITSELF = 0x0220_0000
@@ -37,6 +35,7 @@ _create_file = _kernel(
     "CreateFileW", ctypes.c_ssize_t, c_wchar_p, c_uint32, c_int, c_void_p, c_int, c_int, c_void_p
 )
 _create_folder = _kernel("CreateDirectoryW", c_int, c_wchar_p, c_void_p)
+_lock_range = _kernel("LockFileEx", c_int, c_void_p, *[c_int] * 4, c_void_p)
 _free = _kernel("LocalFree", c_void_p, c_void_p)
 _token_facts = _security("GetTokenInformation", c_int, c_void_p, c_int, c_void_p, c_int, c_void_p)
 _sid_to_text = _security("ConvertSidToStringSidW", c_int, c_void_p, c_void_p)
@@ -104,6 +103,16 @@ def _open(path: str, access: int, how: int, attributes: Any = None, flags: int =
 def open_shared(path: str, access: int = READ) -> int:
     """A descriptor that, unlike Python's, lets others rename and delete the file."""
     return patiently(lambda: _open(path, access, _OPEN_EXISTING))
+
+
+def open_at_end_alone(path: str) -> int:
+    """Until this descriptor is closed, other callers wait. Readers do not."""
+    descriptor, is_exclusive = open_shared(path, WRITE), 2
+    far_beyond_the_end = (ctypes.c_uint64 * 4)(0, 0, 1 << 62)  # An OVERLAPPED.
+    # Should the file system have no locks, a rare lost line is better than none at all.
+    _lock_range(msvcrt.get_osfhandle(descriptor), is_exclusive, 0, 1, 0, far_beyond_the_end)
+    os.lseek(descriptor, 0, os.SEEK_END)
+    return descriptor
 
 
 def create_private_file(path: str) -> int:
