@@ -7,6 +7,9 @@ OLDEST_ORT := 1.24.1
 export NXRT_EXPORT_PYTHON ?= .venv-export/bin/python
 # So are the packages that nxrt is tried on, which need older releases of both.
 export NXRT_PACKAGES_PYTHON ?= .venv-packages/bin/python
+# A Python of your own is used as it is.
+EXPORT := $(NXRT_EXPORT_PYTHON:.venv-export/bin/python=.venv-export/.installed)
+PACKAGES := $(NXRT_PACKAGES_PYTHON:.venv-packages/bin/python=.venv-packages/.installed)
 
 .PHONY: demo test test-oldest-ort test-full test-guarded matrix lint bench bench-packages
 
@@ -30,7 +33,7 @@ matrix: .venv/.installed-dev
 	$(BIN)/python scripts/matrix.py $(ARGS)
 
 test-full: test test-guarded .venv/.installed-browser .venv/.installed-dask .venv/.installed-hub \
-		.venv/.installed-ml $(NXRT_EXPORT_PYTHON) $(NXRT_PACKAGES_PYTHON)
+		.venv/.installed-ml $(EXPORT) $(PACKAGES)
 	$(BIN)/pytest -n 2 -m slow
 
 # The tests that run kernels at odd sizes, with every buffer hard against a page that faults.
@@ -45,23 +48,14 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # For example: make bench ARGS="--list"
-bench: .venv/.installed-bench .venv/.installed-ml $(NXRT_EXPORT_PYTHON)
+bench: .venv/.installed-bench .venv/.installed-ml $(EXPORT)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-packages: $(NXRT_PACKAGES_PYTHON) $(NXRT_EXPORT_PYTHON)
+bench-packages: $(PACKAGES) $(EXPORT)
 	$(NXRT_PACKAGES_PYTHON) -m benchmarks.packages $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
-
-.venv-export/bin/python:
-	$(PYTHON) -m venv .venv-export
-	$@ -m pip install --quiet --disable-pip-version-check ".[export]" || { rm -r .venv-export; false; }
-
-.venv-packages/bin/python:
-	$(PYTHON) -m venv .venv-packages
-	$@ -m pip install --quiet --disable-pip-version-check --editable ".[packages]" \
-		|| { rm -r .venv-packages; false; }
 
 .venv/oldest-ort: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ \
@@ -74,4 +68,9 @@ $(BIN)/python:
 
 .venv/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
+
+.venv-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	touch $@

@@ -22,7 +22,7 @@ PROGRAM = [PYTHON, "-m", "benchmarks.packages.programs"]
 
 @pytest.fixture(autouse=True)
 def installed():
-    assert os.path.exists(PYTHON), "run `make .venv-packages/bin/python`"
+    assert os.path.exists(PYTHON), "run `make .venv-packages/.installed`"
 
 
 @pytest.fixture

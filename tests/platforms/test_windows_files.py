@@ -29,7 +29,7 @@ from tests.epcontext.test_format import assert_is_outside
 from tests.platforms.files import is_private, let_everyone, security_of
 from tests.platforms.marks import only_on_windows
 
-pytestmark = only_on_windows("these are its own rules")
+pytestmark = only_on_windows("these are Windows' own rules for files")
 
 
 @pytest.fixture
