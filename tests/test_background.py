@@ -340,8 +340,8 @@ def test_exit_at_any_moment_is_clean_and_keeps_finished_kernels(tmp_path):
     for seconds in 0, 0.01, 0.03, 0.1, 0.3, 0.8:
         process.run(code.format(seconds), NXRT_CACHE_DIR=tmp_path)
     code += """
-        from nxrt.jit import store
-        while not store.summary().entries:
+        from nxrt.system.files import cache_folder
+        while not any(cache_folder().glob("kernels/nxrt_*")):
             time.sleep(0.01)
     """
     process.run(code.format(0), NXRT_CACHE_DIR=tmp_path)

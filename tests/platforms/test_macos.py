@@ -254,7 +254,8 @@ def one_kernel_of_each_name(folder):
         found.update({x.name: x for x in kernels.values() if x.name not in found})
         return dict.fromkeys(kernels, b"no code")
 
-    collecting = mock.patch.object(writer, "cache", mock.Mock(wraps=cache, object_codes=collect))
+    collector = mock.Mock(wraps=cache, object_codes=collect)
+    collecting = mock.patch.multiple(writer, cache=collector, cache_for=lambda _: collector)
     with collecting, mock.patch.object(cache, "prepare"):
         for case in (x for x in CASES.values() if not found.keys() >= {*x.kernels}):
             small = {x: [n for n in y if n <= max(33, y[0])][-1] for x, y in case.sizes.items()}

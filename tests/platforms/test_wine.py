@@ -23,7 +23,7 @@ def test_minilm_and_resnet_compile_and_run_whole(tmp_path):
     for name in (names := ["minilm-1x128", "resnet50"]):
         workload = workloads.get(name)
         path, feeds = shutil.copy(workload.model(), folder / f"{name}.onnx"), workload.feeds()
-        path.with_suffix(".pickle").write_bytes(pickle.dumps((feeds, on_ort(path, feeds))))
+        path.with_suffix(".pickle").write_bytes(pickle.dumps((feeds, [*on_ort(path, feeds)])))
     command, environment = windows.python_command("-m", "tests.platforms.on_windows", f"Z:{folder}")
     output = guests.assert_succeeds(command, environment | {"NXRT_CACHE_DIR": f"Z:{folder}/缓存"})
     assert output.split()[-2:] == names

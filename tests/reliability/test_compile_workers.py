@@ -32,6 +32,8 @@ def program(tmp_path, monkeypatch):
     return textwrap.dedent(f"""
         import sys, numpy as np, nxrt
         def work():
+            from nxrt.jit import workers
+            workers.IDLE_SECONDS = 60  # On a busy machine, planning may outlast the usual wait.
             session = nxrt.session({str(tmp_path / "m.onnx")!r}, strict=True)
             y, z = session.run(None, {{"x": np.float32([1, -2])}})
             assert (y.tolist(), z.tolist()) == ([-1, 2], [1, 2])
@@ -40,7 +42,8 @@ def program(tmp_path, monkeypatch):
 
 
 def test_a_script_without_a_main_guard_runs_once_and_its_workers_end_when_idle(program, tmp_path):
-    (tmp_path / "app.py").write_text(f"{program}work()\ninput()")
+    hurry = "import nxrt.jit.workers as w; w.IDLE_SECONDS = 0.1\nwith w._lock: w._pool.wake()"
+    (tmp_path / "app.py").write_text(f"{program}work()\n{hurry}\ninput()")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, tmp_path / "app.py"], **pipes, text=True) as child:
         found = children_of(child, 2)
