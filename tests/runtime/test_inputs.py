@@ -210,6 +210,8 @@ def test_a_shape_error_names_the_node_and_the_session_keeps_working():
 def test_negative_and_huge_sizes_are_refused(op_type, shape, message):
     model, feeds = one_node(op_type, random(1, 3), np.array([1, 3]))
     session = nxrt_session(model)
+    # After a huge request, an empty arena of ORT's grows by all that it can get.
+    session.run(None, feeds)
     with pytest.raises(Exception, match=message):
         session.run(None, feeds | {"x1": np.array(shape)})
     assert_close(session.run(None, feeds), [feeds["x0"]])
