@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import shutil
@@ -192,6 +193,8 @@ def bad_files():
 def test_unusable_input_gets_one_line(cli, bad_files, line, message):
     status, out, error = cli(line)
     assert (status, out) == (2, "")
+    if IS_WINDOWS:
+        error = error.replace(ctypes.FormatError(2).strip(" ."), "No such file")
     assert error.startswith("nxrt") and error.count("\n") == 1 and message in error
 
 
