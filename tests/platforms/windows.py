@@ -8,7 +8,7 @@ from nxrt.abi.stub import pe
 from tests.abi.process import ROOT
 from tests.platforms import guests
 
-_TOOLS = "build", "hypothesis", "lief", "mpmath", "pip", "pytest", "pytest-xdist"
+_TOOLS = "build hypothesis ipykernel lief mpmath nbclient pip pytest pytest-xdist"
 _RUNTIMES = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,vcruntime140,vcruntime140_1"
 
 
@@ -21,7 +21,7 @@ def _random_library():
 def python_command(*arguments):
     """The command line and its environment."""
     guests.require("wine")
-    folder = guests.install("win-64", "x86_64-pc-windows-msvc", *_TOOLS).resolve()
+    folder = guests.install("win-64", "x86_64-pc-windows-msvc", *_TOOLS.split()).resolve()
     compiler = guests.from_conda("win-64", "gcc", "m2w64-gcc").resolve() / "Library/mingw-w64/bin"
     environment = os.environ | {
         "LC_ALL": "C.UTF-8",  # Of the host's file names. Windows' code page is then 1252.
