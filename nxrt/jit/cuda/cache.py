@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 from collections.abc import Iterable, Mapping
 
@@ -86,4 +87,7 @@ def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     text = ptx(kernel, capability)
     from nxrt.jit.cuda import assembler
 
-    return assembler.assemble(text, capability)
+    image = assembler.assemble(text, capability)
+    # Numba leaves cycles that hold its callers' frames, and so would hold a session's GPU memory.
+    gc.collect()
+    return image
